@@ -1,0 +1,1 @@
+"""Gorgon: an on-device LLM engine."""

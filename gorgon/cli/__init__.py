@@ -1,0 +1,1 @@
+"""The `gorgon` command: one module per subcommand, each importing its work lazily."""

@@ -1,0 +1,1 @@
+"""The JIT cache and movable bundles."""

@@ -1,0 +1,1 @@
+"""Runs a compiled library. Needs neither TVM, torch nor transformers."""

@@ -1,0 +1,1 @@
+"""TIR kernels. Each is one algorithm; what differs between instruction sets lives in `cpu`."""

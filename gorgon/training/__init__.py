@@ -1,0 +1,1 @@
+"""Draft-head training. Needs torch."""
