@@ -1,0 +1,168 @@
+"""A Hugging Face checkpoint: its config, its tensors as numpy arrays, and digests that identify it."""
+
+import hashlib
+import json
+import math
+import os
+import zipfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gorgon.compiler.hub import hub_id, locate, weight_files
+from gorgon.errors import GorgonError
+from gorgon.files import LFS_POINTER, lfs_pointer, read_json, unreadable
+from gorgon.tensor_file import TensorEntry, TensorFile
+
+_FLOATS = tuple(np.dtype(kind) for kind in (ml_dtypes.bfloat16, np.float16, np.float32, np.float64))
+_SCALE_SUFFIX = "_scale"
+_FINGERPRINT_VALUES = 64
+_USE_UNQUANTISED = "use the original bf16, f16 or f32 checkpoint, which Gorgon quantises itself"
+
+
+class Checkpoint:
+    """Opening one reads only config.json; the weight files are opened when first needed."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+        if not os.path.lexists(folder / "config.json"):
+            raise GorgonError(f"{folder} has no config.json; give the folder of a Hugging Face checkpoint")
+        self.config: dict[str, Any] = read_json(folder / "config.json")
+        if scheme := self.config.get("quantization_config"):
+            method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
+            raise GorgonError(f"{name} is already quantised with {method!r} (quantization_config); {_USE_UNQUANTISED}")
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str], weights: bool = True) -> "Checkpoint":
+        """Opens a folder or a hub id. With `weights` off, only the config and the tokenizer are downloaded."""
+        repo = hub_id(model)
+        folder = locate(model, weights=False)
+        # Built before the weights are fetched, so that a refused config costs no large download.
+        checkpoint = cls(repo or folder.name, folder)
+        return cls(repo, locate(model)) if repo and weights else checkpoint
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        scales = {name + _SCALE_SUFFIX for name in self._files if self._is_scaled(name)}
+        return {name: self._entry(name).shape for name in self._files if name not in scales}
+
+    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
+        """A tensor, or `tensor[rows]`. Floats and scaled int8 come as float32, other integers and bools as stored."""
+        if name not in self.shapes:
+            raise GorgonError(f"{self.name} has no tensor {name!r}; check that its weights belong to its config.json")
+        values = self._files[name].read(name, rows)
+        if self._is_scaled(name):
+            scales = self._files[name + _SCALE_SUFFIX].read(name + _SCALE_SUFFIX, rows).astype(np.float32)
+            return values * scales.reshape(len(values), *[1] * (values.ndim - 1))
+        return values.astype(np.float32, copy=False) if values.dtype in _FLOATS else values
+
+    def stamp(self) -> str:
+        """A cheap digest that changes whenever a weight file is edited, replaced or moved."""
+        identities = []
+        for path in weight_files(self.folder):
+            try:
+                stat = path.stat()
+            except OSError as error:
+                raise unreadable(path, error) from error
+            identities.append((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+        return hashlib.sha256(json.dumps(identities).encode()).hexdigest()
+
+    def fingerprint(self) -> str:
+        """Identifies the weights wherever they live, however they are sharded, and whether stored as bf16 or wider."""
+        digest = hashlib.sha256()
+        # A tied model is the same model with or without a saved copy of its embedding.
+        for name in sorted(self.shapes.keys() - {"lm_head.weight"}):
+            digest.update(json.dumps([name, self.shapes[name]]).encode())
+            digest.update(self._first_values(name).astype(ml_dtypes.bfloat16).tobytes())
+        return digest.hexdigest()[:16]
+
+    def tokenizer_fingerprint(self) -> str:
+        """Identifies the map from tokens to ids, added tokens included."""
+        path = self.folder / "tokenizer.json"
+        tokenizer = read_json(path)
+        try:
+            vocab = tokenizer["model"]["vocab"]
+            # Unigram models list (token, score) pairs in id order.
+            ids = dict(vocab) if isinstance(vocab, dict) else {pair[0]: index for index, pair in enumerate(vocab)}
+            ids.update((token["content"], token["id"]) for token in tokenizer.get("added_tokens") or ())
+            return hashlib.sha256(json.dumps(ids, sort_keys=True).encode()).hexdigest()[:16]
+        except (LookupError, TypeError) as error:
+            raise GorgonError(f"{path} holds no valid vocabulary; download it again") from error
+
+    @cached_property
+    def _files(self) -> dict[str, "TensorFile | _TorchFile"]:
+        """The file that holds each stored tensor."""
+        files: dict[str, TensorFile | _TorchFile] = {}
+        for path in weight_files(self.folder):
+            file = TensorFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
+            for name, entry in file.entries.items():
+                if entry.dtype.name.startswith("float8"):
+                    raise GorgonError(f"{path} stores {name!r} as fp8 ({entry.dtype.name}); {_USE_UNQUANTISED}")
+                if name in files:
+                    raise GorgonError(f"{name!r} is in both {files[name].path} and {path}; download both again")
+                files[name] = file
+        return files
+
+    def _entry(self, name: str) -> TensorEntry:
+        return self._files[name].entries[name]
+
+    def _is_scaled(self, name: str) -> bool:
+        """Whether the tensor is int8 with a float scale for each row."""
+        entry = self._entry(name)
+        if entry.dtype != np.int8 or name + _SCALE_SUFFIX not in self._files:
+            return False
+        scale = self._entry(name + _SCALE_SUFFIX)
+        if entry.shape and scale.dtype in _FLOATS and scale.shape in (entry.shape[:1], (entry.shape[0], 1)):
+            return True
+        raise GorgonError(f"{self.name} stores {name!r} as int8 without one float scale per row; {_USE_UNQUANTISED}")
+
+    def _first_values(self, name: str) -> np.ndarray:
+        values = self._files[name].read_flat(name, 0, _FINGERPRINT_VALUES).astype(np.float32)
+        if self._is_scaled(name):
+            scales = self._files[name + _SCALE_SUFFIX].read_flat(name + _SCALE_SUFFIX, 0, _FINGERPRINT_VALUES)
+            values *= scales.astype(np.float32)[np.arange(len(values)) // math.prod(self.shapes[name][1:])]
+        return values
+
+
+class _TorchFile:
+    """A pickled state dict with the reading interface of TensorFile. Only tensors are unpickled, never code."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER.encode():
+                    raise lfs_pointer(path)
+        except OSError as error:
+            raise unreadable(path, error) from error
+        try:
+            import torch
+        except ImportError as error:
+            raise GorgonError(f"reading {path} needs torch; run `pip install torch`, or use safetensors") from error
+
+        def as_array(tensor: Any) -> np.ndarray:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            if dtype == "bfloat16" or dtype.startswith("float8"):  # torch hands numpy only its built-in types
+                bits = tensor.detach().view(torch.int16 if dtype == "bfloat16" else torch.int8)
+                return bits.numpy().view(getattr(ml_dtypes, dtype))
+            return tensor.detach().numpy()
+
+        try:
+            # torch cannot map files in its older, unzipped format.
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            self._arrays = {name: as_array(value) for name, value in state.items() if torch.is_tensor(value)}
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise GorgonError(
+                f"{path} is damaged or holds more than plain tensors; download it again, or use safetensors"
+            ) from error
+        self.entries = {name: TensorEntry(a.dtype, a.shape, 0, a.nbytes) for name, a in self._arrays.items()}
+
+    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
+        return self._arrays[name][... if rows is None else rows].copy()
+
+    def read_flat(self, name: str, start: int, count: int) -> np.ndarray:
+        return self._arrays[name].flat[start : start + count]

@@ -1,0 +1,61 @@
+"""Reads text and JSON files however an editor saved them, with errors that name the file."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from gorgon.errors import GorgonError
+
+LFS_POINTER = "version https://git-lfs"
+
+
+def one_line(text: object, limit: int = 300) -> str:
+    """Another library's message, made fit for quoting in a GorgonError."""
+    line = " ".join(str(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def unreadable(path: Path, error: OSError) -> GorgonError:
+    """The error to raise when opening or reading `path` failed."""
+    if isinstance(error, FileNotFoundError):
+        return GorgonError(f"{path} is missing; check the path, or download the file again")
+    return GorgonError(f"cannot read {path}: {error.strerror or one_line(error)}; check the path and its permissions")
+
+
+def lfs_pointer(path: Path) -> GorgonError:
+    return GorgonError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The file's text, without a byte-order mark and with every line ending as a newline."""
+    path = Path(path)
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise GorgonError(f"{path}, line {line}: not valid {encoding.upper()} text; save the file as UTF-8") from error
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The JSON object that the file holds."""
+    text = read_text(path)
+    if text.startswith(LFS_POINTER):
+        raise lfs_pointer(Path(path))
+    cure = "correct the file or download it again"
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise GorgonError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); {cure}") from error
+    except (RecursionError, ValueError) as error:
+        raise GorgonError(f"{path} is not usable JSON ({one_line(error)}); {cure}") from error
+    if not isinstance(value, dict):
+        raise GorgonError(f"{path}, line 1: expected a JSON object, found {type(value).__name__}; {cure}")
+    return value
