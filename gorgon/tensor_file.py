@@ -9,10 +9,10 @@ import json
 import math
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -23,24 +23,39 @@ DATA_ALIGNMENT = 4096
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
-_DTYPES: dict[str, np.dtype] = {
-    "BOOL": np.dtype(np.bool_),
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+_DTYPE_NAMES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
 }
-_DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_DTYPE_CODES = {name: code for code, name in _DTYPE_NAMES.items()}
 
 
-class TensorEntry(NamedTuple):
-    dtype: np.dtype
+def raw_dtype(name: str) -> np.dtype:
+    """The dtype of that name or, for the floats that numpy lacks, unsigned integers of the same width."""
+    return np.dtype("uint16" if name == "bfloat16" else "uint8" if name.startswith("float8") else name)
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    dtype_name: str
     shape: tuple[int, ...]
     offset: int  # from the start of the file
     nbytes: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        raw = raw_dtype(self.dtype_name)
+        if raw.name == self.dtype_name:
+            return raw
+        import ml_dtypes  # takes up to a second, half of a cached start
+
+        return np.dtype(getattr(ml_dtypes, self.dtype_name))
 
 
 class TensorFile:
@@ -57,6 +72,10 @@ class TensorFile:
 
     def read(self, name: str, rows: slice | None = None) -> np.ndarray:
         """A tensor, or `tensor[rows]`, in its stored dtype."""
+        return self.read_raw(name, rows).view(self._entry(name).dtype)
+
+    def read_raw(self, name: str, rows: slice | None = None) -> np.ndarray:
+        """As `read`, but in the `raw_dtype`."""
         shape = self._entry(name).shape
         if rows is None:
             return self.read_flat(name, 0, math.prod(shape)).reshape(shape)
@@ -66,13 +85,13 @@ class TensorFile:
         return self.read_flat(name, first * width, count * width).reshape(count, *shape[1:])[:: wanted.step]
 
     def read_flat(self, name: str, start: int, count: int) -> np.ndarray:
-        """`tensor.ravel()[start : start + count]`, reading only those bytes."""
+        """`tensor.ravel()[start : start + count]` in the `raw_dtype`, reading only those bytes."""
         entry = self._entry(name)
-        values = np.empty(max(0, min(count, math.prod(entry.shape) - start)), entry.dtype)
+        values = np.empty(max(0, min(count, math.prod(entry.shape) - start)), raw_dtype(entry.dtype_name))
         rest = values.view(np.uint8).data
         try:
             with self.path.open("rb", buffering=0) as file:
-                file.seek(entry.offset + start * entry.dtype.itemsize)
+                file.seek(entry.offset + start * values.itemsize)
                 while len(rest):
                     received = file.readinto(rest)
                     if not received:
@@ -116,12 +135,12 @@ class TensorFile:
             case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if all(
                 type(number) is int and number >= 0 for number in (*shape, begin, end)
             ):
-                if code not in _DTYPES:
+                if code not in _DTYPE_NAMES:
                     raise GorgonError(
                         f"{self.path} stores {name!r} as {code!r}, which is not supported; use bf16, f16 or f32 weights"
                     )
-                if end - begin == math.prod(shape) * _DTYPES[code].itemsize:
-                    return TensorEntry(_DTYPES[code], tuple(shape), data_start + begin, end - begin)
+                if end - begin == math.prod(shape) * raw_dtype(_DTYPE_NAMES[code]).itemsize:
+                    return TensorEntry(_DTYPE_NAMES[code], tuple(shape), data_start + begin, end - begin)
         raise self._damaged(f"the entry of {name!r} is inconsistent")
 
     def _check_layout(self, data_start: int, size: int) -> None:
@@ -182,7 +201,7 @@ def _encode_header(
             raise ValueError(f"tensor {name!r} is listed twice")
         dtype, shape = np.dtype(dtype_like), [int(size) for size in sizes]
         begin, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": [begin, end]}
+        header[name] = {"dtype": _DTYPE_CODES[dtype.name], "shape": shape, "data_offsets": [begin, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_BYTES + len(text)) % DATA_ALIGNMENT)
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text, end

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 
 import ml_dtypes
@@ -118,6 +119,22 @@ def test_fingerprint_follows_the_weights_alone(tmp_path):
     widened = {name: tensor.astype(np.float32) for name, tensor in WEIGHTS.items()}
     assert make(tmp_path / "b", {**widened, "lm_head.weight": widened["embed.weight"]}, INDEX).fingerprint() == expected
     assert make(tmp_path / "c", {**widened, "up.weight": widened["up.weight"] * 2}).fingerprint() != expected
+
+
+def test_fingerprint_rounds_as_bfloat16_does(tmp_path):
+    values = np.array([*RANDOM.normal(size=60), 1 + 2**-8, 1 + 3 * 2**-8, -np.inf, 0], np.float32)
+    rounded = make(tmp_path / "a", {"w": values.astype(ml_dtypes.bfloat16), "s": np.array(2, ml_dtypes.bfloat16)})
+    assert make(tmp_path / "b", {"w": values, "s": np.array(2.0)}).fingerprint() == rounded.fingerprint()
+    np.testing.assert_array_equal(rounded.read("s"), np.array(2, np.float32), strict=True)
+
+
+def test_bfloat16_needs_no_slow_import(tmp_path):
+    make(tmp_path)
+    script = (
+        "import sys; from gorgon.compiler.checkpoint import Checkpoint; c = Checkpoint.open(sys.argv[1]);"
+        "c.stamp(), c.fingerprint(), c.read('up.weight'); assert 'ml_dtypes' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
 def test_tokenizer_fingerprint(tmp_path):

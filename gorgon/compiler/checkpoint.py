@@ -9,15 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gorgon.compiler.hub import hub_id, locate, weight_files
 from gorgon.errors import GorgonError
 from gorgon.files import LFS_POINTER, lfs_pointer, read_json, unreadable
-from gorgon.tensor_file import TensorEntry, TensorFile
+from gorgon.tensor_file import TensorEntry, TensorFile, raw_dtype
 
-_FLOATS = tuple(np.dtype(kind) for kind in (ml_dtypes.bfloat16, np.float16, np.float32, np.float64))
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SCALE_SUFFIX = "_scale"
 _FINGERPRINT_VALUES = 64
 _USE_UNQUANTISED = "use the original bf16, f16 or f32 checkpoint, which Gorgon quantises itself"
@@ -54,11 +53,12 @@ class Checkpoint:
         """A tensor, or `tensor[rows]`. Floats and scaled int8 come as float32, other integers and bools as stored."""
         if name not in self.shapes:
             raise GorgonError(f"{self.name} has no tensor {name!r}; check that its weights belong to its config.json")
-        values = self._files[name].read(name, rows)
+        values = self._widen(name, self._files[name].read_raw(name, rows))
         if self._is_scaled(name):
-            scales = self._files[name + _SCALE_SUFFIX].read(name + _SCALE_SUFFIX, rows).astype(np.float32)
+            scale = name + _SCALE_SUFFIX
+            scales = self._widen(scale, self._files[scale].read_raw(scale, rows))
             return values * scales.reshape(len(values), *[1] * (values.ndim - 1))
-        return values.astype(np.float32, copy=False) if values.dtype in _FLOATS else values
+        return values
 
     def stamp(self) -> str:
         """A cheap digest that changes whenever a weight file is edited, replaced or moved."""
@@ -77,7 +77,7 @@ class Checkpoint:
         # A tied model is the same model with or without a saved copy of its embedding.
         for name in sorted(self.shapes.keys() - {"lm_head.weight"}):
             digest.update(json.dumps([name, self.shapes[name]]).encode())
-            digest.update(self._first_values(name).astype(ml_dtypes.bfloat16).tobytes())
+            digest.update(_bfloat16_bits(self._first_values(name)).tobytes())
         return digest.hexdigest()[:16]
 
     def tokenizer_fingerprint(self) -> str:
@@ -100,8 +100,8 @@ class Checkpoint:
         for path in weight_files(self.folder):
             file = TensorFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
             for name, entry in file.entries.items():
-                if entry.dtype.name.startswith("float8"):
-                    raise GorgonError(f"{path} stores {name!r} as fp8 ({entry.dtype.name}); {_USE_UNQUANTISED}")
+                if entry.dtype_name.startswith("float8"):
+                    raise GorgonError(f"{path} stores {name!r} as fp8 ({entry.dtype_name}); {_USE_UNQUANTISED}")
                 if name in files:
                     raise GorgonError(f"{name!r} is in both {files[name].path} and {path}; download both again")
                 files[name] = file
@@ -113,19 +113,31 @@ class Checkpoint:
     def _is_scaled(self, name: str) -> bool:
         """Whether the tensor is int8 with a float scale for each row."""
         entry = self._entry(name)
-        if entry.dtype != np.int8 or name + _SCALE_SUFFIX not in self._files:
+        if entry.dtype_name != "int8" or name + _SCALE_SUFFIX not in self._files:
             return False
         scale = self._entry(name + _SCALE_SUFFIX)
-        if entry.shape and scale.dtype in _FLOATS and scale.shape in (entry.shape[:1], (entry.shape[0], 1)):
+        if entry.shape and scale.dtype_name in _FLOATS and scale.shape in (entry.shape[:1], (entry.shape[0], 1)):
             return True
         raise GorgonError(f"{self.name} stores {name!r} as int8 without one float scale per row; {_USE_UNQUANTISED}")
 
+    def _widen(self, name: str, raw: np.ndarray) -> np.ndarray:
+        stored = self._entry(name).dtype_name
+        if stored == "bfloat16":  # the upper half of a float32; done by hand because ml_dtypes is slow to import
+            return np.asarray(np.left_shift(raw, 16, dtype=np.uint32)).view(np.float32)
+        return raw.astype(np.float32, copy=False) if stored in _FLOATS else raw
+
     def _first_values(self, name: str) -> np.ndarray:
-        values = self._files[name].read_flat(name, 0, _FINGERPRINT_VALUES).astype(np.float32)
+        values = self._widen(name, self._files[name].read_flat(name, 0, _FINGERPRINT_VALUES)).astype(np.float32)
         if self._is_scaled(name):
-            scales = self._files[name + _SCALE_SUFFIX].read_flat(name + _SCALE_SUFFIX, 0, _FINGERPRINT_VALUES)
-            values *= scales.astype(np.float32)[np.arange(len(values)) // math.prod(self.shapes[name][1:])]
+            row_of_value = np.arange(len(values)) // math.prod(self.shapes[name][1:])
+            values *= self._first_values(name + _SCALE_SUFFIX)[row_of_value]
         return values
+
+
+def _bfloat16_bits(values: np.ndarray) -> np.ndarray:
+    """Rounds float32 to nearest, ties to even."""
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")
 
 
 class _TorchFile:
@@ -144,24 +156,22 @@ class _TorchFile:
         except ImportError as error:
             raise GorgonError(f"reading {path} needs torch; run `pip install torch`, or use safetensors") from error
 
-        def as_array(tensor: Any) -> np.ndarray:
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            if dtype == "bfloat16" or dtype.startswith("float8"):  # torch hands numpy only its built-in types
-                bits = tensor.detach().view(torch.int16 if dtype == "bfloat16" else torch.int8)
-                return bits.numpy().view(getattr(ml_dtypes, dtype))
-            return tensor.detach().numpy()
-
+        self.entries: dict[str, TensorEntry] = {}
+        self._arrays: dict[str, np.ndarray] = {}
         try:
             # torch cannot map files in its older, unzipped format.
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            self._arrays = {name: as_array(value) for name, value in state.items() if torch.is_tensor(value)}
+            for name, tensor in state.items():
+                if torch.is_tensor(tensor):
+                    stored = str(tensor.dtype).removeprefix("torch.")
+                    self._arrays[name] = tensor.detach().view(getattr(torch, raw_dtype(stored).name)).numpy()
+                    self.entries[name] = TensorEntry(stored, tuple(tensor.shape), 0, tensor.nbytes)
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise GorgonError(
                 f"{path} is damaged or holds more than plain tensors; download it again, or use safetensors"
             ) from error
-        self.entries = {name: TensorEntry(a.dtype, a.shape, 0, a.nbytes) for name, a in self._arrays.items()}
 
-    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
+    def read_raw(self, name: str, rows: slice | None = None) -> np.ndarray:
         return self._arrays[name][... if rows is None else rows].copy()
 
     def read_flat(self, name: str, start: int, count: int) -> np.ndarray:
