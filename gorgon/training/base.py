@@ -1,0 +1,68 @@
+"""What training needs to know about the base model."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.errors import GorgonError
+from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.training.heads import Shape
+
+EMBEDDING_NAMES = ("embed_tokens.weight", "embeddings.weight", "wte.weight")
+EAGLE3_MIN_LAYERS = 7
+
+
+class Base:
+    def __init__(self, model: str) -> None:
+        self.checkpoint = Checkpoint.open(model)
+        self.name = self.checkpoint.name
+        self.config = self.checkpoint.config.get("text_config", self.checkpoint.config)
+        self.tokenizer = Tokenizer(self.checkpoint.folder)
+        self.fingerprint = self.checkpoint.fingerprint()
+        self.logit_scale = 1 / self.config.get("logits_scaling", 1)
+
+    def _find(self, *endings: str) -> str | None:
+        return min((name for name in self.checkpoint.shapes if name.endswith(endings)), key=len, default=None)
+
+    @cached_property
+    def _embedding_name(self) -> str:
+        if name := self._find(*EMBEDDING_NAMES):
+            return name
+        raise GorgonError(f"{self.name} has no token embedding; give a causal language model that Gorgon runs")
+
+    def matrices(self, device: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The embedding and the output layer."""
+        embedding = torch.tensor(self.checkpoint.read(self._embedding_name), dtype=dtype, device=device)
+        if self.config.get("tie_word_embeddings") or not (name := self._find("lm_head.weight")):
+            return embedding, embedding
+        return embedding, torch.tensor(self.checkpoint.read(name), dtype=dtype, device=device)
+
+    def tapped_layers(self, kind: str) -> tuple[int, ...]:
+        if kind != "eagle3":
+            return ()
+        layers = self.config.get("num_hidden_layers", 0)
+        if layers < EAGLE3_MIN_LAYERS:
+            raise GorgonError(
+                f"EAGLE-3 needs a model of {EAGLE3_MIN_LAYERS} layers or more and {self.name} has {layers}; "
+                "use --kind chained"
+            )
+        return 2, layers // 2, layers - 3
+
+    def shape(self, kind: str, depth: int, intermediate_size: int | None) -> Shape:
+        config = self.config
+        vocab_size, hidden_size = self.checkpoint.shapes[self._embedding_name]
+        heads = config.get("num_attention_heads") or max(hidden_size // 64, 1)
+        rope = config.get("rope_parameters") or {}
+        return Shape(
+            hidden_size=hidden_size,
+            intermediate_size=intermediate_size or -(-hidden_size * (2 if kind == "eagle3" else 1) // 64) * 64,
+            depth=depth,
+            vocab_size=vocab_size,
+            attention_heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=config.get("head_dim") or hidden_size // heads,
+            rope_theta=float(rope.get("rope_theta") or config.get("rope_theta") or 10000),
+            rms_norm_eps=config.get("rms_norm_eps", 1e-6),
+        )

@@ -1,0 +1,75 @@
+"""Where training runs, and the sizes that suit that place."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gorgon.errors import GorgonError
+from gorgon.training.base import Base
+from gorgon.training.options import Options
+from gorgon.training.teacher import EngineTeacher, Teacher
+
+CPU_MEMORY = 3 * 10**9
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A CPU sees a hundred times fewer tokens than a GPU, and spends them on short prompts and shallow drafts."""
+
+    device: str
+    dtype: torch.dtype
+    memory: int  # bytes: for keys and values while writing, then for features
+    round_prompts: tuple[int, int]  # the least and the most prompts written at once
+    long_share: float  # of prompts that hold a passage or earlier turns
+    write_share: float  # of the time
+    batch_rows: int
+    learning_rate: float
+    depth: int
+    draft_vocab: int
+
+
+def choose_hardware(options: Options) -> Hardware:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise GorgonError("--device cuda was given, but torch sees no GPU; install a CUDA build of torch or drop it")
+    memory = int(options.memory_gb * 1e9) if options.memory_gb else None
+    if options.device != "cpu" and torch.cuda.is_available():
+        free = torch.cuda.mem_get_info()[0]
+        return Hardware(
+            device="cuda",
+            dtype=torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float32,
+            memory=memory or free // 3,
+            round_prompts=(512, 8192),
+            long_share=0.33,
+            write_share=0.55,
+            batch_rows=12288 if free > 30e9 else 2048,
+            learning_rate=1.5e-3,
+            depth=5,
+            draft_vocab=16384,
+        )
+    return Hardware(
+        device="cpu",
+        dtype=torch.bfloat16 if _has_bfloat16_instructions() else torch.float32,
+        memory=memory or CPU_MEMORY,
+        round_prompts=(16, 256),
+        long_share=0.09,
+        write_share=0.3,  # Reading the text back for its features takes about twice as long again.
+        batch_rows=512,
+        learning_rate=3e-3,
+        depth=3,
+        draft_vocab=12288,
+    )
+
+
+def _has_bfloat16_instructions() -> bool:
+    """Without them bfloat16 is emulated, and slower than float32."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
+
+
+def open_teacher(base: Base, hardware: Hardware, model: str, context: int) -> Teacher:
+    if hardware.device == "cuda":
+        from gorgon.training.torch_teacher import TorchTeacher
+
+        if TorchTeacher.supports(base.checkpoint.config):
+            folder, stop_ids = base.checkpoint.folder, base.tokenizer.stop_ids
+            return TorchTeacher(folder, stop_ids, base.logit_scale, hardware.device, hardware.dtype, hardware.memory)
+    return EngineTeacher(model, context)

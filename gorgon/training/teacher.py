@@ -1,0 +1,57 @@
+"""The base model as a teacher: it writes text and shows its hidden states."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Teacher(Protocol):
+    def generate(
+        self, prompts: Sequence[list[int]], temperatures: Sequence[float], max_tokens: int, seed: int
+    ) -> list[list[int]]:
+        """One continuation per prompt, with the stop token that ended it."""
+
+    def features(self, tokens: Tensor, lengths: Sequence[int], layers: Sequence[int]) -> Tensor:
+        """[B, T, 1 + len(layers), H] for right-padded `tokens`: the state after the final norm, then the residual
+        stream entering each of `layers`. The padding's features are finite and otherwise arbitrary."""
+
+    def close(self) -> None: ...
+
+
+def open_engine(model: str, **options: Any) -> Any:
+    # Imported here, so that training on a GPU machine needs no TVM.
+    from gorgon import Engine
+
+    return Engine(model, quantization="q8", **options)
+
+
+class EngineTeacher:
+    """Gorgon's own engine on the CPU."""
+
+    def __init__(self, model: str, context: int) -> None:
+        self.engine = open_engine(model, speculation="off", context_window_size=context)
+
+    def generate(
+        self, prompts: Sequence[list[int]], temperatures: Sequence[float], max_tokens: int, seed: int
+    ) -> list[list[int]]:
+        answers: list[list[int]] = [[] for _ in prompts]
+        for temperature in sorted(set(temperatures)):
+            chosen = [i for i, t in enumerate(temperatures) if t == temperature]
+            outputs = self.engine.generate_many(
+                [prompts[i] for i in chosen], max_tokens=max_tokens, temperature=temperature, top_p=1.0, seed=seed
+            )
+            for i, output in zip(chosen, outputs, strict=True):
+                answers[i] = list(output.token_ids)
+        return answers
+
+    def features(self, tokens: Tensor, lengths: Sequence[int], layers: Sequence[int]) -> Tensor:
+        rows = [self.engine.features(row[:n], layers) for row, n in zip(tokens.tolist(), lengths, strict=True)]
+        features = torch.zeros(*tokens.shape, *rows[0].shape[1:])
+        for padded, row in zip(features.numpy(), rows, strict=True):
+            padded[: len(row)] = row
+        return features
+
+    def close(self) -> None:
+        self.engine.__exit__(None, None, None)
