@@ -1,0 +1,51 @@
+"""What a kernel asks of an instruction set, with answers in plain vector arithmetic that suit any CPU."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from gorgon.tir_kernels import vector
+from gorgon.tir_kernels.builder import Builder, Expr, cast, lanes_of, vector_type
+
+
+class Isa:
+    lanes = 4  # float32 values in a register
+    matmul_columns = 1  # registers of output columns whose weights a matmul holds at once
+    matmul_rows = 2  # rows that it interleaves, to hide instruction latency
+    attention_lanes = 16  # keys, or values' elements, that attention holds at once
+    attention_queries = 2  # queries that share them
+
+    def to_float(self, k: Builder, value: Expr) -> Expr:
+        """Widens finite float16 lanes by moving bits, since a cast may become one library call per lane."""
+        if not str(value.ty.dtype).startswith("float16"):
+            return value
+        words = k.let(cast(tirx.reinterpret(vector_type("int16", lanes_of(value)), value), "int32"))
+        return vector.bits((words << 13) & (0x8FFFFFFF - 2**32), "float32") * 2.0**112
+
+    def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
+        """Work on a word of four biased weights per lane that all rows can share."""
+        halves = self.view(weights, 16)
+        return k.let(halves & 0xFF), k.let((halves >> 8) & 0xFF)
+
+    def start(self, offset: Expr, bits: int) -> Expr:
+        """An empty dot product. `offset` undoes the weights' bias."""
+        return vector.splat(offset, self.lanes, "int32")
+
+    def accumulate(self, k: Builder, dot: Expr, weights: Sequence[Expr], values: Expr, bits: int) -> Expr:
+        """Adds the products of four int8 `values`, repeated in each lane, and the lane's weights."""
+        halves = self.view(values, 16)
+        products = [weights[0] * ((halves << 8) >> 8), weights[1] * (halves >> 8)]
+        for product in products if bits == 8 else [products[0] + products[1]]:
+            pairs = k.let(self.view(product, 32))
+            dot = dot + ((pairs << 16) >> 16) + (pairs >> 16)
+        return dot
+
+    def finish(self, dot: Expr, offset: Expr, bits: int) -> Expr:
+        """The dot product as int32 lanes."""
+        return dot
+
+    def integers(self, bits: int) -> str:
+        return f"int{bits}x{self.lanes * 32 // bits}"
+
+    def view(self, register: Expr, bits: int) -> Expr:
+        return tirx.reinterpret(self.integers(bits), register)

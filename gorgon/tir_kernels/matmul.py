@@ -1,0 +1,141 @@
+"""Matrix multiplication over packed weights, for any number of rows.
+
+A task streams one panel of weights from memory. Each block of it is decoded into registers once and then meets every
+row, so one row, a tree's rows and a prefill chunk share one loop, and a row's sums never depend on its neighbours.
+"""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from tvm import tirx
+
+from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast
+from gorgon.tir_kernels.cpu import Isa
+from gorgon.tir_kernels.layout import PANEL, RECORD_OFFSET, RECORD_SCALE, RECORD_VALUES, WeightFormat
+from gorgon.tir_kernels.packing import packed_rows
+from gorgon.tir_kernels.vector import LANES, bits, ceil_div, fma, prefetch, shuffle, silu, splat
+
+Activation: TypeAlias = Literal["silu", "swiglu"]  # swiglu: each panel holds 16 gate outputs, then their 16 up outputs
+RowUpdate: TypeAlias = Callable[[list[Expr]], None]
+
+ROW_TILE = 128  # rows whose sums fit the first-level cache
+PREFETCH_BYTES = 6144
+CACHE_LINE = 64
+
+
+def matmul(
+    isa: Isa, format: WeightFormat, outputs: int, inputs: int, bias: bool = False, activation: Activation | None = None
+) -> Kernel:
+    """result = activation(x @ weight.T + bias), where x comes from `packing.pack`."""
+    panels, groups, _ = shape = format.shape(outputs, inputs)
+    width = outputs // 2 if activation == "swiglu" else outputs
+    k = Builder("_".join(["matmul", format.name, f"{outputs}x{inputs}", *["bias"] * bias, *filter(None, [activation])]))
+    rows = k.scalar("rows")
+    x = packed_rows(k, "x", rows, inputs, format.quantized)
+    weight = k.tensor("weight", format.dtype, shape)
+    biases = k.tensor("bias", "float32", (panels, PANEL)) if bias else None
+    result = k.tensor("result", "float32", (rows, width), output=True)
+
+    with k.parallel(ceil_div(rows, ROW_TILE) * panels) as task:
+        panel, first = k.let(task % panels), k.let(task // panels * ROW_TILE)
+        count = k.let(tirx.min(rows - first, ROW_TILE))
+        sums = k.scratch("float32", ROW_TILE, PANEL)
+        with k.loop(count) as row:
+            sums[row, 0] = biases.load((panel, 0), PANEL) if biases else splat(0.0, PANEL)
+        with k.loop(groups) as group:
+            block = weight.window(panel, group)
+            _prefetch_ahead(k, block)
+            records = x.window(group, first, shape=(ROW_TILE, x.shape[-1]))
+            with k.loop(0, PANEL, isa.lanes * isa.matmul_columns) as column:
+                columns = [column + isa.lanes * index for index in range(isa.matmul_columns)]
+                hold = _hold_quantized if format.quantized else _hold_floats
+                _for_rows(k, count, isa.matmul_rows, hold(k, isa, format, block, columns, records, sums))
+        _store(k, sums, count, result.window(first, shape=(ROW_TILE, width)), panel, activation)
+    return k.finish()
+
+
+def _prefetch_ahead(k: Builder, block: Array) -> None:
+    size = 2 if block.dtype == "float16" else 4
+    for offset in range(0, block.shape[0] * size, CACHE_LINE):
+        prefetch(k, block, (PREFETCH_BYTES + offset) // size)
+
+
+def _for_rows(k: Builder, count: Expr, interleaved: int, update: RowUpdate) -> None:
+    whole = k.let(count & -interleaved)
+    with k.loop(0, whole, interleaved) as row:
+        update([row + index for index in range(interleaved)])
+    with k.loop(whole, count) as row:
+        update([row])
+
+
+def _hold_quantized(
+    k: Builder, isa: Isa, format: WeightFormat, block: Array, columns: list[Expr], records: Array, sums: Array
+) -> RowUpdate:
+    def word(index: int, column: Expr) -> Expr:
+        if format.bits == 8:
+            return block.load(index * PANEL + column, isa.lanes)
+        return (block.load(index // 2 * PANEL + column, isa.lanes) >> (index % 2 * 4)) & 0x0F0F0F0F
+
+    def scale(column: Expr) -> Expr:
+        pairs = block.load(format.value_words + (column >> 1), isa.lanes // 2)
+        return k.let(isa.to_float(k, tirx.reinterpret(f"float16x{isa.lanes}", pairs)))
+
+    weights = [[isa.prepare(k, word(i, column), format.bits) for column in columns] for i in range(RECORD_VALUES)]
+    scales = [scale(column) for column in columns]
+
+    def update(rows: list[Expr]) -> None:
+        inputs = [records.window(row) for row in rows]
+        offsets = [k.let(record[RECORD_OFFSET[format.bits]]) for record in inputs]
+        dots = [[isa.start(offset, format.bits)] * len(columns) for offset in offsets]
+        for index, held in enumerate(weights):
+            for r, record in enumerate(inputs):
+                values = k.let(splat(record[index], isa.lanes, "int32"))
+                dots[r] = [
+                    k.let(isa.accumulate(k, dot, weight, values, format.bits))
+                    for dot, weight in zip(dots[r], held, strict=True)
+                ]
+        for row, record, offset, row_dots in zip(rows, inputs, offsets, dots, strict=True):
+            row_scale = k.let(bits(record[RECORD_SCALE], "float32"))
+            for column, column_scale, dot in zip(columns, scales, row_dots, strict=True):
+                total = cast(isa.finish(dot, offset, format.bits), "float32")
+                sums[row, column] = fma(total, column_scale * row_scale, sums.load((row, column), isa.lanes))
+
+    return update
+
+
+def _hold_floats(
+    k: Builder, isa: Isa, format: WeightFormat, block: Array, columns: list[Expr], records: Array, sums: Array
+) -> RowUpdate:
+    weights = [
+        [k.let(isa.to_float(k, block.load(index * PANEL + column, isa.lanes))) for column in columns]
+        for index in range(format.group)
+    ]
+
+    def update(rows: list[Expr]) -> None:
+        totals = [[k.let(sums.load((row, column), isa.lanes)) for column in columns] for row in rows]
+        for index, held in enumerate(weights):
+            for r, row in enumerate(rows):
+                value = k.let(records[row, index])
+                totals[r] = [k.let(fma(weight, value, total)) for weight, total in zip(held, totals[r], strict=True)]
+        for row, row_totals in zip(rows, totals, strict=True):
+            for column, total in zip(columns, row_totals, strict=True):
+                sums[row, column] = total
+
+    return update
+
+
+def _store(k: Builder, sums: Array, count: Expr, result: Array, panel: Expr, activation: Activation | None) -> None:
+    lanes = LANES if activation == "swiglu" else PANEL
+    whole_panels, rest = divmod(result.shape[1], lanes)
+    with k.loop(count) as row:
+        value = sums.load((row, 0), lanes)
+        if activation:
+            value = silu(k, value)
+        if activation == "swiglu":
+            value = value * sums.load((row, lanes), lanes)
+        value = k.let(value)
+        with k.when(panel < whole_panels):
+            result[row, panel * lanes] = value
+        if rest:
+            with k.otherwise():
+                result[row, panel * lanes] = shuffle(value, range(rest))

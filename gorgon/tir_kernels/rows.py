@@ -1,0 +1,69 @@
+"""Kernels that fetch, join and add whole rows."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from gorgon.tir_kernels.builder import Builder, Kernel, cast
+from gorgon.tir_kernels.layout import PANEL, WeightFormat
+from gorgon.tir_kernels.packing import each_row
+from gorgon.tir_kernels.state import Capacity, State
+from gorgon.tir_kernels.vector import copy, vectors
+
+
+def embed(capacity: Capacity, format: WeightFormat, tokens: int, size: int) -> Kernel:
+    """Reads each row's token out of a packed matrix, so that a tied output layer is stored once."""
+    k = Builder(f"embed_{format.name}_{size}")
+    s, rows = State(k, capacity), k.scalar("rows")
+    table = k.tensor("table", format.dtype, format.shape(tokens, size))
+    result = k.tensor("result", "float32", (rows, size), output=True)
+    with each_row(k, rows) as row:
+        token = k.let(tirx.min(s.row_token[row], tokens - 1))
+        column = k.let(token % PANEL)
+        with k.loop(0, size, format.group) as first:
+            block = table.window(token // PANEL, first // format.group)
+            if format.quantized:
+                pair = block[format.value_words + (column >> 1)] >> ((column & 1) * 16)
+                scale = k.let(cast(tirx.reinterpret("float16", cast(pair, "int16")), "float32"))
+            with k.loop(tirx.min(size - first, format.group)) as index:
+                if format.quantized:
+                    word = block[(index >> (2 if format.bits == 8 else 3)) * PANEL + column]
+                    shift = (index & 3) * 8 + (0 if format.bits == 8 else index & 4)
+                    value = ((word >> shift) & (2**format.bits - 1)) - 2 ** (format.bits - 1)
+                    result[row, first + index] = cast(value, "float32") * scale
+                else:
+                    result[row, first + index] = cast(block[index * PANEL + column], "float32")
+    return k.finish()
+
+
+def gather_outputs(capacity: Capacity, size: int) -> Kernel:
+    """Keeps the rows that need logits."""
+    k = Builder(f"gather_outputs_{size}")
+    s, outputs = State(k, capacity), k.scalar("outputs")
+    x = k.tensor("x", "float32", (capacity.rows, size))
+    result = k.tensor("result", "float32", (outputs, size), output=True)
+    with each_row(k, outputs) as output:
+        copy(k, x.window(s.output_row[output]), result.window(output), size)
+    return k.finish()
+
+
+def concat(sizes: Sequence[int]) -> Kernel:
+    k = Builder("concat_" + "_".join(map(str, sizes)))
+    rows = k.scalar("rows")
+    parts = [k.tensor(f"part{index}", "float32", (rows, size)) for index, size in enumerate(sizes)]
+    result = k.tensor("result", "float32", (rows, sum(sizes)), output=True)
+    with each_row(k, rows) as row:
+        for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+            copy(k, part.window(row), result.window(row, sum(sizes[:index]), shape=(size,)), size)
+    return k.finish()
+
+
+def add(size: int) -> Kernel:
+    k = Builder(f"add_{size}")
+    rows = k.scalar("rows")
+    x, addend = (k.tensor(name, "float32", (rows, size)) for name in ("x", "addend"))
+    result = k.tensor("result", "float32", (rows, size), output=True)
+    with each_row(k, rows) as row:
+        for start, lanes in vectors(k, size):
+            result[row, start] = x.load((row, start), lanes) + addend.load((row, start), lanes)
+    return k.finish()
