@@ -9,6 +9,16 @@ from typing import Any
 from gorgon.errors import GorgonError
 
 LFS_POINTER = "version https://git-lfs"
+# What the tokenizer may read, and so what a download fetches and a bundle copies.
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "config.json",
+)
 
 
 def one_line(text: object, limit: int = 300) -> str:

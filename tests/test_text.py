@@ -12,8 +12,9 @@ from transformers import PreTrainedTokenizerFast
 
 from gorgon.compiler.hub import locate
 from gorgon.errors import GorgonError
+from gorgon.files import TEXT_FILES
 from gorgon.runtime.text_stream import TextStream
-from gorgon.runtime.tokenizer import TEXT_FILES, Tokenizer
+from gorgon.runtime.tokenizer import Tokenizer
 
 TEXTS = ["Hello world", " two  spaces\n\ttab ", "", "é 漢字 🦎 👩‍👩‍👧 \ufffd!", "1 + 22 = 333, isn't it ?"]
 HELLO = [{"role": "user", "content": "hi"}]

@@ -25,8 +25,9 @@ _USE_UNQUANTISED = "use the original bf16, f16 or f32 checkpoint, which Gorgon q
 class Checkpoint:
     """Opening one reads only config.json; the weight files are opened when first needed."""
 
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, has_weights: bool = True) -> None:
         self.name = name
+        self.has_weights = has_weights
         self.folder = folder
         if not os.path.lexists(folder / "config.json"):
             raise GorgonError(f"{folder} has no config.json; give the folder of a Hugging Face checkpoint")
@@ -41,7 +42,7 @@ class Checkpoint:
         repo = hub_id(model)
         folder = locate(model, weights=False)
         # Built before the weights are fetched, so that a refused config costs no large download.
-        checkpoint = cls(repo or folder.name, folder)
+        checkpoint = cls(repo or folder.name, folder, weights)
         return cls(repo, locate(model)) if repo and weights else checkpoint
 
     @cached_property

@@ -10,17 +10,8 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from gorgon.errors import GorgonError
-from gorgon.files import one_line, read_json
+from gorgon.files import TEXT_FILES, one_line, read_json
 
-_SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 # Both in order of preference.
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "medusa_lm_head.safetensors")
 _PICKLES = ("medusa_lm_head.pt", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -39,14 +30,14 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
     snapshot = _cached_snapshot(repo)
     if snapshot is None or (weights and not _has_weights(snapshot)):
         return _download(repo, weights)
-    if all((snapshot / name).is_file() or _known_absent(snapshot, name) for name in _SMALL_FILES):
+    if all((snapshot / name).is_file() or _known_absent(snapshot, name) for name in TEXT_FILES):
         return snapshot
     try:
         return _download(repo, weights)
     except GorgonError:
         # Another tool may have fetched all there is without noting what the repository lacks.
         listing = _cached_listing(snapshot) or ("config.json", "tokenizer.json", "tokenizer_config.json")
-        if all((snapshot / name).is_file() for name in _SMALL_FILES if name in listing):
+        if all((snapshot / name).is_file() for name in TEXT_FILES if name in listing):
             return snapshot
         raise
 
@@ -179,7 +170,7 @@ def _download(repo: str, weights: bool) -> Path:
         def fetch(name: str) -> None:
             huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=_cache_folder())
 
-        for name in _SMALL_FILES:
+        for name in TEXT_FILES:
             if name in names:
                 fetch(name)
         if weights and main is not None:
@@ -188,7 +179,7 @@ def _download(repo: str, weights: bool) -> Path:
                 if name not in names:
                     raise GorgonError(f"{repo} lacks {name}, though {main} lists it; choose another repository")
                 fetch(name)
-        _record(snapshot, absent=[name for name in _SMALL_FILES if name not in names])
+        _record(snapshot, absent=[name for name in TEXT_FILES if name not in names])
     except GorgonError:
         raise
     except Exception as error:  # the HTTP library, and so the error types, differ between huggingface_hub releases

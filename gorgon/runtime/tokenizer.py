@@ -14,16 +14,6 @@ from gorgon.errors import GorgonError
 from gorgon.files import one_line, read_json, read_text
 from gorgon.runtime.chat_template import ChatTemplate, check_messages
 
-TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "config.json",
-)
-
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _END_OF_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")

@@ -1,0 +1,172 @@
+"""Recognises the published layouts of drafters, and checks that one belongs to its target. Needs no TVM."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.models import check_family
+from gorgon.errors import GorgonError
+from gorgon.manifest import speculation_of
+
+HEADS_FORMAT_VERSION = 1
+
+_MEDUSA_BLOCK = re.compile(
+    r"(?P<prefix>(?:medusa_heads?\.)?)(?:(\d+)\.(\d+)\.linear|(?P<vllm>blocks)\.(\d+)\.layers\.(\d+))\.weight"
+)
+_BLOCK_TENSOR = r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|input_layernorm|post_attention_layernorm)"
+_EAGLE_TENSOR = re.compile(rf"({_BLOCK_TENSOR}|hidden_norm)\.(weight|bias)")
+_MTP_TENSOR = re.compile(rf"({_BLOCK_TENSOR}|(token|hidden|final)_layernorm|input_proj)\.(weight|bias)")
+
+
+@dataclass(frozen=True)
+class DrafterShape:
+    """All that the compiler needs to know of a drafter."""
+
+    kind: str  # "medusa", "chained", "eagle3", "mtp" or "model"
+    vocabulary: int | None = None  # if it is cut down
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def speculation(self) -> str:
+        return speculation_of(self.kind)
+
+
+def recognise(draft: Checkpoint, target: Checkpoint) -> DrafterShape:
+    _check_origin(draft, target)
+    tokens = draft_vocabulary(draft)
+    if tokens is not None and not (len(tokens) and tokens.min() >= 0 and tokens.max() < _vocabulary_size(target)):
+        raise _mismatch(draft, target, f"its token ids do not all lie below {_vocabulary_size(target)}")
+    if draft.config.get("model_type") == "gorgon_chained":
+        kind, options = "chained", _chained(draft, target)
+    elif any(_MEDUSA_BLOCK.fullmatch(name) for name in draft.shapes):
+        kind, options = "medusa", _medusa(draft, target)
+    elif prefix := next((p for p in ("midlayer.", "layers.0.") if f"{p}hidden_norm.weight" in draft.shapes), None):
+        kind, options = "eagle3", _eagle3(draft, target, prefix)
+    elif "mtp_layers.0.input_proj.weight" in draft.shapes:
+        kind, options = "mtp", _mtp(draft, target)
+    elif (draft.folder / "tokenizer.json").exists():
+        check_family(draft.config, draft.name)
+        kind, options = "model", {"config": draft.config}
+    else:
+        raise GorgonError(
+            f"{draft.name} is no drafter that Gorgon knows; give Medusa, EAGLE-3 or MTP heads, "
+            "or a model with its tokenizer.json"
+        )
+    return DrafterShape(kind, None if tokens is None else len(tokens), options)
+
+
+def draft_vocabulary(draft: Checkpoint) -> np.ndarray | None:
+    """The target's id for each of the drafter's outputs, or None if they are the same."""
+    if "d2t" in draft.shapes:
+        offsets = draft.read("d2t").astype(np.int64)
+        return offsets + np.arange(len(offsets))
+    for name in ("token_map", "medusa_heads.token_map"):
+        if name in draft.shapes:
+            return draft.read(name).astype(np.int64)
+    listed = draft.config.get("gorgon", {}).get("token_map")
+    return None if listed is None else np.array(listed, np.int64)
+
+
+def _check_origin(draft: Checkpoint, target: Checkpoint) -> None:
+    own = draft.config.get("gorgon", {})
+    if own.get("format_version", HEADS_FORMAT_VERSION) != HEADS_FORMAT_VERSION:
+        raise GorgonError(
+            f"{draft.name} has format version {own['format_version']} and this Gorgon reads {HEADS_FORMAT_VERSION}; "
+            "upgrade Gorgon"
+        )
+    verifier = draft.config.get("speculators_config", {}).get("verifier", {})
+    base = own.get("base_model") or draft.config.get("base_model_name_or_path") or verifier.get("name_or_path")
+    if "base_fingerprint" in own:
+        foreign = target.has_weights and own["base_fingerprint"] != target.fingerprint()
+    else:  # a folder's name says nothing of its model, and mirrors differ only in their owner
+        names = [str(name).rstrip("/").rpartition("/")[2].lower() for name in (base, target.name)]
+        foreign = bool(base) and "/" in target.name and names[0] != names[1]
+    if foreign:
+        raise _mismatch(draft, target, f"it was trained for {base}")
+    tokenizer = own.get("tokenizer_fingerprint")
+    if not tokenizer and (draft.folder / "tokenizer.json").exists():
+        tokenizer = draft.tokenizer_fingerprint()
+    if tokenizer and tokenizer != target.tokenizer_fingerprint():
+        raise _mismatch(draft, target, "their tokenizers differ")
+
+
+def _mismatch(draft: Checkpoint, target: Checkpoint, reason: str) -> GorgonError:
+    return GorgonError(
+        f"{draft.name} cannot draft for {target.name}: {reason}; choose another, or run `gorgon train-heads`"
+    )
+
+
+def _vocabulary_size(target: Checkpoint) -> int:
+    return int(target.config.get("text_config", target.config).get("vocab_size", 2**31 - 1))
+
+
+def _check_width(draft: Checkpoint, target: Checkpoint, name: str, parts: int = 1) -> None:
+    config = target.config.get("text_config", target.config)
+    found, hidden = draft.shapes.get(name, (0,))[-1], config.get("hidden_size") or config.get("n_embd")
+    if hidden and found != parts * hidden:
+        raise _mismatch(draft, target, f"it reads hidden states of size {found / parts:g}, not {hidden}")
+
+
+def _chained(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
+    _check_width(draft, target, "blocks.0.fc.weight", 2)
+    try:
+        options = {key: draft.config[key] for key in ("intermediate_size", "num_heads", "rms_norm_eps")}
+    except KeyError as error:
+        raise GorgonError(f"the config.json of {draft.name} lacks {error}; train the heads again") from error
+    return {**options, "blocks": sum(name.endswith(".fc.weight") for name in draft.shapes)}
+
+
+def _medusa(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
+    """Heads and layers are counted from the tensors, since published configs are wrong about them."""
+    matches = [match for name in draft.shapes if (match := _MEDUSA_BLOCK.fullmatch(name))]
+    _check_width(draft, target, matches[0].string)
+    prefix, vllm = matches[0]["prefix"], bool(matches[0]["vllm"])
+    indices = [[int(number) for number in re.findall(r"\d+", match.string)] for match in matches]
+    heads, layers = (max(column) + 1 for column in zip(*indices, strict=True))
+    block = prefix + ("blocks.{head}.layers.{layer}" if vllm else "{head}.{layer}.linear")
+    outputs = [f"{prefix}lm_heads.{{head}}", f"{prefix}lm_head"] if vllm else [f"{prefix}{{head}}.{layers}"]
+    output = next((name for name in outputs if name.format(head=0) + ".weight" in draft.shapes), None)
+    rows = draft.shapes[output.format(head=0) + ".weight"][0] if output else None
+    tokens = draft_vocabulary(draft)
+    if rows not in (None, _vocabulary_size(target), None if tokens is None else len(tokens)):
+        raise _mismatch(draft, target, f"it predicts {rows} tokens, not {_vocabulary_size(target)}")
+    bias = block.format(head=0, layer=0) + ".bias" in draft.shapes
+    return {"heads": heads, "layers": layers, "block": block, "bias": bias, "output": output, "output_rows": rows}
+
+
+def _eagle3(draft: Checkpoint, target: Checkpoint, prefix: str) -> dict[str, Any]:
+    config = draft.config
+    for flag in ("norm_before_fc", "fc_norm"):
+        if config.get(flag):
+            raise GorgonError(f"{draft.name} sets {flag}, which Gorgon's EAGLE-3 lacks; use heads without it")
+    taps = (config.get("eagle_config") or config).get("eagle_aux_hidden_state_layer_ids")
+    _check_width(draft, target, "fc.weight", len(taps) if taps else 3)
+    return {
+        **_block(draft, prefix, _EAGLE_TENSOR, config),
+        "taps": taps,
+        "embedding": "embed_tokens.weight" in draft.shapes,
+        "output_rows": draft.shapes.get("lm_head.weight", (None,))[0],
+        "norm_before_residual": bool(config.get("norm_before_residual")),
+        "norm_output": bool(config.get("norm_output")),
+    }
+
+
+def _mtp(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
+    _check_width(draft, target, "mtp_layers.0.input_proj.weight", 2)
+    return _block(draft, "mtp_layers.0.", _MTP_TENSOR, draft.config if "hidden_size" in draft.config else target.config)
+
+
+def _block(draft: Checkpoint, prefix: str, known: re.Pattern[str], config: dict[str, Any]) -> dict[str, Any]:
+    """The one Llama-style layer of a drafter. A tensor that it would leave unused means other maths."""
+    stack = prefix.removesuffix("0.")
+    for name in draft.shapes:
+        if name.startswith(stack) and not known.fullmatch(name.removeprefix(prefix)) and "inv_freq" not in name:
+            raise GorgonError(f"{draft.name} has a tensor {name!r} that Gorgon's drafters lack; use other heads")
+    layer = {
+        key: value for key, value in draft.config.get("transformer_layer_config", config).items() if key != "gorgon"
+    }
+    biases = [part for part in ("q_proj", "o_proj", "up_proj") if any(f"{part}.bias" in name for name in draft.shapes)]
+    return {"prefix": prefix, "config": layer, "biases": biases}

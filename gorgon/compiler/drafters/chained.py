@@ -1,0 +1,28 @@
+"""Chained heads: Medusa heads that each see the token before theirs, and the state of the head before."""
+
+from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.compiler.drafters.base import FeatureDrafter
+from gorgon.compiler.graph import Graph, Tensor
+from gorgon.compiler.layers.basic import GatedMlp, Linear, RmsNorm, add, concat
+from gorgon.compiler.layers.decoder import Decoder
+
+
+class ChainedHeads(FeatureDrafter):
+    def __init__(self, shape: DrafterShape, target: Decoder, quantization: str) -> None:
+        super().__init__(shape, target, quantization)
+        self._config = shape.options
+        self.depth = min(self._config["num_heads"], self.depth)
+        self.variants = min(self._config["blocks"], self.depth)
+
+    def step(self, g: Graph, state: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        store, size = self.store.within(f"blocks.{level}."), self.state_size
+
+        def norm(name: str, x: Tensor) -> Tensor:
+            return RmsNorm.declare(store, f"{name}_norm", size, self._config["rms_norm_eps"])(g, x)
+
+        joined = concat(g, norm("token", self.target.embedding(g)), norm("state", state))
+        x = add(g, state, Linear.declare(store, {"fc": size}, 2 * size)(g, joined))
+        x = add(
+            g, x, GatedMlp.declare(store.within("mlp."), size, self._config["intermediate_size"])(g, norm("mlp", x))
+        )
+        return x, self.output_layer()(g, norm("output", x))

@@ -1,0 +1,25 @@
+"""Medusa: head i guesses the token i + 2 ahead from the target's last hidden state alone."""
+
+from tvm import relax
+
+from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.compiler.drafters.base import FeatureDrafter
+from gorgon.compiler.graph import Graph, Tensor
+from gorgon.compiler.layers.basic import Linear, add
+from gorgon.compiler.layers.decoder import Decoder
+
+
+class MedusaHeads(FeatureDrafter):
+    def __init__(self, shape: DrafterShape, target: Decoder, quantization: str) -> None:
+        super().__init__(shape, target, quantization)
+        self._layout = shape.options
+        self.depth = self.variants = min(self._layout["heads"], self.depth)
+
+    def step(self, g: Graph, state: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        layout, x = self._layout, state
+        for layer in range(layout["layers"]):
+            name = layout["block"].format(head=level, layer=layer)
+            linear = Linear.declare(self.store, {name: self.state_size}, self.state_size, layout["bias"])
+            x = add(g, x, g.emit(relax.op.nn.silu(linear(g, x))))
+        output = layout["output"] and layout["output"].format(head=level)
+        return state, self.output_layer(output, layout["output_rows"])(g, x)

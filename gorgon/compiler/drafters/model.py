@@ -1,0 +1,26 @@
+"""A smaller model with the same tokenizer."""
+
+from dataclasses import replace
+
+from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.compiler.drafters.base import Drafter
+from gorgon.compiler.graph import Graph, Tensor
+from gorgon.compiler.layers.basic import output_rows
+from gorgon.compiler.layers.decoder import Decoder
+from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.models import build_model
+
+
+class DraftModel(Drafter):
+    reads_text = True
+
+    def __init__(self, shape: DrafterShape, target: Decoder, quantization: str) -> None:
+        super().__init__(shape, target, quantization)
+        self._model = build_model(shape.options["config"], Store("draft", quantization))
+        self.vocabulary = replace(self.vocabulary, shape=(self._model.vocabulary,))
+
+    def logits(self, g: Graph, level: int) -> Tensor:
+        return self._model.output(g, output_rows(g, self._model(g)[0]))
+
+    def read(self, g: Graph) -> None:
+        self._model(g)

@@ -1,0 +1,150 @@
+"""Builds one entry point as straight-line Relax."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import tvm
+from tvm import relax, tirx
+
+from gorgon.compiler.quantization import stored_type
+from gorgon.manifest import SIZES, Recipe, TensorSpec
+from gorgon.tir_kernels.builder import Kernel
+from gorgon.tir_kernels.cpu import Isa
+from gorgon.tir_kernels.kv_cache import CacheShape
+from gorgon.tir_kernels.state import MAX_DEPTH, Capacity
+
+Tensor: TypeAlias = Any  # a Relax variable
+
+RESULTS_ATTRIBUTE = "gorgon.results"
+
+
+def operator(name: str, arguments: Sequence[Tensor], result: Any, **attributes: Any) -> Any:
+    """A call of one of our own high-level operators, which a pass later fuses or replaces with a kernel."""
+    encoded = tvm.ir.StringImm(json.dumps(attributes))
+    return relax.call_pure_packed(f"gorgon.{name}", encoded, *arguments, ty_args=result)
+
+
+def dimensions(tensor: Tensor) -> list[Any]:
+    return [int(size) if isinstance(size, tirx.IntImm) else size for size in tensor.ty.shape.values]
+
+
+def floats(*shape: Any) -> Any:
+    return relax.TensorType(shape, "float32")
+
+
+def call_kernel(builder: Any, function: Any, kernel: Kernel, arguments: Sequence[Any]) -> list[Tensor]:
+    """Emits a `call_tir`. Returns the arguments that the kernel updates in place, then its outputs."""
+    inputs = list(zip(kernel.parameters, arguments, strict=False))
+    sizes = {parameter.name: value for parameter, value in inputs if parameter.shape is None}
+    updated = [index for index, (parameter, _) in enumerate(inputs) if parameter.access == "update"]
+    outputs = [
+        relax.TensorType([sizes[size] if isinstance(size, str) else size for size in output.shape or ()], output.dtype)
+        for output in kernel.parameters[len(arguments) :]
+    ]
+    values = [relax.prim_value(value) if parameter.shape is None else value for parameter, value in inputs]
+    types = [arguments[index].ty for index in updated] + outputs
+    if updated:
+        result = builder.emit(relax.call_tir_inplace(function, values, updated + [-1] * len(outputs), types))
+    else:
+        result = builder.emit(relax.call_tir(function, values, types))
+    return [result] if len(types) == 1 else [builder.emit(result[index]) for index in range(len(types))]
+
+
+class Program:
+    """A module under construction, with the host's tensors that its entry points have named so far."""
+
+    def __init__(self, isa: Isa, capacity: Capacity) -> None:
+        self.isa, self.capacity = isa, capacity
+        self.builder = relax.BlockBuilder()
+        self.tensors: dict[str, TensorSpec] = {}
+        self.recipes: dict[str, Recipe] = {}
+        self.entries: list[str] = []
+        self._kernels: dict[tuple[Any, ...], tuple[Any, Kernel]] = {}
+
+    def kernel(self, make: Any, *arguments: Any) -> tuple[Any, Kernel]:
+        """Builds and adds each distinct kernel once."""
+        key = (make, *arguments)
+        if key not in self._kernels:
+            kernel = make(*arguments)
+            self._kernels[key] = self.builder.add_func(kernel.function, f"{kernel.name}_kernel"), kernel
+        return self._kernels[key]
+
+    @contextmanager
+    def entry(self, name: str) -> Iterator["Graph"]:
+        graph = Graph(self)
+        rows = self.capacity.rows
+        bounds = {"sequences": self.capacity.sequences, "rows": rows, "outputs": rows, "level": MAX_DEPTH}
+        with self.builder.function(name, attrs={"tir_var_upper_bound": bounds, "relax.force_pure": True}):
+            with self.builder.dataflow():
+                yield graph
+                # Returning the updated state keeps the calls that update it alive.
+                result = self.builder.emit_output(relax.Tuple(list(graph.results.values())))
+            sizes = relax.Var("sizes", relax.ShapeType(list(graph.sizes.values())))
+            function = self.builder.emit_func_output(result, [sizes, *graph.parameters.values()])
+        self.builder.update_func(function, self.builder.get()[function].with_attr(RESULTS_ATTRIBUTE, [*graph.results]))
+        self.entries.append(name)
+
+
+class Graph:
+    def __init__(self, program: Program) -> None:
+        self.program, self.isa, self.capacity = program, program.isa, program.capacity
+        self.sizes = {name: tirx.Var(name, "int64") for name in SIZES}
+        self.parameters: dict[str, Tensor] = {}
+        self.results: dict[str, Tensor] = {}
+        self.shared: dict[str, Tensor] = {}  # values that several layers use
+
+    def emit(self, expression: Any) -> Tensor:
+        return self.program.builder.emit(expression)
+
+    def weight(self, recipe: Recipe) -> Tensor:
+        self.program.recipes[recipe.name] = recipe
+        dtype, shape = stored_type(recipe)
+        seen_as = recipe.shape if recipe.format == "vector" else shape  # a vector's padding is not part of it
+        return self._host_tensor(TensorSpec(recipe.name, "weight", dtype, shape), seen_as)
+
+    def pages(self, name: str, shape: CacheShape) -> Tensor:
+        return self._host_tensor(TensorSpec(name, "pages", shape.dtype, shape.page_shape), None)
+
+    def publish(self, name: str, rows: Tensor) -> None:
+        """Makes `rows` a result, which the host and later entry points find under `name`."""
+        self.program.tensors[name] = TensorSpec(name, "state", "float32", (self.capacity.rows, dimensions(rows)[1]))
+        self.results[name] = rows
+
+    def published(self, name: str) -> Tensor:
+        spec = self.program.tensors[name]
+        return self._host_tensor(spec, (self.sizes["rows"], spec.shape[1]))
+
+    def call(self, make: Any, *options: Any, **bound: Any) -> list[Tensor]:
+        """Calls the kernel `make(*options)` and returns its outputs.
+
+        Parameters not `bound` here are the step's sizes and the host's state, by name.
+        """
+        function, kernel = self.program.kernel(make, *options)
+        inputs = [parameter for parameter in kernel.parameters if parameter.access != "output"]
+        for parameter in inputs:
+            if parameter.name in bound:
+                continue
+            if parameter.shape is None:
+                bound[parameter.name] = self.sizes[parameter.name]
+            else:
+                shape = tuple(map(int, parameter.shape))
+                bound[parameter.name] = self._host_tensor(
+                    TensorSpec(parameter.name, "state", parameter.dtype, shape), shape
+                )
+        results = call_kernel(self.program.builder, function, kernel, [bound[parameter.name] for parameter in inputs])
+        for parameter in inputs:
+            if parameter.access == "update":
+                self.results[self._name_of(bound[parameter.name])] = results.pop(0)
+        return results
+
+    def _host_tensor(self, spec: TensorSpec, shape: Sequence[Any] | None) -> Tensor:
+        """The newest version of one of the host's tensors."""
+        self.program.tensors.setdefault(spec.name, spec)
+        if spec.name not in self.parameters:
+            self.parameters[spec.name] = relax.Var(spec.name, relax.TensorType(shape or (1, *spec.shape), spec.dtype))
+        return self.results.get(spec.name, self.parameters[spec.name])
+
+    def _name_of(self, tensor: Tensor) -> str:
+        return next(name for name, value in {**self.parameters, **self.results}.items() if value.same_as(tensor))

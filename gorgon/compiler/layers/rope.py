@@ -1,0 +1,71 @@
+"""Rotary frequencies, with the scalings that stretch a model's context."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gorgon.errors import GorgonError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    magnitude: float
+    context: int
+
+    @classmethod
+    def from_config(cls, config: Any, head_size: int) -> "Rope":
+        parameters = {key: value for key, value in config.rope_parameters.items() if value is not None}
+        kind, context = parameters.get("rope_type", "default"), config.max_position_embeddings
+        if kind not in _SCALINGS:
+            raise GorgonError(f"config.json asks for RoPE scaling {kind!r}; Gorgon supports {', '.join(_SCALINGS)}")
+        if parameters.get("partial_rotary_factor", 1) != 1 or head_size % 2:
+            raise GorgonError(
+                "config.json rotates only part of each head (partial_rotary_factor), which is unsupported"
+            )
+        original = parameters.setdefault("original_max_position_embeddings", context)
+        if kind == "yarn":
+            context = max(context, int(original * parameters.setdefault("factor", context / original)))
+        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+        base = 1 / (float(parameters["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies, magnitude = _SCALINGS[kind](base, parameters)
+        return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude, context)
+
+
+def _llama3(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarray, float]:
+    turns = frequencies * parameters["original_max_position_embeddings"] / math.tau
+    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return frequencies * (kept + (1 - kept) / parameters["factor"]), 1.0
+
+
+def _yarn(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarray, float]:
+    factor, pairs = parameters["factor"], len(frequencies)
+
+    def pair_with(turns: float) -> float:
+        span = parameters["original_max_position_embeddings"] / (turns * math.tau)
+        return pairs * math.log(span) / math.log(parameters["rope_theta"])
+
+    def growth(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1.0
+
+    first, last = pair_with(parameters.get("beta_fast") or 32), pair_with(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    stretched = np.clip((np.arange(pairs) - first) / ((last - first) or 0.001), 0, 1)
+    magnitude = growth(1)
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        magnitude = growth(parameters["mscale"]) / growth(parameters["mscale_all_dim"])
+    return frequencies * (1 - stretched + stretched / factor), parameters.get("attention_factor", magnitude)
+
+
+_SCALINGS: dict[str, Callable[[np.ndarray, dict[str, Any]], tuple[np.ndarray, float]]] = {
+    "default": lambda frequencies, parameters: (frequencies, 1.0),
+    "linear": lambda frequencies, parameters: (frequencies / parameters["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

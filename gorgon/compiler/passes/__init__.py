@@ -1,0 +1,31 @@
+"""From imported Relax to TIR that runs without a VM."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from gorgon.compiler.passes.driver import lower_to_driver
+from gorgon.compiler.passes.fusion import fuse_add_rms_norm, fuse_dequantize_matmul_epilogue, fuse_rms_norm_packing
+from gorgon.compiler.passes.kernels import select_kernels
+from gorgon.tir_kernels.cpu import Isa
+
+
+def pipeline(isa: Isa, table: Mapping[str, int]) -> list[Any]:
+    """`table` gives each of the host's tensors its place in the pointer table."""
+    return [
+        fuse_dequantize_matmul_epilogue(),
+        fuse_rms_norm_packing(),
+        fuse_add_rms_norm(),
+        select_kernels(isa),
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
+        relax.transform.StaticPlanBlockMemory(),
+        lower_to_driver(table),
+    ]
+
+
+def lower(module: Any, isa: Isa, table: Mapping[str, int]) -> Any:
+    return tvm.transform.Sequential(pipeline(isa, table))(module)

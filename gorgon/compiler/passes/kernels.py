@@ -1,0 +1,50 @@
+"""Replaces each remaining operator with a call of a TIR kernel for the target's instruction set."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tvm import relax
+
+from gorgon.compiler.graph import call_kernel, dimensions
+from gorgon.compiler.passes.rewriting import Operation, Sweep, sweep_pass
+from gorgon.tir_kernels import rows
+from gorgon.tir_kernels.builder import Kernel
+from gorgon.tir_kernels.cpu import Isa
+from gorgon.tir_kernels.layout import FORMATS
+from gorgon.tir_kernels.matmul import matmul
+from gorgon.tir_kernels.norm import rms_norm
+from gorgon.tir_kernels.packing import pack
+
+
+def _kernel_for(operation: Operation, isa: Isa) -> tuple[Any, ...]:
+    """A kernel's maker, then its options."""
+    options, size = operation.attributes, dimensions(operation.arguments[0])[1]
+    match operation.name:
+        case "gorgon.matmul":
+            bias = len(operation.arguments) == 3
+            return matmul, isa, FORMATS[options["format"]], *options["shape"], bias, options.get("activation")
+        case "gorgon.pack":
+            return pack, size, options["quantized"]
+        case "gorgon.rms_norm" | "gorgon.add_rms_norm":
+            return rms_norm, size, options["epsilon"], "add" in operation.name, options.get("quantized")
+        case "relax.add":
+            return rows.add, size
+    raise NotImplementedError(f"no kernel for {operation.name}")
+
+
+def select_kernels(isa: Isa) -> Any:
+    @functools.cache
+    def add_kernel(builder: Any, make: Callable[..., Kernel], *options: Any) -> tuple[Any, Kernel]:
+        kernel = make(*options)
+        return builder.add_func(kernel.function, f"{kernel.name}_kernel"), kernel
+
+    def rule(sweep: Sweep, operation: Operation) -> None:
+        if not operation.name or operation.name.startswith("relax.call_tir"):
+            return
+        function, kernel = add_kernel(sweep.builder, *_kernel_for(operation, isa))
+        count = dimensions(operation.arguments[0])[1 if operation.name == "gorgon.matmul" else 0]
+        results = call_kernel(sweep.builder, function, kernel, [count, *map(sweep.current, operation.arguments)])
+        sweep.replace(operation, results[0] if len(results) == 1 else sweep.builder.emit(relax.Tuple(results)))
+
+    return sweep_pass("SelectKernels", rule)

@@ -1,0 +1,55 @@
+"""Everything that a library depends on. Weight values are not part of it. Needs no TVM."""
+
+import functools
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from gorgon.compiler.drafter_formats import DrafterShape
+
+QUANTIZATIONS = ("f32", "f16", "q8", "q4")
+MAX_SEQUENCES = 64
+MAX_ROWS = 256
+
+_PACKAGE = Path(__file__).parent.parent
+_SOURCES = ("compiler/**/*.py", "tir_kernels/**/*.py", "runtime/native/pool.*", "manifest.py", "host.py")
+_BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
+
+
+@dataclass(frozen=True)
+class LibraryRequest:
+    config: dict[str, Any]
+    quantization: str
+    isa: str
+    drafter: DrafterShape | None = None
+    sequences: int = MAX_SEQUENCES
+    rows: int = MAX_ROWS
+
+    def cache_key(self) -> dict[str, Any]:
+        from importlib.metadata import version
+
+        toolchain = {"tvm": version("apache-tvm"), "source": source_digest()}
+        return {**asdict(self), "config": config_digest(self.config), **toolchain}
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "LibraryRequest":
+        fields = json.loads(text)
+        return cls(**{**fields, "drafter": fields["drafter"] and DrafterShape(**fields["drafter"])})
+
+
+def config_digest(config: dict[str, Any]) -> str:
+    relevant = {key: value for key, value in config.items() if key not in _BOOKKEEPING_KEYS}
+    return hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()
+
+
+@functools.cache
+def source_digest(patterns: tuple[str, ...] = _SOURCES) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern)):
+        digest.update(path.relative_to(_PACKAGE).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()

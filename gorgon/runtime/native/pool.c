@@ -1,0 +1,189 @@
+/* Each thread owns a run of consecutive tasks, so that it streams weights forwards, and steals from the far end of
+ * other runs when its own is done. A loop ends when its tasks do: nobody waits for a thread that is merely late. */
+#define _POSIX_C_SOURCE 200809L
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { CACHE_LINE = 128, STACK_BYTES = 8 << 20, SPINS_PER_CHECK = 256 };
+static const int64_t IDLE_NANOSECONDS = 1000000; /* long enough to bridge the host's work between two steps */
+
+typedef struct {
+    void *barrier;
+    int32_t tasks;
+} TaskGroup; /* TVMParallelGroupEnv */
+typedef int (*Task)(int index, TaskGroup *group, void *closure);
+
+typedef struct {
+    alignas(CACHE_LINE) _Atomic uint64_t unclaimed; /* first task in the low half, end in the high half */
+    GorgonPool *pool;
+    pthread_t thread;
+} Worker;
+
+struct GorgonPool {
+    alignas(CACHE_LINE) _Atomic uint32_t generation;
+    Task task;
+    void *closure;
+    TaskGroup group;
+    int32_t threads, started;
+    atomic_bool closing;
+    alignas(CACHE_LINE) _Atomic int32_t unfinished;
+    alignas(CACHE_LINE) _Atomic int32_t sleepers;
+    pthread_mutex_t mutex;
+    pthread_cond_t wake;
+    Worker workers[];
+};
+
+static _Thread_local GorgonPool *current_pool;
+static _Thread_local int32_t expected_tasks;
+
+static void spin_once(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* Returns a task's index, or -1. Holding a task keeps the loop open, so the pool's fields are then safe to read. */
+static int32_t claim(Worker *owner, bool steal) {
+    uint64_t run = atomic_load_explicit(&owner->unclaimed, memory_order_relaxed);
+    while ((uint32_t)run < (uint32_t)(run >> 32)) {
+        uint64_t rest = steal ? run - ((uint64_t)1 << 32) : run + 1;
+        if (atomic_compare_exchange_weak(&owner->unclaimed, &run, rest)) {
+            return (int32_t)(steal ? rest >> 32 : run);
+        }
+    }
+    return -1;
+}
+
+static void work(GorgonPool *pool, int32_t self) {
+    int32_t finished = 0;
+    for (int32_t distance = 0; distance < pool->threads; distance++) {
+        Worker *owner = &pool->workers[(self + distance) % pool->threads];
+        for (int32_t index; (index = claim(owner, distance > 0)) >= 0; finished++) {
+            pool->task(index, &pool->group, pool->closure);
+        }
+    }
+    if (finished) atomic_fetch_sub(&pool->unfinished, finished);
+}
+
+static void await_change(GorgonPool *pool, uint32_t seen) {
+    int64_t deadline = 0;
+    for (uint32_t spins = 1; atomic_load(&pool->generation) == seen; spins++) {
+        spin_once();
+        if (spins % SPINS_PER_CHECK) continue;
+        if (!deadline) deadline = nanoseconds() + IDLE_NANOSECONDS;
+        if (nanoseconds() < deadline) continue;
+        pthread_mutex_lock(&pool->mutex);
+        atomic_fetch_add(&pool->sleepers, 1);
+        while (atomic_load(&pool->generation) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
+        atomic_fetch_sub(&pool->sleepers, 1);
+        pthread_mutex_unlock(&pool->mutex);
+    }
+}
+
+static void announce(GorgonPool *pool) {
+    atomic_fetch_add(&pool->generation, 1);
+    if (atomic_load(&pool->sleepers)) {
+        pthread_mutex_lock(&pool->mutex);
+        pthread_cond_broadcast(&pool->wake);
+        pthread_mutex_unlock(&pool->mutex);
+    }
+}
+
+static void *serve(void *argument) {
+    Worker *worker = argument;
+    GorgonPool *pool = worker->pool;
+    for (;;) {
+        uint32_t seen = atomic_load(&pool->generation);
+        if (atomic_load(&pool->closing)) return NULL;
+        work(pool, (int32_t)(worker - pool->workers));
+        await_change(pool, seen);
+    }
+}
+
+static int launch(Task task, void *closure, int unused) {
+    (void)unused;
+    GorgonPool *pool = current_pool;
+    TaskGroup group = {NULL, expected_tasks};
+    if (group.tasks <= 0) return 0;
+    if (!pool || pool->threads == 1 || group.tasks == 1) {
+        group.tasks = 1;
+        return task(0, &group, closure);
+    }
+    pool->task = task;
+    pool->closure = closure;
+    pool->group = group;
+    atomic_store_explicit(&pool->unfinished, group.tasks, memory_order_relaxed);
+    uint64_t threads = (uint64_t)pool->threads, first = 0;
+    for (uint64_t index = 0; index < threads; index++) {
+        uint64_t end = ((uint64_t)group.tasks * (index + 1) + threads - 1) / threads;
+        atomic_store_explicit(&pool->workers[index].unclaimed, end << 32 | first, memory_order_release);
+        first = end;
+    }
+    announce(pool);
+    work(pool, 0);
+    for (uint32_t spins = 1; atomic_load(&pool->unfinished); spins++) {
+        spin_once();
+        if (spins % (16 * SPINS_PER_CHECK) == 0) sched_yield(); /* the last task's thread may be waiting for this core */
+    }
+    return 0;
+}
+
+/* Compiled kernels announce a parallel loop's extent, then launch it through this pointer. */
+int32_t gorgon_pool_expect(int32_t tasks) { return expected_tasks = tasks; }
+int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
+
+GorgonPool *gorgon_pool_create(int32_t threads) {
+    if (threads < 1) return NULL;
+    size_t bytes = sizeof(GorgonPool) + (size_t)threads * sizeof(Worker);
+    void *memory;
+    if (posix_memalign(&memory, CACHE_LINE, bytes)) return NULL;
+    GorgonPool *pool = memset(memory, 0, bytes);
+    pool->threads = threads;
+    pthread_mutex_init(&pool->mutex, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    for (pool->started = 1; pool->started < threads; pool->started++) {
+        Worker *worker = &pool->workers[pool->started];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, &attributes, serve, worker)) break;
+    }
+    pthread_attr_destroy(&attributes);
+    if (pool->started == threads) return pool;
+    gorgon_pool_destroy(pool);
+    return NULL;
+}
+
+void gorgon_pool_destroy(GorgonPool *pool) {
+    if (!pool) return;
+    atomic_store(&pool->closing, true);
+    announce(pool);
+    for (int32_t index = 1; index < pool->started; index++) pthread_join(pool->workers[index].thread, NULL);
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->mutex);
+    free(pool);
+}
+
+int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry, void **tensors, const int32_t *sizes) {
+    current_pool = pool;
+    int32_t status = entry(tensors, sizes);
+    current_pool = NULL;
+    return status;
+}

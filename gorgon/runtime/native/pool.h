@@ -1,0 +1,19 @@
+/* The thread pool under every compiled library. */
+#ifndef GORGON_POOL_H
+#define GORGON_POOL_H
+
+#include <stdint.h>
+
+typedef struct GorgonPool GorgonPool;
+
+/* A library's entry point: its tensors in the manifest's order, and the sizes that vary between calls. */
+typedef int32_t (*GorgonEntry)(void **tensors, const int32_t *sizes);
+
+/* `threads` counts the caller, which takes part in the work. Returns NULL if they cannot be started. */
+GorgonPool *gorgon_pool_create(int32_t threads);
+void gorgon_pool_destroy(GorgonPool *pool);
+
+/* Calls `entry` with its parallel loops spread over the pool. One caller at a time per pool. */
+int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry, void **tensors, const int32_t *sizes);
+
+#endif
