@@ -1,1 +1,19 @@
 """Gorgon: an on-device LLM engine."""
+
+from typing import TYPE_CHECKING, Any
+
+from gorgon.errors import GorgonError
+
+if TYPE_CHECKING:
+    from gorgon.engine import Engine
+
+__all__ = ["Engine", "GorgonError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `gorgon --help` and the compiler do not load the runtime.
+    if name == "Engine":
+        from gorgon.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module 'gorgon' has no attribute {name!r}")

@@ -1,0 +1,218 @@
+"""The public engine."""
+
+import math
+import os
+import queue
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias, cast
+
+import numpy as np
+
+from gorgon.errors import GorgonError
+from gorgon.host import available_cores
+from gorgon.loading import device_costs, model_files
+from gorgon.packaging.jit import check_choice
+from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
+from gorgon.runtime.library import Library
+from gorgon.runtime.loop import Loop
+from gorgon.runtime.memory import plan_memory
+from gorgon.runtime.options import Options, check_number
+from gorgon.runtime.pages import PagePool
+from gorgon.runtime.planner import Planner
+from gorgon.runtime.results import Delta, Output
+from gorgon.runtime.scheduler import PrefillMode, Scheduler
+from gorgon.runtime.stepper import DraftPolicy, Stepper
+from gorgon.runtime.text_stream import TextStream
+from gorgon.runtime.tokenizer import Tokenizer
+
+Prompt: TypeAlias = str | Iterable[int] | Sequence[Mapping[str, Any]]  # raw text, token ids or chat messages
+
+
+class Engine:
+    """One model, loaded and ready. It may be called from several threads, whose requests then run as one batch."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        quantization: str = "auto",
+        speculation: str = "auto",
+        draft: str | os.PathLike[str] | None = None,
+        draft_rows: int | None = None,
+        prefill_mode: str = "hybrid",
+        device: str = "auto",
+        threads: int | None = None,
+        context_window_size: int | None = None,
+        max_memory: int | None = None,
+    ) -> None:
+        check_choice("prefill_mode", prefill_mode, ("hybrid", "chunked"))
+        check_choice("device", device, ("auto", "cpu"))
+        draft_rows = _optional_count("draft_rows", draft_rows, 64)
+        self.threads = _optional_count("threads", threads, 1024) or available_cores()
+        context = _optional_count("context_window_size", context_window_size)
+        budget = _optional_count("max_memory", max_memory)
+
+        files = model_files(model, quantization, speculation, draft)
+        self.name, self.manifest, self.tokenizer = files.name, files.manifest, Tokenizer(files.text)
+        limits, drafter = self.manifest.limits, self.manifest.drafter
+        memory = plan_memory(self.manifest, context, budget)
+        self.context_window_size = memory.context
+        self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
+        policy = DraftPolicy(
+            lookup=speculation in ("auto", "lookup"),
+            drafter=drafter is not None and speculation not in ("off", "lookup"),
+            forced=speculation not in ("auto", "off"),
+            rows=draft_rows,
+        )
+        self._library = library = Library(files, self.threads, memory.pages)
+        try:
+            library["token_limit"][0] = self._token_limit
+            planner = None
+            if speculation != "off" and draft_rows is None:
+                costs = device_costs(files, library, self.threads, memory.context)
+                planner = Planner(costs, limits.rows, limits.depth)
+        except BaseException:
+            library.close()
+            raise
+        pool = PagePool(memory.pages, limits.page, memory.idle_pages)
+        scheduler = Scheduler(pool, limits.sequences, limits.rows, cast(PrefillMode, prefill_mode))
+        self._loop = Loop(scheduler, Stepper(library, policy, planner))
+        self._finalizer = weakref.finalize(self, self._loop.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends running requests with an error, and frees the threads and the memory."""
+        self._finalizer()
+
+    @property
+    def stage_seconds(self) -> dict[str, float]:
+        """The time that decoding has spent so far in each stage of the loop."""
+        return dict(self._loop.stepper.stage_seconds)
+
+    def generate(self, prompt: Prompt, **options: Any) -> Output:
+        return self.generate_many([prompt], **options)[0]
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Output]:
+        """Answers the prompts as one batch. With a `seed`, prompt i uses seed + i."""
+        answers: list[list[Delta]] = []
+        ended: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
+
+        def new_sink() -> Sink:
+            deltas: list[Delta] = []
+            answers.append(deltas)
+
+            def sink(event: Delta | Exception) -> None:
+                if isinstance(event, Delta):
+                    deltas.append(event)
+                if not isinstance(event, Delta) or event.finish_reason:
+                    ended.put(event)
+
+            return sink
+
+        seed = options.pop("seed", None)
+        seed = None if seed is None else check_number("seed", seed, int, -math.inf)
+        jobs = [
+            self._generation(prompt, new_sink(), {**options, "seed": None if seed is None else seed + index})
+            for index, prompt in enumerate(prompts)
+        ]
+        events = self._run(jobs, ended)
+        try:
+            for _ in jobs:
+                next(events)
+        finally:
+            events.close()
+        return [Output.join(deltas) for deltas in answers]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
+        """Yields a delta per step. Closing or dropping the iterator cancels the request."""
+        events: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
+        job = self._generation(prompt, events.put, options)  # here, so that a bad request fails at the call
+
+        def deltas() -> Generator[Delta, None, None]:
+            running = self._run([job], events)
+            try:
+                for delta in running:
+                    yield delta
+                    if delta.finish_reason:
+                        return
+            finally:
+                running.close()
+
+        return deltas()
+
+    def logits(self, token_ids: Iterable[int]) -> np.ndarray:
+        """float32 [tokens, vocabulary]."""
+        return self._score(token_ids, ("logits",))
+
+    def features(self, token_ids: Iterable[int], layers: Sequence[int] = ()) -> np.ndarray:
+        """float32 [tokens, 1 + len(layers), hidden]: the state after the final norm, then that entering each layer."""
+        taps = self.manifest.tap_layers
+        if not set(layers) <= set(taps):
+            raise GorgonError(f"the library exposes only the layers {list(taps)}, not {list(layers)}; ask for those")
+        rows = self._score(token_ids, ("hidden", "taps"))
+        return rows.reshape(len(rows), 1 + len(taps), -1)[:, [0, *(1 + taps.index(layer) for layer in layers)]]
+
+    def _score(self, token_ids: Iterable[int], tensors: tuple[str, ...]) -> np.ndarray:
+        events: queue.SimpleQueue[np.ndarray | Exception | None] = queue.SimpleQueue()
+        tokens = self._checked(token_ids, room=0)
+        running = self._run([Scoring(tokens, events.put, tensors)], events)
+        try:
+            chunks = []
+            while (chunk := next(running)) is not None:
+                chunks.append(chunk)
+            return np.concatenate(chunks)
+        finally:
+            running.close()
+
+    def _run(self, jobs: Sequence[Job], events: queue.SimpleQueue[Any]) -> Generator[Any, None, None]:
+        try:
+            self._loop.submit(*jobs)
+            while not isinstance(event := events.get(), Exception):
+                yield event
+            raise event
+        finally:
+            for job in jobs:
+                job.cancelled = True
+
+    def _generation(self, prompt: Prompt, sink: Sink, given: Mapping[str, Any]) -> Generation:
+        limits = self.manifest.limits
+        options = Options.resolve(given, self.tokenizer.generation_defaults, self._token_limit, limits)
+        if len(options.logit_bias) > limits.biases:
+            raise GorgonError(f"logit_bias has {len(options.logit_bias)} entries; give at most {limits.biases}")
+        if options.medusa_choices:
+            self._check_fixed_tree(len(options.medusa_choices[-1]))
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        elif is_chat:
+            prompt = self.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], prompt))
+        tokens = self._checked(prompt, room=1)
+        text = TextStream(self.tokenizer, tokens, options.stop, continues_prompt=not is_chat)
+        return Generation(tokens, sink, options, self.context_window_size, self.tokenizer.stop_ids, text)
+
+    def _check_fixed_tree(self, depth: int) -> None:
+        drafter = self.manifest.drafter if self._loop.stepper.policy.drafter else None
+        if depth > (heads := len(drafter.levels) if drafter else 0):
+            raise GorgonError(f"the fixed tree is {depth} deep, but the engine has {heads} draft heads; shorten it")
+
+    def _checked(self, token_ids: Any, room: int) -> list[int]:
+        if not isinstance(token_ids, Iterable) or isinstance(token_ids, Mapping | bytes):
+            raise GorgonError(f"the prompt is a {type(token_ids).__name__}; give text, token ids or a list of messages")
+        tokens = [check_number("a token id", token, int, 0, self.manifest.vocabulary - 1) for token in token_ids]
+        if not tokens:
+            raise GorgonError("the prompt is empty; give at least one token")
+        if len(tokens) + room > self.context_window_size:
+            raise GorgonError(
+                f"the prompt has {len(tokens)} tokens and the context holds {self.context_window_size}"
+                f"{', answer included' if room else ''}; shorten the prompt"
+            )
+        return tokens
+
+
+def _optional_count(name: str, value: Any, highest: float = math.inf) -> int | None:
+    return None if value is None else check_number(name, value, int, 1, highest)

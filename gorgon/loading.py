@@ -1,0 +1,64 @@
+"""From a model's name to its files and their measured costs: a bundle as it is, anything else through the JIT."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from gorgon.errors import GorgonError
+from gorgon.files import read_json
+from gorgon.host import cpu_features
+from gorgon.manifest import LIBRARY_FILE, WEIGHT_FILES, Manifest
+from gorgon.packaging.bundle import is_bundle, open_bundle, weight_origins
+from gorgon.packaging.cache import Cache, file_sha256
+from gorgon.packaging.jit import Plan
+from gorgon.progress import stage
+from gorgon.runtime.costs import Costs, measure_costs
+from gorgon.runtime.library import Library, ModelFiles
+
+
+def model_files(
+    model: str | os.PathLike[str], quantization: str, speculation: str, draft: str | os.PathLike[str] | None
+) -> ModelFiles:
+    if is_bundle(model):
+        return _bundle_files(Path(model).expanduser(), quantization, speculation, draft)
+    cache = Cache()
+    plan = Plan.make(model, quantization, speculation, draft)
+    folder = plan.library(cache)
+    manifest = Manifest.read(folder)
+    weights = tuple(plan.weights(cache, manifest, origin) for origin in weight_origins(manifest))
+    return ModelFiles(plan.name, manifest, folder / LIBRARY_FILE, weights, plan.checkpoints["target"].folder)
+
+
+def _bundle_files(folder: Path, quantization: str, speculation: str, draft: object) -> ModelFiles:
+    manifest = open_bundle(folder)
+    drafter = manifest.drafter.speculation if manifest.drafter else "lookup"
+    fits = quantization in ("auto", manifest.quantization) and speculation in ("auto", "off", "lookup", drafter)
+    if draft is not None or not fits:
+        raise GorgonError(
+            f"the bundle {folder} is fixed at {manifest.quantization} with {drafter} speculation; "
+            "leave out quantization, speculation and draft, or run `gorgon compile` with them"
+        )
+    weights = tuple(folder / WEIGHT_FILES[origin] for origin in weight_origins(manifest))
+    return ModelFiles(manifest.model, manifest, folder / LIBRARY_FILE, weights, folder)
+
+
+def device_costs(files: ModelFiles, library: Library, threads: int, context: int) -> Costs:
+    """Measured once per library and thread count, or on every load where the cache cannot be written."""
+
+    def build(folder: Path) -> None:
+        with stage("Measuring this device"):
+            (folder / "costs.json").write_text(json.dumps(asdict(measure_costs(library, context))))
+
+    key = {
+        "library": file_sha256(files.library),
+        "threads": threads,
+        "cpu": sorted(cpu_features()),
+        "context": min(context, 2048),
+    }
+    try:
+        return Costs(
+            **read_json(Cache().obtain("costs", key, f"{files.name} ({threads} threads)", build) / "costs.json")
+        )
+    except GorgonError:
+        return measure_costs(library, context)

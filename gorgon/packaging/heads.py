@@ -1,0 +1,51 @@
+"""Finds the drafter for a model: the one named, else heads trained here, else those that ship with Gorgon."""
+
+import os
+from pathlib import Path
+
+from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.drafter_formats import DrafterShape, recognise
+from gorgon.errors import GorgonError
+from gorgon.files import read_json
+from gorgon.packaging.cache import gorgon_home
+
+SPECULATIONS = ("auto", "off", "lookup", "medusa", "eagle3", "mtp", "model")
+
+_SHIPPED = Path(__file__).parent.parent / "heads"
+_KINDS = {"auto": ("eagle3", "chained", "medusa"), "medusa": ("chained", "medusa"), "eagle3": ("eagle3",)}
+
+
+def find_drafter(
+    target: Checkpoint, speculation: str, draft: str | os.PathLike[str] | None
+) -> tuple[Checkpoint, DrafterShape] | None:
+    if speculation in ("off", "lookup"):
+        if draft is not None:
+            raise GorgonError(f"speculation={speculation!r} uses no draft; leave out one of the two")
+        return None
+    draft = draft or _known_heads(target, _KINDS.get(speculation, ()))
+    if draft is None:
+        if speculation == "auto":
+            return None
+        raise GorgonError(
+            f"there is no {speculation} drafter for {target.name}; give a draft, or run `gorgon train-heads`"
+        )
+    checkpoint = Checkpoint.open(draft)
+    shape = recognise(checkpoint, target)
+    if speculation not in ("auto", shape.speculation):
+        raise GorgonError(
+            f"{checkpoint.name} is a {shape.speculation} drafter, not {speculation}; ask for that, or auto"
+        )
+    return checkpoint, shape
+
+
+def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> Path | None:
+    fingerprint = target.fingerprint() if target.has_weights else None
+    for root in [*([gorgon_home() / "heads" / fingerprint] if fingerprint else []), _SHIPPED]:
+        found = {}
+        for path in sorted(root.glob("[!.]*/config.json")):
+            own = read_json(path).get("gorgon", {})
+            if own.get("base_fingerprint") == fingerprint if fingerprint else own.get("base_model") == target.name:
+                found[own.get("kind")] = path.parent
+        if kind := next((kind for kind in kinds if kind in found), None):
+            return found[kind]
+    return None

@@ -1,0 +1,87 @@
+"""Compiles and converts a model on its first load, and finds the results in the cache on later ones."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.convert import convert
+from gorgon.compiler.models import check_family
+from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest, source_digest
+from gorgon.compiler.worker import compile_library
+from gorgon.errors import GorgonError
+from gorgon.host import default_isa
+from gorgon.manifest import WEIGHT_FILES, Manifest, Origin
+from gorgon.packaging.cache import Cache
+from gorgon.packaging.heads import SPECULATIONS, find_drafter
+from gorgon.progress import stage
+
+_CONVERTER_SOURCES = ("compiler/convert.py", "compiler/quantization.py", "tir_kernels/layout.py")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise GorgonError(f"{name} is {value!r}; give one of {', '.join(choices)}")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model's checkpoints, and the library that they need."""
+
+    checkpoints: dict[Origin, Checkpoint]
+    request: LibraryRequest
+
+    @classmethod
+    def make(
+        cls,
+        model: str | os.PathLike[str],
+        quantization: str = "auto",
+        speculation: str = "auto",
+        draft: str | os.PathLike[str] | None = None,
+        isa: str | None = None,
+        weights: bool = True,
+    ) -> "Plan":
+        check_choice("quantization", quantization, ("auto", *QUANTIZATIONS))
+        check_choice("speculation", speculation, SPECULATIONS)
+        target = Checkpoint.open(model, weights=False)
+        check_family(target.config, target.name)
+        if weights:
+            target = Checkpoint.open(model)
+            target.shapes  # noqa: B018 - checks the files before any time is spent on compiling
+        drafter = find_drafter(target, speculation, draft)
+        quantization = "q8" if quantization == "auto" else quantization
+        request = LibraryRequest(target.config, quantization, isa or default_isa(), drafter[1] if drafter else None)
+        return cls({"target": target, "draft": drafter[0]} if drafter else {"target": target}, request)
+
+    @property
+    def name(self) -> str:
+        return self.checkpoints["target"].name
+
+    def library(self, cache: Cache) -> Path:
+        """The cache entry that holds the library and its manifest."""
+        request = self.request
+        details = [request.quantization, request.isa, *([request.drafter.kind] if request.drafter else [])]
+        label = f"{self.name} ({', '.join(details)})"
+
+        def build(folder: Path) -> None:
+            with stage(f"Compiling {label}") as report:
+                compile_library(request, folder, report)
+
+        return cache.obtain("library", request.cache_key(), label, build)
+
+    def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:
+        recipes = [recipe for recipe in manifest.recipes if recipe.file == file]
+        used = [self.checkpoints["target"], *([self.checkpoints["draft"]] if file == "draft" else [])]
+        key = {
+            "recipes": repr(recipes),
+            "stamps": [checkpoint.stamp() for checkpoint in used],
+            "vocabulary": used[-1].config.get("gorgon", {}).get("token_map"),
+            "converter": source_digest(_CONVERTER_SOURCES),
+        }
+        label = f"{used[-1].name} ({manifest.quantization})"
+
+        def build(folder: Path) -> None:
+            with stage(f"Converting {label}") as report:
+                convert(recipes, self.checkpoints, folder / WEIGHT_FILES[file], report)
+
+        return cache.obtain("weights", key, label, build) / WEIGHT_FILES[file]

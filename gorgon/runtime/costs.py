@@ -1,0 +1,62 @@
+"""Measures what rows and drafting cost on this device."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from gorgon.runtime.library import Library
+
+_ROWS = (1, 2, 4, 8, 16, 32)
+_DEEP_ROWS, _DEEP_POSITION = 16, 1024
+_ROUNDS, _SECONDS = 9, 2.5
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In units of a one-row step. Ratios hold up better than times when the machine's load changes."""
+
+    rows: list[int]
+    steps: list[float]  # of that many rows
+    attention: float  # what each row adds per token of context
+    level: float  # one pass of the drafter
+
+
+def measure_costs(library: Library, context: int) -> Costs:
+    """Runs in slot 0 and page 0, so the library must be idle and its pages unused."""
+    rows = [count for count in _ROWS if count <= min(context - 2, library.manifest.limits.rows)] or [1]
+    deep = min(_DEEP_POSITION, context - _DEEP_ROWS - 2)
+    cases = [("verify", count, 0) for count in rows]
+    if deep > 0 and _DEEP_ROWS in rows:
+        cases += [("verify", 1, deep), ("verify", _DEEP_ROWS, deep)]
+    if library.manifest.drafter:
+        cases.append(("expand_0", 1, 1))
+    best = dict.fromkeys(cases, math.inf)
+    deadline = time.perf_counter() + _SECONDS
+    for round_ in range(_ROUNDS):
+        for case in cases:
+            best[case] = min(best[case], time_stage(library, *case))
+        if round_ and time.perf_counter() > deadline:
+            break
+    cost = {case: seconds / best["verify", 1, 0] for case, seconds in best.items()}
+    steps = [max(cost["verify", fewer, 0] for fewer in rows if fewer <= count) for count in rows]
+    attention = 0.0
+    if ("verify", _DEEP_ROWS, deep) in cost and deep > 0:
+        near, far = (cost["verify", _DEEP_ROWS, start] - cost["verify", 1, start] for start in (0, deep))
+        attention = max(far - near, 0) / (_DEEP_ROWS - 1) / deep
+    return Costs(rows, steps, attention, cost.get(("expand_0", 1, 1), 0.0))
+
+
+def time_stage(library: Library, entry: str, rows: int, start: int) -> float:
+    settings = {"slot": 0, "start": start, "chain": rows, "outputs": rows, "budget": 1, "draft_start": start}
+    for name, value in settings.items():
+        library[f"batch_{name}"][0] = value
+    library["length_limit"][0] = start + rows + 2
+    library["node_floor"][0], library["proposals"][0] = 2.0, 4
+    if entry == "verify":
+        library["batch_draft_start"][0] = -1
+    library.call("plant", 1)
+    if entry == "verify":
+        library.call("choose", 1)
+    began = time.perf_counter()
+    library.call(entry, 1)
+    return time.perf_counter() - began

@@ -1,0 +1,148 @@
+"""The two kinds of work that the loop does for a caller: generating an answer, and scoring a text."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gorgon.runtime.library import Library
+from gorgon.runtime.options import Options
+from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
+from gorgon.runtime.scheduler import Sequence
+from gorgon.runtime.text_stream import TextStream
+
+Sink: TypeAlias = Callable[[Any], None]  # takes results or an exception, on the loop's thread
+Hints: TypeAlias = list[tuple[int, int]]  # token and parent; the root is node 0, hint i is node i + 1
+
+_SCORING_CHUNK = 64  # bounds the memory that logits take
+
+
+class Job(Sequence):
+    def __init__(self, tokens: list[int], sink: Sink) -> None:
+        super().__init__(tokens)
+        self.sink, self.prompt_length = sink, len(tokens)
+        self.length_limit = len(tokens)
+        self.done = self.cancelled = False
+        self.drafted = 0  # tokens that a draft model has read
+
+    def configure(self, library: Library) -> None:
+        """Writes the job's settings to its slot."""
+        library["tokens"][self.slot, : len(self.tokens)] = self.tokens
+        library["prompt_length"][self.slot] = self.prompt_length
+        library["length_limit"][self.slot] = self.length_limit
+        library["choice_count"][self.slot] = 0
+
+    def outputs(self, rows: int) -> int:
+        """How many of the next `rows` need logits."""
+        return 0
+
+    def collect(self, library: Library, entry: int, rows: int, sampled: list[int]) -> None:
+        raise NotImplementedError
+
+
+class Scoring(Job):
+    """Sends the rows of the named tensors, a chunk at a time, then None."""
+
+    def __init__(self, tokens: list[int], sink: Sink, tensors: tuple[str, ...]) -> None:
+        super().__init__(tokens, sink)
+        self._tensors, self.shares_prefix = tensors, False
+        self.chunk_limit = _SCORING_CHUNK if "logits" in tensors else None
+
+    def outputs(self, rows: int) -> int:
+        return rows if "logits" in self._tensors else 0
+
+    def collect(self, library: Library, entry: int, rows: int, sampled: list[int]) -> None:
+        ends = [library["root_output" if name == "logits" else "root_row"][entry] + 1 for name in self._tensors]
+        parts = [library[name][end - rows : end] for name, end in zip(self._tensors, ends, strict=True)]
+        self.sink(np.concatenate(parts, axis=1))
+        if not self.pending:
+            self.done = True
+            self.sink(None)
+
+
+class Generation(Job):
+    """Sends a `Delta` after each step."""
+
+    def __init__(
+        self, prompt: list[int], sink: Sink, options: Options, context: int, stop_ids: frozenset[int], text: TextStream
+    ) -> None:
+        super().__init__(prompt, sink)
+        self.options, self._text = options, text
+        self.length_limit = min(context, len(prompt) + (options.max_tokens or context))
+        self._stop_ids = frozenset() if options.ignore_eos else stop_ids
+        self._steps = self._cached = 0
+        self._submitted, self._first_token = time.perf_counter(), 0.0
+
+    def configure(self, library: Library) -> None:
+        super().configure(library)
+        options, slot = self.options, self.slot
+        for name in ("temperature", "top_k", "top_p", "min_p"):
+            library[name][slot] = getattr(options, name)
+        for kind in ("repetition", "presence", "frequency"):
+            library[f"{kind}_penalty"][slot] = getattr(options, f"{kind}_penalty")
+        library["seed"][slot] = np.array([options.seed % 2**64], np.uint64).view(np.int32)
+        library["typical"][slot] = options.acceptance == "typical"
+        # The library's list only ends accepted runs early; `collect` is what stops an answer.
+        stops = sorted(self._stop_ids)[: library["stop_ids"].shape[1]]
+        library["stop_count"][slot], library["stop_ids"][slot, : len(stops)] = len(stops), stops
+        library["bias_count"][slot] = count = len(options.logit_bias)
+        library["bias_ids"][slot, :count] = list(options.logit_bias)
+        library["bias_values"][slot, :count] = list(options.logit_bias.values())
+        if options.medusa_choices:
+            paths = [(), *options.medusa_choices]
+            library["choice_count"][slot] = len(paths)
+            library["choices"][slot, 1 : len(paths)] = [(paths.index(path[:-1]), path[-1]) for path in paths[1:]]
+
+    def outputs(self, rows: int) -> int:
+        return int(rows == self.pending)
+
+    def collect(self, library: Library, entry: int, rows: int, sampled: list[int]) -> None:
+        if not sampled:
+            return
+        now = time.perf_counter()
+        if self._first_token:
+            self._steps += 1
+        else:
+            self._first_token, self._cached = now, self.reused
+        text, count, reason = self._read(sampled)
+        self.done = reason is not None
+        delta = Delta(
+            text=text,
+            token_ids=sampled[:count],
+            finish_reason=reason,
+            logprobs=self._logprobs(library, entry, sampled[:count]),
+            sources=[SOURCES[code] for code in library["accepted_sources"][entry, :count]],
+            steps=self._steps,
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self._cached,
+            prefill_seconds=self._first_token - self._submitted,
+            decode_seconds=now - self._first_token,
+        )
+        self.sink(delta)
+
+    def _read(self, sampled: list[int]) -> tuple[str, int, str | None]:
+        """The new text, how many of the tokens belong to the answer, and why it ended if it did."""
+        text = ""
+        for count, token in enumerate(sampled, 1):
+            if token not in self._stop_ids:
+                text += self._text.push(token)
+            if token in self._stop_ids or self._text.stopped:
+                return text + self._text.finish(), count, "stop"
+        if len(self.tokens) >= self.length_limit:
+            return text + self._text.finish(), len(sampled), "length"
+        return text, len(sampled), None
+
+    def _logprobs(self, library: Library, entry: int, tokens: list[int]) -> list[TokenLogprobs]:
+        if (wanted := self.options.logprobs) is None:
+            return []
+        results = []
+        for token, row in zip(tokens, library["accepted_rows"][entry], strict=False):
+            output = library["root_output"][entry] + row - library["root_row"][entry]
+            logits = library["logits"][output, : library["token_limit"][0]].astype(np.float64)
+            logits -= logits.max()
+            logits -= np.log(np.exp(logits).sum())
+            best = np.argpartition(-logits, min(wanted, len(logits) - 1))[:wanted]
+            top = sorted(zip(best.tolist(), logits[best].tolist(), strict=True), key=lambda pair: (-pair[1], pair[0]))
+            results.append(TokenLogprobs(token, float(logits[token]), tuple(top)))
+        return results

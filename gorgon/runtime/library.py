@@ -1,0 +1,104 @@
+"""A loaded model library with its tensors and its thread pool."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gorgon.errors import GorgonError
+from gorgon.host import cpu_features
+from gorgon.manifest import SIZES, Manifest, TensorSpec
+from gorgon.tensor_file import TensorFile
+
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The parts of a bundle. In the JIT cache they lie in separate folders."""
+
+    name: str
+    manifest: Manifest
+    library: Path
+    weights: tuple[Path, ...]
+    text: Path  # the folder of the tokenizer
+
+
+def tensor_bytes(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+
+
+class Library:
+    """`library[name]` is one of the host's tensors. Memory is committed only as it is touched."""
+
+    def __init__(self, files: ModelFiles, threads: int, pages: int) -> None:
+        self.manifest = files.manifest
+        if missing := sorted(set(self.manifest.cpu_features) - cpu_features()):
+            raise GorgonError(
+                f"{files.library} is built for {self.manifest.isa} and this CPU lacks {', '.join(missing)}; "
+                "compile it here, or with `--target portable`"
+            )
+        try:
+            self._code = ctypes.CDLL(str(files.library.absolute()))
+        except OSError as error:
+            raise GorgonError(f"cannot load {files.library}: {error}; compile it again on this platform") from error
+        weights = {name: array for path in files.weights for name, array in _map_weights(path).items()}
+        self._tensors = {spec.name: _provide(spec, weights, pages) for spec in self.manifest.tensors}
+        self._table = np.array([array.ctypes.data for array in self._tensors.values()], np.uint64)
+        self._sizes = np.zeros(len(SIZES), np.int32)
+        self._arguments = self._table.ctypes.data, self._sizes.ctypes.data
+        self._entries = {
+            name: ctypes.cast(getattr(self._code, f"gorgon_{name}"), ctypes.c_void_p) for name in self.manifest.entries
+        }
+        self._code.gorgon_pool_create.restype = ctypes.c_void_p
+        self._code.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
+        self._code.gorgon_pool_run.argtypes = [ctypes.c_void_p] * 4
+        self._pool = self._code.gorgon_pool_create(threads)
+        if not self._pool:
+            raise GorgonError(f"cannot start {threads} threads; ask for fewer")
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._tensors[name]
+
+    def call(self, entry: str, sequences: int, level: int = 0) -> None:
+        """Runs an entry point on the first `sequences` batch entries, and the rows that were last laid out."""
+        self._sizes[:] = sequences, self["row_count"][0], self["output_count"][0], level
+        if status := self._code.gorgon_pool_run(self._pool, self._entries[entry], *self._arguments):
+            raise RuntimeError(f"the library's {entry} returned {status}")
+
+    def close(self) -> None:
+        self._code.gorgon_pool_destroy(self._pool)
+        self._pool = None
+        self._tensors.clear()
+
+
+def _map_weights(path: Path) -> dict[str, np.ndarray]:
+    entries = TensorFile(path).entries
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return {
+        name: np.frombuffer(memory, entry.dtype, math.prod(entry.shape), entry.offset).reshape(entry.shape)
+        for name, entry in entries.items()
+    }
+
+
+def _provide(spec: TensorSpec, weights: dict[str, np.ndarray], pages: int) -> np.ndarray:
+    if spec.role == "weight":
+        array = weights.get(spec.name)
+        if array is None or (array.dtype.name, array.shape) != (spec.dtype, spec.shape):
+            raise GorgonError(f"the weights lack {spec.name!r} as the library needs it; run `gorgon convert` again")
+        return array
+    count = pages if spec.role == "pages" else 1
+    try:
+        memory = mmap.mmap(-1, count * tensor_bytes(spec), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except OSError as error:
+        raise GorgonError(f"cannot reserve memory for {spec.name}: {error.strerror}; lower max_memory") from error
+    if spec.role == "pages":
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, spec.dtype).reshape((pages, *spec.shape) if spec.role == "pages" else spec.shape)

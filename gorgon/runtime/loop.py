@@ -1,0 +1,75 @@
+"""The serving loop: one thread that steps while there is work and sleeps while there is none.
+
+Callers only queue and cancel jobs, so no interrupt or exception of theirs can land in the middle of a step.
+"""
+
+import threading
+from typing import cast
+
+from gorgon.errors import GorgonError
+from gorgon.runtime.jobs import Job
+from gorgon.runtime.scheduler import Scheduler
+from gorgon.runtime.stepper import Batch, Stepper
+
+
+class Loop:
+    def __init__(self, scheduler: Scheduler, stepper: Stepper) -> None:
+        self.scheduler, self.stepper = scheduler, stepper
+        self._changed = threading.Condition()
+        self._arrivals: list[Job] = []
+        self._jobs: list[Job] = []
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="gorgon-loop", daemon=True)
+        self._thread.start()
+
+    def submit(self, *jobs: Job) -> None:
+        with self._changed:
+            if self._closed:
+                raise GorgonError("the engine is closed; open a new one")
+            self._arrivals += jobs
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while self._await_work():
+            batch = cast(Batch, self.scheduler.next_batch())
+            try:
+                results = self.stepper.step(batch) if batch else []
+            except Exception as error:
+                for job, _ in batch:
+                    _fail(job, error)
+                continue
+            for entry, ((job, rows), sampled) in enumerate(zip(batch, results, strict=True)):
+                self.scheduler.advance(job, rows, sampled)
+                try:
+                    job.collect(self.stepper.library, entry, rows, sampled)
+                except Exception as error:
+                    _fail(job, error)
+        for job in self._jobs:
+            _fail(job, GorgonError("the engine was closed before the request finished"))
+        self.stepper.library.close()
+
+    def _await_work(self) -> bool:
+        """Drops ended jobs and takes in new ones. Returns False once the loop is closed."""
+        for job in [job for job in self._jobs if job.done or job.cancelled]:
+            self._jobs.remove(job)
+            self.scheduler.remove(job)
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._arrivals or self._closed)
+            arrivals, self._arrivals = self._arrivals, []
+            closed = self._closed
+        for job in arrivals:
+            self._jobs.append(job)
+            self.scheduler.add(job)
+        return not closed
+
+
+def _fail(job: Job, error: Exception) -> None:
+    job.done = True
+    job.sink(error)

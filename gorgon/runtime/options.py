@@ -1,0 +1,122 @@
+"""A request's options: their defaults and their checks."""
+
+import itertools
+import math
+import numbers
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from gorgon.errors import GorgonError
+from gorgon.manifest import Limits
+
+_GREEDY_BELOW = 1e-6
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 1, math.inf),
+    "temperature": (float, 0, 1e6),
+    "top_k": (int, -1, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, -math.inf, math.inf),
+    "repetition_penalty": (float, 1e-3, 1e3),
+    "presence_penalty": (float, -1e3, 1e3),
+    "frequency_penalty": (float, -1e3, 1e3),
+    "logprobs": (int, 0, 1024),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = field(default_factory=lambda: secrets.randbits(64))
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    medusa_choices: Sequence[tuple[int, ...]] = ()
+    acceptance: str = "exact"
+
+    @classmethod
+    def resolve(
+        cls, given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int, limits: Limits
+    ) -> "Options":
+        """Checks `given`. An option that is absent or None comes from `defaults`, or else is neutral."""
+        values = {**defaults, **{name: value for name, value in given.items() if value is not None}}
+        known = [option.name for option in fields(cls)] + ["heads_top_k"]
+        if unknown := sorted(values.keys() - set(known)):
+            raise GorgonError(f"there is no option {unknown[0]!r}; the options are {', '.join(known)}")
+        if isinstance(values.get("logprobs"), bool) and values.pop("logprobs"):
+            values["logprobs"] = 0
+        for name in values.keys() & _RANGES.keys():
+            values[name] = check_number(name, values[name], *_RANGES[name])
+        if values.get("temperature", 0) < _GREEDY_BELOW:
+            values["temperature"] = 0.0
+        if not 0 < values.get("top_k", 0) < vocabulary:
+            values["top_k"] = 0
+        if values.get("acceptance", "exact") not in ("exact", "typical"):
+            raise GorgonError(f"acceptance is {values['acceptance']!r}; give 'exact' or 'typical'")
+        if values.get("ignore_eos", False) not in (True, False):
+            raise GorgonError(f"ignore_eos is {values['ignore_eos']!r}; give True or False")
+        values["logit_bias"] = _biases(values.get("logit_bias", {}), vocabulary)
+        values["stop"] = _stops(values.get("stop", ()))
+        values["medusa_choices"] = _tree(values.get("medusa_choices"), values.pop("heads_top_k", None), limits)
+        return cls(**values)
+
+
+def check_number(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> Any:
+    valid = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
+    if not valid or not lowest <= value <= highest:
+        bounds = (f" from {lowest:g}" if lowest > -math.inf else "") + (
+            f" to {highest:g}" if highest < math.inf else ""
+        )
+        raise GorgonError(f"{name} is {value!r}; give {'an integer' if kind is int else 'a number'}{bounds}")
+    return kind(value)
+
+
+def _biases(given: Any, vocabulary: int) -> dict[int, float]:
+    if not isinstance(given, Mapping):
+        raise GorgonError("logit_bias must map token ids to numbers")
+    biases = {}
+    for key, bias in given.items():
+        token = int(key) if isinstance(key, str) and key.isascii() and key.isdigit() else key  # as JSON has them
+        token = check_number("a logit_bias token", token, int, 0, vocabulary - 1)
+        biases[token] = max(-1e30, check_number("a logit_bias value", bias, float, -math.inf, 1e30))
+    return biases
+
+
+def _stops(given: Any) -> tuple[str, ...]:
+    stops = [given] if isinstance(given, str) else given
+    if not isinstance(stops, list | tuple) or not all(isinstance(stop, str) for stop in stops):
+        raise GorgonError(f"stop is {given!r}; give a string or a list of strings")
+    return tuple(stops)
+
+
+def _tree(choices: Any, heads_top_k: Any, limits: Limits) -> tuple[tuple[int, ...], ...]:
+    """A fixed tree as paths of ranks, parents first."""
+    if choices is not None and heads_top_k is not None:
+        raise GorgonError("medusa_choices and heads_top_k both fix the tree; give one of them")
+    try:
+        if heads_top_k is not None:
+            widths = [check_number("a heads_top_k entry", k, int, 1, limits.proposals) for k in heads_top_k]
+            levels = (itertools.product(*map(range, widths[: depth + 1])) for depth in range(len(widths)))
+            choices = itertools.islice(itertools.chain.from_iterable(levels), limits.page)
+        paths = {
+            tuple(check_number("a medusa_choices rank", rank, int, 0, limits.proposals - 1) for rank in path)
+            for path in choices or ()
+        }
+    except TypeError as error:
+        raise GorgonError("medusa_choices takes a list of lists of ranks, heads_top_k a list of counts") from error
+    if len(paths) >= limits.page:
+        raise GorgonError(f"the fixed tree has more than {limits.page - 1} nodes; give a smaller one")
+    for path in paths:
+        if not path or (len(path) > 1 and path[:-1] not in paths):
+            raise GorgonError(f"medusa_choices has the path {list(path)} without its parent; add that or drop the path")
+    return tuple(sorted(paths, key=lambda path: (len(path), path)))

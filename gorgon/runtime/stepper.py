@@ -1,0 +1,142 @@
+"""One step of the one loop: draft, verify, accept, commit."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gorgon.runtime.jobs import Generation, Hints, Job
+from gorgon.runtime.library import Library
+from gorgon.runtime.planner import Planner
+
+Batch = list[tuple[Job, int]]  # each job with the number of its pending tokens to run
+
+_BEAM_WIDTH, _PROPOSALS = 3, 4
+
+
+@dataclass(frozen=True)
+class DraftPolicy:
+    lookup: bool = False
+    drafter: bool = False
+    forced: bool = False  # draft on every step, whether or not it pays
+    rows: int | None = None  # per sequence, root included; None leaves it to the planner
+
+
+class Stepper:
+    def __init__(self, library: Library, policy: DraftPolicy, planner: Planner | None) -> None:
+        self.library, self.policy, self._planner = library, policy, planner
+        self._limits, self._drafter = library.manifest.limits, library.manifest.drafter
+        self.hints: Callable[[Job], Hints] | None = None  # lets the host draft in place of the drafter
+        self.stage_seconds: dict[str, float] = defaultdict(float)  # of steps that only decode
+        self._decoding_only = False
+
+    def step(self, batch: Batch) -> list[list[int]]:
+        """Returns each job's new tokens."""
+        library, count = self.library, len(batch)
+        self._decoding_only = all(job.decoding for job, _ in batch)
+        for job, _ in batch:
+            if not job.decoding and job.computed == job.reused:
+                job.configure(library)
+                job.drafted = 0
+            library["page_table"][job.slot, : len(job.pages)] = job.pages
+        levels = self._draft(batch)
+        rows = int(library["row_count"][0])
+        for stage in ("verify", "accept", "commit"):
+            self._call(stage, count)
+        if self._drafter and not self._drafter.reads_text:
+            self._call("observe", count, "draft")
+        lengths = library["accepted_count"][:count].tolist()
+        if self._planner and self._decoding_only:
+            self._planner.record_step(rows, levels, sum(lengths))
+        return [library["accepted_tokens"][entry, :length].tolist() for entry, length in enumerate(lengths)]
+
+    def _call(self, entry: str, count: int, stage: str | None = None, level: int = 0) -> None:
+        began = time.perf_counter()
+        self.library.call(entry, count, level)
+        if self._decoding_only:
+            self.stage_seconds[stage or entry] += time.perf_counter() - began
+
+    def _draft(self, batch: Batch) -> int:
+        """Lays out the target's rows. Returns how many passes the drafter made."""
+        library, count = self.library, len(batch)
+        hints = {job: self.hints(job)[: self._limits.page - 1] for job, _ in batch if self.hints and job.decoding}
+        decoding = [job for job, _ in batch if job.decoding and not hints.get(job)]
+        choices = [job.options.medusa_choices for job in decoding if isinstance(job, Generation)]
+        fixed_depth = max((len(paths[-1]) for paths in choices if paths), default=0)
+        # The levels that run whatever the planner thinks.
+        least = max(fixed_depth, (self.policy.rows or 1) - 1, int(self.policy.forced))
+        self._set_prices(batch, choices)
+        drafting = decoding if self._should_expand(0, len(decoding), least) else []
+        if drafting and self._drafter and self._drafter.reads_text:
+            self._catch_up(drafting)
+
+        for entry, (job, rows) in enumerate(batch):
+            self._write_entry(entry, job, job.computed, rows, job.outputs(rows))
+            if job.decoding:
+                library["batch_budget"][entry] = len(hints.get(job, ())) or self._budget(job)
+            if hints.get(job):
+                library["batch_hint_count"][entry] = len(hints[job])
+                library["batch_hints"][entry, : len(hints[job])] = hints[job]
+            if job in drafting and self._drafter and job.length_limit - len(job.tokens) > 1:
+                library["batch_draft_start"][entry] = job.drafted if self._drafter.reads_text else job.computed
+                job.drafted = len(job.tokens)
+        self._call("plant", count, "draft")
+        levels = self._expand(count, least) if drafting else 0
+        self._call("choose", count, "draft")
+        return levels
+
+    def _write_entry(self, entry: int, job: Job, start: int, rows: int, outputs: int) -> None:
+        samples = outputs > 0 and isinstance(job, Generation)
+        fields = {"slot": job.slot, "start": start, "chain": rows, "outputs": outputs, "samples": samples}
+        for name, value in {**fields, "budget": 0, "hint_count": 0, "draft_start": -1}.items():
+            self.library[f"batch_{name}"][entry] = value
+
+    def _budget(self, job: Job) -> int:
+        if isinstance(job, Generation) and job.options.medusa_choices:
+            return len(job.options.medusa_choices)
+        return (self.policy.rows or self._limits.page) - 1 if self.policy.lookup or self.policy.drafter else 0
+
+    def _set_prices(self, batch: Batch, choices: list[Sequence[tuple[int, ...]]]) -> None:
+        library, rows = self.library, sum(rows for _, rows in batch)
+        widest = max((path[-1] + 1 for paths in choices for path in paths), default=0)
+        library["use_lookup"][0] = self.policy.lookup
+        library["proposals"][0] = min(max(widest, _PROPOSALS, (self.policy.rows or 0) // 2), self._limits.proposals)
+        library["beam_width"][0] = max(_BEAM_WIDTH, (self.policy.rows or 0) // 4)
+        floor = 0.0
+        if self._planner and not self.policy.rows:
+            context = sum(job.computed for job, _ in batch) / len(batch)
+            library["row_price"][:], floor = self._planner.prices(len(batch), rows, context)
+            if self.policy.forced:  # one node is verified even at a loss
+                library["row_price"][rows] = 1e9
+        else:
+            library["row_price"][:] = 0
+        library["node_floor"][0] = 0.0 if self.policy.forced else floor
+        library["beam_floor"][0] = max(2 * floor, 0.5 / (self.policy.rows or self._limits.page))
+
+    def _should_expand(self, level: int, score: float, least: int) -> bool:
+        if not (self.policy.drafter and self._drafter and score > 0 and level < len(self._drafter.levels)):
+            return False
+        return level < least or bool(
+            self._planner and not self.policy.rows and self._planner.worth_expanding(level, score)
+        )
+
+    def _expand(self, count: int, least: int) -> int:
+        library, level = self.library, 0
+        score = float(library["output_count"][0])
+        while self._drafter and score and (level == 0 or self._should_expand(level, score, least)):
+            self._call(self._drafter.levels[level], count, "draft", level)
+            if self._planner:
+                self._planner.record_level(level, score, float(library["draft_gain"][0]))
+            level, score = level + 1, float(library["beam_mass"][0])
+        return level
+
+    def _catch_up(self, jobs: list[Job]) -> None:
+        """Lets a draft model read the text that it has missed, all but what fits in its first level."""
+        allowance = self._limits.rows // len(jobs)
+        for job in jobs:
+            while len(job.tokens) - job.drafted > allowance:
+                rows = min(job.computed - job.drafted, self._limits.rows)
+                self._write_entry(0, job, job.drafted, rows, 0)
+                for entry in ("plant", "choose", "catch_up"):
+                    self._call(entry, 1, "draft")
+                job.drafted += rows
