@@ -8,6 +8,8 @@ from gorgon.tir_kernels.sampling import Sampler
 from gorgon.tir_kernels.state import PAGE, Capacity, Node, Place, State
 from gorgon.tir_kernels.vector import LOWEST, equal, round_up, select
 
+_DEPTH_MERIT = 1024.0  # outweighs the log-weights of any accepted path, yet leaves float32 the precision to rank them
+
 
 def accept(capacity: Capacity) -> Kernel:
     """A child is reached when it holds the token sampled at its parent, so the tokens are those of plain decoding."""
@@ -44,7 +46,7 @@ def _descend(k: Builder, s: State, entry: Expr, sampler: Sampler, logits: Array,
             token = k.let(s.row_token[root + child])
             taken = tirx.any(equal(token, sampled[rank]), tirx.all(typical, sampler.scores[token] > floor.value))
             with k.when(taken, tirx.Not(_is_stop(k, s, slot, token))):
-                merit[child] = merit[rank] + 1e6 + select(typical, sampler.scores[token], 0.0)
+                merit[child] = merit[rank] + _DEPTH_MERIT + select(typical, sampler.scores[token], 0.0)
     return root + last.value
 
 
