@@ -9,7 +9,7 @@ from gorgon.tir_kernels.vector import equal
 
 
 class BatchWriter:
-    """`shift` is how far the model's positions lag the text: 1 for a drafter that pairs a feature with the next token."""
+    """`shift` is how far positions lag the text: 1 for a drafter that pairs a feature with the next token."""
 
     def __init__(self, k: Builder, s: State, shift: int = 0) -> None:
         self.k, self.s, self.shift = k, s, shift

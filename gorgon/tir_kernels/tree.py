@@ -59,7 +59,7 @@ def _next_in_beam(k: Builder, s: State, tree: Candidates, depth: Expr) -> Expr:
 
 
 def choose(capacity: Capacity) -> Kernel:
-    """Takes the batch's likeliest nodes while their expected tokens outweigh `row_price`; lays out the target's pass."""
+    """Takes the batch's likeliest nodes while their expected tokens outweigh `row_price`, and lays out their rows."""
     k = Builder("choose")
     s, sequences = State(k, capacity), k.scalar("sequences")
     picks = k.scratch("int32", capacity.rows, 2)  # (entry, node), likeliest first
