@@ -414,7 +414,6 @@ def test_bad_flags_are_named(tmp_path, flag):
 
 @pytest.mark.parametrize("kind", ["chained", "eagle3"])
 def test_end_to_end_through_the_engine(model, tmp_path, monkeypatch, kind):
-    pytest.importorskip("gorgon.engine")
     monkeypatch.setenv("GORGON_HOME", str(tmp_path / "home"))
     result = invoke(model, "-o", tmp_path / "heads", "--kind", kind, "--minutes", 0.03, "--device", "cpu")
     assert "tokens/step" in result.stdout, result.stderr

@@ -110,6 +110,14 @@ def _check_width(draft: Checkpoint, target: Checkpoint, name: str, parts: int = 
         raise _mismatch(draft, target, f"it reads hidden states of size {found / parts:g}, not {hidden}")
 
 
+def _output_rows(draft: Checkpoint, target: Checkpoint, name: str) -> int | None:
+    """The size of the drafter's own output layer, which covers the target's vocabulary or the drafter's."""
+    rows, tokens = draft.shapes.get(name, (None,))[0], draft_vocabulary(draft)
+    if rows not in (None, _vocabulary_size(target), None if tokens is None else len(tokens)):
+        raise _mismatch(draft, target, f"it predicts {rows} tokens, not {_vocabulary_size(target)}")
+    return rows
+
+
 def _chained(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
     _check_width(draft, target, "blocks.0.fc.weight", 2)
     try:
@@ -129,10 +137,7 @@ def _medusa(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
     block = prefix + ("blocks.{head}.layers.{layer}" if vllm else "{head}.{layer}.linear")
     outputs = [f"{prefix}lm_heads.{{head}}", f"{prefix}lm_head"] if vllm else [f"{prefix}{{head}}.{layers}"]
     output = next((name for name in outputs if name.format(head=0) + ".weight" in draft.shapes), None)
-    rows = draft.shapes[output.format(head=0) + ".weight"][0] if output else None
-    tokens = draft_vocabulary(draft)
-    if rows not in (None, _vocabulary_size(target), None if tokens is None else len(tokens)):
-        raise _mismatch(draft, target, f"it predicts {rows} tokens, not {_vocabulary_size(target)}")
+    rows = _output_rows(draft, target, output.format(head=0) + ".weight") if output else None
     bias = block.format(head=0, layer=0) + ".bias" in draft.shapes
     return {"heads": heads, "layers": layers, "block": block, "bias": bias, "output": output, "output_rows": rows}
 
@@ -144,11 +149,14 @@ def _eagle3(draft: Checkpoint, target: Checkpoint, prefix: str) -> dict[str, Any
             raise GorgonError(f"{draft.name} sets {flag}, which Gorgon's EAGLE-3 lacks; use heads without it")
     taps = (config.get("eagle_config") or config).get("eagle_aux_hidden_state_layer_ids")
     _check_width(draft, target, "fc.weight", len(taps) if taps else 3)
+    layers = target.config.get("text_config", target.config).get("num_hidden_layers")
+    if taps and layers and max(taps) >= layers:
+        raise _mismatch(draft, target, f"it reads layers {taps} of a model with {layers}")
     return {
         **_block(draft, prefix, _EAGLE_TENSOR, config),
         "taps": taps,
         "embedding": "embed_tokens.weight" in draft.shapes,
-        "output_rows": draft.shapes.get("lm_head.weight", (None,))[0],
+        "output_rows": _output_rows(draft, target, "lm_head.weight"),
         "norm_before_residual": bool(config.get("norm_before_residual")),
         "norm_output": bool(config.get("norm_output")),
     }

@@ -33,7 +33,7 @@ def find_drafter(
     shape = recognise(checkpoint, target)
     if speculation not in ("auto", shape.speculation):
         raise GorgonError(
-            f"{checkpoint.name} is a {shape.speculation} drafter, not {speculation}; ask for that, or auto"
+            f"{checkpoint.name} needs speculation={shape.speculation!r}, not {speculation!r}; ask for that, or auto"
         )
     return checkpoint, shape
 
