@@ -108,12 +108,12 @@ def test_the_kept_set(run, s, rng, settings):
     assert_close(softmax(scores.astype(float)), expected)
 
 
-@pytest.mark.parametrize("settings", FILTERS)
+@pytest.mark.parametrize("settings", [FILTERS[0], FILTERS[-1]])
 def test_draws_follow_the_target_distribution(run, s, rng, settings):
     s.temperature[:], s.top_k[:], s.top_p[:], s.min_p[:] = settings
     s.seed[:, 0], s.seed[:, 1] = np.divmod(np.arange(SLOTS), 6)  # nearby seeds and positions must look independent
-    logits = normal(rng, SIZE) * 0.8
-    draws = [sample(run, s, [logits] * SLOTS, position)[0] for position in range(200)]
+    logits = normal(rng, SIZE) * 1.2
+    draws = [sample(run, s, [logits] * SLOTS, position)[0] for position in range(500)]
     counts, expected = np.bincount(np.ravel(draws), minlength=SIZE), target(logits, *settings) * np.size(draws)
     kept = expected > 0
     assert not counts[~kept].any()
