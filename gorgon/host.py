@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,6 +34,14 @@ def default_isa() -> str:
     if isa not in runnable:
         raise GorgonError(f"GORGON_ISA is {isa!r}, but this CPU runs only {', '.join(runnable)}; choose one of those")
     return isa
+
+
+def target_isa(target: str) -> str:
+    """The instruction set for a `--target`. It must be of this machine's architecture, whose linker is used."""
+    known = list(ISA_FEATURES) if platform.machine().lower() in ("x86_64", "amd64") else ["portable"]
+    if target not in ("host", *known):
+        raise GorgonError(f"there is no target {target!r} on this machine; give host, {', '.join(known)}")
+    return default_isa() if target == "host" else target
 
 
 def available_cores(root: Path = Path("/")) -> int:

@@ -10,11 +10,13 @@ from gorgon.files import read_json
 from gorgon.host import cpu_features
 from gorgon.manifest import LIBRARY_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.bundle import is_bundle, open_bundle, weight_origins
-from gorgon.packaging.cache import Cache, file_sha256
+from gorgon.packaging.cache import Cache, JitPolicy, file_sha256
 from gorgon.packaging.jit import Plan
 from gorgon.progress import stage
 from gorgon.runtime.costs import Costs, measure_costs
 from gorgon.runtime.library import Library, ModelFiles
+
+_MEASURING_ATTEMPTS = 3
 
 
 def model_files(
@@ -44,21 +46,25 @@ def _bundle_files(folder: Path, quantization: str, speculation: str, draft: obje
 
 
 def device_costs(files: ModelFiles, library: Library, threads: int, context: int) -> Costs:
-    """Measured once per library and thread count, or on every load where the cache cannot be written."""
+    """Measured once per library and thread count, or on every load where the cache cannot be used.
+
+    A measurement that other work disturbed serves only its own load, unless the machine is never quiet.
+    """
+    cache, measured = Cache(), False
 
     def build(folder: Path) -> None:
+        nonlocal measured
         with stage("Measuring this device"):
             (folder / "costs.json").write_text(json.dumps(asdict(measure_costs(library, context))))
+        measured = True
 
-    key = {
-        "library": file_sha256(files.library),
-        "threads": threads,
-        "cpu": sorted(cpu_features()),
-        "context": min(context, 2048),
-    }
+    device = {"threads": threads, "cpu": sorted(cpu_features()), "context": min(context, 2048)}
+    key, label = {"library": file_sha256(files.library), **device}, f"{files.name} ({threads} threads)"
     try:
-        return Costs(
-            **read_json(Cache().obtain("costs", key, f"{files.name} ({threads} threads)", build) / "costs.json")
-        )
+        for attempt in range(_MEASURING_ATTEMPTS):
+            costs = Costs(**read_json(cache.obtain("costs", {**key, "attempt": attempt}, label, build) / "costs.json"))
+            if costs.steady or measured or cache.policy is JitPolicy.READONLY:
+                break
     except GorgonError:
         return measure_costs(library, context)
+    return costs

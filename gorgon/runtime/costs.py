@@ -1,14 +1,15 @@
 """Measures what rows and drafting cost on this device."""
 
-import math
 import time
 from dataclasses import dataclass
+from statistics import median
 
 from gorgon.runtime.library import Library
 
 _ROWS = (1, 2, 4, 8, 16, 32)
 _DEEP_ROWS, _DEEP_POSITION = 16, 1024
 _ROUNDS, _SECONDS = 9, 2.5
+_STEADY_SPREAD = 1.15  # of a typical time over the best
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Costs:
     steps: list[float]  # of that many rows
     attention: float  # what each row adds per token of context
     level: float  # one pass of the drafter
+    steady: bool = True  # nothing else seemed to be running
 
 
 def measure_costs(library: Library, context: int) -> Costs:
@@ -30,23 +32,24 @@ def measure_costs(library: Library, context: int) -> Costs:
         cases += [("verify", 1, deep), ("verify", _DEEP_ROWS, deep)]
     if library.manifest.drafter:
         cases.append(("expand_0", 1, 1))
-    best = dict.fromkeys(cases, math.inf)
+    times: dict[tuple[str, int, int], list[float]] = {case: [] for case in cases}
     deadline = time.perf_counter() + _SECONDS
     for round_ in range(_ROUNDS):
         for case in cases:
-            best[case] = min(best[case], time_stage(library, *case))
+            times[case].append(_time_stage(library, *case))
         if round_ and time.perf_counter() > deadline:
             break
-    cost = {case: seconds / best["verify", 1, 0] for case, seconds in best.items()}
+    cost = {case: min(seconds) / min(times["verify", 1, 0]) for case, seconds in times.items()}
+    steady = median(median(seconds) / min(seconds) for seconds in times.values()) < _STEADY_SPREAD
     steps = [max(cost["verify", fewer, 0] for fewer in rows if fewer <= count) for count in rows]
     attention = 0.0
     if ("verify", _DEEP_ROWS, deep) in cost and deep > 0:
         near, far = (cost["verify", _DEEP_ROWS, start] - cost["verify", 1, start] for start in (0, deep))
         attention = max(far - near, 0) / (_DEEP_ROWS - 1) / deep
-    return Costs(rows, steps, attention, cost.get(("expand_0", 1, 1), 0.0))
+    return Costs(rows, steps, attention, cost.get(("expand_0", 1, 1), 0.0), steady)
 
 
-def time_stage(library: Library, entry: str, rows: int, start: int) -> float:
+def _time_stage(library: Library, entry: str, rows: int, start: int) -> float:
     settings = {"slot": 0, "start": start, "chain": rows, "outputs": rows, "budget": 1, "draft_start": start}
     for name, value in settings.items():
         library[f"batch_{name}"][0] = value

@@ -10,7 +10,7 @@ from gorgon.runtime.costs import Costs
 
 _SMOOTHING = 0.05
 _DEEPER_LEVELS = 1.3  # a level is worth more than its own nodes, since it opens the next
-_FIRST_PAUSE, _LONGEST_PAUSE = 8, 64
+_FIRST_PAUSE, _LONGEST_PAUSE, _NO_LONGER = 8, 64, 10**6
 
 
 class Planner:
@@ -53,7 +53,6 @@ class Planner:
         if self._paused < self._pause * max(1.0, 20 * self._costs.level):
             return False
         self._paused, self._pause = 0, min(2 * self._pause, _LONGEST_PAUSE)
-        self._yields[0] = min(2 * self._yields[0] + 1e-3, 0.5)
         return True
 
     def record_level(self, level: int, score: float, gain: float) -> None:
@@ -63,6 +62,8 @@ class Planner:
         self._yields[level] += weight * (found - self._yields[level])
 
     def record_step(self, rows: int, levels: int, tokens: int) -> None:
+        if tokens <= self._sequences < self._tokens / 2:
+            self._paused = _NO_LONGER  # a run of lookup hits, during which the drafter added nothing, has ended
         time = self._step_cost[rows] + self._row_cost * rows + self._costs.level * levels
         self._tokens += _SMOOTHING * (tokens - self._tokens)
         self._time += _SMOOTHING * (float(time) - self._time)

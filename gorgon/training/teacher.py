@@ -22,7 +22,7 @@ class Teacher(Protocol):
 
 def open_engine(model: str, **options: Any) -> Any:
     # Imported here, so that training on a GPU machine needs no TVM.
-    from gorgon import Engine
+    from gorgon.engine import Engine
 
     return Engine(model, quantization="q8", **options)
 

@@ -1,0 +1,3 @@
+from gorgon.cli.main import main
+
+main()

@@ -1,0 +1,20 @@
+"""`gorgon convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from gorgon.cli.flags import Draft, Model
+
+
+def convert(
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", help="A folder made by `gorgon compile --library-only`.")],
+    draft: Draft = None,
+) -> None:
+    """Add a model's weights to its compiled library."""
+    from gorgon.packaging.bundle import complete_bundle
+
+    complete_bundle(model, output, draft)
+    print(f"Wrote {output}")

@@ -1,0 +1,87 @@
+"""The flags that several commands share, named after the options of `Engine` and of a request."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+Model = Annotated[str, Argument(help="Hub id, HF://id, checkpoint folder or bundle folder.")]
+Quantization = Annotated[str, Option(help="auto (q8), f32, f16, q8 or q4.")]
+Speculation = Annotated[str, Option(help="auto, off, lookup, medusa, eagle3, mtp or model.")]
+Draft = Annotated[str | None, Option(help="Hub id or folder of draft heads or a draft model.")]
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(i?))?B?", text.strip(), re.IGNORECASE)):
+        raise BadParameter("give bytes, or a size such as 1.5GB")
+    power = " KMGT".index((match[2] or " ").upper())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise BadParameter(f"this is not JSON: {error}") from error
+
+
+def _flag(kind: Any, help: str, *names: str, **settings: Any) -> Any:
+    return Annotated[kind | None, Option(*names, help=help, **settings)]
+
+
+_GROUPS: dict[str, dict[str, Any]] = {
+    "engine_options": {
+        "quantization": Quantization,
+        "speculation": Speculation,
+        "draft": Draft,
+        "draft_rows": _flag(int, "Nodes in each tree, root included; else the planner chooses."),
+        "prefill_mode": _flag(str, "hybrid or chunked."),
+        "device": _flag(str, "auto or cpu."),
+        "threads": _flag(int, "All available cores by default."),
+        "context_window_size": _flag(int, "The model's own by default."),
+        "max_memory": _flag(int, "Such as 2GB; what is free by default.", parser=_size, metavar="SIZE"),
+    },
+    "request_options": {
+        "max_tokens": _flag(int, "The longest answer."),
+        "temperature": _flag(float, "0 is greedy."),
+        "top_k": _flag(int, "Keep this many tokens."),
+        "top_p": _flag(float, "Keep this much probability."),
+        "min_p": _flag(float, "Drop tokens below this share of the best one's probability."),
+        "seed": _flag(int, "Makes sampling repeatable."),
+        "repetition_penalty": _flag(float, "Over the prompt and the answer; 1 is none."),
+        "presence_penalty": _flag(float, "Over the answer; 0 is none."),
+        "frequency_penalty": _flag(float, "Over the answer; 0 is none."),
+        "logit_bias": _flag(str, 'Such as {"42": -5}.', parser=_json, metavar="JSON"),
+        "stop": _flag(list[str], "Text that ends the answer; may be repeated."),
+        "ignore_eos": _flag(bool, "Go on past the end-of-turn token.", "--ignore-eos"),
+        "medusa_choices": _flag(str, "A fixed tree, such as [[0],[1],[0,0]].", parser=_json, metavar="JSON"),
+        "heads_top_k": _flag(str, "A fixed tree by head, such as [3,2].", parser=_json, metavar="JSON"),
+        "acceptance": _flag(str, "exact, or typical, which changes the distribution."),
+    },
+}
+
+
+def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the parameters `engine_options` and `request_options` with flags; each gets those given."""
+    signature = inspect.signature(command)
+    groups = {name: flags for name, flags in _GROUPS.items() if name in signature.parameters}
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for flags in groups.values()
+        for name, annotation in flags.items()
+    ]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        for group, flags in groups.items():
+            arguments[group] = {name: value for name in flags if (value := arguments.pop(name)) is not None}
+        command(**arguments)
+
+    parameters = [parameter for name, parameter in signature.parameters.items() if name not in groups] + shared
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,30 @@
+"""Assembles the commands, and turns expected failures into one line."""
+
+import sys
+
+import typer
+
+from gorgon.cli import bench, cache, chat, check, compile, convert, train_heads
+from gorgon.errors import GorgonError
+
+app = typer.Typer(
+    help="Compile Hugging Face models and run them on this device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(chat.chat)
+app.command("compile")(compile.compile_bundle)
+app.command()(convert.convert)
+app.command()(train_heads.train_heads)
+app.command()(check.check)
+app.command()(bench.bench)
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> None:
+    try:
+        app(prog_name="gorgon")
+    except GorgonError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Measures an engine: its agreement with transformers, and what speculation gains."""

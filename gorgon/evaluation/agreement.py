@@ -1,0 +1,76 @@
+"""How close the engine's logits are to those of transformers."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.models import with_defaults
+from gorgon.engine import Engine
+from gorgon.errors import GorgonError
+from gorgon.files import one_line, read_text
+from gorgon.packaging.bundle import is_bundle
+
+_OPENING = "The history of the city begins"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    tokens: int
+    relative_l2: float
+    mean_kl: float  # of ours from the reference, in nats
+    max_kl: float
+    top1: float
+
+    @classmethod
+    def between(cls, ours: np.ndarray, reference: np.ndarray) -> "Agreement":
+        divergences = []
+        for pair in zip(ours, reference, strict=True):
+            q, p = (_log_softmax(row.astype(np.float64)) for row in pair)
+            divergences.append(float(np.exp(p) @ (p - q)))
+        error = float(np.linalg.norm(ours - reference) / np.linalg.norm(reference))
+        same = float(np.mean(ours.argmax(1) == reference.argmax(1)))
+        return cls(len(ours), error, float(np.mean(divergences)), max(divergences), same)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def check_model(
+    model: str, quantization: str, text: Path | None, count: int, dump: Path | None, threads: int | None
+) -> Agreement:
+    if find_spec("torch") is None:
+        raise GorgonError("the reference runs on torch; run `pip install torch`")
+    given = None if text is None else read_text(text)
+    with Engine(model, quantization, speculation="off", threads=threads) as engine:
+        count = min(count, engine.context_window_size)
+        tokens = engine.tokenizer.encode(_OPENING if given is None else given)[:count]
+        if given is None and len(tokens) < count:
+            options = {"temperature": 0.8, "seed": 0, "ignore_eos": True}
+            tokens += engine.generate(tokens, max_tokens=count - len(tokens), **options).token_ids
+        ours = engine.logits(tokens)
+    reference = _reference_logits(Checkpoint.open(engine.name if is_bundle(model) else model), tokens)
+    if dump:
+        try:
+            dump.mkdir(parents=True, exist_ok=True)
+            for name, values in (("tokens", np.array(tokens)), ("gorgon", ours), ("transformers", reference)):
+                np.save(dump / f"{name}.npy", values)
+        except OSError as error:
+            raise GorgonError(f"cannot write to {dump}: {one_line(error)}; choose another folder") from error
+    return Agreement.between(ours, reference)
+
+
+def _reference_logits(checkpoint: Checkpoint, tokens: list[int]) -> np.ndarray:
+    import torch
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    # The family's own class, whatever code the checkpoint's auto_map names.
+    config = with_defaults(checkpoint.config)
+    family = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = family.from_pretrained(checkpoint.folder, config=config, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
