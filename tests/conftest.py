@@ -30,3 +30,8 @@ def plain(tiny_folder):
     """The tiny model in f32, without speculation."""
     with Engine(tiny_folder, quantization="f32", speculation="off") as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
