@@ -26,7 +26,7 @@ def bench(
     from gorgon.evaluation.speed import compare, render
 
     chosen = read_prompts(prompts, per_category)
-    plain_options = {**engine_options, "speculation": "off", "draft": None, "draft_rows": None}
+    plain_options: dict[str, Any] = {**engine_options, "speculation": "off", "draft": None, "draft_rows": None}
     with Engine(model, **engine_options) as engine, Engine(model, **plain_options) as plain:
         [report] = compare(plain, [engine], chosen, request_options)
     print(render(report))

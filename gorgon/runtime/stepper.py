@@ -106,6 +106,9 @@ class Stepper:
         if self._planner and not self.policy.rows:
             context = sum(job.computed for job, _ in batch) / len(batch)
             library["row_price"][:], floor = self._planner.prices(len(batch), rows, context)
+            if any(choices):  # a fixed tree's nodes score 1, and must outbid every price
+                prices = library["row_price"]
+                prices[1:], floor = prices[0] + (prices[1:] - prices[:-1]).clip(max=0.9).cumsum(), min(floor, 0.45)
             if self.policy.forced:  # one node is verified even at a loss
                 library["row_price"][rows] = 1e9
         else:

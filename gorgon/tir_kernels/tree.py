@@ -8,6 +8,8 @@ from gorgon.tir_kernels.candidates import Candidates
 from gorgon.tir_kernels.state import MAX_CHILDREN, PAGE, Capacity, Node, State
 from gorgon.tir_kernels.vector import equal, select
 
+_LIKELY_CHILD = 0.6  # the chance of a drafter's best proposal, typically
+
 
 def plant(capacity: Capacity, shift: int) -> Kernel:
     """Starts the trees, and lays out the drafter's first pass over the sequences that take part in it."""
@@ -55,7 +57,11 @@ def _next_in_beam(k: Builder, s: State, tree: Candidates, depth: Expr) -> Expr:
         waiting = tirx.all(equal(tree.nodes[node, Node.DEPTH], depth), tree.nodes[node, Node.EXPANSION] < 0)
         with k.when(waiting, tree.can_grow(node), tree.scores[node] > best_score.value), k.when(tree.has_choices(node)):
             best.value, best_score.value = node, tree.scores[node]
-    return best.value
+    # A node is not worth a pass if enough others already outscore the child that it can expect.
+    rivals, child = k.register(0), k.let(best_score.value * _LIKELY_CHILD)
+    with k.loop(1, tree.count) as node:
+        rivals.value = rivals.value + select(tree.scores[node] > child, 1, 0)
+    return k.let(select(tirx.any(tree.fixed, rivals.value < s.batch_budget[tree.entry]), best.value, 0))
 
 
 def choose(capacity: Capacity) -> Kernel:

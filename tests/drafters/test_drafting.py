@@ -85,11 +85,10 @@ def test_a_copy_of_the_target_is_always_right_and_a_perturbed_one_sometimes(
 
 CHOICES = [[0, 2], [0], [3], [0, 0], [3, 1], [0, 2, 15], [3, 1, 0], [9]]
 PRODUCT = [[0], [1], [2], *([a, b] for a in range(3) for b in range(2))]
-PRUNED = pytest.mark.xfail(reason="the planner's prices still cut a fixed tree", raises=AssertionError, strict=True)
 
 
 @pytest.mark.parametrize("layout", ["medusa-vllm-token-map", "chained", "eagle3-original", "model-small"])
-@pytest.mark.parametrize("settings", [pytest.param({}, marks=PRUNED), {"draft_rows": 2}], ids=["planner", "two-rows"])
+@pytest.mark.parametrize("settings", [{}, {"draft_rows": 2}], ids=["planner", "two-rows"])
 @pytest.mark.parametrize(
     ("option", "ranks"),
     [({"medusa_choices": CHOICES}, CHOICES), ({"heads_top_k": [3, 2]}, PRODUCT)],
