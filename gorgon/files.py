@@ -27,6 +27,10 @@ def one_line(text: object, limit: int = 300) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises for an unknown user
+
+
 def unreadable(path: Path, error: OSError) -> GorgonError:
     """The error to raise when opening or reading `path` failed."""
     if isinstance(error, FileNotFoundError):

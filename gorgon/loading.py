@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gorgon.errors import GorgonError
-from gorgon.files import read_json
+from gorgon.files import expand_home, read_json
 from gorgon.host import cpu_features
 from gorgon.manifest import LIBRARY_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.bundle import is_bundle, open_bundle, weight_origins
@@ -23,7 +23,7 @@ def model_files(
     model: str | os.PathLike[str], quantization: str, speculation: str, draft: str | os.PathLike[str] | None
 ) -> ModelFiles:
     if is_bundle(model):
-        return _bundle_files(Path(model).expanduser(), quantization, speculation, draft)
+        return _bundle_files(expand_home(model), quantization, speculation, draft)
     cache = Cache()
     plan = Plan.make(model, quantization, speculation, draft)
     folder = plan.library(cache)

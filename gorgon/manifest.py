@@ -94,6 +94,7 @@ class Manifest:
     recipes: tuple[Recipe, ...]
     model: str = ""
     config_digest: str = ""  # of the config that the library was compiled from
+    drafter_digest: str = ""  # of its drafter's shape
     files: dict[str, str] = field(default_factory=dict)  # in a bundle: SHA-256 by file name
 
     def write(self, folder: Path) -> None:

@@ -67,6 +67,7 @@ def test_ctrl_c_stops_only_the_answer(real_model):
     ("arguments", "cause"),
     [
         (["chat", "./nowhere", "-p", "Hi"], "nowhere"),
+        (["chat", "~nobody-here/model", "-p", "Hi"], "nobody-here"),
         (["chat", "{model}", "-p", "x" * 600, "--quantization", "f32"], "the context holds 512"),
         (["compile", "{model}", "-o", "{out}", "--target", "z80"], "no target 'z80'"),
         (["bench", "{model}", "--prompts", "{out}"], "out"),

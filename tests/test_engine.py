@@ -102,12 +102,42 @@ def test_bad_engine_options(tiny_folder, options, cause):
         Engine(tiny_folder, **{"quantization": "f32", **options})
 
 
+def budget_for(engine, pages):
+    counted = [spec for spec in engine.manifest.tensors if (spec.role, spec.dtype) != ("state", "int32")]
+    return sum(tensor_bytes(spec) * (pages if spec.role == "pages" else 1) for spec in counted)
+
+
+def test_preempted_scoring_returns_each_row_once(tiny_folder, plain, monkeypatch):
+    tokens, starts = tiny.prompt(300), []
+    with Engine(tiny_folder, "f32", "off", max_memory=budget_for(plain, 8)) as engine:
+        step, stream = engine._loop.stepper.step, engine.stream(tiny.prompt(61), max_tokens=20, ignore_eos=True)
+
+        def watched(batch):
+            starts.extend(job.computed for job, _ in batch if job.prompt_length == len(tokens))
+            while not (starts or engine._loop._arrivals) and batch[0][0].decoding:
+                time.sleep(0.01)  # until the scoring has been asked for
+            return step(batch)
+
+        monkeypatch.setattr(engine._loop.stepper, "step", watched)
+        next(stream)
+        assert np.array_equal(engine.logits(tokens), plain.logits(tokens))
+    assert starts.count(0) == 2
+
+
+def test_a_fault_in_the_loop_reaches_the_caller(tiny_folder, monkeypatch):
+    with Engine(tiny_folder, "f32", "off") as engine:
+        monkeypatch.setattr(engine._loop.scheduler, "next_batch", lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.generate(PROMPT)
+        with pytest.raises(GorgonError, match="closed"):
+            engine.generate(PROMPT)
+
+
 @pytest.mark.parametrize(("threads", "mode", "pages"), [(1, "hybrid", 200), (3, "chunked", 200), (2, "hybrid", 9)])
 def test_tokens_do_not_depend_on_batch_threads_or_preemption(tiny_folder, plain, threads, mode, pages):
     prompts = [tiny.prompt(length, length) for length in (1, 63, 64, 65, 300, 17)]
     alone = [plain.generate(prompt, seed=10 + index, **SEEDED).token_ids for index, prompt in enumerate(prompts)]
-    copies = {"weight": 1, "arena": 1, "pages": pages, "state": 0}
-    budget = sum(copies[spec.role] * tensor_bytes(spec) for spec in plain.manifest.tensors)
+    budget = budget_for(plain, pages)
     with Engine(tiny_folder, "f32", "off", threads=threads, prefill_mode=mode, max_memory=budget) as engine:
         assert [output.token_ids for output in engine.generate_many(prompts, seed=10, **SEEDED)] == alone
         assert np.array_equal(engine.logits(prompts[4]), plain.logits(prompts[4]))

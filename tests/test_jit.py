@@ -122,6 +122,13 @@ def test_a_bundle_runs_without_its_source_or_the_jit(bundle, plain, monkeypatch)
         assert engine.generate("Hi", max_tokens=20).token_ids == plain.generate("Hi", max_tokens=20).token_ids
 
 
+def test_a_bundle_replaced_while_loaded_runs_its_new_code(bundle, tiny_folder, tmp_path):
+    folder = shutil.copytree(bundle, tmp_path / "copy")
+    with Engine(folder, speculation="off"):
+        write_bundle(Plan.make(tiny_folder, "q4"), folder)
+        assert np.array_equal(logits(folder, quantization="q4"), logits(tiny_folder, quantization="q4"))
+
+
 def rewrite_manifest(**fields):
     def damage(folder):
         path = folder / "manifest.json"

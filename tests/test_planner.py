@@ -1,5 +1,7 @@
 """The planner's decisions, on stated costs."""
 
+from dataclasses import replace
+
 import pytest
 
 from gorgon.runtime.costs import Costs
@@ -35,6 +37,12 @@ def test_drafting_resumes_as_soon_as_a_run_of_lookup_hits_ends():
     assert not planner.worth_expanding(0, 1.0)
     planner.record_step(8, 0, 1)
     assert planner.worth_expanding(0, 1.0)
+
+
+def test_a_draft_model_does_not_read_a_long_prompt_for_a_small_gain():
+    planner = Planner(replace(COSTS, level=0.4), 64, 8)
+    assert planner.worth_expanding(0, 1.0, backlog=30)
+    assert not any(planner.worth_expanding(0, 1.0, backlog=1000) for _ in range(500))
 
 
 def test_unlikely_nodes_are_not_expanded():

@@ -1,5 +1,6 @@
 """Assembles the commands, and turns expected failures into one line."""
 
+import io
 import sys
 
 import typer
@@ -23,6 +24,9 @@ app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    for stream in (sys.stdin, sys.stdout):  # a model may write what the terminal cannot show
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     try:
         app(prog_name="gorgon")
     except GorgonError as error:

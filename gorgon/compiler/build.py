@@ -1,6 +1,7 @@
 """Compiles one library: import into Relax, run the passes, generate code, and describe the result."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 from gorgon.compiler import entries, passes
@@ -65,5 +66,6 @@ def build_library(request: LibraryRequest, folder: Path, report: Callable[[float
         tensors=(*tensors.values(), TensorSpec(ARENA, "arena", "uint8", (int(module.attrs[ARENA_ATTRIBUTE]),))),
         recipes=tuple(program.recipes.values()),
         config_digest=config_digest(request.config),
+        drafter_digest=config_digest(asdict(request.drafter)) if request.drafter else "",
     ).write(folder)
     report(1.0)

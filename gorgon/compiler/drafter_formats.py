@@ -13,6 +13,7 @@ from gorgon.manifest import speculation_of
 
 HEADS_FORMAT_VERSION = 1
 
+_HUB_ID = re.compile(r"\w[\w.-]*/(?P<name>[\w.-]+)")
 _MEDUSA_BLOCK = re.compile(
     r"(?P<prefix>(?:medusa_heads?\.)?)(?:(\d+)\.(\d+)\.linear|(?P<vllm>blocks)\.(\d+)\.layers\.(\d+))\.weight"
 )
@@ -66,24 +67,25 @@ def draft_vocabulary(draft: Checkpoint) -> np.ndarray | None:
     for name in ("token_map", "medusa_heads.token_map"):
         if name in draft.shapes:
             return draft.read(name).astype(np.int64)
-    listed = draft.config.get("gorgon", {}).get("token_map")
+    listed = (draft.config.get("gorgon") or {}).get("token_map")
     return None if listed is None else np.array(listed, np.int64)
 
 
 def _check_origin(draft: Checkpoint, target: Checkpoint) -> None:
-    own = draft.config.get("gorgon", {})
+    own = draft.config.get("gorgon") or {}
     if own.get("format_version", HEADS_FORMAT_VERSION) != HEADS_FORMAT_VERSION:
         raise GorgonError(
             f"{draft.name} has format version {own['format_version']} and this Gorgon reads {HEADS_FORMAT_VERSION}; "
             "upgrade Gorgon"
         )
-    verifier = draft.config.get("speculators_config", {}).get("verifier", {})
+    verifier = (draft.config.get("speculators_config") or {}).get("verifier") or {}
     base = own.get("base_model") or draft.config.get("base_model_name_or_path") or verifier.get("name_or_path")
     if "base_fingerprint" in own:
         foreign = target.has_weights and own["base_fingerprint"] != target.fingerprint()
-    else:  # a folder's name says nothing of its model, and mirrors differ only in their owner
-        names = [str(name).rstrip("/").rpartition("/")[2].lower() for name in (base, target.name)]
-        foreign = bool(base) and "/" in target.name and names[0] != names[1]
+    else:  # only hub ids say which model is meant, and mirrors differ only in their owner
+        origin = target.name if "/" in target.name else target.config.get("_name_or_path")
+        ours, theirs = (_HUB_ID.fullmatch(str(name).lower().rstrip("/")) for name in (origin, base))
+        foreign = bool(ours and theirs and ours["name"] != theirs["name"])
     if foreign:
         raise _mismatch(draft, target, f"it was trained for {base}")
     tokenizer = own.get("tokenizer_fingerprint")

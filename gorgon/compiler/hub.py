@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from gorgon.errors import GorgonError
-from gorgon.files import TEXT_FILES, one_line, read_json
+from gorgon.files import TEXT_FILES, expand_home, one_line, read_json
 
 # Both in order of preference.
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "medusa_lm_head.safetensors")
@@ -26,7 +26,7 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
     """The folder of a local checkpoint, of `org/name` or of `HF://org/name`. Weights are fetched only if `weights`."""
     repo = hub_id(model)
     if repo is None:
-        return _local_path(model).resolve()
+        return expand_home(model).resolve()
     snapshot = _cached_snapshot(repo)
     if snapshot is None or (weights and not _has_weights(snapshot)):
         return _download(repo, weights)
@@ -48,11 +48,11 @@ def hub_id(model: str | os.PathLike[str]) -> str | None:
     explicit = text.lower().startswith(_SCHEME)
     if text and not explicit:
         try:
-            if _local_path(text).is_dir():
+            if expand_home(text).is_dir():
                 return None
-            if _local_path(text).exists():
+            if expand_home(text).exists():
                 raise GorgonError(f"{text!r} is a file; give the checkpoint folder, the one that holds config.json")
-        except (OSError, RuntimeError) as error:
+        except OSError as error:
             raise GorgonError(f"cannot open {one_line(text)!r}: {one_line(error)}; check the path") from error
     repo = text[len(_SCHEME) :].rstrip("/") if explicit else text
     if not _HUB_ID.fullmatch(repo) or "--" in repo or ".." in repo:
@@ -76,10 +76,6 @@ def weight_files(folder: Path) -> list[Path]:
         if not path.is_file():
             raise GorgonError(f"{path} is missing, though {main} lists it; download the checkpoint again")
     return paths
-
-
-def _local_path(model: str | os.PathLike[str]) -> Path:
-    return Path(model).expanduser()
 
 
 def _choose_weights(names: Collection[str]) -> str | None:
@@ -110,7 +106,7 @@ def _cache_folder() -> Path:
     """Where huggingface_hub keeps its cache."""
     home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(folder)).expanduser().absolute()
+    return expand_home(os.path.expandvars(folder)).absolute()
 
 
 def _repo_folder(repo: str) -> Path:

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from gorgon.compiler.checkpoint import Checkpoint
@@ -13,7 +13,7 @@ from gorgon.compiler.convert import convert
 from gorgon.compiler.request import config_digest
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
-from gorgon.files import TEXT_FILES, one_line
+from gorgon.files import TEXT_FILES, expand_home, one_line
 from gorgon.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest, Origin
 from gorgon.packaging.cache import file_sha256
 from gorgon.packaging.heads import find_drafter
@@ -22,7 +22,7 @@ from gorgon.progress import stage
 
 
 def is_bundle(model: str | os.PathLike[str]) -> bool:
-    folder = Path(model).expanduser()
+    folder = expand_home(model)
     has_manifest = os.path.exists(folder / MANIFEST_FILE)  # noqa: PTH110 - this never raises, whatever the name
     return has_manifest and any((folder / name).exists() for name in (LIBRARY_FILE, WEIGHT_FILES["target"]))
 
@@ -60,7 +60,9 @@ def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
         )
     checkpoints: dict[Origin, Checkpoint] = {"target": target}
     if drafter := find_drafter(target, manifest.drafter.speculation if manifest.drafter else "off", draft):
-        checkpoints["draft"] = drafter[0]
+        checkpoints["draft"], shape = drafter
+        if config_digest(asdict(shape)) != manifest.drafter_digest:
+            raise GorgonError(f"{output} was compiled for other heads than {drafter[0].name}; name them with --draft")
     with _replacing(output) as folder:
         shutil.copyfile(output / LIBRARY_FILE, folder / LIBRARY_FILE)
         _add_weights(folder, manifest, checkpoints)
@@ -94,7 +96,7 @@ def _seal(folder: Path, manifest: Manifest) -> None:
 @contextmanager
 def _replacing(output: Path) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `output` once it is complete."""
-    output = output.expanduser().resolve()
+    output = expand_home(output).resolve()
     try:
         own = {MANIFEST_FILE, LIBRARY_FILE, *WEIGHT_FILES.values(), *TEXT_FILES} if is_bundle(output) else set()
         if output.exists() and (foreign := sorted({path.name for path in output.iterdir()} - own)):

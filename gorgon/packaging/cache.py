@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.files import one_line
+from gorgon.files import expand_home, one_line
 
 RECORD_NAME = ".entry.json"
 _RECORD_VERSION = 1
@@ -33,7 +33,7 @@ _BAD_RECORD = (OSError, ValueError, LookupError, TypeError, AttributeError, Over
 def gorgon_home() -> Path:
     """The folder for everything that Gorgon keeps between runs."""
     if home := os.environ.get("GORGON_HOME"):
-        return Path(home).expanduser().absolute()
+        return expand_home(home).absolute()
     import platformdirs
 
     return platformdirs.user_cache_path("gorgon", appauthor=False)

@@ -75,7 +75,7 @@ class Plan:
         key = {
             "recipes": repr(recipes),
             "stamps": [checkpoint.stamp() for checkpoint in used],
-            "vocabulary": used[-1].config.get("gorgon", {}).get("token_map"),
+            "vocabulary": (used[-1].config.get("gorgon") or {}).get("token_map"),
             "converter": source_digest(_CONVERTER_SOURCES),
         }
         label = f"{used[-1].name} ({manifest.quantization})"

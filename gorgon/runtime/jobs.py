@@ -37,7 +37,7 @@ class Job(Sequence):
         """How many of the next `rows` need logits."""
         return 0
 
-    def collect(self, library: Library, entry: int, rows: int, sampled: list[int]) -> None:
+    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
         raise NotImplementedError
 
 
@@ -47,15 +47,18 @@ class Scoring(Job):
     def __init__(self, tokens: list[int], sink: Sink, tensors: tuple[str, ...]) -> None:
         super().__init__(tokens, sink)
         self._tensors, self.shares_prefix = tensors, False
+        self._sent = 0  # rows; a preempted job computes them again
         self.chunk_limit = _SCORING_CHUNK if "logits" in tensors else None
 
     def outputs(self, rows: int) -> int:
         return rows if "logits" in self._tensors else 0
 
-    def collect(self, library: Library, entry: int, rows: int, sampled: list[int]) -> None:
+    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
         ends = [library["root_output" if name == "logits" else "root_row"][entry] + 1 for name in self._tensors]
-        parts = [library[name][end - rows : end] for name, end in zip(self._tensors, ends, strict=True)]
-        self.sink(np.concatenate(parts, axis=1))
+        if (fresh := self.computed - self._sent) > 0:
+            parts = [library[name][end - fresh : end] for name, end in zip(self._tensors, ends, strict=True)]
+            self.sink(np.concatenate(parts, axis=1))
+            self._sent = self.computed
         if not self.pending:
             self.done = True
             self.sink(None)
@@ -97,7 +100,7 @@ class Generation(Job):
     def outputs(self, rows: int) -> int:
         return int(rows == self.pending)
 
-    def collect(self, library: Library, entry: int, rows: int, sampled: list[int]) -> None:
+    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
         if not sampled:
             return
         now = time.perf_counter()

@@ -16,6 +16,7 @@ from gorgon.manifest import SIZES, Manifest, TensorSpec
 from gorgon.tensor_file import TensorFile
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE
+_loaded_inodes: dict[Path, dict[int, int]] = {}
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Library:
                 "compile it here, or with `--target portable`"
             )
         try:
-            self._code = ctypes.CDLL(str(files.library.absolute()))
+            self._code = _load(files.library.absolute())
         except OSError as error:
             raise GorgonError(f"cannot load {files.library}: {error}; compile it again on this platform") from error
         weights = {name: array for path in files.weights for name, array in _map_weights(path).items()}
@@ -75,6 +76,13 @@ class Library:
         self._code.gorgon_pool_destroy(self._pool)
         self._pool = None
         self._tensors.clear()
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    # The loader knows libraries by path, so a file that has replaced a loaded one needs a new spelling of it.
+    versions = _loaded_inodes.setdefault(path, {})
+    version = versions.setdefault(path.stat().st_ino, len(versions))
+    return ctypes.CDLL(f"{path.parent}/{'./' * version}{path.name}")
 
 
 def _map_weights(path: Path) -> dict[str, np.ndarray]:

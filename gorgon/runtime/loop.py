@@ -3,6 +3,7 @@
 Callers only queue and cancel jobs, so no interrupt or exception of theirs can land in the middle of a step.
 """
 
+import os
 import threading
 from typing import cast
 
@@ -18,11 +19,13 @@ class Loop:
         self._changed = threading.Condition()
         self._arrivals: list[Job] = []
         self._jobs: list[Job] = []
-        self._closed = False
+        self._closed, self._process = False, os.getpid()
         self._thread = threading.Thread(target=self._run, name="gorgon-loop", daemon=True)
         self._thread.start()
 
     def submit(self, *jobs: Job) -> None:
+        if os.getpid() != self._process:
+            raise GorgonError("the engine's threads did not survive a fork; open an engine in each process")
         with self._changed:
             if self._closed:
                 raise GorgonError("the engine is closed; open a new one")
@@ -37,23 +40,26 @@ class Loop:
             self._thread.join()
 
     def _run(self) -> None:
-        while self._await_work():
-            batch = cast(Batch, self.scheduler.next_batch())
-            try:
-                results = self.stepper.step(batch) if batch else []
-            except Exception as error:
-                for job, _ in batch:
-                    _fail(job, error)
-                continue
-            for entry, ((job, rows), sampled) in enumerate(zip(batch, results, strict=True)):
-                self.scheduler.advance(job, rows, sampled)
-                try:
-                    job.collect(self.stepper.library, entry, rows, sampled)
-                except Exception as error:
-                    _fail(job, error)
-        for job in self._jobs:
-            _fail(job, GorgonError("the engine was closed before the request finished"))
+        ending: Exception = GorgonError("the engine was closed before the request finished")
+        try:
+            while self._await_work():
+                self._step(cast(Batch, self.scheduler.next_batch()))
+        except Exception as error:  # callers must hear of it, or they would wait for ever
+            ending = error
+        with self._changed:
+            self._closed = True
+        for job in self._jobs + self._arrivals:
+            _fail(job, ending)
         self.stepper.library.close()
+
+    def _step(self, batch: Batch) -> None:
+        results = self.stepper.step(batch) if batch else []
+        for entry, ((job, rows), sampled) in enumerate(zip(batch, results, strict=True)):
+            self.scheduler.advance(job, rows, sampled)
+            try:
+                job.collect(self.stepper.library, entry, sampled)
+            except Exception as error:
+                _fail(job, error)
 
     def _await_work(self) -> bool:
         """Drops ended jobs and takes in new ones. Returns False once the loop is closed."""

@@ -26,6 +26,8 @@ def plan_memory(manifest: Manifest, context: int | None, budget: int | None) -> 
         sum(tensor_bytes(spec) for spec in manifest.tensors if spec.role == role)
         for role in ("weight", "pages", "arena")
     )
+    # Logits and hidden states. The integer state is small, and mostly untouched.
+    work += sum(tensor_bytes(spec) for spec in manifest.tensors if (spec.role, spec.dtype) == ("state", "float32"))
     available = budget or available_memory()
     spare = 1  # a draft tree may reach into the page after a sequence's last
     fitting = (available - weights - work) // max(page, 1)

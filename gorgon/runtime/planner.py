@@ -10,13 +10,16 @@ from gorgon.runtime.costs import Costs
 
 _SMOOTHING = 0.05
 _DEEPER_LEVELS = 1.3  # a level is worth more than its own nodes, since it opens the next
-_FIRST_PAUSE, _LONGEST_PAUSE, _NO_LONGER = 8, 64, 10**6
+_PROBE_SHARE = 0.02  # of the time, for a paused draft model's reading
+_PAYBACK_STEPS = 32  # within which a draft model must earn back reading the text so far
+_FIRST_PAUSE, _LONGEST_PAUSE = 8, 64
 
 
 class Planner:
     def __init__(self, costs: Costs, max_rows: int, depth: int) -> None:
         self._costs, self._rows = costs, np.arange(max_rows + 1)
         slope = (costs.steps[-1] - costs.steps[-2]) / (costs.rows[-1] - costs.rows[-2]) if costs.rows[1:] else 1.0
+        self._reading = costs.level * slope  # what a draft model spends per token of text
         beyond = np.maximum(self._rows - costs.rows[-1], 0) * slope
         self._step_cost = np.interp(self._rows, costs.rows, costs.steps) + beyond
         self._row_cost = 0.0
@@ -40,9 +43,10 @@ class Planner:
         extra = min(8, len(prices) - 1 - base_rows)
         return prices, max(float(prices[base_rows + extra] - prices[base_rows]) / max(extra, 1) * 0.8, 0.01)
 
-    def worth_expanding(self, level: int, score: float) -> bool:
-        """Whether to run the drafter on nodes whose scores sum to `score`."""
-        if score * self._yields[level] * _DEEPER_LEVELS > self._rate * self._costs.level:
+    def worth_expanding(self, level: int, score: float, backlog: int = 0) -> bool:
+        """Whether to run the drafter on nodes whose scores sum to `score`, after it has read `backlog` tokens."""
+        reading = backlog * self._reading
+        if score * self._yields[level] * _DEEPER_LEVELS > self._rate * (self._costs.level + reading / _PAYBACK_STEPS):
             self._pause = self._pause if level else _FIRST_PAUSE
             return True
         if level:
@@ -50,7 +54,7 @@ class Planner:
             return False
         # A drafter that does not pay is tried now and then, the more rarely the dearer it is.
         self._paused += 1
-        if self._paused < self._pause * max(1.0, 20 * self._costs.level):
+        if self._paused < max(self._pause * max(1.0, 20 * self._costs.level), reading / _PROBE_SHARE):
             return False
         self._paused, self._pause = 0, min(2 * self._pause, _LONGEST_PAUSE)
         return True
@@ -63,7 +67,8 @@ class Planner:
 
     def record_step(self, rows: int, levels: int, tokens: int) -> None:
         if tokens <= self._sequences < self._tokens / 2:
-            self._paused = _NO_LONGER  # a run of lookup hits, during which the drafter added nothing, has ended
+            # A run of lookup hits, during which the drafter added nothing, has ended.
+            self._paused = max(self._paused, self._pause)
         time = self._step_cost[rows] + self._row_cost * rows + self._costs.level * levels
         self._tokens += _SMOOTHING * (tokens - self._tokens)
         self._time += _SMOOTHING * (float(time) - self._time)

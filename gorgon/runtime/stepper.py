@@ -43,7 +43,7 @@ class Stepper:
         rows = int(library["row_count"][0])
         for stage in ("verify", "accept", "commit"):
             self._call(stage, count)
-        if self._drafter and not self._drafter.reads_text:
+        if self.policy.drafter and self._drafter and not self._drafter.reads_text:
             self._call("observe", count, "draft")
         lengths = library["accepted_count"][:count].tolist()
         if self._planner and self._decoding_only:
@@ -66,7 +66,7 @@ class Stepper:
         # The levels that run whatever the planner thinks.
         least = max(fixed_depth, (self.policy.rows or 1) - 1, int(self.policy.forced))
         self._set_prices(batch, choices)
-        drafting = decoding if self._should_expand(0, len(decoding), least) else []
+        drafting = decoding if self._should_expand(0, len(decoding), least, self._backlog(decoding)) else []
         if drafting and self._drafter and self._drafter.reads_text:
             self._catch_up(drafting)
 
@@ -116,11 +116,11 @@ class Stepper:
         library["node_floor"][0] = 0.0 if self.policy.forced else floor
         library["beam_floor"][0] = max(2 * floor, 0.5 / (self.policy.rows or self._limits.page))
 
-    def _should_expand(self, level: int, score: float, least: int) -> bool:
+    def _should_expand(self, level: int, score: float, least: int, backlog: int = 0) -> bool:
         if not (self.policy.drafter and self._drafter and score > 0 and level < len(self._drafter.levels)):
             return False
         return level < least or bool(
-            self._planner and not self.policy.rows and self._planner.worth_expanding(level, score)
+            self._planner and not self.policy.rows and self._planner.worth_expanding(level, score, backlog)
         )
 
     def _expand(self, count: int, least: int) -> int:
@@ -132,6 +132,10 @@ class Stepper:
                 self._planner.record_level(level, score, float(library["draft_gain"][0]))
             level, score = level + 1, float(library["beam_mass"][0])
         return level
+
+    def _backlog(self, jobs: list[Job]) -> int:
+        """Tokens that a draft model must read before it can draft."""
+        return sum(job.computed - job.drafted for job in jobs) if self._drafter and self._drafter.reads_text else 0
 
     def _catch_up(self, jobs: list[Job]) -> None:
         """Lets a draft model read the text that it has missed, all but what fits in its first level."""

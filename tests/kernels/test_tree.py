@@ -144,10 +144,28 @@ def test_choose_fills_rows_that_cost_nothing_more(run):
 
 
 def test_nodes_and_rows_stop_at_their_capacity(run):
-    s = begin([range(9)] * 3)
+    s = begin([range(9)] * 3, budget=MAX_NODES)
     draft(run, s, 5, lambda _: [0.06] * MAX_CHILDREN, width=64)
     assert s.node_count.tolist() == [MAX_NODES] * 3
     assert len(choose(run, s)) == CAPACITY.rows - 3
+
+
+@pytest.mark.parametrize(("budget", "expanded"), [(2, 0), (3, 1), (5, 4)])
+def test_nodes_whose_children_could_not_be_chosen_are_not_expanded(run, budget, expanded):
+    s = begin([range(9)], budget)
+    draft(run, s, 1, lambda _: [0.5, 0.32, 0.2, 0.15])
+    assert s.output_count[0] == expanded
+
+
+def test_a_drafter_that_misses_loses_trust_in_every_bucket(run):
+    s = begin([range(9)])
+    for _ in range(5):
+        draft(run, s, 1, lambda _: [0.6])
+        choose(run, s)
+        s.accepted_count[0], s.accepted_rows[0, 0], s.accepted_tokens[0, 0] = 1, 0, 7
+        run("record_accepted", s)
+    draft(run, s, 1, lambda _: [0.2])
+    assert s.node_score[0, 1] < 0.02
 
 
 def test_a_fixed_tree_ignores_scores_and_the_beam(run):
