@@ -266,7 +266,7 @@ def test_heads_learn(base, teacher, kind):
 
 def test_a_killed_run_resumes(options, capsys):
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    process = subprocess.Popen([sys.executable, __file__, options.model, str(options.output)], env=environment)
+    process = subprocess.Popen([sys.executable, "-m", __name__, options.model, str(options.output)], env=environment)
     state = options.output / ".training" / "training.pt"
     try:
         while not state.exists():

@@ -19,7 +19,7 @@ Activation: TypeAlias = Literal["silu", "swiglu"]  # swiglu: each panel holds 16
 RowUpdate: TypeAlias = Callable[[list[Expr]], None]
 
 ROW_TILE = 128  # rows whose sums fit the first-level cache
-PREFETCH_BYTES = 6144
+PREFETCH_BYTES = {2: 6144, 1: 1152}  # by cache level; the near one keeps loads from queueing behind the far one
 CACHE_LINE = 64
 
 
@@ -57,7 +57,8 @@ def matmul(
 def _prefetch_ahead(k: Builder, block: Array) -> None:
     size = 2 if block.dtype == "float16" else 4
     for offset in range(0, block.shape[0] * size, CACHE_LINE):
-        prefetch(k, block, (PREFETCH_BYTES + offset) // size)
+        for level, distance in PREFETCH_BYTES.items():
+            prefetch(k, block, (distance + offset) // size, level=level)
 
 
 def _for_rows(k: Builder, count: Expr, interleaved: int, update: RowUpdate) -> None:

@@ -120,9 +120,9 @@ def silu(k: Builder, x: Expr) -> Expr:
     return x / (exp(k, x * -1.0) + 1.0)
 
 
-def prefetch(k: Builder, array: Array, *index: Expr) -> None:
-    """Into the second-level cache, which can have more lines in flight than the first. Any address is safe."""
-    read, locality, data = (tirx.const(value, "int32") for value in (0, 2, 1))
+def prefetch(k: Builder, array: Array, *index: Expr, level: int = 2) -> None:
+    """Into that level of cache. The second can have more lines in flight than the first. Any address is safe."""
+    read, locality, data = (tirx.const(value, "int32") for value in (0, 4 - level, 1))
     k.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", array.address(*index), read, locality, data))
 
 
