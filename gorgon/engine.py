@@ -67,6 +67,7 @@ class Engine:
         self._library = library = Library(files, self.threads, memory.pages)
         try:
             library["token_limit"][0] = self._token_limit
+            library["context_size"][0] = memory.context
             planner = None
             if speculation != "off" and draft_rows is None:
                 costs = device_costs(files, library, self.threads, memory.context)

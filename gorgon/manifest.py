@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from gorgon.errors import GorgonError
 from gorgon.files import read_json
+from gorgon.recipes import Origin, Recipe
 
 FORMAT_VERSION = 1
 ABI_VERSION = 1
@@ -14,8 +15,11 @@ ABI_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 LIBRARY_FILE = "model.so"
 
-Origin: TypeAlias = Literal["target", "draft"]
 WEIGHT_FILES: dict[Origin, str] = {"target": "weights.safetensors", "draft": "draft.safetensors"}
+
+Role: TypeAlias = Literal["weight", "state", "arena", "pages", "window_pages", "recurrent"]
+# The host chooses how many units these have, and lists each sequence's in page_table, window_table and state_table.
+POOLED: tuple[Role, ...] = ("pages", "window_pages", "recurrent")
 
 # Every entry point takes these sizes, in this order, and uses those it needs.
 SIZES = ("sequences", "rows", "outputs", "level")
@@ -28,33 +32,12 @@ def speculation_of(kind: str) -> str:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One pointer of the table that entry points take. A "pages" tensor has the shape of one page."""
+    """One pointer of the table that entry points take. One of the `POOLED` roles has the shape of one unit."""
 
     name: str
-    role: Literal["weight", "state", "pages", "arena"]
+    role: Role
     dtype: str
     shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Source:
-    origin: Origin
-    names: tuple[str, ...]  # the first that the checkpoint has
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How one weight is made from checkpoint tensors, which are joined along their first axis."""
-
-    name: str
-    file: Origin
-    format: str  # of a packed matrix; or "vector"; or "vocabulary", the drafter's token ids
-    shape: tuple[int, ...]  # before packing
-    sources: tuple[Source, ...] = ()
-    gated: bool = False  # interleaves two sources, half a panel at a time
-    draft_rows: bool = False  # keeps only the rows of the drafter's vocabulary
-    values: tuple[float, ...] = ()  # for a vector that follows from the config
 
 
 @dataclass(frozen=True)
@@ -66,6 +49,15 @@ class Limits:
     depth: int
     proposals: int
     biases: int
+    window: int = 0  # a row reads "window_pages" at this many positions at most, its own included
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The entry points compiled for one instruction set. All variants read the same tensors."""
+
+    isa: str
+    cpu_features: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -83,8 +75,7 @@ class DrafterInfo:
 class Manifest:
     model_type: str
     quantization: str
-    isa: str
-    cpu_features: tuple[str, ...]
+    variants: tuple[Variant, ...]  # best first
     vocabulary: int
     tap_layers: tuple[int, ...]
     limits: Limits
@@ -92,10 +83,15 @@ class Manifest:
     entries: tuple[str, ...]
     tensors: tuple[TensorSpec, ...]
     recipes: tuple[Recipe, ...]
+    platform: str = "host"
+    symbol_prefix: str = "gorgon"
     model: str = ""
     config_digest: str = ""  # of the config that the library was compiled from
     drafter_digest: str = ""  # of its drafter's shape
     files: dict[str, str] = field(default_factory=dict)  # in a bundle: SHA-256 by file name
+
+    def symbol(self, isa: str, entry: str) -> str:
+        return f"{self.symbol_prefix}_{isa}_{entry}"
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, "abi_version": ABI_VERSION, **asdict(self)}
@@ -113,12 +109,10 @@ class Manifest:
                 )
         try:
             fields["limits"] = Limits(**fields["limits"])
+            fields["variants"] = tuple(Variant(**variant) for variant in fields["variants"])
             fields["drafter"] = fields["drafter"] and DrafterInfo(**fields["drafter"])
             fields["tensors"] = tuple(TensorSpec(**tensor) for tensor in fields["tensors"])
-            fields["recipes"] = tuple(
-                Recipe(**{**recipe, "sources": tuple(Source(**source) for source in recipe["sources"])})
-                for recipe in fields["recipes"]
-            )
+            fields["recipes"] = tuple(map(Recipe.from_fields, fields["recipes"]))
             return cls(**fields)
         except (KeyError, TypeError) as error:
             raise GorgonError(f"{path} is damaged ({error}); make the bundle again with `gorgon compile`") from error

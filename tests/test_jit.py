@@ -31,8 +31,8 @@ def kinds():
 
 
 def test_the_key_covers_what_a_library_depends_on(monkeypatch):
-    base = LibraryRequest({"hidden_size": 8}, "q8", "avx2")
-    changes = [{"config": {"hidden_size": 9}}, {"quantization": "q4"}, {"isa": "portable"}, {"rows": 128}]
+    base = LibraryRequest({"hidden_size": 8}, "q8", ("avx2",))
+    changes = [{"config": {"hidden_size": 9}}, {"quantization": "q4"}, {"isas": ("portable",)}, {"rows": 128}]
     changes += [{"drafter": DrafterShape("medusa", size)} for size in (32, 64)]
     keys = [dataclasses.replace(base, **change).cache_key() for change in [{}, *changes]]
     assert dataclasses.replace(base, config={"hidden_size": 8, "_name_or_path": "x"}).cache_key() == keys[0]
@@ -144,7 +144,7 @@ def rewrite_manifest(**fields):
         (lambda folder: (folder / "tokenizer.json").unlink(), r"tokenizer\.json is missing"),
         (lambda folder: (folder / "weights.safetensors").write_bytes(b"x"), r"weights\.safetensors is cut short"),
         (rewrite_manifest(abi_version=99), "abi_version 99 and this Gorgon reads 1"),
-        (rewrite_manifest(cpu_features=["FUTURE"]), "this CPU lacks FUTURE"),
+        (rewrite_manifest(variants=[{"isa": "future", "cpu_features": ["FUTURE"]}]), "this CPU lacks FUTURE"),
         (rewrite_manifest(limits=None), r"manifest\.json is damaged"),
     ],
 )

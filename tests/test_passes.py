@@ -13,7 +13,7 @@ from tests import tiny
 
 def imported(layers):
     config = {**tiny.CONFIG, "model_type": "llama", "num_hidden_layers": layers}
-    program, _, _ = import_model(LibraryRequest(config, "q8", "portable"))
+    program, _, _ = import_model(LibraryRequest(config, "q8", ("portable",)), "portable")
     return program, {name: index for index, name in enumerate([*program.tensors, ARENA])}
 
 

@@ -9,7 +9,8 @@ from gorgon.compiler.checkpoint import Checkpoint
 from gorgon.compiler.drafter_formats import draft_vocabulary
 from gorgon.compiler.quantization import interleave, pack_matrix, pad, stored_type
 from gorgon.errors import GorgonError
-from gorgon.manifest import FORMAT_VERSION, Origin, Recipe, Source
+from gorgon.manifest import FORMAT_VERSION
+from gorgon.recipes import Origin, Recipe, Source
 from gorgon.tensor_file import write_tensor_file
 from gorgon.tir_kernels.layout import FORMATS, PANEL
 

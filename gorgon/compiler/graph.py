@@ -9,7 +9,8 @@ import tvm
 from tvm import relax, tirx
 
 from gorgon.compiler.quantization import stored_type
-from gorgon.manifest import SIZES, Recipe, TensorSpec
+from gorgon.manifest import SIZES, Role, TensorSpec
+from gorgon.recipes import Recipe
 from gorgon.tir_kernels.builder import Kernel
 from gorgon.tir_kernels.cpu import Isa
 from gorgon.tir_kernels.kv_cache import CacheShape
@@ -61,6 +62,7 @@ class Program:
         self.tensors: dict[str, TensorSpec] = {}
         self.recipes: dict[str, Recipe] = {}
         self.entries: list[str] = []
+        self.window = 0  # the widest among the caches that give pages back
         self._kernels: dict[tuple[Any, ...], tuple[Any, Kernel]] = {}
 
     def kernel(self, make: Any, *arguments: Any) -> tuple[Any, Kernel]:
@@ -104,8 +106,15 @@ class Graph:
         seen_as = recipe.shape if recipe.format == "vector" else shape  # a vector's padding is not part of it
         return self._host_tensor(TensorSpec(recipe.name, "weight", dtype, shape), seen_as)
 
-    def pages(self, name: str, shape: CacheShape) -> Tensor:
-        return self._host_tensor(TensorSpec(name, "pages", shape.dtype, shape.page_shape), None)
+    def pages(self, name: str, shape: CacheShape, window: int = 0) -> Tensor:
+        """With a `window`, the pages are found through `window_table`, and the host takes back those behind it."""
+        self.program.window = max(self.program.window, window)
+        role: Role = "window_pages" if window else "pages"
+        return self._host_tensor(TensorSpec(name, role, shape.dtype, shape.page_shape), None)
+
+    def recurrent(self, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        """States of that shape, found through `state_table`. A row at position 0 must not read its state."""
+        return self._host_tensor(TensorSpec(name, "recurrent", dtype, shape), None)
 
     def publish(self, name: str, rows: Tensor) -> None:
         """Makes `rows` a result, which the host and later entry points find under `name`."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gorgon.manifest import Recipe
+from gorgon.recipes import Recipe
 from gorgon.tir_kernels.layout import FORMATS, PANEL, WeightFormat
 
 _FLOAT16_MAX = 65504.0

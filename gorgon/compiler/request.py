@@ -14,7 +14,7 @@ MAX_SEQUENCES = 64
 MAX_ROWS = 256
 
 _PACKAGE = Path(__file__).parent.parent
-_SOURCES = ("compiler/**/*.py", "tir_kernels/**/*.py", "runtime/native/pool.*", "manifest.py", "host.py")
+_SOURCES = ("compiler/**/*.py", "tir_kernels/**/*.py", "runtime/native/pool.*", "manifest.py", "recipes.py", "host.py")
 _BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
 
 
@@ -22,10 +22,13 @@ _BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dt
 class LibraryRequest:
     config: dict[str, Any]
     quantization: str
-    isa: str
+    isas: tuple[str, ...]  # best first
     drafter: DrafterShape | None = None
     sequences: int = MAX_SEQUENCES
     rows: int = MAX_ROWS
+    context: int | None = None  # the model's own by default
+    platform: str = "host"
+    symbol_prefix: str = "gorgon"
 
     def cache_key(self) -> dict[str, Any]:
         from importlib.metadata import version
@@ -39,7 +42,8 @@ class LibraryRequest:
     @classmethod
     def from_json(cls, text: str) -> "LibraryRequest":
         fields = json.loads(text)
-        return cls(**{**fields, "drafter": fields["drafter"] and DrafterShape(**fields["drafter"])})
+        drafter = fields["drafter"] and DrafterShape(**fields["drafter"])
+        return cls(**{**fields, "isas": tuple(fields["isas"]), "drafter": drafter})
 
 
 def config_digest(config: dict[str, Any]) -> str:

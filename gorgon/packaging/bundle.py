@@ -14,11 +14,12 @@ from gorgon.compiler.request import config_digest
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
 from gorgon.files import TEXT_FILES, expand_home, one_line
-from gorgon.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest, Origin
+from gorgon.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.cache import file_sha256
 from gorgon.packaging.heads import find_drafter
 from gorgon.packaging.jit import Plan
 from gorgon.progress import stage
+from gorgon.recipes import Origin
 
 
 def is_bundle(model: str | os.PathLike[str]) -> bool:

@@ -11,10 +11,11 @@ from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest, source_digest
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
 from gorgon.host import default_isa
-from gorgon.manifest import WEIGHT_FILES, Manifest, Origin
+from gorgon.manifest import WEIGHT_FILES, Manifest
 from gorgon.packaging.cache import Cache
 from gorgon.packaging.heads import SPECULATIONS, find_drafter
 from gorgon.progress import stage
+from gorgon.recipes import Origin
 
 _CONVERTER_SOURCES = ("compiler/convert.py", "compiler/quantization.py", "tir_kernels/layout.py")
 
@@ -50,7 +51,8 @@ class Plan:
             target.shapes  # noqa: B018 - checks the files before any time is spent on compiling
         drafter = find_drafter(target, speculation, draft)
         quantization = "q8" if quantization == "auto" else quantization
-        request = LibraryRequest(target.config, quantization, isa or default_isa(), drafter[1] if drafter else None)
+        isas = (isa or default_isa(),)
+        request = LibraryRequest(target.config, quantization, isas, drafter[1] if drafter else None)
         return cls({"target": target, "draft": drafter[0]} if drafter else {"target": target}, request)
 
     @property
@@ -60,7 +62,7 @@ class Plan:
     def library(self, cache: Cache) -> Path:
         """The cache entry that holds the library and its manifest."""
         request = self.request
-        details = [request.quantization, request.isa, *([request.drafter.kind] if request.drafter else [])]
+        details = [request.quantization, *request.isas, *([request.drafter.kind] if request.drafter else [])]
         label = f"{self.name} ({', '.join(details)})"
 
         def build(folder: Path) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 
 from gorgon.errors import GorgonError
 from gorgon.host import cpu_features
-from gorgon.manifest import SIZES, Manifest, TensorSpec
+from gorgon.manifest import POOLED, SIZES, Manifest, TensorSpec
 from gorgon.tensor_file import TensorFile
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE
@@ -39,11 +40,7 @@ class Library:
 
     def __init__(self, files: ModelFiles, threads: int, pages: int) -> None:
         self.manifest = files.manifest
-        if missing := sorted(set(self.manifest.cpu_features) - cpu_features()):
-            raise GorgonError(
-                f"{files.library} is built for {self.manifest.isa} and this CPU lacks {', '.join(missing)}; "
-                "compile it here, or with `--target portable`"
-            )
+        self.isa = _best_isa(files)
         try:
             self._code = _load(files.library.absolute())
         except OSError as error:
@@ -54,7 +51,8 @@ class Library:
         self._sizes = np.zeros(len(SIZES), np.int32)
         self._arguments = self._table.ctypes.data, self._sizes.ctypes.data
         self._entries = {
-            name: ctypes.cast(getattr(self._code, f"gorgon_{name}"), ctypes.c_void_p) for name in self.manifest.entries
+            name: ctypes.cast(getattr(self._code, self.manifest.symbol(self.isa, name)), ctypes.c_void_p)
+            for name in self.manifest.entries
         }
         self._code.gorgon_pool_create.restype = ctypes.c_void_p
         self._code.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
@@ -76,6 +74,18 @@ class Library:
         self._code.gorgon_pool_destroy(self._pool)
         self._pool = None
         self._tensors.clear()
+
+
+def _best_isa(files: ModelFiles) -> str:
+    features, variants = cpu_features(), files.manifest.variants
+    runnable = [variant.isa for variant in variants if features.issuperset(variant.cpu_features)]
+    if not runnable:
+        missing = sorted(set(variants[-1].cpu_features) - features)
+        raise GorgonError(
+            f"{files.library} is built for {variants[-1].isa} and this CPU lacks {', '.join(missing)}; "
+            "compile it here, or with `--target portable`"
+        )
+    return wanted if (wanted := os.environ.get("GORGON_ISA", "")) in runnable else runnable[0]
 
 
 def _load(path: Path) -> ctypes.CDLL:
@@ -101,7 +111,7 @@ def _provide(spec: TensorSpec, weights: dict[str, np.ndarray], pages: int) -> np
         if array is None or (array.dtype.name, array.shape) != (spec.dtype, spec.shape):
             raise GorgonError(f"the weights lack {spec.name!r} as the library needs it; run `gorgon convert` again")
         return array
-    count = pages if spec.role == "pages" else 1
+    count = pages if spec.role in POOLED else 1
     try:
         memory = mmap.mmap(-1, count * tensor_bytes(spec), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     except OSError as error:
@@ -109,4 +119,4 @@ def _provide(spec: TensorSpec, weights: dict[str, np.ndarray], pages: int) -> np
     if spec.role == "pages":
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, spec.dtype).reshape((pages, *spec.shape) if spec.role == "pages" else spec.shape)
+    return np.frombuffer(memory, spec.dtype).reshape((pages, *spec.shape) if spec.role in POOLED else spec.shape)

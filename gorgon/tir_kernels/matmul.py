@@ -5,17 +5,17 @@ row, so one row, a tree's rows and a prefill chunk share one loop, and a row's s
 """
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from tvm import tirx
 
 from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast
 from gorgon.tir_kernels.cpu import Isa
+from gorgon.tir_kernels.epilogue import Activation, result_width, store_panel
 from gorgon.tir_kernels.layout import PANEL, RECORD_OFFSET, RECORD_SCALE, RECORD_VALUES, WeightFormat
 from gorgon.tir_kernels.packing import packed_rows
-from gorgon.tir_kernels.vector import LANES, bits, ceil_div, fma, prefetch, shuffle, silu, splat
+from gorgon.tir_kernels.vector import bits, ceil_div, fma, prefetch, splat
 
-Activation: TypeAlias = Literal["silu", "swiglu"]  # swiglu: each panel holds 16 gate outputs, then their 16 up outputs
 RowUpdate: TypeAlias = Callable[[list[Expr]], None]
 
 ROW_TILE = 128  # rows whose sums fit the first-level cache
@@ -27,8 +27,8 @@ def matmul(
     isa: Isa, format: WeightFormat, outputs: int, inputs: int, bias: bool = False, activation: Activation | None = None
 ) -> Kernel:
     """result = activation(x @ weight.T + bias), where x comes from `packing.pack`."""
-    panels, groups, _ = shape = format.shape(outputs, inputs)
-    width = outputs // 2 if activation == "swiglu" else outputs
+    panels, _, _ = shape = format.shape(outputs, inputs)
+    width = result_width(outputs, activation)
     k = Builder("_".join(["matmul", format.name, f"{outputs}x{inputs}", *["bias"] * bias, *filter(None, [activation])]))
     rows = k.scalar("rows")
     x = packed_rows(k, "x", rows, inputs, format.quantized)
@@ -42,16 +42,23 @@ def matmul(
         sums = k.scratch("float32", ROW_TILE, PANEL)
         with k.loop(count) as row:
             sums[row, 0] = biases.load((panel, 0), PANEL) if biases else splat(0.0, PANEL)
-        with k.loop(groups) as group:
-            block = weight.window(panel, group)
-            _prefetch_ahead(k, block)
-            records = x.window(group, first, shape=(ROW_TILE, x.shape[-1]))
-            with k.loop(0, PANEL, isa.lanes * isa.matmul_columns) as column:
-                columns = [column + isa.lanes * index for index in range(isa.matmul_columns)]
-                hold = _hold_quantized if format.quantized else _hold_floats
-                _for_rows(k, count, isa.matmul_rows, hold(k, isa, format, block, columns, records, sums))
-        _store(k, sums, count, result.window(first, shape=(ROW_TILE, width)), panel, activation)
+        multiply_panel(k, isa, format, weight.window(panel), x, first, count, sums)
+        store_panel(k, sums, count, result.window(first, shape=(ROW_TILE, width)), panel, activation)
     return k.finish()
+
+
+def multiply_panel(
+    k: Builder, isa: Isa, format: WeightFormat, panel: Array, x: Array, first: Expr, count: Expr, sums: Array
+) -> None:
+    """Adds to `sums` [row][PANEL] the products of one panel of weights and `count` packed rows from `first` on."""
+    with k.loop(panel.shape[0]) as group:
+        block = panel.window(group)
+        _prefetch_ahead(k, block)
+        records = x.window(group, first, shape=(ROW_TILE, x.shape[-1]))
+        with k.loop(0, PANEL, isa.lanes * isa.matmul_columns) as column:
+            columns = [column + isa.lanes * index for index in range(isa.matmul_columns)]
+            hold = _hold_quantized if format.quantized else _hold_floats
+            _for_rows(k, count, isa.matmul_rows, hold(k, isa, format, block, columns, records, sums))
 
 
 def _prefetch_ahead(k: Builder, block: Array) -> None:
@@ -123,20 +130,3 @@ def _hold_floats(
                 sums[row, column] = total
 
     return update
-
-
-def _store(k: Builder, sums: Array, count: Expr, result: Array, panel: Expr, activation: Activation | None) -> None:
-    lanes = LANES if activation == "swiglu" else PANEL
-    whole_panels, rest = divmod(result.shape[1], lanes)
-    with k.loop(count) as row:
-        value = sums.load((row, 0), lanes)
-        if activation:
-            value = silu(k, value)
-        if activation == "swiglu":
-            value = value * sums.load((row, lanes), lanes)
-        value = k.let(value)
-        with k.when(panel < whole_panels):
-            result[row, panel * lanes] = value
-        if rest:
-            with k.otherwise():
-                result[row, panel * lanes] = shuffle(value, range(rest))

@@ -58,6 +58,8 @@ def tensors(capacity: Capacity) -> dict[str, tuple[str, tuple[int, ...]]]:
         # By slot, written by the host.
         "tokens": ("int32", (slots, capacity.context + 1)),  # commit appends to it
         "page_table": ("int32", (slots, -(-capacity.context // PAGE) + 1)),
+        "window_table": ("int32", (slots, -(-capacity.context // PAGE) + 1)),  # stale behind the window
+        "state_table": integer,  # the sequence's unit in the recurrent tensors
         "prompt_length": integer,
         "length_limit": integer,
         "stop_count": integer,
@@ -89,6 +91,7 @@ def tensors(capacity: Capacity) -> dict[str, tuple[str, tuple[int, ...]]]:
         "batch_hints": ("int32", (slots, PAGE, 2)),  # token and parent; the root is node 0, hint i is node i + 1
         # For the whole step, written by the host.
         "token_limit": ("int32", (1,)),  # ids from here on are never sampled
+        "context_size": ("int32", (1,)),  # as chosen at load
         "use_lookup": ("int32", (1,)),
         "beam_width": ("int32", (1,)),
         "proposals": ("int32", (1,)),  # children asked of the drafter per node

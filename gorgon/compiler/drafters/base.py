@@ -8,7 +8,7 @@ from gorgon.compiler.graph import Graph, Tensor, dimensions
 from gorgon.compiler.layers.basic import Linear
 from gorgon.compiler.layers.decoder import Decoder
 from gorgon.compiler.layers.weights import Store
-from gorgon.manifest import Recipe
+from gorgon.recipes import Recipe
 from gorgon.tir_kernels import drafting
 from gorgon.tir_kernels.state import MAX_DEPTH
 

@@ -8,7 +8,7 @@ from gorgon.compiler.layers.basic import Linear
 from gorgon.compiler.layers.rope import Rope
 from gorgon.compiler.layers.weights import Store
 from gorgon.errors import GorgonError
-from gorgon.manifest import Recipe
+from gorgon.recipes import Recipe
 from gorgon.tir_kernels import kv_cache
 from gorgon.tir_kernels.attention import attention
 from gorgon.tir_kernels.kv_cache import CacheShape

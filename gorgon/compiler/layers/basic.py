@@ -9,7 +9,7 @@ from tvm import relax
 from gorgon.compiler.graph import Graph, Tensor, dimensions, floats, operator
 from gorgon.compiler.layers.weights import Store
 from gorgon.errors import GorgonError
-from gorgon.manifest import Recipe
+from gorgon.recipes import Recipe
 from gorgon.tir_kernels import rows
 from gorgon.tir_kernels.layout import FORMATS
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from gorgon.compiler.graph import Graph, Tensor
-from gorgon.compiler.layers.attention import KvCache
 from gorgon.compiler.layers.basic import Embedding, Linear, add
 
 Block: TypeAlias = Callable[[Graph, Tensor], Tensor]
+
+
+class Cache(Protocol):
+    """What layers remember of a sequence."""
+
+    def commit(self, g: Graph) -> None:
+        """Keeps the accepted rows of the last `verify`."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Decoder:
     layers: Sequence[Block]
     norm: Block
     output: Linear
-    caches: Sequence[KvCache]
+    caches: Sequence[Cache]
     context: int
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gorgon.errors import GorgonError
-from gorgon.manifest import Origin, Recipe, Source
+from gorgon.recipes import Origin, Recipe, Source
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from gorgon.compiler.passes.kernels import select_kernels
 from gorgon.tir_kernels.cpu import Isa
 
 
-def pipeline(isa: Isa, table: Mapping[str, int]) -> list[Any]:
-    """`table` gives each of the host's tensors its place in the pointer table."""
+def pipeline(isa: Isa, table: Mapping[str, int], prefix: str = "") -> list[Any]:
+    """`table` gives each of the host's tensors its place in the pointer table; `prefix` starts each symbol."""
     return [
         fuse_dequantize_matmul_epilogue(),
         fuse_rms_norm_packing(),
@@ -23,9 +23,9 @@ def pipeline(isa: Isa, table: Mapping[str, int]) -> list[Any]:
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),
         relax.transform.StaticPlanBlockMemory(),
-        lower_to_driver(table),
+        lower_to_driver(table, prefix),
     ]
 
 
-def lower(module: Any, isa: Isa, table: Mapping[str, int]) -> Any:
-    return tvm.transform.Sequential(pipeline(isa, table))(module)
+def lower(module: Any, isa: Isa, table: Mapping[str, int], prefix: str = "") -> Any:
+    return tvm.transform.Sequential(pipeline(isa, table, prefix))(module)

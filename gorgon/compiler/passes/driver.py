@@ -16,17 +16,16 @@ from gorgon.tir_kernels.vector import round_up
 
 ARENA = "arena"
 ARENA_ATTRIBUTE = "gorgon.arena_bytes"
-ENTRY_PREFIX = "gorgon_"
 _ALIGNMENT = 128
 
 
-def lower_to_driver(table: Mapping[str, int]) -> Any:
+def lower_to_driver(table: Mapping[str, int], prefix: str) -> Any:
     def transform(module: Any, context: Any) -> Any:
         functions, arena_bytes = {}, _ALIGNMENT
         for variable, function in module.functions_items():
             if isinstance(function, relax.Function):
                 driver = _Driver(module, function, table)
-                symbol = ENTRY_PREFIX + variable.name_hint
+                symbol = prefix + variable.name_hint
                 functions[tvm.ir.GlobalVar(symbol)] = driver.lower().with_attr("global_symbol", symbol)
                 arena_bytes = max(arena_bytes, driver.arena_bytes)
             else:

@@ -1,0 +1,32 @@
+"""What a matmul does with a panel's sums: an activation, and the store."""
+
+from typing import Literal, TypeAlias
+
+from gorgon.tir_kernels.builder import Array, Builder, Expr
+from gorgon.tir_kernels.layout import PANEL
+from gorgon.tir_kernels.vector import LANES, shuffle, silu
+
+Activation: TypeAlias = Literal["silu", "swiglu"]  # swiglu: each panel holds 16 gate outputs, then their 16 up outputs
+
+
+def result_width(outputs: int, activation: Activation | None) -> int:
+    return outputs // 2 if activation == "swiglu" else outputs
+
+
+def store_panel(
+    k: Builder, sums: Array, count: Expr, result: Array, panel: Expr, activation: Activation | None
+) -> None:
+    lanes = LANES if activation == "swiglu" else PANEL
+    whole_panels, rest = divmod(result.shape[1], lanes)
+    with k.loop(count) as row:
+        value = sums.load((row, 0), lanes)
+        if activation:
+            value = silu(k, value)
+        if activation == "swiglu":
+            value = value * sums.load((row, lanes), lanes)
+        value = k.let(value)
+        with k.when(panel < whole_panels):
+            result[row, panel * lanes] = value
+        if rest:
+            with k.otherwise():
+                result[row, panel * lanes] = shuffle(value, range(rest))
