@@ -4,13 +4,37 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 Origin: TypeAlias = Literal["target", "draft"]
+Run: TypeAlias = tuple[int, int]  # start and stop
+
+EXPERT = "{expert}"  # in a tensor's name, stands for the expert's number
 
 
 @dataclass(frozen=True)
 class Source:
+    """Values from one tensor of a checkpoint. The steps after `shape` apply in the order listed."""
+
     origin: Origin
     names: tuple[str, ...]  # the first that the checkpoint has
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as stored
+    stacked: bool = False  # the first axis picks the expert
+    transposed: bool = False  # the last axis comes first
+    runs: tuple[Run, ...] = ()  # the rows to keep, if not all
+    negative_exp: bool = False
+    scale: float = 1.0
+    offset: float = 0.0
+    otherwise: "Source | None" = None  # for a checkpoint that has none of the names
+
+    @property
+    def kept_runs(self) -> tuple[Run, ...]:
+        return self.runs or ((0, self.shape[-1 if self.transposed else int(self.stacked)]),)
+
+    @property
+    def rows(self) -> int:
+        return sum(stop - start for start, stop in self.kept_runs)
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Source":
+        return cls(**{**fields, "otherwise": fields["otherwise"] and cls.from_fields(fields["otherwise"])})
 
 
 @dataclass(frozen=True)
@@ -22,10 +46,11 @@ class Recipe:
     format: str  # of a packed matrix; or "vector"; or "vocabulary", the drafter's token ids
     shape: tuple[int, ...]  # before packing
     sources: tuple[Source, ...] = ()
-    gated: bool = False  # interleaves two sources, half a panel at a time
+    gated: bool = False  # interleaves the two halves of the rows, half a panel at a time
     draft_rows: bool = False  # keeps only the rows of the drafter's vocabulary
     values: tuple[float, ...] = ()  # for a vector that follows from the config
+    experts: int = 0  # stacks this many matrices of that shape
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Recipe":
-        return cls(**{**fields, "sources": tuple(Source(**source) for source in fields["sources"])})
+        return cls(**{**fields, "sources": tuple(map(Source.from_fields, fields["sources"]))})

@@ -13,7 +13,8 @@ _Q4_EXTREMES = (-8.0, -7.0, -7.5, -8.5, -9.0)
 def stored_type(recipe: Recipe) -> tuple[str, tuple[int, ...]]:
     if recipe.format in FORMATS:
         format = FORMATS[recipe.format]
-        return format.dtype, format.shape(*recipe.shape)
+        shape = format.shape(*recipe.shape)
+        return format.dtype, (recipe.experts, *shape) if recipe.experts else shape
     return "int32" if recipe.format == "vocabulary" else "float32", (-(-recipe.shape[0] // PANEL) * PANEL,)
 
 
