@@ -13,18 +13,19 @@ from gorgon.errors import GorgonError
 from gorgon.host import available_cores
 from gorgon.loading import device_costs, model_files
 from gorgon.packaging.jit import check_choice
+from gorgon.runtime.grammar import Grammars
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.library import Library
 from gorgon.runtime.loop import Loop
 from gorgon.runtime.memory import plan_memory
 from gorgon.runtime.options import Options, check_number
-from gorgon.runtime.pages import PagePool
 from gorgon.runtime.planner import Planner
-from gorgon.runtime.results import Delta, Output
+from gorgon.runtime.results import Delta, Output, Statistics
 from gorgon.runtime.scheduler import PrefillMode, Scheduler
 from gorgon.runtime.stepper import DraftPolicy, Stepper
 from gorgon.runtime.text_stream import TextStream
 from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.trace import Trace
 
 Prompt: TypeAlias = str | Iterable[int] | Sequence[Mapping[str, Any]]  # raw text, token ids or chat messages
 
@@ -44,6 +45,8 @@ class Engine:
         threads: int | None = None,
         context_window_size: int | None = None,
         max_memory: int | None = None,
+        max_queue: int | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
         check_choice("prefill_mode", prefill_mode, ("hybrid", "chunked"))
         check_choice("device", device, ("auto", "cpu"))
@@ -51,6 +54,7 @@ class Engine:
         self.threads = _optional_count("threads", threads, 1024) or available_cores()
         context = _optional_count("context_window_size", context_window_size)
         budget = _optional_count("max_memory", max_memory)
+        max_queue = _optional_count("max_queue", max_queue)
 
         files = model_files(model, quantization, speculation, draft)
         self.name, self.manifest, self.tokenizer = files.name, files.manifest, Tokenizer(files.text)
@@ -58,13 +62,14 @@ class Engine:
         memory = plan_memory(self.manifest, context, budget)
         self.context_window_size = memory.context
         self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
+        self._grammars = Grammars(self.tokenizer, self._token_limit)
         policy = DraftPolicy(
             lookup=speculation in ("auto", "lookup"),
             drafter=drafter is not None and speculation not in ("off", "lookup"),
             forced=speculation not in ("auto", "off"),
             rows=draft_rows,
         )
-        self._library = library = Library(files, self.threads, memory.pages)
+        self._library = library = Library(files, self.threads, memory.units)
         try:
             library["token_limit"][0] = self._token_limit
             library["context_size"][0] = memory.context
@@ -72,12 +77,12 @@ class Engine:
             if speculation != "off" and draft_rows is None:
                 costs = device_costs(files, library, self.threads, memory.context)
                 planner = Planner(costs, limits.rows, limits.depth)
+            stepper = Stepper(library, policy, planner, None if trace is None else Trace(trace))
         except BaseException:
             library.close()
             raise
-        pool = PagePool(memory.pages, limits.page, memory.idle_pages)
-        scheduler = Scheduler(pool, limits.sequences, limits.rows, cast(PrefillMode, prefill_mode))
-        self._loop = Loop(scheduler, Stepper(library, policy, planner))
+        scheduler = Scheduler(memory.allocator(limits), limits.sequences, limits.rows, cast(PrefillMode, prefill_mode))
+        self._loop = Loop(scheduler, stepper, max_queue)
         self._finalizer = weakref.finalize(self, self._loop.close)
 
     def __enter__(self) -> Self:
@@ -94,6 +99,9 @@ class Engine:
     def stage_seconds(self) -> dict[str, float]:
         """The time that decoding has spent so far in each stage of the loop."""
         return dict(self._loop.stepper.stage_seconds)
+
+    def statistics(self) -> Statistics:
+        return self._loop.statistics()
 
     def generate(self, prompt: Prompt, **options: Any) -> Output:
         return self.generate_many([prompt], **options)[0]
@@ -118,7 +126,7 @@ class Engine:
         seed = options.pop("seed", None)
         seed = None if seed is None else check_number("seed", seed, int, -math.inf)
         jobs = [
-            self._generation(prompt, new_sink(), {**options, "seed": None if seed is None else seed + index})
+            self.prepare(prompt, new_sink(), {**options, "seed": None if seed is None else seed + index})
             for index, prompt in enumerate(prompts)
         ]
         events = self._run(jobs, ended)
@@ -132,7 +140,7 @@ class Engine:
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
         """Yields a delta per step. Closing or dropping the iterator cancels the request."""
         events: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
-        job = self._generation(prompt, events.put, options)  # here, so that a bad request fails at the call
+        job = self.prepare(prompt, events.put, options)  # here, so that a bad request fails at the call
 
         def deltas() -> Generator[Delta, None, None]:
             running = self._run([job], events)
@@ -158,6 +166,30 @@ class Engine:
         rows = self._score(token_ids, ("hidden", "taps"))
         return rows.reshape(len(rows), 1 + len(taps), -1)[:, [0, *(1 + taps.index(layer) for layer in layers)]]
 
+    def prepare(
+        self, prompt: Prompt, sink: Sink, options: Mapping[str, Any], template_variables: Mapping[str, Any] = {}
+    ) -> Generation:
+        """Checks and tokenises a request, for `submit`. `sink` gets each delta, or an error, on the loop's thread."""
+        limits = self.manifest.limits
+        resolved = Options.resolve(options, self.tokenizer.generation_defaults, self._token_limit, limits)
+        if len(resolved.logit_bias) > limits.biases:
+            raise GorgonError(f"logit_bias has {len(resolved.logit_bias)} entries; give at most {limits.biases}")
+        if resolved.medusa_choices:
+            self._check_fixed_tree(len(resolved.medusa_choices[-1]))
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        elif is_chat:
+            prompt = self.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], prompt), **template_variables)
+        tokens = self._checked(prompt, room=1)
+        text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not is_chat)
+        constraint = self._grammars.compile(resolved.response_format)
+        return Generation(tokens, sink, resolved, self.context_window_size, self.tokenizer.stop_ids, text, constraint)
+
+    def submit(self, *requests: Generation) -> None:
+        """Queues prepared requests, all or none. Setting one's `cancelled` ends it."""
+        self._loop.submit(*requests)
+
     def _score(self, token_ids: Iterable[int], tensors: tuple[str, ...]) -> np.ndarray:
         events: queue.SimpleQueue[np.ndarray | Exception | None] = queue.SimpleQueue()
         tokens = self._checked(token_ids, room=0)
@@ -179,22 +211,6 @@ class Engine:
         finally:
             for job in jobs:
                 job.cancelled = True
-
-    def _generation(self, prompt: Prompt, sink: Sink, given: Mapping[str, Any]) -> Generation:
-        limits = self.manifest.limits
-        options = Options.resolve(given, self.tokenizer.generation_defaults, self._token_limit, limits)
-        if len(options.logit_bias) > limits.biases:
-            raise GorgonError(f"logit_bias has {len(options.logit_bias)} entries; give at most {limits.biases}")
-        if options.medusa_choices:
-            self._check_fixed_tree(len(options.medusa_choices[-1]))
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt)
-        elif is_chat:
-            prompt = self.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], prompt))
-        tokens = self._checked(prompt, room=1)
-        text = TextStream(self.tokenizer, tokens, options.stop, continues_prompt=not is_chat)
-        return Generation(tokens, sink, options, self.context_window_size, self.tokenizer.stop_ids, text)
 
     def _check_fixed_tree(self, depth: int) -> None:
         drafter = self.manifest.drafter if self._loop.stepper.policy.drafter else None

@@ -1,5 +1,9 @@
-"""The one exception type for failures that a user can cause or cure."""
+"""Failures that a user can cause or cure."""
 
 
 class GorgonError(Exception):
     """An expected failure. Its message is one line that names the cause and the cure."""
+
+
+class QueueFull(GorgonError):
+    """The engine has `max_queue` requests waiting. The same request may succeed later."""

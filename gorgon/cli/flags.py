@@ -44,6 +44,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
         "threads": _flag(int, "All available cores by default."),
         "context_window_size": _flag(int, "The model's own by default."),
         "max_memory": _flag(int, "Such as 2GB; what is free by default.", parser=_size, metavar="SIZE"),
+        "trace": _flag(str, "Write a Chrome trace of the loop to this file.", metavar="FILE"),
     },
     "request_options": {
         "max_tokens": _flag(int, "The longest answer."),
@@ -58,6 +59,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
         "logit_bias": _flag(str, 'Such as {"42": -5}.', parser=_json, metavar="JSON"),
         "stop": _flag(list[str], "Text that ends the answer; may be repeated."),
         "ignore_eos": _flag(bool, "Go on past the end-of-turn token.", "--ignore-eos"),
+        "response_format": _flag(str, 'Such as {"type": "json_object"}.', parser=_json, metavar="JSON"),
         "medusa_choices": _flag(str, "A fixed tree, such as [[0],[1],[0,0]].", parser=_json, metavar="JSON"),
         "heads_top_k": _flag(str, "A fixed tree by head, such as [3,2].", parser=_json, metavar="JSON"),
         "acceptance": _flag(str, "exact, or typical, which changes the distribution."),

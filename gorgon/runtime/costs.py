@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass
 from statistics import median
 
+import numpy as np
+
 from gorgon.runtime.library import Library
 
 _ROWS = (1, 2, 4, 8, 16, 32)
@@ -32,6 +34,9 @@ def measure_costs(library: Library, context: int) -> Costs:
         cases += [("verify", 1, deep), ("verify", _DEEP_ROWS, deep)]
     if library.manifest.drafter:
         cases.append(("expand_0", 1, 1))
+    # Varied tokens, since in a mixture of experts each row may wake other experts.
+    tokens = library["tokens"][0, : max(deep, 0) + rows[-1] + 1]
+    tokens[:] = np.arange(1, len(tokens) + 1) * 7919 % library["token_limit"][0]
     times: dict[tuple[str, int, int], list[float]] = {case: [] for case in cases}
     deadline = time.perf_counter() + _SECONDS
     for round_ in range(_ROUNDS):

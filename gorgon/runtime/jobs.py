@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gorgon.runtime.grammar import Constraint
 from gorgon.runtime.library import Library
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
-from gorgon.runtime.scheduler import Sequence
+from gorgon.runtime.sequence import Sequence
 from gorgon.runtime.text_stream import TextStream
 
 Sink: TypeAlias = Callable[[Any], None]  # takes results or an exception, on the loop's thread
@@ -25,12 +26,20 @@ class Job(Sequence):
         self.length_limit = len(tokens)
         self.done = self.cancelled = False
         self.drafted = 0  # tokens that a draft model has read
+        self.constraint: Constraint | None = None
+        self.submitted = time.perf_counter()
+
+    @property
+    def step_limit(self) -> int:
+        """The most tokens that the job may have after the next step."""
+        return min(self.length_limit, self.horizon or self.length_limit)
 
     def configure(self, library: Library) -> None:
         """Writes the job's settings to its slot."""
         library["tokens"][self.slot, : len(self.tokens)] = self.tokens
         library["prompt_length"][self.slot] = self.prompt_length
-        library["length_limit"][self.slot] = self.length_limit
+        library["state_table"][self.slot] = max(self.state, 0)
+        library["masked"][self.slot] = self.constraint is not None
         library["choice_count"][self.slot] = 0
 
     def outputs(self, rows: int) -> int:
@@ -68,14 +77,21 @@ class Generation(Job):
     """Sends a `Delta` after each step."""
 
     def __init__(
-        self, prompt: list[int], sink: Sink, options: Options, context: int, stop_ids: frozenset[int], text: TextStream
+        self,
+        prompt: list[int],
+        sink: Sink,
+        options: Options,
+        context: int,
+        stop_ids: frozenset[int],
+        text: TextStream,
+        constraint: Constraint | None,
     ) -> None:
         super().__init__(prompt, sink)
-        self.options, self._text = options, text
+        self.options, self._text, self.constraint = options, text, constraint
         self.length_limit = min(context, len(prompt) + (options.max_tokens or context))
-        self._stop_ids = frozenset() if options.ignore_eos else stop_ids
+        self._stop_ids = frozenset() if options.ignore_eos and not constraint else stop_ids
         self._steps = self._cached = 0
-        self._submitted, self._first_token = time.perf_counter(), 0.0
+        self._first_token = 0.0
 
     def configure(self, library: Library) -> None:
         super().configure(library)
@@ -103,6 +119,8 @@ class Generation(Job):
     def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
         if not sampled:
             return
+        if self.constraint:
+            self.constraint.advance(sampled)
         now = time.perf_counter()
         if self._first_token:
             self._steps += 1
@@ -119,7 +137,7 @@ class Generation(Job):
             steps=self._steps,
             prompt_tokens=self.prompt_length,
             cached_tokens=self._cached,
-            prefill_seconds=self._first_token - self._submitted,
+            prefill_seconds=self._first_token - self.submitted,
             decode_seconds=now - self._first_token,
         )
         self.sink(delta)

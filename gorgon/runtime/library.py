@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from gorgon.errors import GorgonError
 from gorgon.host import cpu_features
-from gorgon.manifest import POOLED, SIZES, Manifest, TensorSpec
+from gorgon.manifest import POOLED, SIZES, Manifest, Role, TensorSpec
 from gorgon.tensor_file import TensorFile
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE
@@ -38,15 +39,17 @@ def tensor_bytes(spec: TensorSpec) -> int:
 class Library:
     """`library[name]` is one of the host's tensors. Memory is committed only as it is touched."""
 
-    def __init__(self, files: ModelFiles, threads: int, pages: int) -> None:
+    def __init__(self, files: ModelFiles, threads: int, units: Mapping[Role, int]) -> None:
         self.manifest = files.manifest
         self.isa = _best_isa(files)
+        if not files.library.exists():
+            raise GorgonError(f"{files.library.parent} is for an app on {self.manifest.platform}; use a desktop bundle")
         try:
             self._code = _load(files.library.absolute())
         except OSError as error:
             raise GorgonError(f"cannot load {files.library}: {error}; compile it again on this platform") from error
         weights = {name: array for path in files.weights for name, array in _map_weights(path).items()}
-        self._tensors = {spec.name: _provide(spec, weights, pages) for spec in self.manifest.tensors}
+        self._tensors = {spec.name: _provide(spec, weights, units) for spec in self.manifest.tensors}
         self._table = np.array([array.ctypes.data for array in self._tensors.values()], np.uint64)
         self._sizes = np.zeros(len(SIZES), np.int32)
         self._arguments = self._table.ctypes.data, self._sizes.ctypes.data
@@ -69,6 +72,10 @@ class Library:
         self._sizes[:] = sequences, self["row_count"][0], self["output_count"][0], level
         if status := self._code.gorgon_pool_run(self._pool, self._entries[entry], *self._arguments):
             raise RuntimeError(f"the library's {entry} returned {status}")
+
+    def copy_state(self, source: int, target: int) -> None:
+        for tensor in (self[spec.name] for spec in self.manifest.tensors if spec.role == "recurrent"):
+            tensor[target] = tensor[source]
 
     def close(self) -> None:
         self._code.gorgon_pool_destroy(self._pool)
@@ -105,13 +112,13 @@ def _map_weights(path: Path) -> dict[str, np.ndarray]:
     }
 
 
-def _provide(spec: TensorSpec, weights: dict[str, np.ndarray], pages: int) -> np.ndarray:
+def _provide(spec: TensorSpec, weights: dict[str, np.ndarray], units: Mapping[Role, int]) -> np.ndarray:
     if spec.role == "weight":
         array = weights.get(spec.name)
         if array is None or (array.dtype.name, array.shape) != (spec.dtype, spec.shape):
             raise GorgonError(f"the weights lack {spec.name!r} as the library needs it; run `gorgon convert` again")
         return array
-    count = pages if spec.role in POOLED else 1
+    count = units.get(spec.role, 1)
     try:
         memory = mmap.mmap(-1, count * tensor_bytes(spec), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     except OSError as error:
@@ -119,4 +126,4 @@ def _provide(spec: TensorSpec, weights: dict[str, np.ndarray], pages: int) -> np
     if spec.role == "pages":
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, spec.dtype).reshape((pages, *spec.shape) if spec.role in POOLED else spec.shape)
+    return np.frombuffer(memory, spec.dtype).reshape((count, *spec.shape) if spec.role in POOLED else spec.shape)

@@ -41,6 +41,7 @@ class Options:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    response_format: Mapping[str, Any] | None = None
     medusa_choices: Sequence[tuple[int, ...]] = ()
     acceptance: str = "exact"
 

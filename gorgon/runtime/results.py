@@ -52,3 +52,17 @@ class Output(Delta):
     @property
     def tokens_per_second(self) -> float:
         return (len(self.token_ids) - 1) / self.decode_seconds if self.steps else 0.0
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """An engine's load now, and its totals since it was opened."""
+
+    running: int
+    waiting: int
+    pages: int  # of K/V, sliding-window ones included
+    pages_used: int
+    pages_cached: int  # unused, and kept for later prompts
+    steps: int
+    drafted_tokens: int
+    accepted_tokens: int

@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from gorgon.runtime.grammar import Constraint
 from gorgon.runtime.jobs import Generation, Hints, Job
 from gorgon.runtime.library import Library
 from gorgon.runtime.planner import Planner
+from gorgon.runtime.trace import Trace
 
 Batch = list[tuple[Job, int]]  # each job with the number of its pending tokens to run
 
@@ -23,44 +25,83 @@ class DraftPolicy:
 
 
 class Stepper:
-    def __init__(self, library: Library, policy: DraftPolicy, planner: Planner | None) -> None:
-        self.library, self.policy, self._planner = library, policy, planner
+    def __init__(self, library: Library, policy: DraftPolicy, planner: Planner | None, trace: Trace | None) -> None:
+        self.library, self.policy, self._planner, self.trace = library, policy, planner, trace
         self._limits, self._drafter = library.manifest.limits, library.manifest.drafter
         self.hints: Callable[[Job], Hints] | None = None  # lets the host draft in place of the drafter
         self.stage_seconds: dict[str, float] = defaultdict(float)  # of steps that only decode
+        self.steps = self.drafted_tokens = self.accepted_tokens = 0
         self._decoding_only = False
 
     def step(self, batch: Batch) -> list[list[int]]:
         """Returns each job's new tokens."""
-        library, count = self.library, len(batch)
+        library, count, began = self.library, len(batch), time.perf_counter()
         self._decoding_only = all(job.decoding for job, _ in batch)
         for job, _ in batch:
-            if not job.decoding and job.computed == job.reused:
-                job.configure(library)
-                job.drafted = 0
-            library["page_table"][job.slot, : len(job.pages)] = job.pages
+            self._write_slot(job)
         levels = self._draft(batch)
         rows = int(library["row_count"][0])
-        for stage in ("verify", "accept", "commit"):
-            self._call(stage, count)
+        self._call("verify", count)
+        for entry, (job, chain) in enumerate(batch):
+            if job.constraint and job.outputs(chain):
+                self._write_masks(entry, job.constraint)
+        self._call("accept", count)
+        self._call("commit", count)
         if self.policy.drafter and self._drafter and not self._drafter.reads_text:
             self._call("observe", count, "draft")
         lengths = library["accepted_count"][:count].tolist()
         if self._planner and self._decoding_only:
             self._planner.record_step(rows, levels, sum(lengths))
+        self.steps += 1
+        self.drafted_tokens += rows - sum(chain for _, chain in batch)
+        self.accepted_tokens += sum(length - 1 for length in lengths if length)
+        if self.trace:
+            self.trace.span("step", began, sequences=count, rows=rows, draft_levels=levels, tokens=sum(lengths))
         return [library["accepted_tokens"][entry, :length].tolist() for entry, length in enumerate(lengths)]
+
+    def _write_slot(self, job: Job) -> None:
+        library = self.library
+        if not job.decoding and job.computed == job.reused:
+            job.configure(library)
+            job.drafted = 0
+        library["length_limit"][job.slot] = job.step_limit
+        library["page_table"][job.slot, : len(job.pages)] = job.pages
+        if pages := job.window_pages:
+            library["window_table"][job.slot, job.window_start : job.window_start + len(pages)] = pages
+
+    def _write_masks(self, entry: int, constraint: Constraint) -> None:
+        library, began = self.library, time.perf_counter()
+        root, output, size = (int(library[name][entry]) for name in ("root_row", "root_output", "tree_size"))
+        tokens, parents = library["row_token"][root : root + size], library["row_parent"][root : root + size] - root
+        if not constraint.fill_masks(tokens.tolist(), parents.tolist(), library["token_mask"][output:]):
+            library["tree_size"][entry] = 1
+        self._record("masks", "accept", began)
 
     def _call(self, entry: str, count: int, stage: str | None = None, level: int = 0) -> None:
         began = time.perf_counter()
         self.library.call(entry, count, level)
+        self._record(entry, stage or entry, began)
+
+    def _record(self, name: str, stage: str, began: float) -> None:
         if self._decoding_only:
-            self.stage_seconds[stage or entry] += time.perf_counter() - began
+            self.stage_seconds[stage] += time.perf_counter() - began
+        if self.trace:
+            self.trace.span(name, began)
+
+    def _hints(self, job: Job) -> Hints:
+        if self.hints:
+            return self.hints(job)[: self._limits.page - 1]
+        if not (job.constraint and self._budget(job)):
+            return []
+        forced = job.constraint.forced_tokens()[: self._limits.depth]
+        # A drafter usually foresees a single forced token, and more after it.
+        return [(token, parent) for parent, token in enumerate(forced)] if len(forced) > self.policy.drafter else []
 
     def _draft(self, batch: Batch) -> int:
         """Lays out the target's rows. Returns how many passes the drafter made."""
         library, count = self.library, len(batch)
-        hints = {job: self.hints(job)[: self._limits.page - 1] for job, _ in batch if self.hints and job.decoding}
-        decoding = [job for job, _ in batch if job.decoding and not hints.get(job)]
+        hints = {job: self._hints(job) for job, _ in batch if job.decoding}
+        decoding = [job for job, _ in batch if job.decoding and not hints[job] and self._budget(job)]
         choices = [job.options.medusa_choices for job in decoding if isinstance(job, Generation)]
         fixed_depth = max((len(paths[-1]) for paths in choices if paths), default=0)
         # The levels that run whatever the planner thinks.
@@ -77,7 +118,7 @@ class Stepper:
             if hints.get(job):
                 library["batch_hint_count"][entry] = len(hints[job])
                 library["batch_hints"][entry, : len(hints[job])] = hints[job]
-            if job in drafting and self._drafter and job.length_limit - len(job.tokens) > 1:
+            if job in drafting and self._drafter and job.step_limit - len(job.tokens) > 1:
                 library["batch_draft_start"][entry] = job.drafted if self._drafter.reads_text else job.computed
                 job.drafted = len(job.tokens)
         self._call("plant", count, "draft")
@@ -92,6 +133,8 @@ class Stepper:
             self.library[f"batch_{name}"][entry] = value
 
     def _budget(self, job: Job) -> int:
+        if job.constraint and not job.constraint.allows_drafts:
+            return 0
         if isinstance(job, Generation) and job.options.medusa_choices:
             return len(job.options.medusa_choices)
         return (self.policy.rows or self._limits.page) - 1 if self.policy.lookup or self.policy.drafter else 0

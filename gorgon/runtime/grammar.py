@@ -1,0 +1,133 @@
+"""Structured output: llguidance says which tokens may follow each node of a draft tree."""
+
+import json
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gorgon.errors import GorgonError
+from gorgon.runtime.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Left free, whitespace lets a small model pad for ever. A schema's "x-guidance" key overrides this.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_TYPES = ("text", "json_object", "json_schema", "regex", "grammar")
+
+
+class Grammars:
+    """Compiles response formats for one tokenizer. llguidance is loaded for the first of them."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._tokens: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, response_format: Any) -> "Constraint | None":
+        if response_format is None or (grammar := _grammar(response_format)) is None:
+            return None
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self._token_trie(), grammar, log_level=0)
+        matcher.compute_bitmask()  # a grammar that allows nothing fails here
+        if matcher.is_error():
+            raise GorgonError(f"response_format cannot be enforced: {_cause(matcher.get_error())}; correct it")
+        return Constraint(matcher, self._vocabulary)
+
+    def _token_trie(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        with self._lock:
+            if self._tokens is None:
+                ends = sorted(token for token in self._tokenizer.stop_ids if token < self._vocabulary)
+                if not ends:
+                    raise GorgonError("response_format needs an end-of-text token; set eos_token_id in the checkpoint")
+                try:
+                    self._tokens = LLTokenizer(self._tokenizer._backend.to_str(), self._tokenizer.size, ends)
+                except ValueError as error:
+                    raise GorgonError(
+                        f"response_format cannot use this tokenizer ({_cause(error)}); leave the option out"
+                    ) from error
+            return self._tokens
+
+
+class Constraint:
+    """One answer's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", vocabulary: int) -> None:
+        self._matcher, self._start = matcher, matcher.deep_copy()
+        self._words = -(-vocabulary // 32)
+        self._answer: list[int] = []
+        self.allows_drafts = True
+
+    def forced_tokens(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._answer += tokens
+        if not self._matcher.consume_tokens(list(tokens)):
+            raise GorgonError(f"response_format failed mid-answer: {_cause(self._matcher.get_error())}; simplify it")
+
+    def fill_masks(self, tokens: Sequence[int], parents: Sequence[int], masks: np.ndarray) -> bool:
+        """Writes the mask of the root, node 0, and of each node that the grammar lets the answer reach.
+
+        Returns False if only the root's is valid: some grammars cannot step back, and a wrong draft may pass a limit.
+        """
+        children = defaultdict(list)
+        for node in range(1, len(tokens)):
+            children[parents[node]].append(node)
+        matcher = self._matcher
+
+        def visit(node: int) -> None:
+            mask = masks[node, : self._words]
+            mask[:] = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._words]
+            for child in children[node]:
+                word, bit = divmod(tokens[child], 32)
+                if word < self._words and mask[word] >> bit & 1 and matcher.consume_token(tokens[child]):
+                    visit(child)
+                    matcher.rollback(1)
+
+        visit(0)
+        if not (children[0] and matcher.is_error()):
+            return True
+        self._matcher, self.allows_drafts = self._start.deep_copy(), False
+        self._matcher.consume_tokens(self._answer)
+        return False
+
+
+def _grammar(response_format: Any) -> str | None:
+    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
+    if kind not in _TYPES:
+        raise GorgonError(f"response_format must be an object whose type is one of {', '.join(_TYPES)}")
+    if kind == "text":
+        return None
+    from llguidance import LLMatcher, grammar_from
+
+    try:
+        if kind in ("regex", "grammar"):
+            if not isinstance(text := response_format.get(kind), str):
+                raise GorgonError(f"a response_format of type {kind} needs a string under {kind!r}")
+            return grammar_from(kind, text)
+        return LLMatcher.grammar_from_json_schema(_schema(response_format), _JSON_STYLE)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise GorgonError(f"response_format is not valid: {_cause(error)}; correct it") from error
+
+
+def _schema(response_format: Mapping[str, Any]) -> str:
+    """MLC LLM and llama.cpp put it beside the type, the former as a string; OpenAI nests it."""
+    nested = response_format.get("json_schema")
+    schema = (nested if isinstance(nested, Mapping) else response_format).get("schema")
+    if schema is None and nested is None and response_format["type"] == "json_schema":
+        raise GorgonError('a response_format of type json_schema needs {"json_schema": {"schema": ...}}')
+    schema = {"type": "object"} if schema is None else json.loads(schema) if isinstance(schema, str) else schema
+    if not isinstance(schema, Mapping):
+        raise GorgonError("the schema in response_format is not a JSON object; give one")
+    return json.dumps(schema, allow_nan=False)
+
+
+def _cause(error: object) -> str:
+    return " ".join(str(error).split("<state>")[0].split())[:300]
