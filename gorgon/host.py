@@ -1,31 +1,69 @@
 """What this machine offers: instruction sets, cores and memory, within the limits set on this process."""
 
+import ctypes
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from gorgon.errors import GorgonError
 
-# Best first, with the CPU features that each needs.
+# The CPU features that each instruction set needs beyond its architecture's baseline.
 ISA_FEATURES: dict[str, tuple[str, ...]] = {
     "avx512_vnni": ("AVX2", "FMA3", "F16C", "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI"),
     "avx2": ("AVX2", "FMA3", "F16C"),
+    "i8mm": ("ASIMDDP", "I8MM"),
+    "dotprod": ("ASIMDDP",),
+    "neon": (),
     "portable": (),
 }
+# Best first. The last runs on any CPU of the architecture.
+_ISAS = {"x86_64": ("avx512_vnni", "avx2", "portable"), "aarch64": ("i8mm", "dotprod", "neon")}
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_LINUX_ARM_BITS = {"ASIMDDP": (_AT_HWCAP, 20), "I8MM": (_AT_HWCAP2, 13)}
+_APPLE_ARM_KEYS = {"ASIMDDP": b"hw.optional.arm.FEAT_DotProd", "I8MM": b"hw.optional.arm.FEAT_I8MM"}
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def architecture_isas(name: str) -> tuple[str, ...]:
+    return _ISAS.get(name, ("portable",))
 
 
 def cpu_features() -> frozenset[str]:
-    # numpy asks both the CPU and the operating system, on every platform.
+    # numpy asks both the CPU and the operating system, on every platform, but does not know I8MM.
     from numpy._core._multiarray_umath import __cpu_features__
 
-    return frozenset(name for name, present in __cpu_features__.items() if present)
+    features = frozenset(name for name, present in __cpu_features__.items() if present)
+    if architecture() == "aarch64" and sys.platform in ("linux", "android", "darwin"):
+        return features | arm_features(ctypes.CDLL(None), apple=sys.platform == "darwin")
+    return features
+
+
+def arm_features(libc: ctypes.CDLL, apple: bool) -> set[str]:
+    if apple:
+        return {name for name, key in _APPLE_ARM_KEYS.items() if _sysctl(libc, key)}
+    libc.getauxval.argtypes, libc.getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return {name for name, (word, bit) in _LINUX_ARM_BITS.items() if libc.getauxval(word) >> bit & 1}
+
+
+def _sysctl(libc: ctypes.CDLL, key: bytes) -> int:
+    """An unknown key reads as zero."""
+    value, size = ctypes.c_int32(0), ctypes.c_size_t(4)
+    libc.sysctlbyname(key, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
 
 
 def runnable_isas() -> list[str]:
-    features = cpu_features()
-    return [isa for isa, needed in ISA_FEATURES.items() if features.issuperset(needed)]
+    """Best first."""
+    features, isas = cpu_features(), dict.fromkeys([*architecture_isas(architecture()), "portable"])
+    return [isa for isa in isas if features.issuperset(ISA_FEATURES[isa])]
 
 
 def default_isa() -> str:
@@ -34,14 +72,6 @@ def default_isa() -> str:
     if isa not in runnable:
         raise GorgonError(f"GORGON_ISA is {isa!r}, but this CPU runs only {', '.join(runnable)}; choose one of those")
     return isa
-
-
-def target_isa(target: str) -> str:
-    """The instruction set for a `--target`. It must be of this machine's architecture, whose linker is used."""
-    known = list(ISA_FEATURES) if platform.machine().lower() in ("x86_64", "amd64") else ["portable"]
-    if target not in ("host", *known):
-        raise GorgonError(f"there is no target {target!r} on this machine; give host, {', '.join(known)}")
-    return default_isa() if target == "host" else target
 
 
 def available_cores(root: Path = Path("/")) -> int:

@@ -1,5 +1,6 @@
 """`gorgon compile`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,21 +8,30 @@ from typer import Option
 
 from gorgon.cli.flags import Draft, Model, Quantization, Speculation
 
+_TARGET_HELP = (
+    "host; linux-x86_64 or linux-aarch64, which hold a variant for each kind of CPU; "
+    "or one instruction set of this machine's architecture, such as avx2 or neon."
+)
+
 
 def compile_bundle(
     model: Model,
     output: Annotated[Path, Option("--output", "-o", help="The bundle's folder.")],
-    target: Annotated[str, Option(help="host, or an instruction set: avx512_vnni, avx2 or portable.")] = "host",
+    target: Annotated[str, Option(help=_TARGET_HELP)] = "host",
     library_only: Annotated[bool, Option("--library-only", help="Compile from the config; add no weights.")] = False,
     quantization: Quantization = "auto",
     speculation: Speculation = "auto",
     draft: Draft = None,
 ) -> None:
     """Compile a model into a bundle that runs without the compiler or the network."""
-    from gorgon.host import target_isa
+    from gorgon.compiler.platforms import find_target
+    from gorgon.compiler.toolchain import find_c_compiler
     from gorgon.packaging.bundle import write_bundle
     from gorgon.packaging.jit import Plan
 
-    plan = Plan.make(model, quantization, speculation, draft, target_isa(target), weights=not library_only)
-    write_bundle(plan, output, library_only)
+    platform, isas = find_target(target)
+    find_c_compiler(platform)  # before any weights are downloaded
+    plan = Plan.make(model, quantization, speculation, draft, "portable", weights=not library_only)
+    request = replace(plan.request, isas=isas, platform=platform.name)
+    write_bundle(replace(plan, request=request), output, library_only)
     print(f"Wrote {output}")

@@ -1,18 +1,20 @@
 """Compiles one library: import into Relax, run the passes, generate code, and describe the result."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from gorgon.compiler import entries, passes
-from gorgon.compiler.codegen import write_library
+from gorgon.compiler.codegen import write_object
 from gorgon.compiler.drafters import build_drafter
 from gorgon.compiler.drafters.eagle3 import usual_taps
 from gorgon.compiler.graph import Program
 from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import build_model
 from gorgon.compiler.passes.driver import ARENA, ARENA_ATTRIBUTE
+from gorgon.compiler.platforms import find_platform
 from gorgon.compiler.request import LibraryRequest, config_digest
+from gorgon.compiler.toolchain import link
 from gorgon.host import ISA_FEATURES
 from gorgon.manifest import LIBRARY_FILE, DrafterInfo, Limits, Manifest, TensorSpec, Variant
 from gorgon.tir_kernels import state
@@ -36,21 +38,40 @@ def import_model(request: LibraryRequest, isa: str) -> tuple[Program, tuple[int,
 
 
 def build_library(request: LibraryRequest, folder: Path, report: Callable[[float], None] = lambda done: None) -> None:
-    """Writes the library and its manifest. `report` is told the share done."""
-    [isa] = request.isas
-    program, tap_layers, drafter = import_model(request, isa)
-    report(0.3)
+    """Writes the manifest, and the shared library or an object per variant. `report` is told the share done."""
+    platform = find_platform(request.platform)
+    objects = [folder / platform.object_file(isa) for isa in request.isas]
+    manifests, arena_bytes = [], 0
+    for done, (isa, path) in enumerate(zip(request.isas, objects, strict=True)):
+        program, tap_layers, drafter = import_model(request, isa)
+        report((done + 0.3) / len(objects))
+        manifest = _describe(request, program, tap_layers, drafter)
+        manifests.append(manifest)
+        if manifest != manifests[0]:
+            raise RuntimeError(f"the variants {request.isas[0]} and {isa} need different tensors")
+        table = {name: index for index, name in enumerate([*(spec.name for spec in manifest.tensors), ARENA])}
+        module = passes.lower(program.builder.get(), program.isa, table, manifest.symbol(isa, ""))
+        arena_bytes = max(arena_bytes, int(module.attrs[ARENA_ATTRIBUTE]))
+        report((done + 0.5) / len(objects))
+        write_object(module, platform, isa, path)
+    if platform.linked:
+        link(objects, folder / LIBRARY_FILE, platform)
+        for path in [] if request.keep_objects else objects:
+            path.unlink()
+    replace(manifest, tensors=(*manifest.tensors, TensorSpec(ARENA, "arena", "uint8", (arena_bytes,)))).write(folder)
+    report(1.0)
+
+
+def _describe(
+    request: LibraryRequest, program: Program, tap_layers: tuple[int, ...], drafter: DrafterInfo | None
+) -> Manifest:
+    """All but the arena, whose size only the passes know."""
     capacity = program.capacity
     loop_state = {name: TensorSpec(name, "state", *spec) for name, spec in state.tensors(capacity).items()}
-    tensors = {**loop_state, **program.tensors}
-    table = {name: index for index, name in enumerate([*tensors, ARENA])}
-    module = passes.lower(program.builder.get(), program.isa, table, f"{request.symbol_prefix}_{isa}_")
-    report(0.5)
-    write_library(module, isa, folder / LIBRARY_FILE)
-    Manifest(
+    return Manifest(
         model_type=request.config["model_type"],
         quantization=request.quantization,
-        variants=(Variant(isa, ISA_FEATURES[isa]),),
+        variants=tuple(Variant(isa, ISA_FEATURES[isa]) for isa in request.isas),
         vocabulary=capacity.vocabulary,
         tap_layers=tap_layers,
         limits=Limits(
@@ -65,11 +86,10 @@ def build_library(request: LibraryRequest, folder: Path, report: Callable[[float
         ),
         drafter=drafter,
         entries=tuple(program.entries),
-        tensors=(*tensors.values(), TensorSpec(ARENA, "arena", "uint8", (int(module.attrs[ARENA_ATTRIBUTE]),))),
+        tensors=tuple({**loop_state, **program.tensors}.values()),
         recipes=tuple(program.recipes.values()),
         platform=request.platform,
         symbol_prefix=request.symbol_prefix,
         config_digest=config_digest(request.config),
         drafter_digest=config_digest(asdict(request.drafter)) if request.drafter else "",
-    ).write(folder)
-    report(1.0)
+    )

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.compiler.platforms import find_platform
+from gorgon.errors import GorgonError
 
 QUANTIZATIONS = ("f32", "f16", "q8", "q4")
 MAX_SEQUENCES = 64
@@ -29,6 +31,15 @@ class LibraryRequest:
     context: int | None = None  # the model's own by default
     platform: str = "host"
     symbol_prefix: str = "gorgon"
+    keep_objects: bool = False  # beside the shared library; a platform that is not linked gets them anyway
+
+    def __post_init__(self) -> None:
+        offered = dict.fromkeys([*find_platform(self.platform).isas, "portable"])
+        if not self.isas or len(set(self.isas) & set(offered)) < len(self.isas):
+            wanted = ", ".join(self.isas) or "none"
+            raise GorgonError(f"{self.platform} has the instruction sets {', '.join(offered)}, not {wanted}")
+        if not (self.symbol_prefix.isascii() and self.symbol_prefix.isidentifier()):
+            raise GorgonError(f"the symbol prefix {self.symbol_prefix!r} is not a C identifier; choose another")
 
     def cache_key(self) -> dict[str, Any]:
         from importlib.metadata import version

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from gorgon.compiler.platforms import find_platform
 from gorgon.compiler.request import LibraryRequest
 from gorgon.compiler.toolchain import find_c_compiler
 from gorgon.errors import GorgonError
@@ -16,7 +17,8 @@ _MARK = "gorgon: "
 
 
 def compile_library(request: LibraryRequest, folder: Path, report: Callable[[float], None]) -> None:
-    find_c_compiler()
+    if (platform := find_platform(request.platform)).linked:
+        find_c_compiler(platform)
     if "tvm" in sys.modules:  # then there is no memory to save
         from gorgon.compiler.build import build_library
 

@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from gorgon.compiler.codegen import write_library
+from gorgon.compiler.codegen import write_object
+from gorgon.compiler.platforms import HOST
+from gorgon.compiler.toolchain import link
 from gorgon.tir_kernels import state
 from gorgon.tir_kernels.state import Place
 
@@ -37,7 +39,8 @@ class Library:
         }
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "kernels.so"
-            write_library(tvm.IRModule(functions), isa, path)
+            write_object(tvm.IRModule(functions), HOST, isa, path.with_suffix(".o"))
+            link([path.with_suffix(".o")], path, HOST)
             self.native = ctypes.CDLL(str(path))
         self.native.gorgon_pool_create.restype = ctypes.c_void_p
         self.native.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
