@@ -26,7 +26,7 @@ def add_loop(program: Program, model: Decoder, tap_layers: tuple[int, ...], shif
         hidden, streams = model(g)
         g.publish("hidden", hidden)
         g.publish("taps", concat(g, *(streams[layer] for layer in tap_layers)))
-        g.publish("logits", model.output(g, output_rows(g, hidden)))
+        g.publish("logits", model.logits(g, output_rows(g, hidden)))
     with program.entry("accept") as g:
         g.call(acceptance.accept, capacity, logits=g.published("logits"))
     with program.entry("commit") as g:

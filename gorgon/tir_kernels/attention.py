@@ -3,6 +3,7 @@
 A task is one K/V head of one tile. It visits each page once, for all rows and grouped heads, with a running softmax.
 A draft node's ancestors lie in scattered cells, so their scores are computed first and slotted in at their positions.
 Every query thus sums its keys in position order, page by page, exactly as plain decoding would.
+With a window, a tile starts at the page where its earliest row's window does; the pages before may be gone.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,16 +22,19 @@ from gorgon.tir_kernels.vector import (
     exp,
     fma,
     iota,
+    like,
     max_lanes,
     prefetch,
     select,
+    soft_cap,
     splat,
     sum_lanes,
     vectors,
 )
 
 
-def attention(isa: Isa, capacity: Capacity, shape: CacheShape) -> Kernel:
+def attention(isa: Isa, capacity: Capacity, shape: CacheShape, cap: float | None = None) -> Kernel:
+    """`cap` soft-caps the scores."""
     k = Builder(f"attention_{shape.heads}x{shape.head_size}")
     s, rows, layer = State(k, capacity), k.scalar("rows"), k.scalar("layer")
     queries = k.tensor("queries", "float32", (rows, shape.heads * shape.head_size))
@@ -44,7 +48,7 @@ def attention(isa: Isa, capacity: Capacity, shape: CacheShape) -> Kernel:
         own = (first, head * shape.group * shape.head_size)
         windows = [array.window(*own, shape=array.shape) for array in (queries, result)]
         places = s.row_place.window(first, shape=s.row_place.shape)
-        _Tile(k, isa, shape, pages, places, end - first, windows[0], windows[1]).run()
+        _Tile(k, isa, shape, cap, pages, places, end - first, windows[0], windows[1]).run()
     return k.finish()
 
 
@@ -54,13 +58,14 @@ class _Tile:
         k: Builder,
         isa: Isa,
         shape: CacheShape,
+        cap: float | None,
         pages: Pages,
         places: Array,
         rows: Expr,
         queries: Array,
         result: Array,
     ) -> None:
-        self.k, self.isa, self.shape, self.pages, self.places = k, isa, shape, pages, places
+        self.k, self.isa, self.shape, self.cap, self.pages, self.places = k, isa, shape, cap, pages, places
         self.queries, self.result, self.count = queries, result, k.let(rows * shape.group)
         most = PAGE * shape.group
         self.peaks, self.totals = k.scratch("float32", most), k.scratch("float32", most, LANES)
@@ -85,7 +90,7 @@ class _Tile:
                 self._for_blocks(lambda first, count: self._score_paths(page, first, count))
 
         last_page = k.let(last_position.value // PAGE)
-        with k.loop(last_page + 1) as page:
+        with k.loop(self._first_page(), last_page + 1) as page:
             upcoming = self.pages.keys(tirx.min(page + 1, last_page))
             self._for_blocks(lambda first, count: self._attend(page, upcoming, first, count))
 
@@ -94,6 +99,14 @@ class _Tile:
             result = self._head(self.result, query)
             for start, lanes in vectors(k, size):
                 result[start] = result.load(start, lanes) * factor
+
+    def _first_page(self) -> Expr:
+        if not self.shape.window:
+            return 0
+        earliest = self.k.register(self._place(0)[Place.POSITION])
+        with self.k.loop(0, self.count, self.shape.group) as query:
+            earliest.value = tirx.min(earliest.value, self._place(query)[Place.POSITION])
+        return tirx.max(earliest.value - (self.shape.window - 1), 0) // PAGE
 
     def _place(self, query: Expr) -> Array:
         return self.places.window(tirx.truncdiv(query, self.shape.group))
@@ -167,11 +180,15 @@ class _Tile:
         k, place, scores = self.k, self._place(query), self.scores.window(index)
         with self._path_in_page(place, page) as (step, offset):
             scores[offset] = self.path_scores[query, step]
-        visible = k.let(place[Place.POSITION] - page * PAGE)
-        masked = k.let(select(iota(0, PAGE) <= visible, scores.load(0, PAGE), LOWEST))
+        visible, window = k.let(place[Place.POSITION] - page * PAGE), self.shape.window
+        capped = soft_cap(k, scores.load(0, PAGE), self.cap) if self.cap else scores.load(0, PAGE)
+        masked = k.let(select(iota(0, PAGE) <= visible, capped, LOWEST))
+        if window:
+            masked = k.let(select(iota(0, PAGE) > visible - window, masked, LOWEST))
         peak = k.let(tirx.max(max_lanes(k, masked), self.peaks[query]))
         decay = exp(k, self.peaks[query] - peak)
-        scores[0] = exp(k, masked - peak)
+        # A page may lie wholly before this query's window, and then nothing has raised the peak yet.
+        scores[0] = exp(k, masked - (tirx.max(peak, like(LOWEST / 2, peak)) if window else peak))
         total = scores.load(0, LANES)
         for start in range(LANES, PAGE, LANES):
             total = total + scores.load(start, LANES)

@@ -12,7 +12,7 @@ from tvm import tirx
 from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast
 from gorgon.tir_kernels.packing import each_row
 from gorgon.tir_kernels.state import PAGE, Capacity, Place, State
-from gorgon.tir_kernels.vector import ceil_div, copy, fma, like, vectors
+from gorgon.tir_kernels.vector import ceil_div, copy, fma, like, padded, select, sigmoid, splat, sum_lanes, vectors
 
 _FLOAT16_MAX = 65504.0
 
@@ -24,6 +24,8 @@ class CacheShape:
     kv_heads: int
     head_size: int
     dtype: str
+    window: int = 0  # how many positions a row sees, its own included; 0 for all
+    table: str = "page_table"  # the state tensor that lists a sequence's pages
 
     @property
     def group(self) -> int:
@@ -34,11 +36,24 @@ class CacheShape:
         return self.layers, self.kv_heads, 2, PAGE * self.head_size
 
 
+@dataclass(frozen=True)
+class HeadSteps:
+    """What happens to the heads of queries and keys between their projection and attention."""
+
+    rotated: int | None = None  # elements from the start of each head; all by default
+    scale: float | None = None  # of the scores; by default one over the root of the head size
+    norm_epsilon: float | None = None  # of an RMSNorm over each head
+    gated: bool = False  # whether each query is followed by the gate for its result
+
+
+PLAIN_HEADS = HeadSteps()
+
+
 class Pages:
     """One head's keys and values in one layer of one sequence."""
 
     def __init__(self, pool: Array, s: State, shape: CacheShape, slot: Expr, layer: Expr, head: Expr) -> None:
-        self._pool, self._table = pool, s.page_table.window(slot)
+        self._pool, self._table = pool, getattr(s, shape.table).window(slot)
         self._where, self._size = (layer, head), shape.head_size
 
     def keys(self, page: Expr) -> Array:
@@ -52,11 +67,16 @@ def page_pool(k: Builder, shape: CacheShape) -> Array:
     return k.tensor("pool", shape.dtype, (1, *shape.page_shape))  # the host chooses the number of pages
 
 
-def rotation(capacity: Capacity, head_size: int, magnitude: float) -> Kernel:
-    """The cosines and sines of each row's position, once for all layers."""
-    k = Builder(f"rotation_{head_size}")
-    s, rows, half = State(k, capacity), k.scalar("rows"), head_size // 2
-    frequencies = k.tensor("frequencies", "float32", (half,))
+def rotation(capacity: Capacity, rotated: int, magnitude: float, long_after: int = 0) -> Kernel:
+    """The cosines and sines of each row's position, once for all layers.
+
+    With `long_after`, a second set of frequencies follows the first and serves contexts larger than that.
+    """
+    k = Builder(f"rotation_{rotated}")
+    s, rows, half = State(k, capacity), k.scalar("rows"), rotated // 2
+    frequencies = k.tensor("frequencies", "float32", (2 * half if long_after else half,))
+    if long_after:
+        frequencies = frequencies.window(select(s.context_size[0] > long_after, half, 0), shape=(half,))
     result = k.tensor("result", "float32", (rows, 2, half), output=True)
     with each_row(k, rows) as row:
         position = k.let(cast(s.row_place[row, Place.POSITION], "float32"))
@@ -75,39 +95,78 @@ def rotation(capacity: Capacity, head_size: int, magnitude: float) -> Kernel:
     return k.finish()
 
 
-def rotate_and_store(capacity: Capacity, shape: CacheShape) -> Kernel:
+def rotate_and_store(capacity: Capacity, shape: CacheShape, steps: HeadSteps = PLAIN_HEADS) -> Kernel:
     """Writes rotated keys and plain values to each row's cell; yields the queries, rotated and scaled."""
     k = Builder(f"rotate_and_store_{shape.heads}x{shape.head_size}")
     s, rows, layer, size = State(k, capacity), k.scalar("rows"), k.scalar("layer"), shape.head_size
-    projected = k.tensor("projected", "float32", (rows, shape.heads + 2 * shape.kv_heads, size))
-    turn = k.tensor("turn", "float32", (rows, 2, size // 2))
+    half, stride = (size if steps.rotated is None else steps.rotated) // 2, 1 + steps.gated
+    first_key = stride * shape.heads
+    projected = k.tensor("projected", "float32", (rows, first_key + 2 * shape.kv_heads, size))
+    turn = k.tensor("turn", "float32", (rows, 2, half)) if half else None
+    query_norm, key_norm = (
+        None if steps.norm_epsilon is None else k.tensor(name, "float32", (size,))
+        for name in ("query_norm", "key_norm")
+    )
     pool = page_pool(k, shape)
     queries = k.tensor("queries", "float32", (rows, shape.heads, size), output=True)
 
-    def rotate(row: Expr, head: Expr, target: Array, scale: float) -> None:
-        for start, lanes in vectors(k, size // 2):
-            cos, sin = (k.let(turn.load((row, odd, start), lanes)) for odd in (0, 1))
-            low, high = (k.let(projected.load((row, head, start + half), lanes)) for half in (0, size // 2))
-            target[start] = _narrow(fma(low, cos, high * sin * -1.0) * scale, target.dtype)
-            target[start + size // 2] = _narrow(fma(high, cos, low * sin) * scale, target.dtype)
+    def rotate(row: Expr, head: Expr, norm: Array | None, target: Array, scale: float) -> None:
+        source = projected.window(row, head)
+        if norm:
+            source = _normed(k, source, norm, steps.norm_epsilon or 0.0)
+        if turn:
+            for start, lanes in vectors(k, half):
+                cos, sin = (k.let(turn.load((row, odd, start), lanes)) for odd in (0, 1))
+                low, high = (k.let(source.load(start + offset, lanes)) for offset in (0, half))
+                target[start] = _narrow(fma(low, cos, high * sin * -1.0) * scale, target.dtype)
+                target[start + half] = _narrow(fma(high, cos, low * sin) * scale, target.dtype)
+        for start, lanes in vectors(k, size - 2 * half):
+            target[2 * half + start] = _narrow(source.load(2 * half + start, lanes) * scale, target.dtype)
 
     with k.parallel(ceil_div(rows, PAGE) * shape.kv_heads) as task:
         head, first = k.let(task % shape.kv_heads), k.let(task // shape.kv_heads * PAGE)
         key = k.scratch(shape.dtype, size)
         with k.loop(first, tirx.min(rows, first + PAGE)) as row:
             with k.loop(head * shape.group, (head + 1) * shape.group) as query:
-                rotate(row, query, queries.window(row, query), size**-0.5)
+                scale = size**-0.5 if steps.scale is None else float(steps.scale)
+                rotate(row, query * stride, query_norm, queries.window(row, query), scale)
             cell = k.let(s.row_place[row, Place.CELL])
             with k.when(cell >= 0):
                 pages = Pages(pool, s, shape, s.row_place[row, Place.SLOT], layer, head)
                 keys, values = pages.keys(cell // PAGE), pages.values(cell // PAGE)
-                rotate(row, shape.heads + head, key, 1.0)
+                rotate(row, first_key + head, key_norm, key, 1.0)
                 with k.loop(size) as element:
                     keys[element, cell % PAGE] = key[element]
                 for start, lanes in vectors(k, size):
-                    value = projected.load((row, shape.heads + shape.kv_heads + head, start), lanes)
+                    value = projected.load((row, first_key + shape.kv_heads + head, start), lanes)
                     values[cell % PAGE, start] = _narrow(value, shape.dtype)
     return k.finish()
+
+
+def gate_heads(shape: CacheShape) -> Kernel:
+    """Scales attention's result by the sigmoid of the gates that follow the queries in `projected`."""
+    k = Builder(f"gate_heads_{shape.heads}x{shape.head_size}")
+    rows, size = k.scalar("rows"), shape.head_size
+    x = k.tensor("x", "float32", (rows, shape.heads * size))
+    projected = k.tensor("projected", "float32", (rows, shape.heads + shape.kv_heads, 2, size))
+    result = k.tensor("result", "float32", (rows, shape.heads * size), output=True)
+    with each_row(k, rows) as row, k.loop(shape.heads) as head:
+        for start, lanes in vectors(k, size):
+            gate = sigmoid(k, projected.load((row, head, 1, start), lanes))
+            result[row, head * size + start] = x.load((row, head * size + start), lanes) * gate
+    return k.finish()
+
+
+def _normed(k: Builder, head: Array, weight: Array, epsilon: float) -> Array:
+    [size] = head.shape
+    squares, result = k.register(splat(0.0)), k.scratch("float32", size)
+    for start, lanes in vectors(k, size):
+        value = k.let(padded(k, head.load(start, lanes), 0.0))
+        squares.value = fma(value, value, squares.value)
+    factor = k.let(1.0 / tirx.sqrt(sum_lanes(k, squares.value) / float(size) + epsilon))
+    for start, lanes in vectors(k, size):
+        result[start] = head.load(start, lanes) * factor * weight.load(start, lanes)
+    return result
 
 
 def _narrow(value: Expr, dtype: str) -> Expr:

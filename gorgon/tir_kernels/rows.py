@@ -7,18 +7,18 @@ from tvm import tirx
 from gorgon.tir_kernels.builder import Builder, Kernel, cast
 from gorgon.tir_kernels.layout import PANEL, WeightFormat
 from gorgon.tir_kernels.packing import each_row
-from gorgon.tir_kernels.state import Capacity, State
-from gorgon.tir_kernels.vector import copy, vectors
+from gorgon.tir_kernels.state import Capacity, Place, State
+from gorgon.tir_kernels.vector import copy, fma, soft_cap, vectors
 
 
-def embed(capacity: Capacity, format: WeightFormat, tokens: int, size: int) -> Kernel:
-    """Reads each row's token out of a packed matrix, so that a tied output layer is stored once."""
+def embed(capacity: Capacity, format: WeightFormat, tokens: int, size: int, by_position: bool = False) -> Kernel:
+    """Reads each row's token, or position, out of a packed matrix, so that a tied output layer is stored once."""
     k = Builder(f"embed_{format.name}_{size}")
     s, rows = State(k, capacity), k.scalar("rows")
     table = k.tensor("table", format.dtype, format.shape(tokens, size))
     result = k.tensor("result", "float32", (rows, size), output=True)
     with each_row(k, rows) as row:
-        token = k.let(tirx.min(s.row_token[row], tokens - 1))
+        token = k.let(tirx.min(s.row_place[row, Place.POSITION] if by_position else s.row_token[row], tokens - 1))
         column = k.let(token % PANEL)
         with k.loop(0, size, format.group) as first:
             block = table.window(token // PANEL, first // format.group)
@@ -58,12 +58,26 @@ def concat(sizes: Sequence[int]) -> Kernel:
     return k.finish()
 
 
-def add(size: int) -> Kernel:
+def add(size: int, scale: float = 1.0) -> Kernel:
+    """x + scale * addend."""
     k = Builder(f"add_{size}")
     rows = k.scalar("rows")
     x, addend = (k.tensor(name, "float32", (rows, size)) for name in ("x", "addend"))
     result = k.tensor("result", "float32", (rows, size), output=True)
     with each_row(k, rows) as row:
         for start, lanes in vectors(k, size):
-            result[row, start] = x.load((row, start), lanes) + addend.load((row, start), lanes)
+            result[row, start] = fma(addend.load((row, start), lanes), scale, x.load((row, start), lanes))
+    return k.finish()
+
+
+def rescale(size: int, scale: float, cap: float | None = None) -> Kernel:
+    """scale * x, then soft-capped if there is a `cap`."""
+    k = Builder(f"rescale_{size}")
+    rows = k.scalar("rows")
+    x = k.tensor("x", "float32", (rows, size))
+    result = k.tensor("result", "float32", (rows, size), output=True)
+    with k.parallel(rows) as row:
+        for start, lanes in vectors(k, size):
+            value = x.load((row, start), lanes) * scale
+            result[row, start] = soft_cap(k, value, cap) if cap else value
     return k.finish()

@@ -120,6 +120,32 @@ def silu(k: Builder, x: Expr) -> Expr:
     return x / (exp(k, x * -1.0) + 1.0)
 
 
+def sigmoid(k: Builder, x: Expr) -> Expr:
+    return like(1.0, x) / (exp(k, x * -1.0) + 1.0)
+
+
+def soft_cap(k: Builder, x: Expr, cap: float) -> Expr:
+    """cap * tanh(x / cap)."""
+    growth = exp(k, x * (2 / cap))
+    return (growth - 1.0) / (growth + 1.0) * cap
+
+
+def gelu_tanh(k: Builder, x: Expr) -> Expr:
+    x, slope = k.let(x), math.sqrt(8 / math.pi)
+    return x / (exp(k, x * fma(x * x, -0.044715 * slope, like(-slope, x))) + 1.0)
+
+
+def gelu(k: Builder, x: Expr) -> Expr:
+    """The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7."""
+    x = k.let(x)
+    t = k.let(like(1.0, x) / fma(absolute(x), 0.3275911 / math.sqrt(2), like(1.0, x)))
+    series = like(1.061405429, x)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = fma(series, t, like(coefficient, x))
+    tail = k.let(series * t * exp(k, x * x * -0.5) * 0.5)
+    return x * select(x > like(0.0, x), like(1.0, x) - tail, tail)
+
+
 def prefetch(k: Builder, array: Array, *index: Expr, level: int = 2) -> None:
     """Into that level of cache. The second can have more lines in flight than the first. Any address is safe."""
     read, locality, data = (tirx.const(value, "int32") for value in (0, 4 - level, 1))

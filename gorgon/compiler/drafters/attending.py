@@ -5,9 +5,10 @@ from abc import abstractmethod
 from gorgon.compiler.drafter_formats import DrafterShape
 from gorgon.compiler.drafters.base import FeatureDrafter
 from gorgon.compiler.graph import Graph, Tensor
-from gorgon.compiler.layers.attention import Attention, KvCache
+from gorgon.compiler.layers.attention import Attention, KvCache, head_size
 from gorgon.compiler.layers.basic import GatedMlp, RmsNorm, add
 from gorgon.compiler.layers.decoder import Decoder
+from gorgon.compiler.layers.rope import Rope
 from gorgon.compiler.models import with_defaults
 from gorgon.tir_kernels import drafting
 
@@ -20,7 +21,10 @@ class AttendingDrafter(FeatureDrafter):
         self.options, self.layer = shape.options, self.store.within(shape.options["prefix"])
         self.config = config = with_defaults({**shape.options["config"], "model_type": "llama"})
         size, biases = config.hidden_size, shape.options["biases"]
-        cache, inputs = KvCache.declare(config, self.store, 1), size * self.attention_inputs
+        cache, inputs = (
+            KvCache.declare(config, self.store, 1, Rope.from_config(config, head_size(config))),
+            size * self.attention_inputs,
+        )
         weights = self.layer.within("self_attn.")
         self._attention = Attention.declare(weights, cache, 0, inputs, size, "q_proj" in biases, "o_proj" in biases)
         weights = self.layer.within("mlp.")
@@ -45,4 +49,4 @@ class AttendingDrafter(FeatureDrafter):
     def remember(self, g: Graph, features: Tensor) -> None:
         # With one layer, keys and values need nothing past its inputs.
         g.call(drafting.follow_accepted, g.capacity)
-        self._attention.store(g, self.inputs(g, features)[1])
+        self._attention.remember(g, self.inputs(g, features)[1])

@@ -9,6 +9,7 @@ from gorgon.compiler.layers.basic import output_rows
 from gorgon.compiler.layers.decoder import Decoder
 from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import build_model
+from gorgon.errors import GorgonError
 
 
 class DraftModel(Drafter):
@@ -17,10 +18,15 @@ class DraftModel(Drafter):
     def __init__(self, shape: DrafterShape, target: Decoder, quantization: str) -> None:
         super().__init__(shape, target, quantization)
         self._model = build_model(shape.options["config"], Store("draft", quantization))
+        if self._model.recurrent:
+            raise GorgonError(
+                f"a {shape.options['config']['model_type']} model cannot be the draft, since its recurrent state "
+                "cannot be taken back; choose a draft with attention only, or heads"
+            )
         self.vocabulary = replace(self.vocabulary, shape=(self._model.vocabulary,))
 
     def logits(self, g: Graph, level: int) -> Tensor:
-        return self._model.output(g, output_rows(g, self._model(g)[0]))
+        return self._model.logits(g, output_rows(g, self._model(g)[0]))
 
     def read(self, g: Graph) -> None:
         self._model(g)

@@ -1,17 +1,27 @@
 """Linear layers, norms, embeddings and MLPs."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import relax
 
 from gorgon.compiler.graph import Graph, Tensor, dimensions, floats, operator
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import Parts, Store
 from gorgon.errors import GorgonError
 from gorgon.recipes import Recipe
 from gorgon.tir_kernels import rows
+from gorgon.tir_kernels.epilogue import Activation, result_width
 from gorgon.tir_kernels.layout import FORMATS
+
+# By a config's name for it: the activation alone, and as a gate.
+_ACTIVATIONS: dict[str, tuple[Activation, Activation]] = {
+    "silu": ("silu", "swiglu"),
+    "swish": ("silu", "swiglu"),
+    "gelu": ("gelu", "geglu"),
+    "gelu_new": ("gelu_tanh", "geglu_tanh"),
+    "gelu_fast": ("gelu_tanh", "geglu_tanh"),
+    "gelu_pytorch_tanh": ("gelu_tanh", "geglu_tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,9 +30,7 @@ class Linear:
     bias: Recipe | None = None
 
     @classmethod
-    def declare(
-        cls, store: Store, parts: Mapping[str, int], inputs: int, bias: bool = False, gated: bool = False
-    ) -> "Linear":
+    def declare(cls, store: Store, parts: Parts, inputs: int, bias: bool = False, gated: bool = False) -> "Linear":
         weight = store.matrix({f"{name}.weight": size for name, size in parts.items()}, inputs, gated)
         return cls(
             weight, store.vector({f"{name}.bias": size for name, size in parts.items()}, gated) if bias else None
@@ -49,6 +57,21 @@ class RmsNorm:
 
 
 @dataclass(frozen=True)
+class LayerNorm:
+    weight: Recipe
+    bias: Recipe
+    epsilon: float
+
+    @classmethod
+    def declare(cls, store: Store, name: str, size: int, epsilon: float) -> "LayerNorm":
+        return cls(store.vector({f"{name}.weight": size}), store.vector({f"{name}.bias": size}), epsilon)
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        weight, bias = g.weight(self.weight), g.weight(self.bias)
+        return g.emit(relax.op.nn.layer_norm(x, weight, bias, axes=[-1], epsilon=self.epsilon))
+
+
+@dataclass(frozen=True)
 class Embedding:
     table: Recipe
 
@@ -65,33 +88,53 @@ class Embedding:
             return embedding, Linear(embedding.table)
         return cls.declare(store, shape, name), Linear(cls.declare(store, shape, output).table)
 
-    def __call__(self, g: Graph) -> Tensor:
-        """Of the current rows' tokens."""
-        return g.call(
-            rows.embed, g.capacity, FORMATS[self.table.format], *self.table.shape, table=g.weight(self.table)
-        )[0]
+    def __call__(self, g: Graph, by_position: bool = False) -> Tensor:
+        """Of the current rows' tokens, or their positions."""
+        options = (g.capacity, FORMATS[self.table.format], *self.table.shape, by_position)
+        return g.call(rows.embed, *options, table=g.weight(self.table))[0]
+
+
+def activation_of(name: str, gated: bool) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise GorgonError(f"config.json asks for the activation {name!r}; Gorgon supports {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name][gated]
 
 
 @dataclass(frozen=True)
-class GatedMlp:
-    gate_up: Linear
+class Mlp:
+    up: Linear
     down: Linear
+    activation: Activation
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        x = self.up(g, x)
+        count, width = dimensions(x)
+        return self.down(g, g.emit(operator(self.activation, [x], floats(count, result_width(width, self.activation)))))
+
+
+@dataclass(frozen=True)
+class GatedMlp(Mlp):
+    """`up` interleaves the gate with what it scales."""
+
+    activation: Activation = "swiglu"
 
     @classmethod
     def declare(cls, store: Store, hidden: int, width: int, activation: str = "silu", bias: bool = False) -> "GatedMlp":
-        if activation not in ("silu", "swish"):
-            raise GorgonError(f"config.json asks for hidden_act {activation!r}; Gorgon supports only silu here")
         gate_up = Linear.declare(store, {"gate_proj": width, "up_proj": width}, hidden, bias, gated=True)
-        return cls(gate_up, Linear.declare(store, {"down_proj": hidden}, width, bias))
-
-    def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        both = self.gate_up(g, x)
-        count, width = dimensions(both)
-        return self.down(g, g.emit(operator("swiglu", [both], floats(count, width // 2))))
+        return cls(gate_up, Linear.declare(store, {"down_proj": hidden}, width, bias), activation_of(activation, True))
 
 
-def add(g: Graph, x: Tensor, addend: Tensor) -> Tensor:
-    return g.emit(relax.op.add(x, addend))
+def add(g: Graph, x: Tensor, addend: Tensor, scale: float = 1.0) -> Tensor:
+    """x + scale * addend."""
+    return g.emit(relax.op.add(x, addend) if scale == 1 else operator("add_scaled", [x, addend], x.ty, scale=scale))
+
+
+def rescale(g: Graph, x: Tensor, scale: float, cap: float | None = None) -> Tensor:
+    """scale * x, then soft-capped if there is a `cap`."""
+    if scale == 1 and not cap:
+        return x
+    count, size = dimensions(x)
+    return g.call(rows.rescale, size, float(scale), cap and float(cap), rows=count, x=x)[0]
 
 
 def concat(g: Graph, *parts: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from gorgon.compiler.graph import Graph, Tensor
-from gorgon.compiler.layers.basic import Embedding, Linear, add
+from gorgon.compiler.layers.attention import KvCache
+from gorgon.compiler.layers.basic import Embedding, Linear, add, rescale
 
 Block: TypeAlias = Callable[[Graph, Tensor], Tensor]
 
@@ -18,15 +19,26 @@ class Cache(Protocol):
 
 
 @dataclass(frozen=True)
+class Chain:
+    blocks: Sequence[Block]
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(g, x)
+        return x
+
+
+@dataclass(frozen=True)
 class DecoderLayer:
     mixer_norm: Block
     mixer: Block
     mlp_norm: Block
     mlp: Block
+    residual_scale: float = 1.0  # of what each half adds
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        x = add(g, x, self.mixer(g, self.mixer_norm(g, x)))
-        return add(g, x, self.mlp(g, self.mlp_norm(g, x)))
+        x = add(g, x, self.mixer(g, self.mixer_norm(g, x)), self.residual_scale)
+        return add(g, x, self.mlp(g, self.mlp_norm(g, x)), self.residual_scale)
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,14 @@ class Decoder:
     output: Linear
     caches: Sequence[Cache]
     context: int
+    embedding_scale: float = 1.0
+    positions: Embedding | None = None  # learned
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def recurrent(self) -> bool:
+        return not all(isinstance(cache, KvCache) for cache in self.caches)
 
     @property
     def vocabulary(self) -> int:
@@ -48,7 +68,12 @@ class Decoder:
 
     def __call__(self, g: Graph) -> tuple[Tensor, list[Tensor]]:
         """The rows' hidden states after the final norm, and the residual stream entering each layer."""
-        streams = [self.embedding(g)]
+        x = rescale(g, self.embedding(g), self.embedding_scale)
+        streams = [add(g, x, self.positions(g, by_position=True)) if self.positions else x]
         for layer in self.layers:
             streams.append(layer(g, streams[-1]))
         return self.norm(g, streams[-1]), streams[:-1]
+
+    def logits(self, g: Graph, hidden: Tensor, output: Linear | None = None) -> Tensor:
+        """`output` is a cut-down copy of the model's output layer."""
+        return rescale(g, (output or self.output)(g, hidden), self.logit_scale, self.logit_cap)

@@ -12,27 +12,35 @@ from gorgon.errors import GorgonError
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]
+    frequencies: tuple[float, ...]  # with `long_after`, the short set and then the long one
     magnitude: float
     context: int
+    rotated: int  # elements from the start of each head
+    long_after: int = 0  # the largest context that the short set serves
 
     @classmethod
-    def from_config(cls, config: Any, head_size: int) -> "Rope":
-        parameters = {key: value for key, value in config.rope_parameters.items() if value is not None}
+    def from_config(cls, config: Any, head_size: int, layer_type: str = "", partial: bool = False) -> "Rope":
+        """`partial` says whether the family can rotate only a part of each head."""
+        given = config.rope_parameters.get(layer_type, config.rope_parameters)
+        parameters = {key: value for key, value in given.items() if value is not None}
         kind, context = parameters.get("rope_type", "default"), config.max_position_embeddings
         if kind not in _SCALINGS:
             raise GorgonError(f"config.json asks for RoPE scaling {kind!r}; Gorgon supports {', '.join(_SCALINGS)}")
-        if parameters.get("partial_rotary_factor", 1) != 1 or head_size % 2:
+        rotated = int(head_size * parameters.get("partial_rotary_factor", 1))
+        if rotated % 2 or not 0 < rotated <= head_size or (rotated < head_size and not partial):
             raise GorgonError(
-                "config.json rotates only part of each head (partial_rotary_factor), which is unsupported"
+                f"config.json rotates {rotated} of a head's {head_size} elements, which this family cannot; "
+                "correct partial_rotary_factor or head_dim"
             )
         original = parameters.setdefault("original_max_position_embeddings", context)
         if kind == "yarn":
-            context = max(context, int(original * parameters.setdefault("factor", context / original)))
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+            context = max(context, int(original * parameters.get("factor", 1)))
+        parameters.setdefault("factor", context / original)
+        exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
         base = 1 / (float(parameters["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
         frequencies, magnitude = _SCALINGS[kind](base, parameters)
-        return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude, context)
+        long_after = original if kind == "longrope" else 0
+        return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude, context, rotated, long_after)
 
 
 def _llama3(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarray, float]:
@@ -63,9 +71,20 @@ def _yarn(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarr
     return frequencies * (1 - stretched + stretched / factor), parameters.get("attention_factor", magnitude)
 
 
+def _longrope(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarray, float]:
+    if parameters.keys() & {"short_mscale", "long_mscale"}:
+        raise GorgonError("config.json sets short_mscale or long_mscale, which Gorgon lacks; use attention_factor")
+    factors = [parameters.get(name, ()) for name in ("short_factor", "long_factor")]
+    if any(len(part) != len(frequencies) for part in factors):
+        raise GorgonError(f"config.json needs {len(frequencies)} numbers in short_factor and long_factor; correct it")
+    growth = math.log(max(parameters["factor"], 1), parameters["original_max_position_embeddings"])
+    return (frequencies / np.array(factors)).ravel(), parameters.get("attention_factor", math.sqrt(1 + growth))
+
+
 _SCALINGS: dict[str, Callable[[np.ndarray, dict[str, Any]], tuple[np.ndarray, float]]] = {
     "default": lambda frequencies, parameters: (frequencies, 1.0),
     "linear": lambda frequencies, parameters: (frequencies / parameters["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

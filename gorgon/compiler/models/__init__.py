@@ -1,7 +1,7 @@
 """Model families: one module per `model_type`, each with a `build(config, store)` that assembles shared layers."""
 
-import copy
 import importlib
+import json
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from gorgon.compiler.layers.weights import Store
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+
+_READ_AS = {"mimo": "qwen2"}  # families that transformers knows under another name only
 
 
 def check_family(config: dict[str, Any], name: str) -> None:
@@ -27,9 +29,16 @@ def with_defaults(config: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
     try:
-        return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+        fields = json.loads(json.dumps(config), object_hook=_special_float)
+        model_type = _READ_AS.get(config["model_type"], config["model_type"])
+        return CONFIG_MAPPING[model_type].from_dict({**fields, "model_type": model_type})
     except Exception as error:  # its validators raise many types
         raise GorgonError(f"config.json is not valid: {one_line(error)}; correct it or download it again") from error
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """transformers saves an infinity as {"__float__": "Infinity"}."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def build_model(config: dict[str, Any], store: "Store") -> "Decoder":

@@ -7,10 +7,11 @@ from tvm import relax
 
 from gorgon.compiler.graph import dimensions, operator
 from gorgon.compiler.passes.rewriting import Operation, Sweep, sweep_pass
+from gorgon.tir_kernels.epilogue import FUNCTIONS
 from gorgon.tir_kernels.layout import FORMATS
 from gorgon.tir_kernels.packing import packed_type
 
-_ACTIVATIONS = {"relax.nn.silu": "silu", "gorgon.swiglu": "swiglu"}
+_ACTIVATIONS = {"relax.nn.silu": "silu", **{f"gorgon.{name}": name for name in FUNCTIONS}}
 
 
 def fuse_dequantize_matmul_epilogue() -> Any:
@@ -41,11 +42,12 @@ def fuse_rms_norm_packing() -> Any:
     """A norm that feeds only a matmul writes that matmul's packed input."""
 
     def rule(sweep: Sweep, operation: Operation) -> None:
-        if operation.name != "relax.nn.rms_norm":
+        if operation.name not in ("relax.nn.rms_norm", "relax.nn.layer_norm"):
             return
         last = sweep.sole_user(operation, "gorgon.pack") or operation
         arguments = [sweep.current(argument) for argument in operation.arguments]
-        fused = operator("rms_norm", arguments, last.variable.ty, **{**operation.attributes, **last.attributes})
+        name = operation.name.removeprefix("relax.nn.")
+        fused = operator(name, arguments, last.variable.ty, **{**operation.attributes, **last.attributes})
         sweep.replace(operation, None)
         sweep.replace(last, sweep.builder.emit(fused))
 
@@ -56,12 +58,14 @@ def fuse_add_rms_norm() -> Any:
     """A residual addition and the norm of its sum become one operator that yields both."""
 
     def rule(sweep: Sweep, operation: Operation) -> None:
-        if operation.name != "relax.add" or not (norms := sweep.users(operation, "gorgon.rms_norm")):
+        norms = sweep.users(operation, "gorgon.rms_norm", "gorgon.layer_norm")
+        if operation.name not in ("relax.add", "gorgon.add_scaled") or not norms:
             return
         norm = norms[0]
-        arguments = [*map(sweep.current, operation.arguments), norm.arguments[1]]
+        arguments = [*map(sweep.current, operation.arguments), *norm.arguments[1:]]
         both = tvm.ir.TupleType([operation.variable.ty, norm.variable.ty])
-        fused = sweep.builder.emit(operator("add_rms_norm", arguments, both, **norm.attributes))
+        name = norm.name.replace("gorgon.", "add_")
+        fused = sweep.builder.emit(operator(name, arguments, both, **norm.attributes, **operation.attributes))
         for index, covered in enumerate((operation, norm)):
             sweep.replace(covered, sweep.builder.emit(fused[index]))
 

@@ -13,7 +13,7 @@ from gorgon.tir_kernels.builder import Kernel
 from gorgon.tir_kernels.cpu import Isa
 from gorgon.tir_kernels.layout import FORMATS
 from gorgon.tir_kernels.matmul import matmul
-from gorgon.tir_kernels.norm import rms_norm
+from gorgon.tir_kernels.norm import layer_norm, rms_norm
 from gorgon.tir_kernels.packing import pack
 
 
@@ -26,10 +26,11 @@ def _kernel_for(operation: Operation, isa: Isa) -> tuple[Any, ...]:
             return matmul, isa, FORMATS[options["format"]], *options["shape"], bias, options.get("activation")
         case "gorgon.pack":
             return pack, size, options["quantized"]
-        case "gorgon.rms_norm" | "gorgon.add_rms_norm":
-            return rms_norm, size, options["epsilon"], "add" in operation.name, options.get("quantized")
-        case "relax.add":
-            return rows.add, size
+        case "gorgon.rms_norm" | "gorgon.add_rms_norm" | "gorgon.layer_norm" | "gorgon.add_layer_norm":
+            make, add = rms_norm if "rms" in operation.name else layer_norm, "add" in operation.name
+            return make, size, options["epsilon"], add, options.get("quantized"), options.get("scale", 1.0)
+        case "relax.add" | "gorgon.add_scaled":
+            return rows.add, size, options.get("scale", 1.0)
     raise NotImplementedError(f"no kernel for {operation.name}")
 
 

@@ -30,7 +30,7 @@ def _operation(binding: Any) -> Operation:
     if value.op.name == "relax.call_pure_packed":
         callee, attributes, *arguments = value.args
         return Operation(binding.var, callee.global_symbol, arguments, json.loads(attributes.value))
-    epsilon = {"epsilon": value.attrs.epsilon} if value.op.name == "relax.nn.rms_norm" else {}
+    epsilon = {"epsilon": value.attrs.epsilon} if value.op.name.endswith("_norm") else {}
     return Operation(binding.var, value.op.name, list(value.args), epsilon)
 
 
@@ -59,8 +59,8 @@ class Sweep:
     def producer(self, variable: Any) -> Operation | None:
         return self._operations.get(variable)
 
-    def users(self, operation: Operation, name: str) -> list[Operation]:
-        return [user for user in self._users[operation.variable] if user.name == name]
+    def users(self, operation: Operation, *names: str) -> list[Operation]:
+        return [user for user in self._users[operation.variable] if user.name in names]
 
     def sole_user(self, operation: Operation, *names: str) -> Operation | None:
         users = self._users[operation.variable]
