@@ -1,0 +1,51 @@
+"""Gated DeltaNet, the linear attention of Qwen3.5. The block is its own cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gorgon.compiler.graph import Graph, Tensor
+from gorgon.compiler.layers.basic import Linear
+from gorgon.compiler.layers.recurrence import GroupNorm, Recurrence, check_heads, split
+from gorgon.compiler.layers.weights import Store
+from gorgon.tir_kernels.recurrence_rules import DeltaRule
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    input: Linear
+    gates: Linear
+    convolution: Recurrence
+    scan: Recurrence
+    norm: GroupNorm
+    output: Linear
+
+    @classmethod
+    def declare(cls, config: Any, store: Store) -> "GatedDeltaNet":
+        hidden, heads, key_heads = config.hidden_size, config.linear_num_value_heads, config.linear_num_key_heads
+        key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
+        check_heads(heads, key_heads)
+        values = heads * value_size
+        channels = 2 * key_heads * key_size + values
+        rule = DeltaRule(heads, value_size, key_size, key_heads, scale=max(key_size, 1) ** -0.5)
+        weights = {"A": store.flat("A_log", (heads,), negative_exp=True), "dt_bias": store.vector({"dt_bias": heads})}
+        return cls(
+            Linear.declare(store, {"in_proj_qkv": channels, "in_proj_z": values}, hidden),
+            # Errors in the decay compound from token to token.
+            Linear.declare(store.unquantized(), {"in_proj_b": heads, "in_proj_a": heads}, hidden),
+            Recurrence.convolution(store, channels, config.linear_conv_kernel_dim, False, config.hidden_act),
+            Recurrence(store.name("delta"), rule, weights),
+            GroupNorm(store.vector({"norm.weight": value_size}), heads, config.rms_norm_eps),
+            Linear.declare(store, {"out_proj": hidden}, values),
+        )
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        sizes = self.scan.rule.inputs
+        mixed, z = split(self.input(g, x), self.convolution.rule.columns)
+        beta, decay = split(self.gates(g, x), sizes["beta"])
+        query, key, value = split(self.convolution(g, x=mixed), sizes["query"], sizes["key"])
+        y = self.scan(g, query=query, key=key, value=value, decay=decay, beta=beta)
+        return self.output(g, self.norm(g, y, z))
+
+    def commit(self, g: Graph) -> None:
+        self.convolution.commit(g)
+        self.scan.commit(g)

@@ -1,0 +1,139 @@
+"""The Mamba and Mamba-2 blocks, each of which is its own cache, and the models that stack nothing else."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gorgon.compiler.graph import Graph, Tensor
+from gorgon.compiler.layers.basic import Embedding, Linear, RmsNorm, add
+from gorgon.compiler.layers.decoder import Decoder
+from gorgon.compiler.layers.recurrence import Columns, GroupNorm, Recurrence, check_heads, split
+from gorgon.compiler.layers.weights import Rows, Store
+from gorgon.errors import GorgonError
+from gorgon.tir_kernels.recurrence_rules import SelectiveUpdate
+
+_CONTEXT = 2**17  # state has no limit of its own; this one only sizes the buffer of a sequence's tokens
+
+
+@dataclass(frozen=True)
+class Mamba:
+    input: Linear
+    convolution: Recurrence
+    step_down: Linear
+    step_up: Linear
+    selection: Linear
+    scan: Recurrence
+    output: Linear
+
+    @classmethod
+    def declare(cls, config: Any, store: Store) -> "Mamba":
+        hidden, inner = config.hidden_size, config.intermediate_size
+        depth, rank = config.state_size, config.time_step_rank
+        selected, exact = rank + 2 * depth, store.unquantized()  # errors in these compound from token to token
+        weights = {
+            "A": store.flat("A_log", (inner, depth), last_first=True, negative_exp=True),
+            "dt_bias": store.vector({"dt_proj.bias": inner}),
+            "D": store.vector({"D": inner}),
+        }
+        return cls(
+            Linear.declare(store, {"in_proj": 2 * inner}, hidden, config.use_bias),
+            Recurrence.convolution(store, inner, config.conv_kernel, config.use_conv_bias, config.hidden_act),
+            Linear(exact.matrix({"x_proj.weight": Rows(selected, ((0, rank),))}, inner)),
+            Linear.declare(exact, {"dt_proj": inner}, rank),
+            Linear(exact.matrix({"x_proj.weight": Rows(selected, ((rank, selected),))}, inner)),
+            Recurrence(store.name("scan"), SelectiveUpdate(1, inner, depth, tied=False), weights),
+            Linear.declare(store, {"out_proj": hidden}, inner, config.use_bias),
+        )
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        mixed, z = split(self.input(g, x), self.scan.rule.columns)
+        x = self.convolution(g, x=mixed)
+        dt = self.step_up(g, self.step_down(g, x))
+        b, c = split(self.selection(g, x), self.scan.rule.depth)
+        return self.output(g, self.scan(g, x=Columns(x), dt=Columns(dt), B=b, C=c, z=z))
+
+    def commit(self, g: Graph) -> None:
+        self.convolution.commit(g)
+        self.scan.commit(g)
+
+
+@dataclass(frozen=True)
+class Mamba2:
+    input: Linear
+    convolution: Recurrence
+    scan: Recurrence
+    norm: GroupNorm
+    output: Linear
+
+    @classmethod
+    def declare(
+        cls,
+        store: Store,
+        *,
+        hidden: int,
+        heads: int,
+        head_size: int,
+        state_size: int,
+        groups: int,
+        taps: int,
+        bias: bool,
+        convolution_bias: bool,
+        activation: str,
+        step_limits: Sequence[float] | None,
+        epsilon: float,
+        output_scale: float = 1.0,
+    ) -> "Mamba2":
+        check_heads(heads, groups)
+        inner = heads * head_size
+        channels = inner + 2 * groups * state_size
+        rule = SelectiveUpdate(heads, head_size, state_size, groups, step_limits=_limits(step_limits))
+        weights = {name: store.vector({name: heads}) for name in ("dt_bias", "D")}
+        weights["A"] = store.flat("A_log", (heads,), negative_exp=True)
+        return cls(
+            Linear.declare(store, {"in_proj": inner + channels + heads}, hidden, bias),
+            Recurrence.convolution(store, channels, taps, convolution_bias, activation),
+            Recurrence(store.name("scan"), rule, weights),
+            GroupNorm(store.vector({"norm.weight": inner}), groups, epsilon),
+            Linear.declare(store.scaled(output_scale), {"out_proj": hidden}, inner, bias),
+        )
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        sizes = self.scan.rule.inputs
+        z, mixed, dt = split(self.input(g, x), sizes["z"], self.convolution.rule.columns)
+        x, b, c = split(self.convolution(g, x=mixed), sizes["x"], sizes["B"])
+        return self.output(g, self.norm(g, self.scan(g, x=x, dt=dt, B=b, C=c, z=z)))
+
+    def commit(self, g: Graph) -> None:
+        self.convolution.commit(g)
+        self.scan.commit(g)
+
+
+def _limits(given: Sequence[float] | None) -> tuple[float, float]:
+    if given is None:
+        return SelectiveUpdate.step_limits
+    if len(given) != 2 or not given[0] <= given[1]:
+        raise GorgonError(f"config.json has time_step_limit {list(given)}; give the least time step, then the greatest")
+    return float(given[0]), float(given[1])
+
+
+@dataclass(frozen=True)
+class _Layer:
+    norm: RmsNorm
+    mixer: Mamba | Mamba2
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        return add(g, x, self.mixer(g, self.norm(g, x)))
+
+
+def backbone(config: Any, store: Store, mixer: Callable[[Store], Mamba | Mamba2]) -> Decoder:
+    if not getattr(config, "rms_norm", True):  # the original code's option for LayerNorm, which transformers ignores
+        raise GorgonError("config.json sets rms_norm to false; Gorgon supports Mamba models with RMSNorm only")
+    hidden, epsilon = config.hidden_size, config.layer_norm_epsilon
+    if config.num_hidden_layers < 1:
+        raise GorgonError(f"config.json has {config.num_hidden_layers} layers; correct num_hidden_layers")
+    store = store.also("backbone.", "").also("backbone.embeddings.", "backbone.embedding.")
+    stores = [store.within(f"backbone.layers.{index}.") for index in range(config.num_hidden_layers)]
+    layers = [_Layer(RmsNorm.declare(each, "norm", hidden, epsilon), mixer(each.within("mixer."))) for each in stores]
+    embedding, output = Embedding.declare_with_output(config, store, "backbone.embeddings", "lm_head")
+    norm = RmsNorm.declare(store, "backbone.norm_f", hidden, epsilon)
+    return Decoder(embedding, layers, norm, output, [layer.mixer for layer in layers], _CONTEXT)
