@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast
+from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast, constant
 from gorgon.tir_kernels.cpu import Isa
 from gorgon.tir_kernels.epilogue import Activation, result_width, store_panel
-from gorgon.tir_kernels.layout import PANEL, RECORD_OFFSET, RECORD_SCALE, RECORD_VALUES, WeightFormat
+from gorgon.tir_kernels.layout import PANEL, RECORD_SCALE, RECORD_VALUES, WeightFormat
 from gorgon.tir_kernels.packing import packed_rows
 from gorgon.tir_kernels.vector import bits, ceil_div, fma, prefetch, splat
 
@@ -51,6 +51,19 @@ def multiply_panel(
     k: Builder, isa: Isa, format: WeightFormat, panel: Array, x: Array, first: Expr, count: Expr, sums: Array
 ) -> None:
     """Adds to `sums` [row][PANEL] the products of one panel of weights and `count` packed rows from `first` on."""
+    if format.quantized and isa.many_rows:
+        threshold, wide = isa.many_rows
+        with k.when(constant(count, "int32") >= threshold):
+            _stream_panel(k, wide, format, panel, x, first, count, sums)
+        with k.otherwise():
+            _stream_panel(k, isa, format, panel, x, first, count, sums)
+    else:
+        _stream_panel(k, isa, format, panel, x, first, count, sums)
+
+
+def _stream_panel(
+    k: Builder, isa: Isa, format: WeightFormat, panel: Array, x: Array, first: Expr, count: Expr, sums: Array
+) -> None:
     with k.loop(panel.shape[0]) as group:
         block = panel.window(group)
         _prefetch_ahead(k, block)
@@ -82,30 +95,21 @@ def _hold_quantized(
     def word(index: int, column: Expr) -> Expr:
         if format.bits == 8:
             return block.load(index * PANEL + column, isa.lanes)
-        return (block.load(index // 2 * PANEL + column, isa.lanes) >> (index % 2 * 4)) & 0x0F0F0F0F
+        return isa.nibbles(block.load(index // 2 * PANEL + column, isa.lanes), high=index % 2 == 1)
 
     def scale(column: Expr) -> Expr:
         pairs = block.load(format.value_words + (column >> 1), isa.lanes // 2)
         return k.let(isa.to_float(k, tirx.reinterpret(f"float16x{isa.lanes}", pairs)))
 
-    weights = [[isa.prepare(k, word(i, column), format.bits) for column in columns] for i in range(RECORD_VALUES)]
+    weights = isa.hold(k, [[word(i, column) for column in columns] for i in range(RECORD_VALUES)], format.bits)
     scales = [scale(column) for column in columns]
 
     def update(rows: list[Expr]) -> None:
         inputs = [records.window(row) for row in rows]
-        offsets = [k.let(record[RECORD_OFFSET[format.bits]]) for record in inputs]
-        dots = [[isa.start(offset, format.bits)] * len(columns) for offset in offsets]
-        for index, held in enumerate(weights):
-            for r, record in enumerate(inputs):
-                values = k.let(splat(record[index], isa.lanes, "int32"))
-                dots[r] = [
-                    k.let(isa.accumulate(k, dot, weight, values, format.bits))
-                    for dot, weight in zip(dots[r], held, strict=True)
-                ]
-        for row, record, offset, row_dots in zip(rows, inputs, offsets, dots, strict=True):
+        for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, format.bits), strict=True):
             row_scale = k.let(bits(record[RECORD_SCALE], "float32"))
-            for column, column_scale, dot in zip(columns, scales, row_dots, strict=True):
-                total = cast(isa.finish(dot, offset, format.bits), "float32")
+            for column, column_scale, dot in zip(columns, scales, dots, strict=True):
+                total = cast(dot, "float32")
                 sums[row, column] = fma(total, column_scale * row_scale, sums.load((row, column), isa.lanes))
 
     return update
@@ -121,9 +125,9 @@ def _hold_floats(
 
     def update(rows: list[Expr]) -> None:
         totals = [[k.let(sums.load((row, column), isa.lanes)) for column in columns] for row in rows]
-        for index, held in enumerate(weights):
-            for r, row in enumerate(rows):
-                value = k.let(records[row, index])
+        inputs = [isa.broadcasts(k, records.window(row), format.group) for row in rows]
+        for held in weights:
+            for r, value in enumerate(map(next, inputs)):
                 totals[r] = [k.let(fma(weight, value, total)) for weight, total in zip(held, totals[r], strict=True)]
         for row, row_totals in zip(rows, totals, strict=True):
             for column, total in zip(columns, row_totals, strict=True):

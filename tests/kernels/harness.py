@@ -11,8 +11,10 @@ import tvm
 from gorgon.compiler.codegen import write_object
 from gorgon.compiler.platforms import HOST
 from gorgon.compiler.toolchain import link
+from gorgon.host import runnable_isas
 from gorgon.tir_kernels import state
 from gorgon.tir_kernels.state import Place
+from tests.kernels import emulator
 
 CANARY = 0xFF  # NaN as a float, so an output left unwritten or a read out of bounds shows too
 MARGIN = 4096
@@ -26,9 +28,30 @@ class Guarded:
         start = MARGIN + -memory.ctypes.data % 64
         self.array = memory[start : start + size].view(dtype).reshape(shape)
         self.margins = memory[:start], memory[start + size :]
+        self.memory, self.start = memory[start - MARGIN :], MARGIN
 
     def intact(self):
         return all((margin == CANARY).all() for margin in self.margins)
+
+
+class Native(ctypes.CDLL):
+    """Calls a library's functions in this process. `Emulator` does so under qemu."""
+
+    def __init__(self, path):
+        super().__init__(str(path))
+        self.gorgon_pool_create.restype = ctypes.c_void_p
+        self.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
+        self.gorgon_pool_run.argtypes = [ctypes.c_void_p, ENTRY, ctypes.c_void_p, ctypes.c_void_p]
+        self._pool = None
+
+    def set_threads(self, count):
+        self.gorgon_pool_destroy(self._pool)
+        self._pool = self.gorgon_pool_create(count) if count else None
+        assert self._pool or not count
+
+    def call(self, symbol, arguments):
+        words = [ctypes.c_int64(a if isinstance(a, int) else a.array.ctypes.data) for a in arguments]
+        return self.gorgon_pool_run(self._pool, ENTRY(lambda *_: self[symbol](*words)), None, None)
 
 
 class Library:
@@ -37,25 +60,20 @@ class Library:
         functions = {
             f"test_{name}": k.function.with_attr("global_symbol", f"test_{name}") for name, k in kernels.items()
         }
+        platform = HOST if isa in runnable_isas() else emulator.require_tools()
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "kernels.so"
-            write_object(tvm.IRModule(functions), HOST, isa, path.with_suffix(".o"))
-            link([path.with_suffix(".o")], path, HOST)
-            self.native = ctypes.CDLL(str(path))
-        self.native.gorgon_pool_create.restype = ctypes.c_void_p
-        self.native.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
-        self.native.gorgon_pool_run.argtypes = [ctypes.c_void_p, ENTRY, ctypes.c_void_p, ctypes.c_void_p]
-        self._pool = None
+            compiled, path = Path(folder) / "kernels.o", Path(folder) / "kernels.so"
+            write_object(tvm.IRModule(functions), platform, isa, compiled)
+            link([compiled], path, platform)
+            self.native = Native(path) if platform is HOST else emulator.Emulator(path, emulator.OLDEST_CPU[isa])
 
     @contextmanager
     def threads(self, count):
-        self._pool = self.native.gorgon_pool_create(count)
-        assert self._pool
+        self.native.set_threads(count)
         try:
             yield
         finally:
-            self.native.gorgon_pool_destroy(self._pool)
-            self._pool = None
+            self.native.set_threads(0)
 
     def __call__(self, name, loop=None, /, **given):
         """Returns the outputs, and updates other written tensors in place. `loop` supplies the loop's state."""
@@ -64,7 +82,7 @@ class Library:
         tensors, arguments = {}, []
         for p in parameters:
             if p.shape is None:
-                arguments.append(ctypes.c_int64(int(values[p.name])))
+                arguments.append(int(values[p.name]))
                 continue
             if p.access == "output":
                 tensor = Guarded(p.dtype, [values[size] if isinstance(size, str) else size for size in p.shape])
@@ -73,9 +91,8 @@ class Library:
                 tensor = Guarded(p.dtype, values[p.name].shape)
                 tensor.array[...] = values[p.name]
             tensors[p] = tensor
-            arguments.append(ctypes.c_void_p(tensor.array.ctypes.data))
-        function = self.native[f"test_{name}"]
-        assert self.native.gorgon_pool_run(self._pool, ENTRY(lambda *_: function(*arguments)), None, None) == 0
+            arguments.append(tensor)
+        assert self.native.call(f"test_{name}", arguments) == 0
         for p, tensor in tensors.items():
             assert tensor.intact(), f"{name} wrote outside {p.name}"
             if p.access == "update":

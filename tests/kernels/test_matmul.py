@@ -26,12 +26,12 @@ NORMS = [(False, None), (True, None), (False, False), (True, True)]
 
 
 @pytest.fixture(scope="module")
-def run(isa):
+def run(matmul_isa):
     kernels = {f"pack_{quantized}": pack(INPUTS, quantized) for quantized in (False, True)}
-    kernels |= {name: matmul(ISAS[isa], FORMATS[f], n, INPUTS, *rest) for name, (f, n, *rest) in CASES.items()}
+    kernels |= {name: matmul(ISAS[matmul_isa], FORMATS[f], n, INPUTS, *rest) for name, (f, n, *rest) in CASES.items()}
     kernels |= {f"embed_{name}": embed(CAPACITY, format, 70, INPUTS) for name, format in FORMATS.items()}
     kernels |= {f"norm_{add}_{quantized}": rms_norm(INPUTS, EPSILON, add, quantized) for add, quantized in NORMS}
-    return Library(isa, kernels)
+    return Library(matmul_isa, kernels)
 
 
 def decode_weights(packed, name):
@@ -97,7 +97,7 @@ def test_matmul(run, rng, case):
     gate, up = np.split(sums, 2, 1) if activation == "swiglu" else (sums, 1)
     assert_close(result, gate / (1 + np.exp(-gate)) * up if activation else sums, 2e-5)
 
-    for rows in (1, 3, 4, 9):
+    for rows in (1, 2, 3, 4, 9):
         assert_same_bits(multiply(run, case, x[-rows:], weight, bias)[0], result[-rows:])
     for threads in (2, 5):
         with run.threads(threads):
@@ -112,7 +112,8 @@ def test_extreme_integers_do_not_saturate(run, rng, name, extremes):
     raw[..., -64:] = np.ones(32, np.float16).view(np.uint8)
     x = rng.choice(np.float32([-127, 127]), (5, INPUTS))
     x[0], x[1] = 127, -127
-    assert (multiply(run, name, x, weight)[0] == x @ decode_weights(weight, name)[:70, :INPUTS].T).all()
+    for rows in (x, x[:3]):
+        assert (multiply(run, name, rows, weight)[0] == rows @ decode_weights(weight, name)[:70, :INPUTS].T).all()
 
 
 @pytest.mark.parametrize("name", ["f16", "q8", "q4"])

@@ -1,11 +1,15 @@
 """What a kernel asks of an instruction set, with answers in plain vector arithmetic that suit any CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from tvm import tirx
 
 from gorgon.tir_kernels import vector
-from gorgon.tir_kernels.builder import Builder, Expr, cast, lanes_of, vector_type
+from gorgon.tir_kernels.builder import Array, Builder, Expr, cast, lanes_of, vector_type
+from gorgon.tir_kernels.layout import RECORD_OFFSET, RECORD_VALUES
+
+Held: TypeAlias = list[list[Sequence[Expr]]]  # a block's weights in registers, by word and then by column
 
 
 class Isa:
@@ -14,6 +18,7 @@ class Isa:
     matmul_rows = 2  # rows that it interleaves, to hide instruction latency
     attention_lanes = 16  # keys, or values' elements, that attention holds at once
     attention_queries = 2  # queries that share them
+    many_rows: "tuple[int, Isa] | None" = None  # from this many rows on, another way to the same integer sums
 
     def to_float(self, k: Builder, value: Expr) -> Expr:
         """Widens finite float16 lanes by moving bits, since a cast may become one library call per lane."""
@@ -21,6 +26,31 @@ class Isa:
             return value
         words = k.let(cast(tirx.reinterpret(vector_type("int16", lanes_of(value)), value), "int32"))
         return vector.bits((words << 13) & (0x8FFFFFFF - 2**32), "float32") * 2.0**112
+
+    def broadcasts(self, k: Builder, record: Array, count: int) -> Iterator[Expr]:
+        """The first `count` words of a packed row, each repeated in every lane."""
+        for index in range(count):
+            yield k.let(vector.splat(record[index], self.lanes, record.dtype))
+
+    def nibbles(self, words: Expr, high: bool) -> Expr:
+        """The low or the high half of each byte."""
+        return (words >> 4 * high) & 0x0F0F0F0F
+
+    def hold(self, k: Builder, words: list[list[Expr]], bits: int) -> Held:
+        return [[self.prepare(k, word, bits) for word in columns] for columns in words]
+
+    def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
+        """The exact dot products of a group, as int32 lanes, by row and then by column."""
+        offsets = [k.let(record[RECORD_OFFSET[bits]]) for record in records]
+        dots = [[self.start(offset, bits)] * len(weights[0]) for offset in offsets]
+        inputs = [self.broadcasts(k, record, RECORD_VALUES) for record in records]
+        for held in weights:
+            for row, values in enumerate(map(next, inputs)):
+                dots[row] = [
+                    k.let(self.accumulate(k, dot, weight, values, bits))
+                    for dot, weight in zip(dots[row], held, strict=True)
+                ]
+        return [[self.finish(dot, offset, bits) for dot in row] for row, offset in zip(dots, offsets, strict=True)]
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
         """Work on a word of four biased weights per lane that all rows can share."""
