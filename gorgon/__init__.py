@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 from gorgon.errors import GorgonError
 
 if TYPE_CHECKING:
+    from gorgon.async_engine import AsyncEngine
     from gorgon.engine import Engine
 
-__all__ = ["Engine", "GorgonError"]
+__all__ = ["AsyncEngine", "Engine", "GorgonError"]
 
 
 def __getattr__(name: str) -> Any:
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> Any:
         from gorgon.engine import Engine
 
         return Engine
+    if name == "AsyncEngine":
+        from gorgon.async_engine import AsyncEngine
+
+        return AsyncEngine
     raise AttributeError(f"module 'gorgon' has no attribute {name!r}")

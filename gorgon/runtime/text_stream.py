@@ -1,7 +1,7 @@
 """Turns tokens into text as they arrive, holding back only what a later token could still change."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from gorgon.runtime.tokenizer import Tokenizer
@@ -14,13 +14,19 @@ class TextStream:
 
     With `continues_prompt`, the pieces join up to what the answer adds to the prompt's text, leading space included.
     Without, they join up to `tokenizer.decode` of the answer. Either way they end before the first stop string.
+    Special tokens have no text, except that given in `shown`.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = (), continues_prompt: bool = True
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        continues_prompt: bool = True,
+        shown: Mapping[int, str] | None = None,
     ) -> None:
         self.stopped = False
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shown = tokenizer, shown or {}
         self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._first = True
@@ -40,9 +46,12 @@ class TextStream:
         return "" if self.stopped else self._release(self._utf8.decode(b"", final=True), final=True)
 
     def _decode(self, token_id: int) -> str:
-        if not self._tokenizer.has_text(token_id):
+        if self._tokenizer.has_text(token_id):
+            piece = self._tokenizer.token_bytes(token_id, self._first)
+        elif token_id in self._shown:
+            piece = self._shown[token_id].encode()
+        else:
             return ""
-        piece = self._tokenizer.token_bytes(token_id, self._first)
         self._first = False
         return self._utf8.decode(piece)
 
@@ -51,12 +60,12 @@ class TextStream:
         if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(matches)]
-        safe = len(text) if final else min((_unfinished(text, stop) for stop in self._stops), default=len(text))
+        safe = len(text) if final else min((unfinished(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
 
-def _unfinished(text: str, stop: str) -> int:
+def unfinished(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` starts; the text's length if there is none."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

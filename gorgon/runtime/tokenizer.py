@@ -62,23 +62,34 @@ class Tokenizer:
         ids += self._end_of_turn_ids()
         return frozenset(token_id for token_id in ids if type(token_id) is int and token_id >= 0)
 
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of each token that is matched whole, special or not."""
+        return {token_id: token.content for token_id, token in self._added.items()}
+
     def encode(self, text: str) -> list[int]:
         """The ids of raw text, with the special tokens that the tokenizer adds around it."""
         return _encode(self._backend, text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> list[int]:
         """The ids of a chat, ready for the assistant's answer. Only the template can put control tokens in it."""
+        guard, text = self._guard, self.render_chat(messages, **template_variables)
+        # As in transformers, BOS is the template's to add: the tokenizer's would be a second one.
+        return guard.encode(text) if guard.is_masked(text) else _encode(self._backend, text, add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> str:
+        """The template's text for a chat, in which the messages' own control-token text is masked."""
         chat = check_messages(messages)
         if self._template is None:
             raise GorgonError(
                 f"{self._folder} has no chat template; send raw text, use an instruction-tuned model, "
                 "or add a chat_template.jinja"
             )
-        guard = self._guard
-        masked = guard.mask([chat, template_variables])
-        text = self._template.render(*masked)
-        # As in transformers, BOS is the template's to add: the tokenizer's would be a second one.
-        return guard.encode(text) if guard.is_masked(text) else _encode(self._backend, text, add_special_tokens=False)
+        return self._template.render(*self._guard.mask([chat, template_variables]))
+
+    def trusted(self, text: str) -> str:
+        """Text of our own for a message, marked so that the control tokens in it stay control tokens."""
+        return self._guard.vouch(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, without special tokens. Bytes that are not UTF-8 become U+FFFD."""
@@ -209,7 +220,8 @@ class _ControlTokenGuard:
         # Digits pass unchanged through tojson, trim and upper.
         self._secret = str(int.from_bytes(os.urandom(12)) | 1 << 96)
         controls = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
-        self._control = re.compile(controls)
+        self._voucher = os.urandom(16).hex()
+        self._control = re.compile(f"({self._voucher})?({controls})")
         self._mask_or_control = re.compile(rf"{self._secret}(\d{{10}})|{controls}")
 
     def mask(self, value: Any) -> Any:
@@ -218,6 +230,9 @@ class _ControlTokenGuard:
             return _map_strings(value, lambda text: self._control.sub(self._mask_of, text))
         except RecursionError as error:
             raise GorgonError("the messages or template variables are nested too deeply; flatten them") from error
+
+    def vouch(self, text: str) -> str:
+        return self._control.sub(lambda match: self._voucher + match[2], text)
 
     def is_masked(self, text: str) -> bool:
         return self._secret in text
@@ -240,7 +255,7 @@ class _ControlTokenGuard:
         return ids
 
     def _mask_of(self, match: re.Match[str]) -> str:
-        return f"{self._secret}{self._ids[match[0]]:010d}"
+        return match[2] if match[1] else f"{self._secret}{self._ids[match[2]]:010d}"
 
     def _alias(self, token_id: int) -> str:
         return f"<{self._secret}:{token_id}>"

@@ -1,0 +1,1 @@
+"""The OpenAI protocol, without HTTP: requests, responses and tool calls."""

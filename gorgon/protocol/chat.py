@@ -1,0 +1,100 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gorgon.protocol.exchange import Backend, Exchange, Json
+from gorgon.protocol.requests import ChatCompletionRequest, Function, InvalidField, NamedTool
+from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk
+from gorgon.protocol.tokens import TokenLog, chat_logprobs, token_sources
+from gorgon.protocol.tool_formats import tool_support
+from gorgon.protocol.tool_grammar import tool_grammar
+from gorgon.protocol.tool_prompt import template_input
+from gorgon.protocol.tool_reader import CallReader
+from gorgon.runtime.results import Delta, Output
+
+
+class ChatExchange(Exchange):
+    id_prefix = "chatcmpl-"
+    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    response_type, chunk_type = ChatCompletion, ChatCompletionChunk
+    request: ChatCompletionRequest
+
+    def __init__(self, engine: Backend, fields: Any, defaults: Mapping[str, Any]) -> None:
+        request, tokenizer = ChatCompletionRequest.parse(fields), engine.tokenizer
+        super().__init__(engine, request, defaults)
+        self._logs = [TokenLog(tokenizer) for _ in range(request.n)]
+        self._readers: list[CallReader] = []
+        self._opened: set[int] = set()
+        if functions := _callable_functions(request):
+            call_format = tool_support(tokenizer).format
+            grammar = tool_grammar(
+                tokenizer,
+                call_format,
+                functions,
+                required=request.tool_choice != "auto",
+                parallel=request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool),
+                answer_format=self._options.get("response_format"),
+            )
+            self._options["response_format"] = {"type": "grammar", "grammar": grammar}
+            stop = self._options.get("stop", ())
+            self._readers = [CallReader(tokenizer, call_format, stop) for _ in range(request.n)]
+        messages, variables = template_input(tokenizer, request.messages, request.tools if functions else [])
+        variables = {**request.chat_template_kwargs, **variables}
+        for number in range(request.n):
+            self._jobs.append(engine.prepare(messages, self._new_sink(), self._choice_options(number), variables))
+
+    def _parts(self, index: int, delta: Delta) -> list[Json]:
+        parts = []
+        if index not in self._opened:
+            self._opened.add(index)
+            parts.append(_part(index, {"role": "assistant", "content": ""}))
+        content, calls = self._readers[index].take(delta) if self._readers else (delta.text, [])
+        details = self._token_details(index, delta)
+        if content or calls or details:
+            change: Json = {"content": content} if content or not calls else {}
+            parts.append(_part(index, change | {"tool_calls": calls} if calls else change) | details)
+        if delta.finish_reason:
+            parts.append(_part(index, {}) | {"finish_reason": self._finish_reason(index, delta)})
+        return parts
+
+    def _choice(self, index: int, output: Output) -> Json:
+        content, calls = self._readers[index].take(output) if self._readers else (output.text, [])
+        message: Json = {"role": "assistant", "content": content}
+        if calls:
+            whole_calls = [{name: value for name, value in call.items() if name != "index"} for call in calls]
+            message |= {"content": content or None, "tool_calls": whole_calls}
+        choice = {"index": index, "message": message, "logprobs": None}
+        return choice | {"finish_reason": self._finish_reason(index, output)} | self._token_details(index, output)
+
+    def _token_details(self, index: int, delta: Delta) -> Json:
+        request, details = self.request, dict[str, Any]()
+        if request.logprobs or request.token_sources:
+            tokens = self._logs[index].take(delta)
+            if request.logprobs and (tokens or not request.stream):
+                details["logprobs"] = chat_logprobs(self.engine.tokenizer, tokens)
+            if request.token_sources and (tokens or not request.stream):
+                details["token_sources"] = token_sources(tokens)
+        return details
+
+    def _finish_reason(self, index: int, delta: Delta) -> str | None:
+        called = self._readers and self._readers[index].has_whole_calls
+        return "tool_calls" if called and delta.finish_reason == "stop" else delta.finish_reason
+
+
+def _part(index: int, change: Json) -> Json:
+    return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}
+
+
+def _callable_functions(request: ChatCompletionRequest) -> list[Function]:
+    functions = {tool.function.name: tool.function for tool in request.tools}
+    if len(functions) < len(request.tools):
+        raise InvalidField("tools", "two tools have the same name; rename one")
+    choice = request.tool_choice
+    if isinstance(choice, NamedTool):
+        if (name := choice.function.name) not in functions:
+            raise InvalidField("tool_choice", f"tool_choice names {name[:128]!r}, which is not in tools; add it there")
+        return [functions[name]]
+    if choice == "required" and not functions:
+        raise InvalidField("tool_choice", "tool_choice is 'required', but there are no tools; give some")
+    return [] if choice == "none" else list(functions.values())

@@ -1,0 +1,117 @@
+"""/v1/completions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gorgon.protocol.exchange import Backend, Exchange, Json
+from gorgon.protocol.requests import CompletionRequest
+from gorgon.protocol.responses import Completion
+from gorgon.protocol.tokens import Token, TokenLog, completion_logprobs, token_sources
+from gorgon.runtime.jobs import Scoring, Sink
+from gorgon.runtime.results import Delta, TokenLogprobs
+from gorgon.runtime.tokenizer import Tokenizer
+
+
+class CompletionExchange(Exchange):
+    id_prefix = "cmpl-"
+    response_object = chunk_object = "text_completion"
+    response_type = chunk_type = Completion
+    request: CompletionRequest
+
+    def __init__(self, engine: Backend, fields: Any, defaults: Mapping[str, Any]) -> None:
+        request = CompletionRequest.parse(fields)
+        super().__init__(engine, request, defaults)
+        self._echoes: dict[int, _Echo] = {}  # by choice, until they are sent
+        self._logs: list[TokenLog] = []
+        self._only_echoes = request.echo and self._options.get("max_tokens") == 0
+        if self._only_echoes:
+            self._options["max_tokens"] = 1  # an answer is prepared all the same, which checks the request
+        for prompt in request.prompts():
+            self._add_prompt(prompt)
+
+    def start(self, wake: Callable[[], None]) -> None:
+        super().start(wake)
+        if self._events:  # an echo needs no job
+            wake()
+
+    def _add_prompt(self, prompt: str | list[int]) -> None:
+        request, tokenizer = self.request, self.engine.tokenizer
+        echo = _Echo(tokenizer, request.logprobs) if request.echo else None
+        for number in range(request.n):
+            index, sink = len(self._logs), self._new_sink()
+            sink = echo.hold(sink) if echo else sink
+            job = self.engine.prepare(prompt, sink, self._choice_options(number))
+            prompt = list(job.tokens)
+            if echo:
+                if number == 0:
+                    self._jobs += echo.read(prompt)
+                self._echoes[index] = echo
+            if self._only_echoes:
+                sink(Delta("", [], "length", prompt_tokens=len(prompt)))
+            else:
+                self._jobs.append(job)
+            self._logs.append(TokenLog(tokenizer, prompt, len(echo.text) if echo else 0))
+
+    def _parts(self, index: int, delta: Delta) -> list[Json]:
+        part = self._choice(index, delta)
+        has_tokens = part.get("token_sources") or (part["logprobs"] and part["logprobs"]["tokens"])
+        return [part] if part["text"] or delta.finish_reason or has_tokens else []
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        request, echo = self.request, self._echoes.pop(index, None)
+        text = echo.text + delta.text if echo else delta.text
+        choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": delta.finish_reason}
+        if request.logprobs is not None or request.token_sources:
+            tokens = (echo.tokens if echo else []) + self._logs[index].take(delta)
+            if request.logprobs is not None:
+                choice["logprobs"] = completion_logprobs(self.engine.tokenizer, tokens)
+            if request.token_sources:
+                choice["token_sources"] = token_sources(tokens)
+        return choice
+
+
+class _Echo:
+    """A prompt that precedes its answers. If it is to be scored, their deltas wait until it is."""
+
+    def __init__(self, tokenizer: Tokenizer, top: int | None) -> None:
+        self.text = ""
+        self.tokens: list[Token] = []
+        self._tokenizer, self._top = tokenizer, top
+        self._scored = 0
+        self._waiting: dict[Sink, list[Delta | Exception]] = {}
+
+    def hold(self, sink: Sink) -> Sink:
+        if self._top is None:
+            return sink
+        self._waiting[sink] = held = []
+        return lambda event: held.append(event) if self._waiting else sink(event)
+
+    def read(self, prompt: list[int]) -> list[Scoring]:
+        """Returns the job that scores the prompt, if one is needed."""
+        log = TokenLog(self._tokenizer)
+        self.tokens = [log.add(token, "prompt", None) for token in prompt]
+        self.text = "".join(token.text for token in self.tokens)
+        return [] if self._top is None else [Scoring(list(prompt), self._take, ("logits",))]
+
+    def _take(self, event: np.ndarray | Exception | None) -> None:
+        if isinstance(event, np.ndarray):
+            self._score(event[: len(self.tokens) - 1 - self._scored, : self._tokenizer.size])
+            return
+        waiting, self._waiting = self._waiting, {}
+        for sink, held in waiting.items():
+            for delta in held if event is None else [event]:
+                sink(delta)
+
+    def _score(self, rows: np.ndarray) -> None:
+        for row in rows:
+            self._scored += 1
+            token = self.tokens[self._scored]
+            logprobs = row.astype(np.float64) - row.max()
+            logprobs -= np.log(np.exp(logprobs).sum())
+            best = np.argpartition(-logprobs, min(self._top or 0, len(row) - 1))[: self._top].tolist()
+            top = sorted(((rival, float(logprobs[rival])) for rival in best), key=lambda pair: (-pair[1], pair[0]))
+            own = float(logprobs[token.id]) if token.id < len(row) else -np.inf
+            self.tokens[self._scored] = replace(token, logprobs=TokenLogprobs(token.id, own, tuple(top)))

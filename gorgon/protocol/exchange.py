@@ -1,0 +1,139 @@
+"""One request on its way through the engine. It never waits, so threads, coroutines and HTTP all drive the same one."""
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+from gorgon.protocol.requests import Request
+from gorgon.protocol.responses import Response
+from gorgon.runtime.jobs import Job, Sink
+from gorgon.runtime.results import Delta, Output
+from gorgon.runtime.tokenizer import Tokenizer
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Backend(Protocol):
+    """What the protocol needs of an `Engine`."""
+
+    name: str
+    tokenizer: Tokenizer
+
+    def prepare(
+        self, prompt: Any, sink: Sink, options: Mapping[str, Any], template_variables: Mapping[str, Any] = ...
+    ) -> Job: ...
+
+    def submit(self, *jobs: Job) -> None: ...
+
+
+class Exchange:
+    """Making one checks and tokenises the request. After `start`, call `advance` on each wake until `finished`."""
+
+    id_prefix: ClassVar[str]
+    response_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    response_type: ClassVar[type[Response]]
+    chunk_type: ClassVar[type[Response]]
+
+    def __init__(self, engine: Backend, request: Request, defaults: Mapping[str, Any]) -> None:
+        self.engine, self.request, self.model = engine, request, engine.name
+        self.outputs: dict[int, Output] = {}  # of the choices that have ended
+        self._options = {**defaults, **request.options()}
+        if "temperature" not in engine.tokenizer.generation_defaults:
+            self._options.setdefault("temperature", 1.0)
+        self._id, self._created = self.id_prefix + secrets.token_hex(12), int(time.time())
+        self._jobs: list[Job] = []
+        self._deltas: list[list[Delta]] = []
+        self._events: deque[tuple[int, Delta | Exception]] = deque()
+        self._wake: Callable[[], None] = lambda: None
+
+    @property
+    def finished(self) -> bool:
+        return len(self.outputs) == len(self._deltas)
+
+    def start(self, wake: Callable[[], None]) -> None:
+        """`wake` is called, on any thread, when `advance` has work: after each step, or unstreamed, at the end."""
+        self._wake = wake
+        self.engine.submit(*self._jobs)
+
+    def cancel(self) -> None:
+        jobs, self._jobs = self._jobs, []  # their sinks refer to this object
+        for job in jobs:
+            job.cancelled = True
+
+    def advance(self) -> list[Json]:
+        """Takes in what has arrived, and returns the chunks that a stream owes for it. Raises what a job raised."""
+        chunks = []
+        while self._events:
+            index, delta = self._events.popleft()
+            if isinstance(delta, Exception):
+                raise delta
+            self._deltas[index].append(delta)
+            if delta.finish_reason:
+                self.outputs[index] = Output.join(self._deltas[index])
+            if self.request.stream:
+                chunks += [self._envelope(self.chunk_object, [part]) for part in self._parts(index, delta)]
+        if chunks and self.finished:
+            if self.request.stream_options.include_usage:
+                chunks.append(self._envelope(self.chunk_object, []) | {"usage": self.usage()})
+            chunks[-1]["timings"] = self._timings()
+        return chunks
+
+    def response(self) -> Json:
+        choices = [self._choice(index, output) for index, output in sorted(self.outputs.items())]
+        return self._envelope(self.response_object, choices) | {"usage": self.usage(), "timings": self._timings()}
+
+    def usage(self) -> Json:
+        """So far. The `n` choices of a prompt count it once."""
+        prompts = [deltas[-1] for deltas in self._deltas[:: self.request.n] if deltas]
+        read = sum(delta.prompt_tokens for delta in prompts)
+        written = sum(len(delta.token_ids) for deltas in self._deltas for delta in deltas)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(delta.cached_tokens for delta in prompts)},
+        }
+
+    def _parts(self, index: int, delta: Delta) -> list[Json]:
+        """The entries of `choices`, one per chunk, that stream a step."""
+        raise NotImplementedError
+
+    def _choice(self, index: int, output: Output) -> Json:
+        """The entry of `choices` for a whole answer."""
+        raise NotImplementedError
+
+    def _new_sink(self) -> Sink:
+        """Adds a choice."""
+        index, streams = len(self._deltas), self.request.stream
+        self._deltas.append([])
+
+        def sink(event: Delta | Exception) -> None:
+            self._events.append((index, event))
+            if streams or isinstance(event, Exception) or event.finish_reason:
+                self._wake()
+
+        return sink
+
+    def _choice_options(self, number: int) -> dict[str, Any]:
+        """For the choice with this number among a prompt's `n`."""
+        seed = self._options.get("seed")
+        return self._options if seed is None else self._options | {"seed": seed + number}
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        envelope = {"id": self._id, "object": kind, "created": self._created, "model": self.model, "choices": choices}
+        return envelope | {"usage": None} if self.request.stream_options.include_usage else envelope
+
+    def _timings(self) -> Json:
+        output = self.outputs[0]
+        return {
+            "cache_n": output.cached_tokens,
+            "prompt_n": output.prompt_tokens - output.cached_tokens,
+            "prompt_ms": output.prefill_seconds * 1000,
+            "predicted_n": len(output.token_ids),
+            "predicted_ms": output.decode_seconds * 1000,
+            "predicted_per_second": output.tokens_per_second,
+            "tokens_per_step": output.tokens_per_step,
+        }

@@ -1,0 +1,91 @@
+"""How model families write tool calls, and which way a chat template knows."""
+
+import json
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gorgon.errors import GorgonError
+from gorgon.runtime.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are written as: marker, opening, call, separator, call, ..., closing.
+
+    A call is: before_name, the name, before_arguments, a JSON object, after_arguments.
+    """
+
+    marker: str  # where text ends and calls begin
+    opening: str
+    before_name: str
+    before_arguments: str
+    after_arguments: str
+    separator: str | None  # None where a turn holds one call
+    closing: str = ""
+    # A marker that also occurs in prose counts only at the start of an answer, or after this token there.
+    only_after: str | None = None
+
+    def spell(self, calls: Sequence[tuple[str, Any]], trusted: Callable[[str], str] = str) -> str:
+        """Writes (name, arguments) pairs. The format's own text goes through `trusted`."""
+        before, middle, after = map(trusted, (self.before_name, self.before_arguments, self.after_arguments))
+        spelled = [before + name + middle + json.dumps(values, ensure_ascii=False) + after for name, values in calls]
+        return trusted(self.marker + self.opening) + trusted(self.separator or "").join(spelled) + trusted(self.closing)
+
+
+_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
+HERMES = CallFormat("<tool_call>", "\n", _NAME, _ARGUMENTS, "}\n</tool_call>", "\n<tool_call>\n")  # Qwen, Granite 4
+LLAMA_3 = CallFormat(_NAME, "", "", '", "parameters": ', "}", None, only_after="<|python_tag|>")
+MISTRAL_LIST = CallFormat("[TOOL_CALLS]", "[", _NAME, _ARGUMENTS, "}", ", ", "]")
+MISTRAL_SPACED_LIST = CallFormat("[TOOL_CALLS]", " [", _NAME, _ARGUMENTS, "}", ", ", "]")
+MISTRAL_TOKENS = CallFormat("[TOOL_CALLS]", "", "", "[ARGS]", "", "[TOOL_CALLS]")
+GRANITE_3 = CallFormat("<|tool_call|>", "[", _NAME, _ARGUMENTS, "}", ", ", "]")
+_FORMATS = (HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL_TOKENS, GRANITE_3)
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """What a chat template does by itself. `tool_prompt` writes the rest into the messages."""
+
+    format: CallFormat
+    lists_tools: bool
+    writes_calls: bool
+    has_system_role: bool = True
+
+
+_found: weakref.WeakKeyDictionary[Tokenizer, ToolSupport] = weakref.WeakKeyDictionary()
+
+
+def tool_support(tokenizer: Tokenizer) -> ToolSupport:
+    if tokenizer not in _found:
+        _found[tokenizer] = _probe(tokenizer)
+    return _found[tokenizer]
+
+
+def _probe(tokenizer: Tokenizer) -> ToolSupport:
+    """Renders a small chat, since a template's source says little about what it does."""
+
+    def render(*messages: dict[str, Any], **variables: Any) -> str:
+        try:
+            return tokenizer.render_chat(messages, **variables)
+        except GorgonError:
+            return ""
+
+    name, arguments, call_id = "probed_function", {"key": "value"}, "probed123"
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": []}
+    tools = [{"type": "function", "function": {"name": name, "description": "Probe", "parameters": parameters}}]
+    question = {"role": "user", "content": "Hello"}
+    if name in (listing := render(question, tools=tools)):
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        result = {"role": "tool", "tool_call_id": call_id, "name": name, "content": "Done"}
+        history = render(question, {"role": "assistant", "tool_calls": [call]}, result, tools=tools)
+        history = re.sub(rf', "id": "{call_id}"|\[CALL_ID\]{call_id}', "", history)  # ids are ours to give
+        for call_format in _FORMATS:
+            if call_format.spell([(name, arguments)]) in history:
+                return ToolSupport(call_format, lists_tools=True, writes_calls=True)
+        if GRANITE_3.marker in listing:
+            return ToolSupport(GRANITE_3, lists_tools=True, writes_calls=False)
+    has_system_role = name in render({"role": "system", "content": name}, question)
+    return ToolSupport(HERMES, lists_tools=False, writes_calls=False, has_system_role=has_system_role)

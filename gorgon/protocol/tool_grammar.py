@@ -1,0 +1,92 @@
+"""The grammar, in llguidance's Lark, that holds an answer to well-formed calls of the given functions."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gorgon.protocol.requests import Function, InvalidField
+from gorgon.protocol.tool_formats import CallFormat
+from gorgon.runtime.tokenizer import Tokenizer
+
+# As templates write JSON. Free whitespace would let a weak model pad for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def format_tokens(tokenizer: Tokenizer, call_format: CallFormat) -> dict[int, str]:
+    """The added tokens in the format's own text."""
+    sample = call_format.spell([("", {}), ("", {})])
+    return {token: text for token, text in tokenizer.added_tokens.items() if text[:1] in "<[" and text in sample}
+
+
+def tool_grammar(
+    tokenizer: Tokenizer,
+    call_format: CallFormat,
+    functions: Sequence[Function],
+    required: bool,
+    parallel: bool,
+    answer_format: Mapping[str, Any] | None,
+) -> str:
+    """Unless a call is `required`, the answer may be text, or JSON in `answer_format`."""
+    ids = {text: token for token, text in format_tokens(tokenizer, call_format).items()}
+    splitter = re.compile(f"({'|'.join(map(re.escape, ids)) or '(?!)'})")
+
+    def literal(text: str) -> str:
+        pieces = filter(None, splitter.split(text))
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in pieces)
+
+    marker = literal(call_format.marker)
+    if required:
+        rules = [f"start: {marker} calls"]
+    elif answer_format:
+        rules = [f"start: {marker} calls | answer", f"answer: {_json_rule(_answer_schema(answer_format))}"]
+    else:
+        rules = _text_or_calls(tokenizer, call_format, marker, ids)
+    more = f"({literal(call_format.separator)} call)*" if parallel and call_format.separator else ""
+    rules.append(f"calls: {literal(call_format.opening)} call {more} {literal(call_format.closing)}")
+    rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(functions))))
+    for number, function in enumerate(functions):
+        head = literal(call_format.before_name + function.name + call_format.before_arguments)
+        rules.append(f"call_{number}: {head} arguments_{number} {literal(call_format.after_arguments)}")
+        rules.append(f"arguments_{number}: {_json_rule(_argument_schema(function), lenient=not function.strict)}")
+    return "\n".join(rules)
+
+
+def _text_or_calls(tokenizer: Tokenizer, call_format: CallFormat, marker: str, ids: Mapping[str, int]) -> list[str]:
+    spelled, anything = json.dumps(call_format.marker), "ANY: /(?s:.*)/"
+    if call_format.only_after is not None:
+        lead = [f"<[{token}]>?" for token, text in tokenizer.added_tokens.items() if text == call_format.only_after]
+        return [f"start: {''.join(lead)} (TEXT | {marker} calls)", f"TEXT: ANY & ~({spelled} ANY)", anything]
+    # No regular expression matches an added token, and text may hold some, such as <think>.
+    others = sorted(tokenizer.added_tokens.keys() - tokenizer.stop_ids - set(ids.values()))
+    passages = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""
+    if call_format.marker in ids:
+        return [f"start: {passages} TEXT? ({marker} calls)?", f"TEXT: ANY & ~(ANY {spelled} ANY)", anything]
+    return [f"start: {passages} (TEXT | opened calls)", f"opened[lazy]: ANY {spelled}", "TEXT: ANY", anything]
+
+
+def _json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
+    """A `lenient` schema's keywords that llguidance cannot enforce are skipped, not refused."""
+    settings = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidField("tools", f"a schema is not plain JSON ({error}); correct it") from error
+
+
+def _argument_schema(function: Function) -> dict[str, Any]:
+    schema = {"type": "object", **(function.parameters or {"properties": {}})}
+    if schema["type"] != "object":
+        raise InvalidField("tools", f"the parameters of {function.name} are no object; give them the type 'object'")
+    if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}:
+        schema.setdefault("additionalProperties", False)  # a function takes no arguments but its own
+    return schema
+
+
+def _answer_schema(answer_format: Mapping[str, Any]) -> Mapping[str, Any]:
+    match answer_format:
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise InvalidField("response_format", "tools combine only with a JSON object or schema; drop one of the two")

@@ -1,0 +1,98 @@
+"""Splits an answer into text and tool calls as it arrives. The grammar has already made it well-formed."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gorgon.protocol.tool_formats import CallFormat
+from gorgon.protocol.tool_grammar import format_tokens
+from gorgon.runtime.results import Delta
+from gorgon.runtime.text_stream import TextStream, unfinished
+from gorgon.runtime.tokenizer import Tokenizer
+
+
+class CallReader:
+    def __init__(self, tokenizer: Tokenizer, call_format: CallFormat, stop: Sequence[str]) -> None:
+        self._format, self._stop_ids = call_format, tokenizer.stop_ids
+        # A delta's own text lacks the special tokens, which some formats are made of.
+        self._text = TextStream(tokenizer, (), stop, shown=format_tokens(tokenizer, call_format))
+        self._unread = ""
+        self._read: Callable[[], bool] = self._read_text  # the state; returns whether it gave way to another
+        self._ended = self._in_prose = False
+        self._calls = self._whole_calls = 0
+        self._depth, self._in_string, self._escaped = 0, False, False
+        self._content = ""
+        self._changes: dict[int, dict[str, Any]] = {}
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return 0 < self._calls == self._whole_calls
+
+    def take(self, delta: Delta) -> tuple[str, list[dict[str, Any]]]:
+        """The new text, and what is new in each call, as OpenAI streams it."""
+        self._unread += "".join(self._text.push(token) for token in delta.token_ids if token not in self._stop_ids)
+        if delta.finish_reason:
+            self._unread += self._text.finish()
+            self._ended = True
+        self._content, self._changes = "", {}
+        while self._read():
+            pass
+        return self._content, list(self._changes.values())
+
+    def _read_text(self) -> bool:
+        text, marker = self._unread, self._format.marker
+        start, safe = text.find(marker), unfinished(text, marker)
+        if self._format.only_after is not None:
+            self._in_prose = self._in_prose or not marker.startswith(text[: len(marker)])
+            if self._in_prose:
+                start, safe = -1, len(text)
+        if start >= 0:
+            self._content += text[:start].rstrip()
+            self._unread = text[start + len(marker) :]
+            self._read = self._read_name
+            return True
+        safe = len(text) if self._ended else len(text[:safe].rstrip())  # space before a call is not content
+        self._content += text[:safe]
+        self._unread = text[safe:]
+        return False
+
+    def _read_name(self) -> bool:
+        form = self._format
+        between = form.after_arguments + (form.separator or "") if self._calls else form.opening
+        name, found, rest = self._unread[len(between + form.before_name) :].partition(form.before_arguments)
+        if not found:
+            return False
+        call = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
+        self._changes[self._calls] = call | {"function": {"name": name, "arguments": ""}}
+        self._calls += 1
+        self._unread, self._read = rest, self._read_arguments
+        return True
+
+    def _read_arguments(self) -> bool:
+        end = self._object_end(self._unread)
+        piece = self._unread[:end]
+        self._unread = self._unread[len(piece) :]
+        if piece:
+            index = self._calls - 1
+            change = self._changes.setdefault(index, {"index": index, "function": {"arguments": ""}})
+            change["function"]["arguments"] += piece
+        if end is None:
+            return False
+        self._whole_calls += 1
+        self._read = self._read_name
+        return True
+
+    def _object_end(self, text: str) -> int | None:
+        """Scans on through the arguments, and says where in `text` they end, if they do."""
+        for end, character in enumerate(text, 1):
+            if self._escaped:
+                self._escaped = False
+            elif character == '"':
+                self._in_string = not self._in_string
+            elif self._in_string:
+                self._escaped = character == "\\"
+            elif character in "{}":
+                self._depth += 1 if character == "{" else -1
+                if not self._depth:
+                    return end
+        return None
