@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     AliasChoices,
@@ -241,7 +241,7 @@ def _first_fault(error: ValidationError, fields: Mapping[str, Any]) -> InvalidFi
     faults = error.errors(include_url=False)
     # A union reports once per member; the member that got furthest says most.
     fault = max((fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]), key=lambda f: len(f["loc"]))
-    path, value = "", fields
+    path, value = "", cast(Any, fields)
     for step in fault["loc"]:
         if isinstance(value, list | tuple) and isinstance(step, int):
             path, value = f"{path}[{step}]", value[step]

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 from gorgon.runtime.results import Delta, TokenLogprobs
@@ -43,7 +44,7 @@ class TokenLog:
         ids = delta.token_ids
         if delta.finish_reason == "stop" and ids and ids[-1] in self._tokenizer.stop_ids:
             ids = ids[:-1]
-        self._held += map(self.add, ids, delta.sources, delta.logprobs or [None] * len(ids))
+        self._held += map(self.add, ids, delta.sources, delta.logprobs or repeat(None))
         self._sent += len(delta.text)
         released = []
         while self._held and self._held[0].offset + max(1, len(self._held[0].text)) <= self._sent:

@@ -67,6 +67,10 @@ class Tokenizer:
         """The text of each token that is matched whole, special or not."""
         return {token_id: token.content for token_id, token in self._added.items()}
 
+    def to_json(self) -> str:
+        """As tokenizer.json, with the tokens that only the config declares."""
+        return self._backend.to_str()
+
     def encode(self, text: str) -> list[int]:
         """The ids of raw text, with the special tokens that the tokenizer adds around it."""
         return _encode(self._backend, text, add_special_tokens=True)

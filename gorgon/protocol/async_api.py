@@ -1,0 +1,112 @@
+"""The OpenAI-shaped calls for asyncio, and the bridge from the loop's thread that they stand on."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+from gorgon.protocol.api import request_fields
+from gorgon.protocol.chat import ChatExchange
+from gorgon.protocol.completion import CompletionExchange
+from gorgon.protocol.exchange import Backend, Exchange
+from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk, Completion
+
+Whole = TypeVar("Whole")
+Chunk = TypeVar("Chunk")
+
+
+class Doorbell:
+    """Wakes a coroutine from another thread. Rings that come before it has woken cost nothing."""
+
+    def __init__(self, when_abandoned: Callable[[], None]) -> None:
+        """`when_abandoned` is called if the event loop has closed."""
+        self._loop, self._event = asyncio.get_running_loop(), asyncio.Event()
+        self._when_abandoned, self._rung = when_abandoned, False
+
+    def ring(self) -> None:
+        if self._loop.is_closed():
+            self._when_abandoned()
+        elif not self._rung:
+            self._rung = True
+            try:
+                self._loop.call_soon_threadsafe(self._event.set)
+            except RuntimeError:
+                self._when_abandoned()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+        self._event.clear()
+        self._rung = False
+
+
+class AsyncStream(Generic[Chunk]):
+    """The pieces of an answer. Closing or dropping it cancels the request at once, with no turn of the event loop."""
+
+    def __init__(self, pieces: AsyncGenerator[Chunk, None], cancel: Callable[[], None]) -> None:
+        self._pieces, self._cancel = pieces, weakref.finalize(self, cancel)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        return await anext(self._pieces)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        self._cancel()
+        await self._pieces.aclose()
+
+    close = aclose  # OpenAI's name
+
+
+class _Endpoint(Generic[Whole, Chunk]):
+    _exchange: type[ChatExchange] | type[CompletionExchange]
+
+    def __init__(self, engine: Backend) -> None:
+        self._engine = engine
+
+    @overload
+    async def create(self, *, stream: Literal[True], **fields: Any) -> AsyncStream[Chunk]: ...
+
+    @overload
+    async def create(self, *, stream: Literal[False] | None = None, **fields: Any) -> Whole: ...
+
+    async def create(self, **fields: Any) -> Any:
+        """Takes the fields of the HTTP request as keywords."""
+        exchange: Exchange = await asyncio.to_thread(self._exchange, self._engine, request_fields(fields), {})
+        doorbell = Doorbell(exchange.cancel)
+        stream = AsyncStream(_chunks(exchange, doorbell), exchange.cancel)
+        exchange.start(doorbell.ring)
+        if exchange.request.stream:
+            return stream
+        async with stream:
+            await anext(stream, None)  # has no chunks, and ends with the answer
+        return exchange.response_type.model_validate(exchange.response())
+
+
+class AsyncChatCompletions(_Endpoint[ChatCompletion, ChatCompletionChunk]):
+    _exchange = ChatExchange
+
+
+class AsyncCompletions(_Endpoint[Completion, Completion]):
+    _exchange = CompletionExchange
+
+
+class AsyncChat:
+    def __init__(self, engine: Backend) -> None:
+        self.completions = AsyncChatCompletions(engine)
+
+
+async def _chunks(exchange: Exchange, doorbell: Doorbell) -> AsyncGenerator[Any, None]:
+    try:
+        while not exchange.finished:
+            await doorbell.wait()
+            for chunk in exchange.advance():
+                yield exchange.chunk_type.model_validate(chunk)
+    finally:
+        exchange.cancel()
