@@ -1,0 +1,121 @@
+"""The engine for asyncio."""
+
+import asyncio
+import math
+import os
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from gorgon.engine import Engine, Prompt
+from gorgon.protocol.async_api import AsyncChat, AsyncCompletions, AsyncStream, Doorbell
+from gorgon.runtime.jobs import Generation
+from gorgon.runtime.options import check_number
+from gorgon.runtime.results import Delta, Output, Statistics
+
+
+class AsyncEngine:
+    """An `Engine` whose methods are awaited or iterated. Cancelling a task cancels its request."""
+
+    def __init__(self, model: str | os.PathLike[str], *arguments: Any, **options: Any) -> None:
+        """Takes `Engine`'s arguments, and blocks while the model loads; `open` does not."""
+        self.engine = engine = Engine(model, *arguments, **options)
+        self.name, self.manifest, self.tokenizer = engine.name, engine.manifest, engine.tokenizer
+        self.threads, self.context_window_size = engine.threads, engine.context_window_size
+        self.chat, self.completions = AsyncChat(engine), AsyncCompletions(engine)
+
+    @classmethod
+    async def open(cls, model: str | os.PathLike[str], *arguments: Any, **options: Any) -> Self:
+        return await asyncio.to_thread(cls, model, *arguments, **options)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.engine.close()
+
+    async def close(self) -> None:
+        """Ends running requests with an error, and frees the threads and the memory."""
+        await asyncio.to_thread(self.engine.close)
+
+    def statistics(self) -> Statistics:
+        return self.engine.statistics()
+
+    async def generate(self, prompt: Prompt, **options: Any) -> Output:
+        return (await self.generate_many([prompt], **options))[0]
+
+    async def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Output]:
+        """Answers the prompts as one batch. With a `seed`, prompt i uses seed + i."""
+        seed = options.pop("seed", None)
+        seed = None if seed is None else check_number("seed", seed, int, -math.inf)
+        batch = _Batch(self.engine, streams=False)
+
+        def prepare() -> None:
+            for index, prompt in enumerate(prompts):
+                batch.add(prompt, {**options, "seed": None if seed is None else seed + index})
+
+        await asyncio.to_thread(prepare)
+        answers: list[list[Delta]] = [[] for _ in batch.jobs]
+        async for index, delta in batch.run():
+            answers[index].append(delta)
+        return [Output.join(deltas) for deltas in answers]
+
+    def stream(self, prompt: Prompt, **options: Any) -> AsyncStream[Delta]:
+        """Yields a delta per step. Closing or dropping the iterator cancels the request."""
+        batch = _Batch(self.engine, streams=True)
+        batch.add(prompt, options)  # here, so that a bad request fails at the call
+        return AsyncStream((delta async for _, delta in batch.run()), batch.cancel)
+
+    async def logits(self, token_ids: Iterable[int]) -> np.ndarray:
+        return await asyncio.to_thread(self.engine.logits, token_ids)
+
+    async def features(self, token_ids: Iterable[int], layers: Sequence[int] = ()) -> np.ndarray:
+        return await asyncio.to_thread(self.engine.features, token_ids, layers)
+
+
+class _Batch:
+    """Requests that are queued together, and end together if one fails."""
+
+    def __init__(self, engine: Engine, streams: bool) -> None:
+        self.jobs: list[Generation] = []
+        self._engine, self._streams = engine, streams
+        self._events: deque[tuple[int, Delta | Exception]] = deque()
+
+    def add(self, prompt: Prompt, options: Mapping[str, Any]) -> None:
+        index = len(self.jobs)
+
+        def sink(event: Delta | Exception) -> None:
+            self._events.append((index, event))
+            if self._streams or isinstance(event, Exception) or event.finish_reason:
+                self._doorbell.ring()
+
+        self.jobs.append(self._engine.prepare(prompt, sink, options))
+
+    def cancel(self) -> None:
+        jobs, self.jobs = self.jobs, []  # their sinks refer to this object
+        for job in jobs:
+            job.cancelled = True
+
+    async def run(self) -> AsyncGenerator[tuple[int, Delta], None]:
+        self._doorbell = Doorbell(self.cancel)
+        running = len(self.jobs)
+        try:
+            self._engine.submit(*self.jobs)
+            while running:
+                await self._doorbell.wait()
+                while self._events:
+                    index, event = self._events.popleft()
+                    if isinstance(event, Exception):
+                        raise event
+                    running -= event.finish_reason is not None
+                    yield index, event
+        finally:
+            self.cancel()
