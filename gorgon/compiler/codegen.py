@@ -43,4 +43,5 @@ def _made_linkable(code: str, platform: Platform, isa: str) -> str:
     code = re.sub(rf"^@{_LAUNCHER} = .*$", f"@{_LAUNCHER} = external global ptr", code, flags=re.M)
     # Apple's systems provide the float16 helpers, and on x86 pass their values in other registers than TVM's do.
     code = _HALF_HELPER.sub(r"define internal \1" if isa == "portable" and not platform.apple else "", code)
-    return code.replace("define dllexport ", "define ").replace("emissionKind: FullDebug", "emissionKind: NoDebug")
+    code = re.sub(r"^(define (?:\w+ )*)dllexport ", r"\1", code, flags=re.M)
+    return code.replace("emissionKind: FullDebug", "emissionKind: NoDebug")

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from gorgon.tir_kernels.builder import Array, Builder, Expr, cast
 from gorgon.tir_kernels.cpu.isa import Held, Isa
-from gorgon.tir_kernels.layout import RECORD_OFFSET, RECORD_VALUES
+from gorgon.tir_kernels.layout import RECORD_OFFSET
 from gorgon.tir_kernels.vector import shuffle, splat
 
 
