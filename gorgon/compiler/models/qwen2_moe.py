@@ -1,0 +1,49 @@
+"""Qwen1.5-MoE and Qwen2-MoE: Qwen2 with routed experts and a gated shared one in some or all layers."""
+
+from typing import Any
+
+from gorgon.compiler.layers.basic import GatedMlp
+from gorgon.compiler.layers.decoder import Block
+from gorgon.compiler.layers.moe import ExpertNames, Experts
+from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.models.qwen2 import Qwen2
+from gorgon.errors import GorgonError
+
+
+def has_experts(config: Any, layer: int) -> bool:
+    step = config.decoder_sparse_step
+    if step < 1:
+        raise GorgonError(f"config.json has the decoder_sparse_step {step}; make it 1 or more")
+    return config.num_experts > 0 and layer not in config.mlp_only_layers and (layer + 1) % step == 0
+
+
+def qwen_experts(config: Any, weights: Store, shared: Block | None = None) -> Experts:
+    return Experts.declare(
+        weights,
+        ExpertNames(),
+        count=config.num_experts,
+        chosen=config.num_experts_per_tok,
+        hidden=config.hidden_size,
+        width=config.moe_intermediate_size,
+        activation=config.hidden_act,
+        renormalize=config.norm_topk_prob,
+        shared=shared,
+        shared_gate="mlp.shared_expert_gate.weight" if shared else None,
+    )
+
+
+class Qwen2Moe(Qwen2):
+    def attention_biases(self) -> tuple[bool, bool]:
+        return self.config.qkv_bias, False
+
+    def mlp(self, index: int, weights: Store) -> Block:
+        config, width = self.config, self.config.shared_expert_intermediate_size
+        if not has_experts(config, index):
+            return super().mlp(index, weights)
+        if not width:
+            return qwen_experts(config, weights)
+        shared = GatedMlp.declare(weights.within("mlp.shared_expert."), self.hidden, width, config.hidden_act)
+        return qwen_experts(config, weights, shared)
+
+
+build = Qwen2Moe.build
