@@ -1,5 +1,6 @@
 """What a compiled library says about itself: its tensors, entry points and limits, and how to make its weights."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -95,18 +96,21 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, "abi_version": ABI_VERSION, **asdict(self)}
-        (folder / MANIFEST_FILE).write_text(json.dumps(fields), encoding="utf-8")
+        (folder / MANIFEST_FILE).write_text(json.dumps({**fields, "checksum": _checksum(fields)}), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST_FILE
         fields = _frozen(read_json(path))
+        intact = "checksum" not in fields or fields.pop("checksum") == _checksum(fields)
         for name, supported in (("format_version", FORMAT_VERSION), ("abi_version", ABI_VERSION)):
             if (found := fields.pop(name, None)) != supported:
                 raise GorgonError(
                     f"{path} has {name} {found} and this Gorgon reads {supported}; "
                     "upgrade Gorgon, or make the bundle again with `gorgon compile`"
                 )
+        if not intact:
+            raise GorgonError(f"{path} is damaged (its checksum differs); make the bundle again with `gorgon compile`")
         try:
             fields["limits"] = Limits(**fields["limits"])
             fields["variants"] = tuple(Variant(**variant) for variant in fields["variants"])
@@ -116,6 +120,11 @@ class Manifest:
             return cls(**fields)
         except (KeyError, TypeError) as error:
             raise GorgonError(f"{path} is damaged ({error}); make the bundle again with `gorgon compile`") from error
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the file's text before this last field, which lets the embedded runtime check it without writing JSON."""
+    return hashlib.sha256(json.dumps(fields)[:-1].encode()).hexdigest()
 
 
 def _frozen(value: Any) -> Any:

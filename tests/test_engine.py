@@ -1,6 +1,7 @@
 """The public engine on a tiny model."""
 
 import gc
+import json
 import math
 import threading
 import time
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from gorgon import Engine, GorgonError
+from gorgon.errors import QueueFull
 from gorgon.runtime.library import tensor_bytes
 from tests import tiny
 
@@ -45,11 +47,12 @@ def test_the_eos_is_counted_but_not_shown(plain):
 
 
 def test_logprobs_match_transformers(plain, tiny_model):
-    output = plain.generate(PROMPT, max_tokens=5, logprobs=3, temperature=1.5, seed=0, ignore_eos=True)
+    output = plain.generate(PROMPT, max_tokens=5, logprobs=128, temperature=1.5, seed=0, ignore_eos=True)
     logits = tiny.reference_logits(tiny_model, PROMPT + output.token_ids)[len(PROMPT) - 1 : -1, : tiny.TOKENS]
     for entry, row in zip(output.logprobs, torch.tensor(logits).log_softmax(1), strict=True):
         assert entry.logprob == pytest.approx(row[entry.token_id].item(), abs=1e-3)
-        assert [token for token, _ in entry.top] == row.topk(3).indices.tolist()
+        assert [token for token, _ in entry.top[:3]] == row.topk(3).indices.tolist()
+        assert [value for _, value in entry.top] == pytest.approx(row.topk(128).values.tolist(), abs=1e-3)
 
 
 def test_edge_settings(plain):
@@ -177,3 +180,47 @@ def test_closing_ends_requests_and_threads(tiny_folder):
     Engine(tiny_folder, "f32", "off")
     gc.collect()
     assert threading.active_count() == before
+
+
+def test_a_full_queue_refuses_and_later_accepts(tiny_folder, monkeypatch):
+    with Engine(tiny_folder, "f32", "off", max_queue=2) as engine:
+        step, stepping, proceed = engine._loop.stepper.step, threading.Event(), threading.Event()
+        monkeypatch.setattr(
+            engine._loop.stepper, "step", lambda batch: stepping.set() or (proceed.wait() and step(batch))
+        )
+        requests = [engine.prepare(PROMPT, lambda _: None, {"max_tokens": 1}) for _ in range(4)]
+        try:
+            engine.submit(requests[0])
+            stepping.wait()
+            engine.submit(*requests[1:3])
+            with pytest.raises(QueueFull, match="2 requests are waiting"):
+                engine.submit(requests[3])
+            assert (engine.statistics().running, engine.statistics().waiting) == (1, 2)
+        finally:
+            proceed.set()
+        while engine.statistics().waiting:
+            time.sleep(0.01)
+        assert engine.generate(PROMPT, max_tokens=1).token_ids
+
+
+def test_a_failing_sink_leaves_the_other_requests_running(plain):
+    plain.submit(plain.prepare(PROMPT, lambda _: 1 / 0, {"max_tokens": 50}))
+    assert len(plain.generate(PROMPT, **SEEDED).token_ids) == 80
+
+
+def test_choices_share_their_prompt(plain):
+    outputs = plain.generate_many([tiny.prompt(140, 77)] * 3, seed=0, **SEEDED)
+    assert [output.cached_tokens for output in outputs] == [0, 128, 128]
+    assert len({tuple(output.token_ids) for output in outputs}) == 3
+
+
+def test_the_trace_holds_each_step_and_request(tiny_folder, tmp_path):
+    with Engine(tiny_folder, "f32", "off", trace=tmp_path / "trace.json") as engine:
+        engine.generate(PROMPT, max_tokens=5, ignore_eos=True)
+    events = json.loads((tmp_path / "trace.json").read_text())
+    steps, passes = ([event for event in events if event["name"] == name] for name in ("step", "verify"))
+    assert [step["args"]["rows"] for step in steps] == [20, 1, 1, 1, 1]
+    assert all(step["ts"] <= one["ts"] <= step["ts"] + step["dur"] for step, one in zip(steps, passes, strict=True))
+    assert [event["args"]["answer_tokens"] for event in events if event["ph"] == "b"] == [5]
+    with pytest.raises(GorgonError, match="cannot write the trace"):
+        Engine(tiny_folder, "f32", "off", trace=tmp_path)

@@ -132,7 +132,8 @@ def test_a_bundle_replaced_while_loaded_runs_its_new_code(bundle, tiny_folder, t
 def rewrite_manifest(**fields):
     def damage(folder):
         path = folder / "manifest.json"
-        path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
+        unsealed = {name: value for name, value in json.loads(path.read_text()).items() if name != "checksum"}
+        path.write_text(json.dumps({**unsealed, **fields}))
 
     return damage
 
@@ -145,6 +146,7 @@ def rewrite_manifest(**fields):
         (lambda folder: (folder / "weights.safetensors").write_bytes(b"x"), r"weights\.safetensors is cut short"),
         (rewrite_manifest(abi_version=99), "abi_version 99 and this Gorgon reads 1"),
         (rewrite_manifest(variants=[{"isa": "future", "cpu_features": ["FUTURE"]}]), "this CPU lacks FUTURE"),
+        (rewrite_manifest(checksum="0"), r"manifest\.json is damaged \(its checksum"),
         (rewrite_manifest(limits=None), r"manifest\.json is damaged"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class Grammars:
         matcher.compute_bitmask()  # a grammar that allows nothing fails here
         if matcher.is_error():
             raise GorgonError(f"response_format cannot be enforced: {_cause(matcher.get_error())}; correct it")
-        return Constraint(matcher, self._vocabulary)
+        return Constraint(matcher, self._vocabulary, self._tokenizer.stop_ids)
 
     def _token_trie(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
@@ -58,9 +59,9 @@ class Grammars:
 class Constraint:
     """One answer's place in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocabulary: int) -> None:
+    def __init__(self, matcher: "LLMatcher", vocabulary: int, ends: frozenset[int]) -> None:
         self._matcher, self._start = matcher, matcher.deep_copy()
-        self._words = -(-vocabulary // 32)
+        self._words, self._ends = -(-vocabulary // 32), ends
         self._answer: list[int] = []
         self.allows_drafts = True
 
@@ -68,8 +69,9 @@ class Constraint:
         return self._matcher.compute_ff_tokens()
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._answer += tokens
-        if not self._matcher.consume_tokens(list(tokens)):
+        text = list(takewhile(lambda token: token not in self._ends, tokens))
+        self._answer += text
+        if not self._matcher.consume_tokens(text):
             raise GorgonError(f"response_format failed mid-answer: {_cause(self._matcher.get_error())}; simplify it")
 
     def fill_masks(self, tokens: Sequence[int], parents: Sequence[int], masks: np.ndarray) -> bool:
@@ -79,7 +81,8 @@ class Constraint:
         """
         children = defaultdict(list)
         for node in range(1, len(tokens)):
-            children[parents[node]].append(node)
+            if tokens[node] not in self._ends:
+                children[parents[node]].append(node)
         matcher = self._matcher
 
         def visit(node: int) -> None:

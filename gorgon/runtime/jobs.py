@@ -101,6 +101,7 @@ class Generation(Job):
         for kind in ("repetition", "presence", "frequency"):
             library[f"{kind}_penalty"][slot] = getattr(options, f"{kind}_penalty")
         library["seed"][slot] = np.array([options.seed % 2**64], np.uint64).view(np.int32)
+        library["logprob_count"][slot] = 0 if options.logprobs is None else options.logprobs + 1
         library["typical"][slot] = options.acceptance == "typical"
         # The library's list only ends accepted runs early; `collect` is what stops an answer.
         stops = sorted(self._stop_ids)[: library["stop_ids"].shape[1]]
@@ -157,13 +158,9 @@ class Generation(Job):
     def _logprobs(self, library: Library, entry: int, tokens: list[int]) -> list[TokenLogprobs]:
         if (wanted := self.options.logprobs) is None:
             return []
-        results = []
-        for token, row in zip(tokens, library["accepted_rows"][entry], strict=False):
-            output = library["root_output"][entry] + row - library["root_row"][entry]
-            logits = library["logits"][output, : library["token_limit"][0]].astype(np.float64)
-            logits -= logits.max()
-            logits -= np.log(np.exp(logits).sum())
-            best = np.argpartition(-logits, min(wanted, len(logits) - 1))[:wanted]
-            top = sorted(zip(best.tolist(), logits[best].tolist(), strict=True), key=lambda pair: (-pair[1], pair[0]))
-            results.append(TokenLogprobs(token, float(logits[token]), tuple(top)))
-        return results
+        chosen = library["accepted_logprobs"][entry].tolist()
+        top = [library[name][entry, : len(tokens), :wanted].tolist() for name in ("top_tokens", "top_logprobs")]
+        return [
+            TokenLogprobs(token, logprob, tuple(zip(ids, values, strict=True)))
+            for token, logprob, ids, values in zip(tokens, chosen, *top, strict=False)
+        ]

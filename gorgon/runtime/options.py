@@ -22,7 +22,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 1e-3, 1e3),
     "presence_penalty": (float, -1e3, 1e3),
     "frequency_penalty": (float, -1e3, 1e3),
-    "logprobs": (int, 0, 1024),
+    "logprobs": (int, 0, 128),
 }
 
 
@@ -58,6 +58,8 @@ class Options:
             values["logprobs"] = 0
         for name in values.keys() & _RANGES.keys():
             values[name] = check_number(name, values[name], *_RANGES[name])
+        if "logprobs" in values:
+            values["logprobs"] = min(values["logprobs"], vocabulary)
         if values.get("temperature", 0) < _GREEDY_BELOW:
             values["temperature"] = 0.0
         if not 0 < values.get("top_k", 0) < vocabulary:

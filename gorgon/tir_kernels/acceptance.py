@@ -4,6 +4,7 @@ from tvm import tirx
 
 from gorgon.tir_kernels import calibration
 from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel
+from gorgon.tir_kernels.logprobs import record_logprobs
 from gorgon.tir_kernels.sampling import Sampler
 from gorgon.tir_kernels.state import PAGE, Capacity, Node, Place, State
 from gorgon.tir_kernels.vector import LOWEST, equal, round_up, select
@@ -24,6 +25,7 @@ def accept(capacity: Capacity) -> Kernel:
             sampled = k.scratch("int32", PAGE)
             sampler = Sampler(k, s, slot, work.window(entry, 0), work.window(entry, 1))
             _record_path(k, s, entry, _descend(k, s, entry, sampler, logits, sampled), sampled)
+            record_logprobs(k, s, entry, logits, sampler.spare)
     return k.finish()
 
 

@@ -56,6 +56,17 @@ class Noise:
         return log(k, exponential) * -1.0
 
 
+def load_logits(k: Builder, s: State, logits: Array, scores: Array) -> None:
+    """Makes them finite, and LOWEST for the rows that have no token."""
+    limit = k.let(s.token_limit[0])
+    for start, lanes in vectors(k, logits.shape[0]):
+        value = k.let(padded(k, logits.load(start, lanes), LOWEST))
+        is_number = (bits(value, "int32") & 0x7FFFFFFF) <= 0x7F800000
+        value = tirx.min(tirx.max(value, splat(-_LARGEST_LOGIT)), splat(_LARGEST_LOGIT))
+        value = select(is_number, value, -_LARGEST_LOGIT)
+        scores[start] = select(iota(start) < limit, value, LOWEST)
+
+
 class Sampler:
     """Works in `scores` and `spare`, two arrays of the vocabulary's size rounded up to whole vectors."""
 
@@ -88,12 +99,7 @@ class Sampler:
     def _load(self, logits: Array, output: Expr) -> None:
         k, s = self.k, self.s
         limit = k.let(s.token_limit[0])
-        for start, lanes in vectors(k, logits.shape[0]):
-            value = k.let(padded(k, logits.load(start, lanes), LOWEST))
-            is_number = (bits(value, "int32") & 0x7FFFFFFF) <= 0x7F800000
-            value = tirx.min(tirx.max(value, splat(-_LARGEST_LOGIT)), splat(_LARGEST_LOGIT))
-            value = select(is_number, value, -_LARGEST_LOGIT)
-            self.scores[start] = select(iota(start) < limit, value, LOWEST)
+        load_logits(k, s, logits, self.scores)
         with k.loop(s.bias_count[self.slot]) as index:
             token = k.let(s.bias_ids[self.slot, index])
             with k.when(token < limit):

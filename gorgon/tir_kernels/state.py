@@ -16,6 +16,7 @@ MAX_CHILDREN = 16
 MAX_NODES = 512  # candidates per sequence, from which the tree is chosen
 MAX_STOP_IDS = 32
 MAX_BIASES = 1024
+MAX_LOGPROBS = 128
 CALIBRATION_BUCKETS = 512
 
 
@@ -75,6 +76,7 @@ def tensors(capacity: Capacity) -> dict[str, tuple[str, tuple[int, ...]]]:
         "bias_count": integer,
         "bias_ids": ("int32", (slots, MAX_BIASES)),
         "bias_values": ("float32", (slots, MAX_BIASES)),
+        "logprob_count": integer,  # 0: none; n + 1: the chosen token's, and those of the n likeliest
         "masked": integer,  # whether token_mask applies
         "typical": integer,  # Medusa's typical acceptance instead of the exact rule
         "choice_count": integer,  # nodes of a fixed tree, root included; 0 lets scores shape it
@@ -125,6 +127,9 @@ def tensors(capacity: Capacity) -> dict[str, tuple[str, tuple[int, ...]]]:
         "accepted_tokens": ("int32", (slots, MAX_DEPTH + 1)),
         "accepted_rows": ("int32", (slots, MAX_DEPTH + 1)),  # the row whose logits gave each token
         "accepted_sources": ("int32", (slots, MAX_DEPTH + 1)),  # Node.SOURCES of each token
+        "accepted_logprobs": ("float32", (slots, MAX_DEPTH + 1)),
+        "top_tokens": ("int32", (slots, MAX_DEPTH + 1, MAX_LOGPROBS)),
+        "top_logprobs": ("float32", (slots, MAX_DEPTH + 1, MAX_LOGPROBS)),
     }
 
 
