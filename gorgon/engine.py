@@ -5,11 +5,11 @@ import os
 import queue
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import numpy as np
 
-from gorgon.errors import GorgonError
+from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.host import available_cores
 from gorgon.loading import device_costs, model_files
 from gorgon.packaging.jit import check_choice
@@ -26,6 +26,9 @@ from gorgon.runtime.stepper import DraftPolicy, Stepper
 from gorgon.runtime.text_stream import TextStream
 from gorgon.runtime.tokenizer import Tokenizer
 from gorgon.runtime.trace import Trace
+
+if TYPE_CHECKING:
+    from gorgon.protocol.api import Chat, Completions
 
 Prompt: TypeAlias = str | Iterable[int] | Sequence[Mapping[str, Any]]  # raw text, token ids or chat messages
 
@@ -94,6 +97,24 @@ class Engine:
     def close(self) -> None:
         """Ends running requests with an error, and frees the threads and the memory."""
         self._finalizer()
+
+    @property
+    def closed(self) -> bool:
+        return self._loop.closed
+
+    @property
+    def chat(self) -> "Chat":
+        """`chat.completions.create`, as the OpenAI client has it."""
+        from gorgon.protocol.api import Chat  # pydantic is slow to import
+
+        return Chat(self)
+
+    @property
+    def completions(self) -> "Completions":
+        """`completions.create`, as the OpenAI client has it."""
+        from gorgon.protocol.api import Completions
+
+        return Completions(self)
 
     @property
     def stage_seconds(self) -> dict[str, float]:
@@ -186,7 +207,7 @@ class Engine:
         constraint = self._grammars.compile(resolved.response_format)
         return Generation(tokens, sink, resolved, self.context_window_size, self.tokenizer.stop_ids, text, constraint)
 
-    def submit(self, *requests: Generation) -> None:
+    def submit(self, *requests: Job) -> None:
         """Queues prepared requests, all or none. Setting one's `cancelled` ends it."""
         self._loop.submit(*requests)
 
@@ -224,7 +245,7 @@ class Engine:
         if not tokens:
             raise GorgonError("the prompt is empty; give at least one token")
         if len(tokens) + room > self.context_window_size:
-            raise GorgonError(
+            raise PromptTooLong(
                 f"the prompt has {len(tokens)} tokens and the context holds {self.context_window_size}"
                 f"{', answer included' if room else ''}; shorten the prompt"
             )

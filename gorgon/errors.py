@@ -7,3 +7,7 @@ class GorgonError(Exception):
 
 class QueueFull(GorgonError):
     """The engine has `max_queue` requests waiting. The same request may succeed later."""
+
+
+class PromptTooLong(GorgonError):
+    """The prompt does not fit the context."""

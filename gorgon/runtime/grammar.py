@@ -48,7 +48,7 @@ class Grammars:
                 if not ends:
                     raise GorgonError("response_format needs an end-of-text token; set eos_token_id in the checkpoint")
                 try:
-                    self._tokens = LLTokenizer(self._tokenizer._backend.to_str(), self._tokenizer.size, ends)
+                    self._tokens = LLTokenizer(self._tokenizer.to_json(), self._tokenizer.size, ends)
                 except ValueError as error:
                     raise GorgonError(
                         f"response_format cannot use this tokenizer ({_cause(error)}); leave the option out"
@@ -99,6 +99,7 @@ class Constraint:
             return True
         self._matcher, self.allows_drafts = self._start.deep_copy(), False
         self._matcher.consume_tokens(self._answer)
+        self.fill_masks(tokens[:1], parents[:1], masks)
         return False
 
 

@@ -23,7 +23,7 @@ class Loop:
         self._arrivals: list[Job] = []
         self._jobs: list[Job] = []
         self._numbers = itertools.count()
-        self._closed, self._process = False, os.getpid()
+        self.closed, self._process = False, os.getpid()
         self._thread = threading.Thread(target=self._run, name="gorgon-loop", daemon=True)
         self._thread.start()
 
@@ -31,7 +31,7 @@ class Loop:
         if os.getpid() != self._process:
             raise GorgonError("the engine's threads did not survive a fork; open an engine in each process")
         with self._changed:
-            if self._closed:
+            if self.closed:
                 raise GorgonError("the engine is closed; open a new one")
             if self._max_queue and self._waiting >= self._max_queue:
                 raise QueueFull(f"{self._max_queue} requests are waiting already; try again later")
@@ -58,7 +58,7 @@ class Loop:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self.closed = True
             self._changed.notify()
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -71,7 +71,7 @@ class Loop:
         except Exception as error:  # callers must hear of it, or they would wait for ever
             ending = error
         with self._changed:
-            self._closed = True
+            self.closed = True
         for job in self._jobs + self._arrivals:
             _fail(job, ending)
         self.stepper.library.close()
@@ -100,12 +100,12 @@ class Loop:
                 counts = {"prompt_tokens": job.prompt_length, "answer_tokens": len(job.tokens) - job.prompt_length}
                 trace.request(next(self._numbers), job.submitted, **counts, cached_tokens=job.reused, finished=job.done)
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._arrivals or self._closed)
+            self._changed.wait_for(lambda: self._jobs or self._arrivals or self.closed)
             for job in self._arrivals:
                 self._jobs.append(job)
                 self.scheduler.add(job)
             self._arrivals = []
-            return not self._closed
+            return not self.closed
 
 
 def _fail(job: Job, error: Exception) -> None:
