@@ -24,7 +24,16 @@ SHARDS = {
     "model-1-of-2.safetensors": "one",
     "model-2-of-2.safetensors": "two",
 }
+MLC = {
+    "mlc-chat-config.json": json.dumps({"model_type": "llama", "quantization": "q4f16_1", "model_config": {}}),
+    "tokenizer.json": "{}",
+}
+MLC_SHARDS = {
+    "ndarray-cache.json": json.dumps({"records": [{"dataPath": "params_shard_0.bin"}]}),
+    "params_shard_0.bin": "shard",
+}
 REPOS = {
+    "org/converted-MLC": MLC | MLC_SHARDS | {"logs.txt": "clutter", "ndarray-cache-b16.json": "clutter"},
     "org/sharded": TEXT | CLUTTER | SHARDS | {"consolidated.safetensors": "all", "pytorch_model.bin": "old"},
     "org/heads": {"config.json": "{}", "medusa_lm_head.pt": "heads"} | CLUTTER,
     "org/gated": TEXT | SHARDS,
@@ -107,6 +116,14 @@ def test_downloads_only_what_is_used():
     assert contents(locate("HF://org/sharded")) == TEXT | SHARDS
     assert contents(locate("org/heads")).keys() == {"config.json", "medusa_lm_head.pt"}
     assert Checkpoint.open("hf://org/heads").name == "org/heads"
+
+
+def test_an_mlc_repository_is_downloaded_once(hub):
+    assert contents(locate("org/converted-MLC", weights=False)) == MLC
+    assert contents(Checkpoint.open("HF://org/converted-MLC").folder) == MLC | MLC_SHARDS
+    hub.requests.clear()
+    assert Checkpoint.open("HF://org/converted-MLC").default_quantization == "q4"
+    assert hub.requests == []
 
 
 def test_complete_snapshot_needs_no_request_and_no_heavy_import(hub):

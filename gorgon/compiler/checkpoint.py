@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint: its config, its tensors as numpy arrays, and digests that identify it."""
+"""A checkpoint: its config, its tensors as numpy arrays, and digests that identify it."""
 
 import hashlib
 import json
@@ -7,13 +7,16 @@ import os
 import zipfile
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gorgon.compiler.hub import hub_id, locate, weight_files
+from gorgon.compiler import mlc
+from gorgon.compiler.hub import hub_id, is_mlc, locate, main_weight_file, weight_files
+from gorgon.compiler.mlc.config import QUANTIZATIONS, ChatConfig
+from gorgon.compiler.mlc.tensors import MlcTensors
 from gorgon.errors import GorgonError
-from gorgon.files import LFS_POINTER, lfs_pointer, read_json, unreadable
+from gorgon.files import LFS_POINTER, TEXT_FILES, lfs_pointer, read_json, unreadable
 from gorgon.tensor_file import TensorEntry, TensorFile, raw_dtype
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -21,29 +24,32 @@ _SCALE_SUFFIX = "_scale"
 _FINGERPRINT_VALUES = 64
 _USE_UNQUANTISED = "use the original bf16, f16 or f32 checkpoint, which Gorgon quantises itself"
 
+_File: TypeAlias = "TensorFile | _TorchFile | MlcTensors"
+
 
 class Checkpoint:
     """Opening one reads only config.json; the weight files are opened when first needed."""
+
+    default_quantization = "q8"
 
     def __init__(self, name: str, folder: Path, has_weights: bool = True) -> None:
         self.name = name
         self.has_weights = has_weights
         self.folder = folder
-        if not os.path.lexists(folder / "config.json"):
-            raise GorgonError(f"{folder} has no config.json; give the folder of a Hugging Face checkpoint")
-        self.config: dict[str, Any] = read_json(folder / "config.json")
+        self.config = self._read_config()
         if scheme := self.config.get("quantization_config"):
             method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
             raise GorgonError(f"{name} is already quantised with {method!r} (quantization_config); {_USE_UNQUANTISED}")
 
-    @classmethod
-    def open(cls, model: str | os.PathLike[str], weights: bool = True) -> "Checkpoint":
+    @staticmethod
+    def open(model: str | os.PathLike[str], weights: bool = True) -> "Checkpoint":
         """Opens a folder or a hub id. With `weights` off, only the config and the tokenizer are downloaded."""
         repo = hub_id(model)
         folder = locate(model, weights=False)
         # Built before the weights are fetched, so that a refused config costs no large download.
-        checkpoint = cls(repo or folder.name, folder, weights)
-        return cls(repo, locate(model)) if repo and weights else checkpoint
+        kind = MlcCheckpoint if is_mlc(folder) else Checkpoint
+        checkpoint = kind(repo or folder.name, folder, weights)
+        return kind(repo, locate(model)) if repo and weights else checkpoint
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -61,10 +67,17 @@ class Checkpoint:
             return values * scales.reshape(len(values), *[1] * (values.ndim - 1))
         return values
 
+    def text_files(self) -> dict[str, bytes]:
+        """The contents of those `TEXT_FILES` that the model has."""
+        try:
+            return {name: (self.folder / name).read_bytes() for name in TEXT_FILES if (self.folder / name).is_file()}
+        except OSError as error:
+            raise unreadable(Path(error.filename or self.folder), error) from error
+
     def stamp(self) -> str:
         """A cheap digest that changes whenever a weight file is edited, replaced or moved."""
         identities = []
-        for path in weight_files(self.folder):
+        for path in dict.fromkeys([main_weight_file(self.folder), *weight_files(self.folder)]):
             try:
                 stat = path.stat()
             except OSError as error:
@@ -94,10 +107,15 @@ class Checkpoint:
         except (LookupError, TypeError) as error:
             raise GorgonError(f"{path} holds no valid vocabulary; download it again") from error
 
+    def _read_config(self) -> dict[str, Any]:
+        if not os.path.lexists(self.folder / "config.json"):
+            raise GorgonError(f"{self.folder} has no config.json; give the folder of a Hugging Face checkpoint")
+        return read_json(self.folder / "config.json")
+
     @cached_property
-    def _files(self) -> dict[str, "TensorFile | _TorchFile"]:
+    def _files(self) -> dict[str, _File]:
         """The file that holds each stored tensor."""
-        files: dict[str, TensorFile | _TorchFile] = {}
+        files: dict[str, _File] = {}
         for path in weight_files(self.folder):
             file = TensorFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
             for name, entry in file.entries.items():
@@ -133,6 +151,34 @@ class Checkpoint:
             row_of_value = np.arange(len(values)) // math.prod(self.shapes[name][1:])
             values *= self._first_values(name + _SCALE_SUFFIX)[row_of_value]
         return values
+
+
+class MlcCheckpoint(Checkpoint):
+    """One that MLC LLM converted, with the config, tensors and text files that it would have in transformers' form."""
+
+    def __init__(self, name: str, folder: Path, has_weights: bool = True) -> None:
+        self._chat = ChatConfig(folder / mlc.CONFIG_FILE)
+        self.default_quantization = QUANTIZATIONS[self._chat.quantization]
+        super().__init__(name, folder, has_weights)
+
+    def text_files(self) -> dict[str, bytes]:
+        files = super().text_files()
+        files["config.json"] = json.dumps(self.config, indent=2).encode()
+        files.setdefault("generation_config.json", json.dumps(self._chat.generation_config(), indent=2).encode())
+        settings = read_json(self.folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
+        has_template = settings.get("chat_template") or files.keys() & {"chat_template.jinja", "chat_template.json"}
+        if not has_template and (template := self._chat.chat_template()):
+            files["chat_template.jinja"] = template.encode()
+        return files
+
+    def _read_config(self) -> dict[str, Any]:
+        return self._chat.model
+
+    @cached_property
+    def _files(self) -> dict[str, _File]:
+        weight_files(self.folder)  # checks that the shards exist, inside the folder
+        tensors = MlcTensors(main_weight_file(self.folder), self._chat)
+        return dict.fromkeys(tensors.entries, tensors)
 
 
 def _bfloat16_bits(values: np.ndarray) -> np.ndarray:

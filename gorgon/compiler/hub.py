@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+from gorgon.compiler import mlc
 from gorgon.errors import GorgonError
 from gorgon.files import TEXT_FILES, expand_home, one_line, read_json
 
@@ -36,7 +37,7 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
         return _download(repo, weights)
     except GorgonError:
         # Another tool may have fetched all there is without noting what the repository lacks.
-        listing = _cached_listing(snapshot) or ("config.json", "tokenizer.json", "tokenizer_config.json")
+        listing = _cached_listing(snapshot) or ("tokenizer.json", "tokenizer_config.json")
         if all((snapshot / name).is_file() for name in TEXT_FILES if name in listing):
             return snapshot
         raise
@@ -62,37 +63,63 @@ def hub_id(model: str | os.PathLike[str]) -> str | None:
     return repo
 
 
+def is_mlc(folder: Path) -> bool:
+    """Whether the folder holds a checkpoint that MLC LLM converted."""
+    return _config_name(_file_names(folder)) == mlc.CONFIG_FILE
+
+
+def main_weight_file(folder: Path) -> Path:
+    """The file that holds a folder's weights or lists their shards."""
+    main = _choose_weights(_file_names(folder))
+    if main is None:
+        needed = mlc.INDEX_FILES[0] if is_mlc(folder) else f"model.safetensors, or its shards and {_SAFETENSORS[1]}"
+        raise GorgonError(f"{folder} has no weights; it needs {needed}")
+    return folder / main
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold a folder's weights, without their index. All exist."""
-    try:
-        names = [path.name for path in folder.iterdir() if path.is_file()]
-    except OSError as error:
-        raise GorgonError(f"cannot list {folder}: {error.strerror}; check the path and its permissions") from error
-    main = _choose_weights(names)
-    if main is None:
-        raise GorgonError(f"{folder} has no weights; it needs model.safetensors, or its shards and {_SAFETENSORS[1]}")
-    paths = [folder / name for name in _shard_names(folder / main)]
+    main = main_weight_file(folder)
+    paths = [folder / name for name in _shard_names(main)]
     for path in paths:
         if not path.is_file():
-            raise GorgonError(f"{path} is missing, though {main} lists it; download the checkpoint again")
+            raise GorgonError(f"{path} is missing, though {main.name} lists it; download the checkpoint again")
     return paths
+
+
+def _file_names(folder: Path) -> list[str]:
+    try:
+        return [path.name for path in folder.iterdir() if path.is_file()]
+    except OSError as error:
+        raise GorgonError(f"cannot list {folder}: {error.strerror}; check the path and its permissions") from error
+
+
+def _config_name(names: Collection[str]) -> str:
+    converted = mlc.CONFIG_FILE in names and _choose_weights(names) in (None, *mlc.INDEX_FILES)
+    return mlc.CONFIG_FILE if converted else "config.json"
 
 
 def _choose_weights(names: Collection[str]) -> str | None:
     """Of a folder's or repository's files, the one that holds the weights or lists their shards."""
     others = [name for name in names if re.fullmatch(r"[^/.][^/]*\.safetensors", name) and "-of-" not in name]
-    candidates = (*_SAFETENSORS, *(others if len(others) == 1 else ()), *_PICKLES)
+    candidates = (*_SAFETENSORS, *(others if len(others) == 1 else ()), *_PICKLES, *mlc.INDEX_FILES)
     return next((name for name in candidates if name in names), None)
 
 
 def _shard_names(main: Path) -> list[str]:
     if main.suffix != ".json":
         return [main.name]
-    weight_map = read_json(main).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
-        raise GorgonError(f"{main} has no weight_map from tensors to files; download it again")
-    suffix = main.suffixes[0]
-    names = sorted(set(weight_map.values()))
+    key, suffix = ("records", ".bin") if main.name in mlc.INDEX_FILES else ("weight_map", main.suffixes[0])
+    match read_json(main).get(key):
+        case dict(weight_map) if key == "weight_map":
+            listed = list(weight_map.values())
+        case list(shards) if key == "records":
+            listed = [shard.get("dataPath") if isinstance(shard, dict) else None for shard in shards]
+        case _:
+            listed = []
+    if not listed or not all(isinstance(name, str) for name in listed):
+        raise GorgonError(f"{main} has no {key} from tensors to files; download it again")
+    names = sorted(set(listed))
     for name in names:
         # Judged by name, not by resolving: the Hugging Face cache links every file out of its folder.
         if name.startswith("/") or ".." in PurePosixPath(name).parts or re.search(r"[\\:\x00-\x1f]", name):
@@ -117,7 +144,8 @@ def _cached_snapshot(repo: str) -> Path | None:
     try:
         commit = (_repo_folder(repo) / "refs" / "main").read_text().strip()
         snapshot = _repo_folder(repo) / "snapshots" / commit
-        return snapshot if _COMMIT.fullmatch(commit) and (snapshot / "config.json").is_file() else None
+        has_config = any((snapshot / name).is_file() for name in ("config.json", mlc.CONFIG_FILE))
+        return snapshot if _COMMIT.fullmatch(commit) and has_config else None
     except (OSError, ValueError):
         return None
 
@@ -156,7 +184,8 @@ def _download(repo: str, weights: bool) -> Path:
     try:
         info = huggingface_hub.HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_S)
         commit, names = info.sha or "", {file.rfilename for file in info.siblings or ()}
-        if "config.json" not in names or not _COMMIT.fullmatch(commit):
+        config = _config_name(names)
+        if config not in names or not _COMMIT.fullmatch(commit):
             raise GorgonError(f"{repo} has no config.json; choose a repository in the transformers format, not GGUF")
         main = _choose_weights(names)
         if weights and main is None:
@@ -166,7 +195,7 @@ def _download(repo: str, weights: bool) -> Path:
         def fetch(name: str) -> None:
             huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=_cache_folder())
 
-        for name in TEXT_FILES:
+        for name in dict.fromkeys([config, *TEXT_FILES]):
             if name in names:
                 fetch(name)
         if weights and main is not None:

@@ -17,7 +17,7 @@ from gorgon.files import TEXT_FILES, expand_home, one_line
 from gorgon.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.cache import file_sha256
 from gorgon.packaging.heads import find_drafter
-from gorgon.packaging.jit import Plan
+from gorgon.packaging.jit import Plan, write_text_files
 from gorgon.progress import stage
 from gorgon.recipes import Origin
 
@@ -84,9 +84,7 @@ def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Che
         recipes = [recipe for recipe in manifest.recipes if recipe.file == origin]
         with stage(f"Converting {checkpoints[origin].name}") as report:
             convert(recipes, checkpoints, folder / WEIGHT_FILES[origin], report)
-    for name in TEXT_FILES:
-        if (source := checkpoints["target"].folder / name).is_file():
-            shutil.copyfile(source, folder / name)
+    write_text_files(checkpoints["target"], folder)
 
 
 def _seal(folder: Path, manifest: Manifest) -> None:

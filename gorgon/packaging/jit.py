@@ -1,10 +1,11 @@
 """Compiles and converts a model on its first load, and finds the results in the cache on later ones."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.compiler.convert import convert
 from gorgon.compiler.models import check_family
 from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest, source_digest
@@ -23,6 +24,11 @@ _CONVERTER_SOURCES = ("compiler/convert.py", "compiler/quantization.py", "tir_ke
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise GorgonError(f"{name} is {value!r}; give one of {', '.join(choices)}")
+
+
+def write_text_files(checkpoint: Checkpoint, folder: Path) -> None:
+    for name, content in checkpoint.text_files().items():
+        (folder / name).write_bytes(content)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Plan:
             target = Checkpoint.open(model)
             target.shapes  # noqa: B018 - checks the files before any time is spent on compiling
         drafter = find_drafter(target, speculation, draft)
-        quantization = "q8" if quantization == "auto" else quantization
+        quantization = target.default_quantization if quantization == "auto" else quantization
         isas = (isa or default_isa(),)
         request = LibraryRequest(target.config, quantization, isas, drafter[1] if drafter else None)
         return cls({"target": target, "draft": drafter[0]} if drafter else {"target": target}, request)
@@ -70,6 +76,14 @@ class Plan:
                 compile_library(request, folder, report)
 
         return cache.obtain("library", request.cache_key(), label, build)
+
+    def text(self, cache: Cache) -> Path:
+        """The folder of the tokenizer, the chat template and the generation defaults."""
+        target = self.checkpoints["target"]
+        if not isinstance(target, MlcCheckpoint):
+            return target.folder
+        key = {name: hashlib.sha256(content).hexdigest() for name, content in target.text_files().items()}
+        return cache.obtain("text", key, target.name, lambda folder: write_text_files(target, folder))
 
     def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:
         recipes = [recipe for recipe in manifest.recipes if recipe.file == file]
