@@ -8,6 +8,7 @@ import numpy as np
 
 from gorgon.compiler.checkpoint import Checkpoint
 from gorgon.compiler.models import check_family
+from gorgon.compiler.mtp_layouts import LAYOUT_OF_FAMILY, LAYOUTS
 from gorgon.errors import GorgonError
 from gorgon.manifest import speculation_of
 
@@ -57,6 +58,19 @@ def recognise(draft: Checkpoint, target: Checkpoint) -> DrafterShape:
             "or a model with its tokenizer.json"
         )
     return DrafterShape(kind, None if tokens is None else len(tokens), options)
+
+
+def own_mtp(target: Checkpoint) -> DrafterShape | None:
+    """The MTP layer inside a model's checkpoint. Fine-tuning often drops it, so the tensors outrank the config."""
+    name = LAYOUT_OF_FAMILY.get(target.config.get("model_type", ""))
+    if name is None:
+        return None
+    layout, config = LAYOUTS[name], target.config.get("text_config") or target.config
+    present = f"{layout.projection}.weight" in target.shapes if target.has_weights else config.get(layout.count_key)
+    # With an embedding of its own the layer would run, but on the wrong inputs.
+    if not present or config.get("mtp_use_dedicated_embeddings"):
+        return None
+    return DrafterShape("mtp", None, {"layout": name, "prefix": layout.block, "config": target.config})
 
 
 def draft_vocabulary(draft: Checkpoint) -> np.ndarray | None:
@@ -151,7 +165,8 @@ def _eagle3(draft: Checkpoint, target: Checkpoint, prefix: str) -> dict[str, Any
             raise GorgonError(f"{draft.name} sets {flag}, which Gorgon's EAGLE-3 lacks; use heads without it")
     taps = (config.get("eagle_config") or config).get("eagle_aux_hidden_state_layer_ids")
     _check_width(draft, target, "fc.weight", len(taps) if taps else 3)
-    layers = target.config.get("text_config", target.config).get("num_hidden_layers")
+    text = target.config.get("text_config", target.config)
+    layers = text.get("num_hidden_layers") or text.get("n_layer")
     if taps and layers and max(taps) >= layers:
         raise _mismatch(draft, target, f"it reads layers {taps} of a model with {layers}")
     return {
@@ -166,7 +181,8 @@ def _eagle3(draft: Checkpoint, target: Checkpoint, prefix: str) -> dict[str, Any
 
 def _mtp(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
     _check_width(draft, target, "mtp_layers.0.input_proj.weight", 2)
-    return _block(draft, "mtp_layers.0.", _MTP_TENSOR, draft.config if "hidden_size" in draft.config else target.config)
+    config = draft.config if "hidden_size" in draft.config else target.config
+    return {**_block(draft, "mtp_layers.0.", _MTP_TENSOR, config), "layout": "speculators"}
 
 
 def _block(draft: Checkpoint, prefix: str, known: re.Pattern[str], config: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""Finds the drafter for a model: the one named, else heads trained here, else those that ship with Gorgon."""
+"""Finds the drafter for a model: the one named, else heads trained here or shipped, else the model's own MTP layer."""
 
 import os
 from pathlib import Path
 
 from gorgon.compiler.checkpoint import Checkpoint
-from gorgon.compiler.drafter_formats import DrafterShape, recognise
+from gorgon.compiler.drafter_formats import DrafterShape, own_mtp, recognise
 from gorgon.errors import GorgonError
 from gorgon.files import read_json
 from gorgon.packaging.cache import gorgon_home
@@ -24,8 +24,12 @@ def find_drafter(
         return None
     draft = draft or _known_heads(target, _KINDS.get(speculation, ()))
     if draft is None:
+        if speculation in ("auto", "mtp") and (own := own_mtp(target)):
+            return target, own
         if speculation == "auto":
             return None
+        if speculation == "mtp":
+            raise GorgonError(f"{target.name} holds no MTP layer that Gorgon runs; give a draft, or choose lookup")
         raise GorgonError(
             f"there is no {speculation} drafter for {target.name}; give a draft, or run `gorgon train-heads`"
         )

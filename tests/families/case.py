@@ -33,6 +33,7 @@ class Case:
     variant: str = ""  # tells apart the cases of one family
     adjust: Callable = lambda model: None  # changes the random weights
     rewrite: Callable = lambda folder: None  # changes the saved checkpoint, but not its meaning
+    auto_class: type = AutoModelForCausalLM
     refused: dict = field(default_factory=dict)  # by a word of the error, changes to the config
 
     @property
@@ -41,7 +42,7 @@ class Case:
 
     def make(self):
         config = AutoConfig.for_model(self.model_type, **json.loads(json.dumps(self.config)))
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+        model = self.auto_class.from_config(config, attn_implementation="eager", dtype=torch.float32)
         generator = torch.Generator().manual_seed(0)
         with torch.no_grad():
             for name, parameter in model.named_parameters():

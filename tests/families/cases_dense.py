@@ -1,4 +1,5 @@
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 from tests.drafters.layouts import edit_config
 from tests.families.case import SIZES, TOKENS, Case
@@ -34,6 +35,13 @@ def without(config, *keys):
 def rename_tensors(folder, rename):
     tensors = load_file(folder / "model.safetensors")
     save_file({rename(name): tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+
+
+def decay_slowly(model):
+    """So that a recurrent state still matters many tokens on."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter -= 4
 
 
 MIMO = Case(
@@ -74,8 +82,37 @@ GEMMA2 = Case(
     {**GEMMA, "sliding_window": 3, "attn_logit_softcapping": 2.0},  # the window is shorter than the trees are deep
     refused={"use_bidirectional_attention": {"use_bidirectional_attention": True}},
 )
+QWEN35_TEXT = {
+    **SIZES,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "attention_bias": True,
+    "linear_conv_kernel_dim": 3,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 11,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {**ROPE, "partial_rotary_factor": 0.6, "mrope_section": [2, 2, 2], "mrope_interleaved": True},
+    "mtp_num_hidden_layers": 1,
+}
+QWEN35 = Case(
+    "qwen3_5",
+    {
+        "text_config": QWEN35_TEXT,
+        "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 42},
+        "tie_word_embeddings": True,
+    },
+    adjust=decay_slowly,
+    auto_class=AutoModelForImageTextToText,
+)
 
 CASES = [
+    QWEN35,
+    Case(
+        "qwen3_5_text",
+        QWEN35_TEXT,
+        adjust=decay_slowly,
+        refused={"attn_output_gate": {"attn_output_gate": False}, "output_gate_type": {"output_gate_type": "sigmoid"}},
+    ),
     Case(
         "llama",
         {**SIZES, "attention_bias": True, "mlp_bias": True, "rope_parameters": YARN},

@@ -1,16 +1,34 @@
-"""The one Llama-style layer, with pages of its own, that EAGLE-3 and MTP drafters are built around."""
+"""The one decoder layer, with pages of its own, that EAGLE-3 and MTP drafters are built around."""
 
 from abc import abstractmethod
+from typing import Any
 
 from gorgon.compiler.drafter_formats import DrafterShape
 from gorgon.compiler.drafters.base import FeatureDrafter
 from gorgon.compiler.graph import Graph, Tensor
-from gorgon.compiler.layers.attention import Attention, KvCache, head_size
-from gorgon.compiler.layers.basic import GatedMlp, RmsNorm, add
-from gorgon.compiler.layers.decoder import Decoder
-from gorgon.compiler.layers.rope import Rope
+from gorgon.compiler.layers.assembly import FULL, Assembly
+from gorgon.compiler.layers.attention import Attention
+from gorgon.compiler.layers.basic import GatedMlp, add
+from gorgon.compiler.layers.decoder import Block, Decoder
+from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import with_defaults
 from gorgon.tir_kernels import drafting
+
+
+class _HeadBlocks(Assembly):
+    """Llama's blocks, with the biases that the tensors show, since published configs leave them out."""
+
+    def __init__(self, config: Any, store: Store, biases: list[str], attention_inputs: int) -> None:
+        super().__init__(config, store)
+        self._biases, self._inputs = biases, attention_inputs * self.hidden
+
+    def attention(self, index: int, weights: Store) -> Attention:
+        biases = "q_proj" in self._biases, "o_proj" in self._biases
+        return Attention.declare(weights, *self.kv_cache(index), self._inputs, self.hidden, *biases)
+
+    def mlp(self, index: int, weights: Store) -> Block:
+        config, bias = self.config, "up_proj" in self._biases
+        return GatedMlp.declare(weights.within("mlp."), self.hidden, config.intermediate_size, config.hidden_act, bias)
 
 
 class AttendingDrafter(FeatureDrafter):
@@ -19,27 +37,26 @@ class AttendingDrafter(FeatureDrafter):
     def __init__(self, shape: DrafterShape, target: Decoder, quantization: str) -> None:
         super().__init__(shape, target, quantization)
         self.options, self.layer = shape.options, self.store.within(shape.options["prefix"])
-        self.config = config = with_defaults({**shape.options["config"], "model_type": "llama"})
-        size, biases = config.hidden_size, shape.options["biases"]
-        cache, inputs = (
-            KvCache.declare(config, self.store, 1, Rope.from_config(config, head_size(config))),
-            size * self.attention_inputs,
-        )
-        weights = self.layer.within("self_attn.")
-        self._attention = Attention.declare(weights, cache, 0, inputs, size, "q_proj" in biases, "o_proj" in biases)
-        weights = self.layer.within("mlp.")
-        self._mlp = GatedMlp.declare(weights, size, config.intermediate_size, config.hidden_act, "up_proj" in biases)
+        self.blocks = self.family()
+        self.blocks.layer_types = [FULL]
+        self._attention = self.blocks.attention(0, self.layer.within("self_attn."))
+        self._mlp = self.blocks.mlp(0, self.layer)
 
     @property
     def state_size(self) -> int:
-        return self.config.hidden_size
+        return self.blocks.hidden
+
+    def family(self) -> Assembly:
+        """What the layer's blocks come from."""
+        config = with_defaults({**self.options["config"], "model_type": "llama"})
+        return _HeadBlocks(config, self.store, self.options["biases"], self.attention_inputs)
 
     @abstractmethod
     def inputs(self, g: Graph, state: Tensor) -> tuple[Tensor, Tensor]:
         """The residual and the attention's input, from each row's token and the state before it."""
 
     def norm(self, g: Graph, name: str, x: Tensor) -> Tensor:
-        return RmsNorm.declare(self.layer, name, self.state_size, self.config.rms_norm_eps)(g, x)
+        return self.blocks.norm(self.layer, name)(g, x)
 
     def run_layer(self, g: Graph, state: Tensor) -> Tensor:
         residual, x = self.inputs(g, state)

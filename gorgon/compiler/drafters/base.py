@@ -64,8 +64,8 @@ class FeatureDrafter(Drafter):
         g.call(drafting.keep_root_states, g.capacity, dimensions(features)[1], x=features)
         self.remember(g, features)
 
-    def output_layer(self, name: str | None = None, rows: int | None = None) -> Linear:
-        """The drafter's own layer `name` of `rows` outputs, or else the target's; cut to the draft vocabulary."""
+    def output(self, g: Graph, x: Tensor, name: str | None = None, rows: int | None = None) -> Tensor:
+        """Logits of the draft vocabulary, from the drafter's layer `name` of `rows` outputs, or else the target's."""
         shape = (self.vocabulary.shape[0], self.state_size)
         if name and rows:
             whole = self.store.matrix({f"{name}.weight": rows}, shape[1])
@@ -73,4 +73,5 @@ class FeatureDrafter(Drafter):
             whole = replace(
                 self.target.output.weight, name="draft.output", file="draft", format=self.store.quantization
             )
-        return Linear(replace(whole, shape=shape, draft_rows=whole.shape[0] != shape[0] or not rows))
+        layer = Linear(replace(whole, shape=shape, draft_rows=whole.shape[0] != shape[0] or not rows))
+        return layer(g, x) if name and rows else self.target.logits(g, x, layer)

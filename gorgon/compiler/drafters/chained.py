@@ -25,4 +25,4 @@ class ChainedHeads(FeatureDrafter):
         x = add(
             g, x, GatedMlp.declare(store.within("mlp."), size, self._config["intermediate_size"])(g, norm("mlp", x))
         )
-        return x, self.output_layer()(g, norm("output", x))
+        return x, self.output(g, norm("output", x))

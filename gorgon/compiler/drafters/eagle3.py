@@ -3,7 +3,7 @@
 from gorgon.compiler.drafter_formats import DrafterShape
 from gorgon.compiler.drafters.attending import AttendingDrafter
 from gorgon.compiler.graph import Graph, Tensor, dimensions
-from gorgon.compiler.layers.basic import Embedding, Linear, RmsNorm, concat
+from gorgon.compiler.layers.basic import Embedding, Linear, concat
 from gorgon.compiler.layers.decoder import Decoder
 from gorgon.errors import GorgonError
 
@@ -41,6 +41,6 @@ class Eagle3(AttendingDrafter):
 
     def step(self, g: Graph, state: Tensor, level: int) -> tuple[Tensor, Tensor]:
         x = self.run_layer(g, state)
-        normed = RmsNorm.declare(self.store, "norm", self.state_size, self.config.rms_norm_eps)(g, x)
-        logits = self.output_layer("lm_head", self.options["output_rows"])(g, normed)
+        normed = self.blocks.norm(self.store, "norm")(g, x)
+        logits = self.output(g, normed, "lm_head", self.options["output_rows"])
         return normed if self.options["norm_output"] else x, logits

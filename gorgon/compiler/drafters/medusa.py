@@ -22,4 +22,4 @@ class MedusaHeads(FeatureDrafter):
             linear = Linear.declare(self.store, {name: self.state_size}, self.state_size, layout["bias"])
             x = add(g, x, g.emit(relax.op.nn.silu(linear(g, x))))
         output = layout["output"] and layout["output"].format(head=level)
-        return state, self.output_layer(output, layout["output_rows"])(g, x)
+        return state, self.output(g, x, output, layout["output_rows"])

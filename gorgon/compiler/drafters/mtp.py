@@ -2,16 +2,34 @@
 
 from gorgon.compiler.drafters.attending import AttendingDrafter
 from gorgon.compiler.graph import Graph, Tensor
+from gorgon.compiler.layers.assembly import Assembly
 from gorgon.compiler.layers.basic import Linear, concat
+from gorgon.compiler.models import with_defaults
+from gorgon.compiler.models.qwen2 import Qwen2
+from gorgon.compiler.models.qwen3_5_text import Qwen35
+from gorgon.compiler.mtp_layouts import LAYOUTS, MtpLayout
+
+_FAMILIES = {"mimo": Qwen2, "qwen3_5": Qwen35}
 
 
 class MtpLayer(AttendingDrafter):
+    @property
+    def _layout(self) -> MtpLayout:
+        return LAYOUTS[self.options["layout"]]
+
+    def family(self) -> Assembly:
+        if family := _FAMILIES.get(self.options["layout"]):
+            return family(with_defaults(self.options["config"]).get_text_config(), self.store)
+        return super().family()
+
     def inputs(self, g: Graph, state: Tensor) -> tuple[Tensor, Tensor]:
-        token = self.norm(g, "token_layernorm", self.target.embedding(g))
-        joined = concat(g, token, self.norm(g, "hidden_layernorm", state))
-        x = Linear.declare(self.layer, {"input_proj": self.state_size}, 2 * self.state_size)(g, joined)
+        layout, size = self._layout, self.state_size
+        token = self.blocks.norm(self.store, layout.token_norm)(g, self.target.embedding(g))
+        hidden = self.blocks.norm(self.store, layout.hidden_norm)(g, state)
+        joined = concat(g, hidden, token) if layout.hidden_first else concat(g, token, hidden)
+        x = Linear.declare(self.store, {layout.projection: size}, 2 * size)(g, joined)
         return x, self.norm(g, "input_layernorm", x)
 
     def step(self, g: Graph, state: Tensor, level: int) -> tuple[Tensor, Tensor]:
-        x = self.norm(g, "final_layernorm", self.run_layer(g, state))
-        return x, self.output_layer()(g, x)
+        x = self.blocks.norm(self.store, self._layout.final_norm)(g, self.run_layer(g, state))
+        return x, self.output(g, x)
