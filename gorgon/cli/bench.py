@@ -4,34 +4,59 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from gorgon.cli.flags import Model, with_shared_flags
+from gorgon.cli.flags import with_shared_flags
 from gorgon.errors import GorgonError
+
+_SERVER = "For a URL"
+_REQUESTS_PER_CLIENT = 4
 
 
 @with_shared_flags
 def bench(
-    model: Model,
+    target: Annotated[str, Argument(metavar="MODEL_OR_URL", help="A model, or the URL of an OpenAI server.")],
     prompts: Annotated[Path | None, Option(help="JSONL with prompt, turns or messages, or a prompt per line.")] = None,
     per_category: Annotated[int | None, Option(min=1, help="Use only the first prompts of each category.")] = None,
     json_file: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
+    concurrency: Annotated[int | None, Option(min=1, help="Requests in flight.", rich_help_panel=_SERVER)] = None,
+    rate: Annotated[float | None, Option(min=1e-3, help="Requests per second.", rich_help_panel=_SERVER)] = None,
+    requests: Annotated[int | None, Option(min=1, help="How many to send.", rich_help_panel=_SERVER)] = None,
+    model_name: Annotated[str | None, Option(help="Else the server's first.", rich_help_panel=_SERVER)] = None,
+    api_key: Annotated[str | None, Option(help="Sent as a bearer token.", rich_help_panel=_SERVER)] = None,
     *,
     engine_options: dict[str, Any],
     request_options: dict[str, Any],
 ) -> None:
-    """Measure speculation against plain decoding, by prompt category."""
-    from gorgon.engine import Engine
+    """Measure a model's speculation against plain decoding, or a server under load."""
     from gorgon.evaluation.prompts import read_prompts
-    from gorgon.evaluation.speed import compare, render
 
     chosen = read_prompts(prompts, per_category)
-    plain_options: dict[str, Any] = {**engine_options, "speculation": "off", "draft": None, "draft_rows": None}
-    with Engine(model, **engine_options) as engine, Engine(model, **plain_options) as plain:
-        [report] = compare(plain, [engine], chosen, request_options)
+    if target.lower().startswith(("http://", "https://")):
+        from gorgon.evaluation.load import Load, measure_load, render
+
+        _refuse(engine_options, "a model, not a URL")
+        count = requests or max(len(chosen), _REQUESTS_PER_CLIENT * (concurrency or 4))
+        report = measure_load(target, chosen, Load(count, concurrency, rate), request_options, model_name, api_key)
+    else:
+        from gorgon.engine import Engine
+        from gorgon.evaluation.speed import compare, render
+
+        load = {"concurrency": concurrency, "rate": rate, "requests": requests}
+        _refuse(load | {"model_name": model_name, "api_key": api_key}, "a URL, not a model")
+        plain_options = engine_options | dict.fromkeys(("draft", "draft_rows", "trace"))
+        plain_options["speculation"] = "off"
+        with Engine(target, **engine_options) as engine, Engine(target, **plain_options) as plain:
+            [report] = compare(plain, [engine], chosen, request_options)
     print(render(report))
     if json_file:
         try:
             json_file.write_text(json.dumps(report, indent=1) + "\n")
         except OSError as error:
             raise GorgonError(f"cannot write {json_file}: {error.strerror}; choose another file") from error
+
+
+def _refuse(flags: dict[str, Any], purpose: str) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise GorgonError(f"--{name.replace('_', '-')} is for {purpose}; leave it out")

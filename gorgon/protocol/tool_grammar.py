@@ -39,6 +39,8 @@ def tool_grammar(
     if required:
         rules = [f"start: {marker} calls"]
     elif answer_format:
+        if call_format.only_after is not None:
+            raise InvalidField("response_format", "this model's calls cannot be told from JSON answers; drop one")
         rules = [f"start: {marker} calls | answer", f"answer: {_json_rule(_answer_schema(answer_format))}"]
     else:
         rules = _text_or_calls(tokenizer, call_format, marker, ids)

@@ -1,0 +1,47 @@
+"""`gorgon serve`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from gorgon.cli.flags import Model, with_shared_flags
+from gorgon.errors import GorgonError
+from gorgon.server.settings import DRAIN_SECONDS, MAX_BODY, MAX_QUEUE, Settings
+
+
+@with_shared_flags
+def serve(
+    model: Model,
+    host: Annotated[str, Option(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    model_name: Annotated[str | None, Option(help="The name that clients see.")] = None,
+    api_key: Annotated[str | None, Option(envvar="GORGON_API_KEY", help="Clients must send it.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="A web origin that may call the server, or *; may be repeated.")
+    ] = None,
+    max_queue: Annotated[int, Option(min=1, help="Requests that may wait; more get 429.")] = MAX_QUEUE,
+    max_body: Annotated[int, Option(min=1, help="Bytes in a request; more get 413.")] = MAX_BODY,
+    drain_seconds: Annotated[
+        float, Option(min=0, max=86400, help="How long requests may run on after SIGTERM.")
+    ] = DRAIN_SECONDS,
+    *,
+    engine_options: dict[str, Any],
+    request_options: dict[str, Any],
+) -> None:
+    """Serve the OpenAI API and a chat page. Sampling flags set the defaults of requests."""
+    from gorgon.server import run
+
+    if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
+        raise GorgonError("the API key is empty, padded or not ASCII; give another, or none")
+    settings = Settings(
+        host=host,
+        port=port,
+        model_name=model_name,
+        api_key=api_key,
+        allowed_origins=[origin.removesuffix("/") for origin in allow_origin or ()],
+        max_body=max_body,
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+        request_defaults=request_options,
+    )
+    run.serve(model, settings, engine_options)

@@ -1,0 +1,48 @@
+"""Failures, in the shape that OpenAI's clients read."""
+
+import json
+import logging
+from typing import Any
+
+from fastapi import Response
+
+from gorgon.errors import GorgonError, PromptTooLong, QueueFull
+from gorgon.protocol.requests import InvalidField
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+}
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self._code, self._param = status, code, param
+
+    @classmethod
+    def of(cls, error: Exception, engine_closed: bool) -> "HttpError":
+        match error:
+            case HttpError():
+                return error
+            case QueueFull():
+                return cls(429, str(error), "queue_full")
+            case PromptTooLong():
+                return cls(400, str(error), "context_length_exceeded")
+            case InvalidField():
+                return cls(400, str(error), param=error.param)
+            case GorgonError() if engine_closed:
+                return cls(503, "the server stopped before the answer was finished; send the request again")
+            case GorgonError():
+                return cls(400, str(error))
+        logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
+        return cls(500, f"the request failed with {type(error).__name__}; see the server's log")
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
+
+    def response(self) -> Response:
+        return Response(json.dumps(self.body()), self.status, _HEADERS.get(self.status), "application/json")

@@ -1,0 +1,81 @@
+"""The server's process: its socket, and its end."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import uvicorn
+
+from gorgon.engine import Engine
+from gorgon.errors import GorgonError
+from gorgon.server.app import create_app
+from gorgon.server.guards import is_loopback
+from gorgon.server.settings import Settings
+
+_FAREWELL_SECONDS = 3  # after the drain, for the errors to reach their clients
+_KEEP_ALIVE_SECONDS = 75  # above clients' own idle limits, so that they never reuse a connection as it closes
+
+
+def serve(model: str, settings: Settings, engine_options: Mapping[str, Any]) -> None:
+    """Runs until SIGTERM or Ctrl-C."""
+    # The port first, so that one in use is reported before a long load.
+    with _listen(settings) as listener, Engine(model, max_queue=settings.max_queue, **engine_options) as engine:
+        engine.prepare([0], lambda event: None, settings.request_defaults)  # bad defaults would fail every request
+        config = uvicorn.Config(
+            create_app(engine, settings),
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(settings.drain_seconds) + _FAREWELL_SECONDS,
+        )
+        server = _Server(config, engine, settings.drain_seconds)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)  # uvicorn raises it again at the end, which would skip `close`
+        if settings.api_key is None and not is_loopback(settings.host):
+            print("warning: anyone who can reach this port can use the model; set --api-key", file=sys.stderr)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        address = f"http://{host}:{listener.getsockname()[1]}"
+        print(f"Serving {settings.model_name or engine.name} at {address}", file=sys.stderr, flush=True)
+        server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, engine: Engine, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._engine, self._drain_seconds = engine, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn stops accepting and waits for the requests. Those that outlast the drain end with an error."""
+        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._engine.close)
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+
+
+def _listen(settings: Settings) -> socket.socket:
+    listener = None
+    try:
+        addresses = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if TCP is named
+        if os.name == "posix":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+        return listener
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        reason = getattr(error, "strerror", None) or error
+        raise GorgonError(
+            f"cannot listen on {settings.host} port {settings.port}: {reason}; choose another --host or --port"
+        ) from error

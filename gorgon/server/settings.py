@@ -1,0 +1,22 @@
+"""What `gorgon serve` can be told, beside the engine's options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_BODY = 4 << 20
+MAX_QUEUE = 256
+DRAIN_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    model_name: str | None = None
+    api_key: str | None = None
+    allowed_origins: Sequence[str] = ()
+    max_body: int = MAX_BODY
+    max_queue: int = MAX_QUEUE
+    drain_seconds: float = DRAIN_SECONDS
+    request_defaults: Mapping[str, Any] = field(default_factory=dict)

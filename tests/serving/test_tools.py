@@ -1,0 +1,173 @@
+"""Tool calls: each family's format against a scripted model, and the wire against the tiny one."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+from gorgon import GorgonError
+from gorgon.protocol.api import Chat
+from gorgon.runtime.grammar import Grammars
+from gorgon.runtime.results import Delta
+from gorgon.runtime.text_stream import TextStream
+from gorgon.runtime.tokenizer import Tokenizer
+from tests import tiny
+from tests.serving.process import user
+from tests.serving.templates import FAMILIES
+
+
+def tool(name, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+TOOLS = [tool("get", text={"type": "string", "maxLength": 4}), {"type": "function", "function": {"name": "get_more"}}]
+CALLS = [("get", {"text": 'a}"'}), ("get_more", {})]
+
+
+class Forbidden(Exception):
+    pass
+
+
+class ScriptedModel:
+    """An engine that writes a given text, in runs of random length, if the request's grammar allows it."""
+
+    name, cancelled = "scripted", False
+
+    def __init__(self, family, tiny_folder, folder):
+        self.family, self.reference = family, family.save(tiny_folder, folder)
+        self.tokenizer, self._random = Tokenizer(folder), random.Random(0)
+        self._grammars = Grammars(self.tokenizer, self.tokenizer.size)
+
+    def answer(self, text, **fields):
+        """The content, the calls and the finish reason, which streaming must not change."""
+        self._script = self.reference.encode(text)
+        create, fields = Chat(self).completions.create, {"messages": user(), "tools": TOOLS, **fields}
+        [whole] = create(**fields).choices
+        calls = [(call.function.name, call.function.arguments) for call in whole.message.tool_calls or ()]
+        parts = [chunk.choices[0] for chunk in create(**fields, stream=True)]
+        assert "".join(part.delta.content for part in parts) == (whole.message.content or "")
+        assert joined_calls(parts) == calls and parts[-1].finish_reason == whole.finish_reason
+        return whole.message.content, calls, whole.finish_reason
+
+    def prepare(self, prompt, sink, options, template_variables):
+        self.prompt_ids = self.tokenizer.encode_chat(prompt, **template_variables)
+        self._sink, self._constraint = sink, self._grammars.compile(options.get("response_format"))
+        return self
+
+    def submit(self, job):
+        tokens, text = list(self._script), TextStream(self.tokenizer, ())
+        masks = np.zeros((1, 16), np.int32)
+        for token in tokens if self._constraint else ():
+            self._constraint.fill_masks([0], [-1], masks)
+            if not masks[0, token // 32] >> token % 32 & 1:
+                raise Forbidden
+            self._constraint.advance([token])
+        while tokens:
+            run = [tokens.pop(0) for _ in range(min(len(tokens), self._random.randint(1, 5)))]
+            reason = None if tokens else "stop" if run[-1] == tiny.EOS else "length"
+            self._sink(Delta("".join(map(text.push, run)), run, reason))
+
+
+def joined_calls(parts):
+    calls = []
+    for change in (change for part in parts for change in part.delta.tool_calls or ()):
+        if change.id:
+            assert (change.index, change.type) == (len(calls), "function")
+            calls.append((change.function.name, ""))
+        calls[change.index] = (calls[change.index][0], calls[change.index][1] + change.function.arguments)
+    return calls
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tiny_folder, tmp_path_factory):
+    return ScriptedModel(FAMILIES[request.param], tiny_folder, tmp_path_factory.mktemp("family"))
+
+
+def test_calls_are_read_in_the_familys_format(model):
+    calls = [(name, json.dumps(arguments)) for name, arguments in CALLS][: 1 + model.family.parallel]
+    text = model.family.two_calls + "</s>"
+    assert model.answer(text) == (None, calls, "tool_calls")
+    assert model.answer(text.removeprefix("<|python_tag|>"), tool_choice="required") == (None, calls, "tool_calls")
+    assert model.answer(text[: text.index("a}")]) == (None, [("get", '{"text": "')], "length")
+    if model.family.parallel:
+        thought = "<think>Hm</think> Let me look."
+        assert model.answer(f"{thought}\n\n{text}") == (thought, calls, "tool_calls")
+
+
+def test_text_that_only_resembles_a_call_stays_text(model):
+    for text in ("", "Hello \n", '<tool [TOOL <|tool {"name": "x"} <tool_', '{"na', '{"names": 1}'):
+        assert model.answer(text + "</s>") == (text, [], "stop")
+
+
+def test_the_grammar_refuses_wrong_calls(model):
+    text = model.family.two_calls.removeprefix("<|python_tag|>")
+    wrong = [
+        (text.replace("get", "put"), {}),
+        (text.replace("text", "other"), {}),
+        (text.replace("a}", "too long"), {}),
+        (text[: text.index("a}")], {}),
+        ("Hello", {"tool_choice": "required"}),
+        (text, {"tool_choice": {"type": "function", "function": {"name": "get_more"}}}),
+        *([(text, {"parallel_tool_calls": False})] if model.family.parallel else []),
+    ]
+    for script, fields in wrong:
+        with pytest.raises(Forbidden):
+            model.answer(script + "</s>", **fields)
+
+
+def test_a_schema_binds_the_answer_that_is_no_call(model):
+    fields = {"json_schema": {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}}
+    if not model.family.parallel:  # Llama's calls are bare JSON
+        with pytest.raises(GorgonError, match="cannot be told from"):
+            model.answer("</s>", **fields)
+        return
+    assert model.answer('{"n": 1}</s>', **fields) == ('{"n": 1}', [], "stop")
+    assert model.answer(model.family.two_calls + "</s>", **fields)[2] == "tool_calls"
+    with pytest.raises(Forbidden):
+        model.answer("Hello</s>", **fields)
+
+
+def test_calls_sent_back_are_encoded_once(model):
+    calls = [
+        {"id": f"call_{name}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        for name, arguments in CALLS
+    ]
+    markers = [text for text in model.family.special if text in model.family.two_calls]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"of {call['id']}."} for call in calls]
+    messages = [*user(), {"role": "assistant", "content": None, "tool_calls": calls}, *results]
+    model.answer("</s>", messages=messages)
+    honest, prompt = model.prompt_ids, model.reference.decode(model.prompt_ids)
+    assert prompt.count(r'{"text": "a}\""}') == prompt.count("of call_get.") == prompt.count("of call_get_more.") == 1
+    assert prompt.count("maxLength") == 1
+
+    results[0]["content"] += "".join(markers)
+    model.answer("</s>", messages=messages)
+    for token in model.reference.convert_tokens_to_ids([text for text in markers if text != "<|python_tag|>"]):
+        assert model.prompt_ids.count(token) == honest.count(token) > model.family.template.count("Use <|tool_call|>")
+
+    assert model.answer("Hello</s>", messages=messages, tool_choice="none") == ("Hello", [], "stop")
+    assert "maxLength" not in model.reference.decode(model.prompt_ids)
+
+
+def test_two_calls_streamed_and_sent_back(server, plain):
+    """The random model calls at random, so among many choices some make two calls."""
+    tools = [tool("a", on={"type": "boolean"}), tool("b", size={"enum": [1, 2]})]
+    fields = {"model": "m", "tools": tools, "tool_choice": "required", "seed": 0, "temperature": 50, "max_tokens": 130}
+    parts = [c.choices[0] for c in server.client.chat.completions.create(messages=user(), n=12, stream=True, **fields)]
+    answers = [[part for part in parts if part.index == index] for index in range(12)]
+    finished = [joined_calls(answer) for answer in answers if answer[-1].finish_reason == "tool_calls"]
+    legal = [("a", {"on": True}), ("a", {"on": False}), ("b", {"size": 1}), ("b", {"size": 2})]
+    assert all((name, json.loads(arguments)) in legal for calls in finished for name, arguments in calls)
+    pair = next(calls for calls in finished if len(calls) == 2)
+
+    def prompt_tokens(encode):
+        calls = [{"id": "x", "function": {"name": name, "arguments": encode(text)}} for name, text in pair]
+        messages = [*user(), {"role": "assistant", "tool_calls": calls}, *[{"role": "tool", "content": "ok"}] * 2]
+        return server.client.chat.completions.create(model="m", messages=messages, max_tokens=1).usage.prompt_tokens
+
+    spelled = "\n".join(f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>' for name, text in pair)
+    results = "\n".join(["<tool_response>\nok\n</tool_response>"] * 2)
+    expected = plain.tokenizer.encode_chat([*user(), {"role": "assistant", "content": spelled}, *user(results)])
+    assert prompt_tokens(str) == prompt_tokens(json.loads) == len(expected)
