@@ -1,0 +1,60 @@
+/* A bundle's manifest.json; see gorgon/manifest.py. */
+#ifndef GORGON_MANIFEST_H
+#define GORGON_MANIFEST_H
+
+#include "gorgon.h"
+#include "json.h"
+
+#define MANIFEST_FILE "manifest.json"
+#define LIBRARY_FILE "model.so"
+#define TARGET_WEIGHTS_FILE "weights.safetensors"
+#define DRAFT_WEIGHTS_FILE "draft.safetensors"
+
+enum { MAX_LEVELS = 64, MAX_SLOTS = 1024, MAX_ROWS = 4096 };
+
+typedef enum { ROLE_WEIGHT, ROLE_STATE, ROLE_ARENA, ROLE_PAGES, ROLE_WINDOW_PAGES, ROLE_RECURRENT, ROLES } Role;
+
+typedef struct {
+    const char *name, *code; /* numpy's and safetensors' */
+    uint64_t size;
+} Dtype;
+
+typedef struct {
+    const char *name;
+    Role role;
+    const Dtype *dtype;
+    const Json *shape;
+    uint64_t bytes; /* of one unit, for the roles whose count the host chooses */
+} TensorSpec;
+
+typedef struct {
+    int32_t sequences, rows, context, page, depth, proposals, biases, window;
+} Limits;
+
+typedef struct {
+    JsonDocument document; /* owns every string and Json here */
+    const char *model, *quantization, *symbol_prefix;
+    const Json *variants, *files;
+    int32_t vocabulary;
+    Limits limits;
+    const char *drafter; /* its kind, or NULL */
+    bool drafter_reads_text;
+    const char *levels[MAX_LEVELS];
+    int32_t level_count;
+    TensorSpec *tensors;
+    size_t tensor_count;
+} Manifest;
+
+/* `path` is for messages. The manifest is to be freed whether or not this succeeds. */
+gorgon_status gorgon_manifest_parse(const char *text, size_t size, const char *path, Manifest *manifest);
+void gorgon_manifest_free(Manifest *manifest);
+gorgon_status gorgon_manifest_damaged(const char *path, const char *part);
+
+uint64_t gorgon_role_bytes(const Manifest *manifest, Role role);
+
+/* NULL if there is none of that name or code. */
+const Dtype *gorgon_find_dtype(const char *name);
+/* False if `shape` is not a list of sizes, or the tensor is absurdly large. */
+bool gorgon_tensor_bytes(const Json *shape, const Dtype *dtype, uint64_t *bytes);
+
+#endif

@@ -1,0 +1,27 @@
+/* Fits the context, and the number of sessions and K/V pages, to a memory budget. */
+#ifndef GORGON_MEMORY_PLAN_H
+#define GORGON_MEMORY_PLAN_H
+
+#include "manifest.h"
+
+enum { RECURRENT_UNITS = 2 }; /* per session: the live state, and a copy to go back to */
+
+typedef struct {
+    int32_t context, sessions;
+    int32_t ring; /* window pages per session */
+    uint64_t units[ROLES];
+    uint64_t room; /* for all sessions, in bytes */
+    uint64_t page_bytes;
+    uint64_t fixed_bytes; /* of a session's ring and recurrent units */
+    bool recurrent;
+} MemoryPlan;
+
+/* A `context` of 0 is the model's own, or as much of it as fits. */
+gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint64_t available, MemoryPlan *plan);
+
+/* A draft tree may reach into the page after a text's last. */
+static inline int32_t gorgon_pages_for(const Limits *limits, int32_t tokens) {
+    return (tokens + limits->page - 1) / limits->page + 1;
+}
+
+#endif

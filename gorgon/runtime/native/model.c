@@ -1,0 +1,114 @@
+#include "model.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "error.h"
+#include "options.h"
+#include "sized.h"
+
+enum { MAX_THREADS = 1024, MAX_DRAFT_ROWS = 64 };
+
+const char *gorgon_version(void) { return "0.1.0"; }
+
+static gorgon_status read_options(const gorgon_model_options *given, gorgon_model_options *options) {
+    *options = (gorgon_model_options){0};
+    if (!given) return GORGON_OK;
+    TRY(gorgon_read_sized("options", given, SIZE_THROUGH(gorgon_model_options, draft_rows), options, sizeof *options));
+    TRY(gorgon_check_range("threads", options->threads, 0, MAX_THREADS));
+    TRY(gorgon_check_range("context_size", options->context_size, 0, INT32_MAX));
+    TRY(gorgon_check_range("speculation", (int32_t)options->speculation, 0, GORGON_SPECULATION_DRAFTER));
+    return gorgon_check_range("draft_rows", options->draft_rows, 0, MAX_DRAFT_ROWS);
+}
+
+/* A pass of either model mostly waits for its weights, but a small one also for much else. */
+static double guess_level_cost(const Bundle *bundle) {
+    return 0.01 + fmin((double)bundle->weight_files[1].size / (double)bundle->weight_files[0].size, 1);
+}
+
+static gorgon_status start_stepper(gorgon_model *model, const gorgon_model_options *options) {
+    const Manifest *manifest = &model->bundle.manifest;
+    gorgon_speculation speculation = options->speculation;
+    if (speculation == GORGON_SPECULATION_DRAFTER && !manifest->drafter) {
+        return gorgon_fail(GORGON_ERROR_ARGUMENT, "%s has no drafter; leave speculation automatic, or package one",
+                           model->bundle.folder.text);
+    }
+    bool automatic = speculation == GORGON_SPECULATION_AUTO;
+    DraftPolicy policy = {
+        .lookup = automatic || speculation == GORGON_SPECULATION_LOOKUP,
+        .drafter = manifest->drafter && (automatic || speculation == GORGON_SPECULATION_DRAFTER),
+        .forced = !automatic && speculation != GORGON_SPECULATION_OFF,
+        .rows = options->draft_rows,
+    };
+    model->stepper = (Stepper){.code = &model->code, .tensors = &model->tensors, .policy = policy};
+    gorgon_planner_start(&model->stepper.planner, guess_level_cost(&model->bundle));
+    return GORGON_OK;
+}
+
+static gorgon_status load(gorgon_model *model, const char *folder, const gorgon_model_options *options) {
+    Bundle *bundle = &model->bundle;
+    const Manifest *manifest = &bundle->manifest;
+    MemoryPlan plan;
+    model->turn = gorgon_lock_create();
+    if (!model->turn) return gorgon_out_of_memory();
+    model->threads = options->threads ? options->threads : gorgon_available_cores();
+    TRY(gorgon_bundle_open(folder, bundle));
+    TRY(start_stepper(model, options));
+    uint64_t available = options->max_memory ? options->max_memory : gorgon_available_memory();
+    TRY(gorgon_plan_memory(manifest, options->context_size, available, &plan));
+    Path path = gorgon_bundle_path(bundle, MANIFEST_FILE);
+    TRY(gorgon_tensors_open(manifest, path.text, bundle->weights, plan.units, &model->tensors));
+    TRY(gorgon_slots_open(&model->tensors, &plan, &model->slots));
+    TRY(gorgon_code_open(bundle, model->threads, &model->code));
+    for (size_t file = 0; file < WEIGHT_FILE_COUNT; file++) gorgon_prefetch(bundle->weight_files[file]);
+
+    int32_t known = gorgon_text_size(bundle->text);
+    model->token_limit = known < manifest->vocabulary ? known : manifest->vocabulary;
+    *model->tensors.state.token_limit = model->token_limit;
+    *model->tensors.state.context_size = plan.context;
+    return GORGON_OK;
+}
+
+gorgon_status gorgon_open(const char *bundle_folder, const gorgon_model_options *given, gorgon_model **result) {
+    if (!result) return gorgon_null_argument("model");
+    *result = NULL;
+    if (!bundle_folder) return gorgon_null_argument("bundle_folder");
+    gorgon_model_options options;
+    TRY(read_options(given, &options));
+    gorgon_model *model = calloc(1, sizeof *model);
+    if (!model) return gorgon_out_of_memory();
+    atomic_init(&model->references, 1);
+    gorgon_status status = load(model, bundle_folder, &options);
+    if (status == GORGON_OK) {
+        *result = model;
+    } else {
+        gorgon_close(model);
+    }
+    return status;
+}
+
+void gorgon_close(gorgon_model *model) {
+    if (!model || atomic_fetch_sub(&model->references, 1) > 1) return;
+    gorgon_code_close(&model->code);
+    gorgon_slots_close(&model->slots);
+    gorgon_tensors_close(&model->tensors);
+    gorgon_bundle_close(&model->bundle);
+    gorgon_lock_destroy(model->turn);
+    free(model);
+}
+
+gorgon_status gorgon_get_model_info(const gorgon_model *model, gorgon_model_info *result) {
+    if (!model) return gorgon_null_argument("model");
+    const Manifest *manifest = &model->bundle.manifest;
+    gorgon_model_info info = {
+        .name = manifest->model,
+        .quantization = manifest->quantization,
+        .drafter = manifest->drafter ? manifest->drafter : "",
+        .isa = model->code.isa,
+        .context_size = model->slots.plan.context,
+        .vocabulary_size = model->token_limit,
+        .threads = model->threads,
+        .max_sessions = model->slots.plan.sessions,
+    };
+    return gorgon_write_sized("info", result, SIZE_THROUGH(gorgon_model_info, max_sessions), &info, sizeof info);
+}

@@ -1,0 +1,52 @@
+/* All that the runtime asks of an operating system, beside the pool's threads. */
+#ifndef GORGON_PLATFORM_H
+#define GORGON_PLATFORM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct {
+    const char *bytes;
+    size_t size;
+} Mapping;
+
+/* Maps a file for reading. Returns NULL, or the reason why it cannot. */
+const char *gorgon_map_file(const char *path, Mapping *mapping);
+void gorgon_unmap_file(Mapping mapping);
+/* A hint that all of it will be read soon. */
+void gorgon_prefetch(Mapping mapping);
+
+/* Zeroed address space, or NULL. A range is committed before use, and takes memory only as it is touched. */
+void *gorgon_reserve(size_t size, bool huge_pages);
+bool gorgon_commit(void *start, size_t size);
+/* Gives a range's memory back. Once committed again, each of its bytes is zero or what it was. */
+void gorgon_discard(void *start, size_t size);
+void gorgon_release(void *start, size_t size);
+
+typedef void (*AnyFunction)(void);
+
+/* Returns NULL, or the reason why it cannot be loaded. */
+const char *gorgon_load_code(const char *path, void **code);
+AnyFunction gorgon_find_function(void *code, const char *name);
+void gorgon_unload_code(void *code);
+
+/* A lock that threads get in the order in which they asked. */
+typedef struct Lock Lock;
+Lock *gorgon_lock_create(void);
+void gorgon_lock_destroy(Lock *lock);
+void gorgon_lock(Lock *lock);
+void gorgon_unlock(Lock *lock);
+
+double gorgon_seconds(void);
+/* For sampling and identifiers, not for secrets. */
+uint64_t gorgon_random(void);
+
+/* Within the limits set on this process. */
+int32_t gorgon_available_cores(void);
+uint64_t gorgon_available_memory(void);
+
+/* Whether both the CPU and the system support a feature, by its name in a manifest. */
+bool gorgon_cpu_has(const char *feature);
+
+#endif

@@ -1,0 +1,117 @@
+/* The cores and memory that this process may use, on systems other than Windows. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include "platform.h"
+
+#if defined(__APPLE__)
+#include <TargetConditionals.h>
+#include <sys/sysctl.h>
+#if TARGET_OS_IPHONE && !TARGET_OS_MACCATALYST
+#include <os/proc.h>
+#endif
+
+static uint64_t system_value(const char *name) {
+    uint64_t value = 0; /* a 32-bit value fills its low half */
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, NULL, 0) ? 0 : value;
+}
+
+int32_t gorgon_available_cores(void) {
+    uint64_t cores = system_value("hw.logicalcpu");
+    return cores ? (int32_t)cores : 1;
+}
+
+uint64_t gorgon_available_memory(void) {
+#if TARGET_OS_IPHONE && !TARGET_OS_MACCATALYST
+    uint64_t allowed = os_proc_available_memory(); /* 0 in the simulator */
+    if (allowed) return allowed;
+#endif
+    return system_value("hw.memsize");
+}
+
+#elif !defined(_WIN32)
+#include <inttypes.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#ifndef GORGON_SYSTEM_ROOT
+#define GORGON_SYSTEM_ROOT ""
+#endif
+
+enum { LINE = 4096 };
+
+static uint64_t least(uint64_t first, uint64_t second) { return first < second ? first : second; }
+
+/* Returns how many of two positive numbers the file starts with. "max" and -1 mean no limit. */
+static int read_numbers(const char *folder, const char *name, int64_t numbers[2]) {
+    char path[2 * LINE + 64];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file) return 0;
+    int count = 0;
+    while (count < 2 && fscanf(file, "%" SCNd64, &numbers[count]) == 1 && numbers[count] > 0) count++;
+    fclose(file);
+    return count;
+}
+
+static uint64_t core_limit(const char *folder) {
+    int64_t quota[2], period[2];
+    if (read_numbers(folder, "cpu.max", quota) == 2) return (uint64_t)((quota[0] - 1) / quota[1] + 1);
+    bool limited = read_numbers(folder, "cpu.cfs_quota_us", quota) && read_numbers(folder, "cpu.cfs_period_us", period);
+    return limited ? (uint64_t)((quota[0] - 1) / period[0] + 1) : UINT64_MAX;
+}
+
+static uint64_t memory_limit(const char *folder) {
+    int64_t bytes[2];
+    bool limited = read_numbers(folder, "memory.max", bytes) || read_numbers(folder, "memory.limit_in_bytes", bytes);
+    return limited ? (uint64_t)bytes[0] : UINT64_MAX;
+}
+
+static bool lists(char *names, const char *wanted) {
+    for (char *rest, *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
+        if (!strcmp(name, wanted)) return true;
+    }
+    return false;
+}
+
+/* The tightest limit of this process's control groups and their ancestors, of version 1 or 2. */
+static uint64_t group_limit(const char *controller, uint64_t (*limit_of)(const char *folder)) {
+    uint64_t limit = UINT64_MAX;
+    FILE *file = fopen(GORGON_SYSTEM_ROOT "/proc/self/cgroup", "re");
+    if (!file) return limit;
+    for (char line[LINE], folder[2 * LINE]; fgets(line, sizeof line, file);) {
+        line[strcspn(line, "\n")] = '\0';
+        char *controllers = strchr(line, ':'), *group = controllers ? strchr(++controllers, ':') : NULL;
+        if (!group) continue;
+        *group++ = '\0';
+        bool unified = !*controllers;
+        if (!unified && !lists(controllers, controller)) continue;
+        for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
+            *end = '\0';
+            snprintf(folder, sizeof folder, GORGON_SYSTEM_ROOT "/sys/fs/cgroup/%s%s", unified ? "" : controller, group);
+            limit = least(limit, limit_of(folder));
+        }
+    }
+    fclose(file);
+    return limit;
+}
+
+int32_t gorgon_available_cores(void) {
+    cpu_set_t allowed;
+    long cores = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
+    return (int32_t)least(cores > 1 ? (uint64_t)cores : 1, group_limit("cpu", core_limit));
+}
+
+uint64_t gorgon_available_memory(void) {
+    uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE), kibibytes;
+    FILE *file = fopen(GORGON_SYSTEM_ROOT "/proc/meminfo", "re");
+    for (char line[LINE]; file && fgets(line, sizeof line, file);) {
+        if (sscanf(line, "MemAvailable: %" SCNu64, &kibibytes) == 1) bytes = kibibytes * 1024;
+    }
+    if (file) fclose(file);
+    return least(bytes, group_limit("memory", memory_limit));
+}
+#endif

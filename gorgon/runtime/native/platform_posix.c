@@ -1,0 +1,150 @@
+/* Linux, Android, macOS and iOS. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include "platform.h"
+
+#ifndef _WIN32
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { ANONYMOUS = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE };
+
+static const char *map_descriptor(int descriptor, Mapping *mapping) {
+    struct stat status;
+    if (fstat(descriptor, &status)) return strerror(errno);
+    if (!S_ISREG(status.st_mode)) return "it is not a file";
+    size_t size = (size_t)status.st_size;
+    const void *bytes = size ? mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0) : "";
+    if (bytes == MAP_FAILED) return strerror(errno);
+    *mapping = (Mapping){bytes, size};
+    return NULL;
+}
+
+const char *gorgon_map_file(const char *path, Mapping *mapping) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0) return strerror(errno);
+    const char *reason = map_descriptor(descriptor, mapping);
+    close(descriptor);
+    return reason;
+}
+
+void gorgon_unmap_file(Mapping mapping) {
+    if (mapping.size) munmap((void *)mapping.bytes, mapping.size);
+}
+
+void gorgon_prefetch(Mapping mapping) { madvise((void *)mapping.bytes, mapping.size, MADV_WILLNEED); }
+
+void *gorgon_reserve(size_t size, bool huge_pages) {
+    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    if (huge_pages) madvise(start, size, MADV_HUGEPAGE);
+#else
+    (void)huge_pages;
+#endif
+    return start;
+}
+
+bool gorgon_commit(void *start, size_t size) {
+    (void)start, (void)size;
+    return true;
+}
+
+void gorgon_discard(void *start, size_t size) {
+    uintptr_t mask = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
+    uintptr_t first = ((uintptr_t)start + mask) & ~mask, end = ((uintptr_t)start + size) & ~mask;
+    if (first >= end) return;
+#ifdef __linux__
+    madvise((void *)first, end - first, MADV_DONTNEED);
+#else /* where advice alone leaves the memory charged to the process */
+    mmap((void *)first, end - first, PROT_READ | PROT_WRITE, ANONYMOUS | MAP_FIXED, -1, 0);
+#endif
+}
+
+void gorgon_release(void *start, size_t size) { munmap(start, size); }
+
+const char *gorgon_load_code(const char *path, void **code) {
+    /* The loader knows libraries by name, and would hand back one that this file has since replaced. So the name
+     * spells out the file's identity, with a "./" for each set bit and a ".//" for each clear one. */
+    struct stat status;
+    if (stat(path, &status)) return strerror(errno);
+    const char *name = strrchr(path, '/') + 1;
+    char *spelling = malloc(strlen(path) + 3 * 64 + 1);
+    if (!spelling) return strerror(ENOMEM);
+    char *end = spelling + sprintf(spelling, "%.*s", (int)(name - path), path);
+    for (uint64_t bits = status.st_ino; bits; bits >>= 1) end = stpcpy(end, bits & 1 ? "./" : ".//");
+    strcpy(end, name);
+    *code = dlopen(spelling, RTLD_NOW | RTLD_LOCAL);
+    const char *reason = *code ? NULL : dlerror();
+    size_t length = strlen(spelling);
+    if (reason && !strncmp(reason, spelling, length) && reason[length] == ':') reason += length + 2;
+    free(spelling);
+    return reason;
+}
+
+AnyFunction gorgon_find_function(void *code, const char *name) { return (AnyFunction)(uintptr_t)dlsym(code, name); }
+
+void gorgon_unload_code(void *code) { dlclose(code); }
+
+struct Lock {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    uint32_t next_ticket, serving;
+};
+
+Lock *gorgon_lock_create(void) {
+    Lock *lock = calloc(1, sizeof *lock);
+    if (!lock) return NULL;
+    pthread_mutex_init(&lock->mutex, NULL);
+    pthread_cond_init(&lock->changed, NULL);
+    return lock;
+}
+
+void gorgon_lock_destroy(Lock *lock) {
+    if (!lock) return;
+    pthread_cond_destroy(&lock->changed);
+    pthread_mutex_destroy(&lock->mutex);
+    free(lock);
+}
+
+void gorgon_lock(Lock *lock) {
+    pthread_mutex_lock(&lock->mutex);
+    for (uint32_t ticket = lock->next_ticket++; ticket != lock->serving;) {
+        pthread_cond_wait(&lock->changed, &lock->mutex);
+    }
+    pthread_mutex_unlock(&lock->mutex);
+}
+
+void gorgon_unlock(Lock *lock) {
+    pthread_mutex_lock(&lock->mutex);
+    lock->serving++;
+    pthread_cond_broadcast(&lock->changed);
+    pthread_mutex_unlock(&lock->mutex);
+}
+
+double gorgon_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+uint64_t gorgon_random(void) {
+    uint64_t bits = 0;
+#if defined(__APPLE__) || defined(__ANDROID__)
+    arc4random_buf(&bits, sizeof bits);
+#else
+    if (getentropy(&bits, sizeof bits)) bits = (uint64_t)(gorgon_seconds() * 1e9) ^ (uint64_t)getpid() << 40;
+#endif
+    return bits;
+}
+#endif

@@ -1,0 +1,146 @@
+/* Windows 10 and later. */
+#include "platform.h"
+
+#ifdef _WIN32
+#define _CRT_RAND_S
+#define WIN32_LEAN_AND_MEAN
+#include <stdio.h>
+#include <stdlib.h>
+#include <windows.h>
+
+enum { MEMORY_PAGE = 4096 };
+
+static const char *last_reason(void) {
+    static _Thread_local char reason[32];
+    DWORD code = GetLastError();
+    if (code == ERROR_FILE_NOT_FOUND || code == ERROR_PATH_NOT_FOUND) return "no such file or folder";
+    if (code == ERROR_ACCESS_DENIED) return "access is denied";
+    snprintf(reason, sizeof reason, "Windows error %lu", code);
+    return reason;
+}
+
+/* The caller frees it. */
+static wchar_t *widen(const char *path) {
+    int length = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, NULL, 0);
+    wchar_t *wide = length ? malloc((size_t)length * sizeof *wide) : NULL;
+    if (wide) MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, length);
+    return wide;
+}
+
+static const char *map_handle(HANDLE file, Mapping *mapping) {
+    LARGE_INTEGER size;
+    if (!GetFileSizeEx(file, &size)) return last_reason();
+    if (!size.QuadPart) {
+        *mapping = (Mapping){"", 0};
+        return NULL;
+    }
+    HANDLE section = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
+    if (!section) return last_reason();
+    const char *bytes = MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0), *reason = bytes ? NULL : last_reason();
+    CloseHandle(section);
+    if (bytes) *mapping = (Mapping){bytes, (size_t)size.QuadPart};
+    return reason;
+}
+
+const char *gorgon_map_file(const char *path, Mapping *mapping) {
+    wchar_t *wide = widen(path);
+    if (!wide) return "its name is not UTF-8";
+    HANDLE file = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, 0, NULL);
+    const char *reason = file == INVALID_HANDLE_VALUE ? last_reason() : map_handle(file, mapping);
+    if (file != INVALID_HANDLE_VALUE) CloseHandle(file);
+    free(wide);
+    return reason;
+}
+
+void gorgon_unmap_file(Mapping mapping) {
+    if (mapping.size) UnmapViewOfFile(mapping.bytes);
+}
+
+void gorgon_prefetch(Mapping mapping) {
+    WIN32_MEMORY_RANGE_ENTRY range = {(void *)mapping.bytes, mapping.size};
+    PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0);
+}
+
+void *gorgon_reserve(size_t size, bool huge_pages) {
+    (void)huge_pages;
+    return VirtualAlloc(NULL, size, MEM_RESERVE, PAGE_READWRITE);
+}
+
+bool gorgon_commit(void *start, size_t size) { return !size || VirtualAlloc(start, size, MEM_COMMIT, PAGE_READWRITE); }
+
+void gorgon_discard(void *start, size_t size) {
+    uintptr_t mask = MEMORY_PAGE - 1, first = ((uintptr_t)start + mask) & ~mask, end = ((uintptr_t)start + size) & ~mask;
+    if (first < end) VirtualFree((void *)first, end - first, MEM_DECOMMIT);
+}
+
+void gorgon_release(void *start, size_t size) {
+    (void)size;
+    VirtualFree(start, 0, MEM_RELEASE);
+}
+
+const char *gorgon_load_code(const char *path, void **code) {
+    wchar_t *wide = widen(path);
+    if (!wide) return "its name is not UTF-8";
+    *code = LoadLibraryW(wide);
+    const char *reason = *code ? NULL : last_reason();
+    free(wide);
+    return reason;
+}
+
+AnyFunction gorgon_find_function(void *code, const char *name) { return (AnyFunction)GetProcAddress(code, name); }
+
+void gorgon_unload_code(void *code) { FreeLibrary(code); }
+
+struct Lock {
+    SRWLOCK mutex; /* zeroed, these two are ready */
+    CONDITION_VARIABLE changed;
+    uint32_t next_ticket, serving;
+};
+
+Lock *gorgon_lock_create(void) { return calloc(1, sizeof(Lock)); }
+
+void gorgon_lock_destroy(Lock *lock) { free(lock); }
+
+void gorgon_lock(Lock *lock) {
+    AcquireSRWLockExclusive(&lock->mutex);
+    for (uint32_t ticket = lock->next_ticket++; ticket != lock->serving;) {
+        SleepConditionVariableSRW(&lock->changed, &lock->mutex, INFINITE, 0);
+    }
+    ReleaseSRWLockExclusive(&lock->mutex);
+}
+
+void gorgon_unlock(Lock *lock) {
+    AcquireSRWLockExclusive(&lock->mutex);
+    lock->serving++;
+    WakeAllConditionVariable(&lock->changed);
+    ReleaseSRWLockExclusive(&lock->mutex);
+}
+
+double gorgon_seconds(void) {
+    LARGE_INTEGER ticks, frequency;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&frequency);
+    return (double)ticks.QuadPart / (double)frequency.QuadPart;
+}
+
+uint64_t gorgon_random(void) {
+    unsigned int low = 0, high = 0;
+    rand_s(&low);
+    rand_s(&high);
+    return (uint64_t)high << 32 | low;
+}
+
+int32_t gorgon_available_cores(void) {
+    DWORD_PTR process, system;
+    int32_t cores = 0;
+    if (GetProcessAffinityMask(GetCurrentProcess(), &process, &system)) {
+        for (; process; process &= process - 1) cores++;
+    }
+    return cores ? cores : (int32_t)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+}
+
+uint64_t gorgon_available_memory(void) {
+    MEMORYSTATUSEX status = {.dwLength = sizeof status};
+    return GlobalMemoryStatusEx(&status) ? status.ullAvailPhys : 0;
+}
+#endif

@@ -1,0 +1,37 @@
+#ifndef GORGON_SESSION_H
+#define GORGON_SESSION_H
+
+#include "model.h"
+
+typedef enum { SESSION_IDLE, SESSION_RUNNING, SESSION_CANCELLED } Activity;
+
+struct gorgon_session {
+    gorgon_model *model;
+    Slot *slot;
+    atomic_int activity;
+    Lock *statistics_lock;
+    gorgon_statistics statistics;
+};
+
+typedef struct {
+    GorgonTextIds tokens;
+    bool is_chat;
+} Prompt;
+
+/* Every call that uses a session's slot runs between these. */
+gorgon_status gorgon_session_enter(gorgon_session *session);
+void gorgon_session_leave(gorgon_session *session);
+void gorgon_session_report(gorgon_session *session, const gorgon_statistics *statistics);
+
+/* The caller frees the prompt's ids. */
+gorgon_status gorgon_encode_text(const gorgon_model *model, GorgonTextSpan text, Prompt *prompt);
+gorgon_status gorgon_encode_chat(const gorgon_model *model, const GorgonTextMessage *messages, size_t count,
+                                 Prompt *prompt);
+gorgon_status gorgon_check_prompt(gorgon_session *session, const Prompt *prompt);
+
+/* Steps until the answer to a checked prompt ends, with resolved options. Its time is counted from `began`. */
+gorgon_status gorgon_answer(gorgon_session *session, const Prompt *prompt, const gorgon_options *options, double began,
+                            gorgon_delta_callback callback, void *user_data);
+gorgon_status gorgon_cancelled(void);
+
+#endif

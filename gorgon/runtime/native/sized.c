@@ -1,0 +1,39 @@
+#include "sized.h"
+
+#include <string.h>
+
+#include "error.h"
+
+enum { LARGEST_STRUCT = 4096 };
+
+gorgon_status gorgon_null_argument(const char *name) {
+    return gorgon_fail(GORGON_ERROR_ARGUMENT, "%s is NULL; give one", name);
+}
+
+static gorgon_status size_of(const char *name, const void *given, size_t least, size_t *size) {
+    if (!given) return gorgon_null_argument(name);
+    memcpy(size, given, sizeof *size);
+    if (*size >= least && *size <= LARGEST_STRUCT) return GORGON_OK;
+    return gorgon_fail(GORGON_ERROR_ARGUMENT, "%s->size is %zu; set it to the struct's sizeof", name, *size);
+}
+
+gorgon_status gorgon_read_sized(const char *name, const void *given, size_t least, void *own, size_t own_size) {
+    size_t size = 0;
+    TRY(size_of(name, given, least, &size));
+    for (size_t index = own_size; index < size; index++) {
+        if (!((const char *)given)[index]) continue;
+        return gorgon_fail(GORGON_ERROR_ARGUMENT, "%s sets a field that runtime %s lacks; leave it zero, or upgrade",
+                           name, gorgon_version());
+    }
+    memcpy(own, given, size < own_size ? size : own_size);
+    return GORGON_OK;
+}
+
+gorgon_status gorgon_write_sized(const char *name, void *given, size_t least, const void *own, size_t own_size) {
+    size_t size = 0;
+    TRY(size_of(name, given, least, &size));
+    memset(given, 0, size);
+    memcpy(given, own, size < own_size ? size : own_size);
+    memcpy(given, &size, sizeof size);
+    return GORGON_OK;
+}
