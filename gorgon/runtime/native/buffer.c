@@ -1,6 +1,5 @@
 #include "buffer.h"
 
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,11 +52,6 @@ void gorgon_append_json_string(Buffer *buffer, const char *bytes, size_t size) {
         at += length ? length : 1;
     }
     gorgon_append(buffer, "\"", 1);
-}
-
-void gorgon_append_json_number(Buffer *buffer, double number) {
-    double whole = floor(fabs(number)), billionths = fmin(round((fabs(number) - whole) * 1e9), 999999999);
-    gorgon_append_format(buffer, "%s%.0f.%09.0f", number < 0 ? "-" : "", whole, billionths);
 }
 
 void gorgon_buffer_clear(Buffer *buffer) {

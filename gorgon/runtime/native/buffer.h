@@ -1,4 +1,4 @@
-/* Growing text, and the pieces of JSON. A failure to grow is remembered, so callers check once at the end. */
+/* Growing text, and JSON's strings. A failure to grow is remembered, so callers check once at the end. */
 #ifndef GORGON_BUFFER_H
 #define GORGON_BUFFER_H
 
@@ -14,8 +14,6 @@ void gorgon_append(Buffer *buffer, const char *bytes, size_t size);
 void gorgon_append_format(Buffer *buffer, const char *format, ...) GORGON_PRINTF(2);
 /* In quotes, with U+FFFD for what is not UTF-8. */
 void gorgon_append_json_string(Buffer *buffer, const char *bytes, size_t size);
-/* A finite number, whatever the locale. */
-void gorgon_append_json_number(Buffer *buffer, double number);
 void gorgon_buffer_clear(Buffer *buffer);
 void gorgon_buffer_free(Buffer *buffer);
 

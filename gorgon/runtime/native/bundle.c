@@ -48,10 +48,12 @@ static gorgon_status check_files(const Bundle *bundle) {
     const Json *files = bundle->manifest.files;
     const char *folder = bundle->folder.text;
     if (!gorgon_json_get(files, TARGET_WEIGHTS_FILE)) {
-        return gorgon_fail(GORGON_ERROR_BUNDLE, "%s has no " TARGET_WEIGHTS_FILE "; add it with `gorgon convert`", folder);
+        return gorgon_fail(GORGON_ERROR_BUNDLE, "%s has no " TARGET_WEIGHTS_FILE "; add it with `gorgon convert`",
+                           folder);
     }
     if (!gorgon_json_get(files, GORGON_TEXT_FILE)) {
-        return gorgon_fail(GORGON_ERROR_BUNDLE, "%s has no " GORGON_TEXT_FILE "; make it with `gorgon package`", folder);
+        return gorgon_fail(GORGON_ERROR_BUNDLE, "%s has no " GORGON_TEXT_FILE "; make it with `gorgon package`",
+                           folder);
     }
     JSON_EACH(file, files) {
         bool holds_weights = !strcmp(file->key, TARGET_WEIGHTS_FILE) || !strcmp(file->key, DRAFT_WEIGHTS_FILE);

@@ -11,9 +11,9 @@ static const double PRIOR[KNOTS] = {1.0, 1.03, 1.10, 1.30, 1.80, 3.20};
 /* Variances of logarithms. */
 static const double DOUBLING_VARIANCE = 0.15 * 0.15, NOISE_VARIANCE = 0.06 * 0.06;
 static const double SHARED_DRIFT = 0.02 * 0.02, SHAPE_DRIFT = 0.003 * 0.003; /* per step */
-static const double CONTEXT_DRIFT = 0.1 / 1024;   /* a standard deviation per token by which the context changes */
-static const double OUTLIER = 2.0;                /* standard deviations; beyond them a step was interrupted */
-static const double FORGETTING = 0.001;           /* per step, so that sizes that seemed dear are tried again */
+static const double CONTEXT_DRIFT = 0.1 / 1024; /* a standard deviation per token by which the context changes */
+static const double OUTLIER = 2.0;              /* standard deviations; beyond them a step was interrupted */
+static const double FORGETTING = 0.001;         /* per step, so that sizes that seemed dear are tried again */
 static const double LEVEL_SMOOTHING = 0.05, LARGEST_LEVEL_ERROR = 1.5;
 
 /* Returns the knot before `rows`, and how far `rows` is towards the next, or beyond the last. */

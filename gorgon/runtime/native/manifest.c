@@ -10,8 +10,8 @@ enum { FORMAT_VERSION = 1, ABI_VERSION = 1, MAX_TENSORS = 1 << 20, MAX_COUNT = 1
 static const int64_t MAX_TENSOR_BYTES = (int64_t)1 << 40; /* so that no sum of sizes overflows */
 
 static const Dtype DTYPES[] = {
-    {"bool", "BOOL", 1},   {"uint8", "U8", 1},    {"uint16", "U16", 2},  {"uint32", "U32", 4},    {"uint64", "U64", 8},
-    {"int8", "I8", 1},     {"int16", "I16", 2},   {"int32", "I32", 4},   {"int64", "I64", 8},     {"float16", "F16", 2},
+    {"bool", "BOOL", 1},   {"uint8", "U8", 1},    {"uint16", "U16", 2},    {"uint32", "U32", 4}, {"uint64", "U64", 8},
+    {"int8", "I8", 1},     {"int16", "I16", 2},   {"int32", "I32", 4},     {"int64", "I64", 8},  {"float16", "F16", 2},
     {"float32", "F32", 4}, {"float64", "F64", 8}, {"bfloat16", "BF16", 2},
 };
 static const char *const ROLE_NAMES[ROLES] = {"weight", "state", "arena", "pages", "window_pages", "recurrent"};
@@ -151,15 +151,15 @@ gorgon_status gorgon_manifest_parse(const char *text, size_t size, const char *p
     const Json *root = manifest->document.root;
     TRY(check_version(root, "format_version", FORMAT_VERSION, path));
     TRY(check_version(root, "abi_version", ABI_VERSION, path));
-    const char *fault = !(manifest->model = string_at(root, "model"))                               ? "model"
-                        : !(manifest->quantization = string_at(root, "quantization"))               ? "quantization"
-                        : !(manifest->symbol_prefix = string_at(root, "symbol_prefix"))             ? "symbol_prefix"
-                        : !count_at(root, "vocabulary", 1, MAX_COUNT, &manifest->vocabulary)        ? "vocabulary"
-                        : !read_limits(gorgon_json_get(root, "limits"), &manifest->limits)          ? "limits"
-                        : !check_variants(manifest->variants = gorgon_json_get(root, "variants"))   ? "variants"
-                        : !check_files(manifest->files = gorgon_json_get(root, "files"))            ? "files"
-                        : !read_drafter(gorgon_json_get(root, "drafter"), manifest)                 ? "drafter"
-                                                                                                    : NULL;
+    const char *fault = !(manifest->model = string_at(root, "model"))                             ? "model"
+                        : !(manifest->quantization = string_at(root, "quantization"))             ? "quantization"
+                        : !(manifest->symbol_prefix = string_at(root, "symbol_prefix"))           ? "symbol_prefix"
+                        : !count_at(root, "vocabulary", 1, MAX_COUNT, &manifest->vocabulary)      ? "vocabulary"
+                        : !read_limits(gorgon_json_get(root, "limits"), &manifest->limits)        ? "limits"
+                        : !check_variants(manifest->variants = gorgon_json_get(root, "variants")) ? "variants"
+                        : !check_files(manifest->files = gorgon_json_get(root, "files"))          ? "files"
+                        : !read_drafter(gorgon_json_get(root, "drafter"), manifest)               ? "drafter"
+                                                                                                  : NULL;
     if (fault) return gorgon_manifest_damaged(path, fault);
     TRY(read_tensors(gorgon_json_get(root, "tensors"), path, manifest));
     return checksum_holds(text, size) ? GORGON_OK : gorgon_manifest_damaged(path, "checksum");

@@ -59,7 +59,8 @@ gorgon_status gorgon_resolve_options(const gorgon_model *model, const gorgon_opt
     if (given) TRY(gorgon_read_sized("options", given, FIRST_SIZE, options, sizeof *options));
     options->size = sizeof *options;
     if (options->repetition_penalty == 0) {
-        return gorgon_fail(GORGON_ERROR_ARGUMENT, "repetition_penalty is 0; give 1 for none, as gorgon_default_options does");
+        return gorgon_fail(GORGON_ERROR_ARGUMENT,
+                           "repetition_penalty is 0; give 1 for none, as gorgon_default_options does");
     }
     TRY(gorgon_check_range("max_tokens", options->max_tokens, 0, INT32_MAX));
     TRY(gorgon_check_range("top_k", options->top_k, -1, INT32_MAX));
@@ -96,7 +97,8 @@ void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_
     size_t index = (size_t)slot->index, stop_count;
     int32_t room = model->slots.plan.context - slot->length;
     state->prompt_length[index] = slot->length;
-    state->length_limit[index] = slot->length + (options->max_tokens && options->max_tokens < room ? options->max_tokens : room);
+    state->length_limit[index] =
+        slot->length + (options->max_tokens && options->max_tokens < room ? options->max_tokens : room);
     state->temperature[index] = options->temperature;
     state->top_k[index] = options->top_k;
     state->top_p[index] = options->top_p;
@@ -111,7 +113,8 @@ void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_
     const int32_t *stop_ids = gorgon_text_stop_ids(model->bundle.text, &stop_count);
     if (options->ignore_eos) stop_count = 0;
     if (stop_count > state->stops_width) stop_count = state->stops_width;
-    for (size_t stop = 0; stop < stop_count; stop++) state->stop_ids[index * state->stops_width + stop] = stop_ids[stop];
+    for (size_t stop = 0; stop < stop_count; stop++)
+        state->stop_ids[index * state->stops_width + stop] = stop_ids[stop];
     state->stop_count[index] = (int32_t)stop_count;
 }
 

@@ -21,11 +21,11 @@ static const struct {
     const char *name;
     uint32_t leaf, word, bit, state;
 } FEATURES[] = {
-    {"AVX", 1, ECX, 28, AVX_STATE},         {"FMA3", 1, ECX, 12, AVX_STATE},
-    {"F16C", 1, ECX, 29, AVX_STATE},        {"AVX2", 7, EBX, 5, AVX_STATE},
-    {"AVX512F", 7, EBX, 16, AVX512_STATE},  {"AVX512DQ", 7, EBX, 17, AVX512_STATE},
-    {"AVX512CD", 7, EBX, 28, AVX512_STATE}, {"AVX512BW", 7, EBX, 30, AVX512_STATE},
-    {"AVX512VL", 7, EBX, 31, AVX512_STATE}, {"AVX512VNNI", 7, ECX, 11, AVX512_STATE},
+    {"AVX", 1, ECX, 28, AVX_STATE},          {"FMA3", 1, ECX, 12, AVX_STATE},
+    {"F16C", 1, ECX, 29, AVX_STATE},         {"AVX2", 7, EBX, 5, AVX_STATE},
+    {"AVX512F", 7, EBX, 16, AVX512_STATE},   {"AVX512DQ", 7, EBX, 17, AVX512_STATE},
+    {"AVX512CD", 7, EBX, 28, AVX512_STATE},  {"AVX512BW", 7, EBX, 30, AVX512_STATE},
+    {"AVX512VL", 7, EBX, 31, AVX512_STATE},  {"AVX512VNNI", 7, ECX, 11, AVX512_STATE},
     {"AVX512VBMI", 7, ECX, 1, AVX512_STATE},
 };
 

@@ -8,13 +8,11 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 enum { ANONYMOUS = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE };
@@ -95,48 +93,6 @@ const char *gorgon_load_code(const char *path, void **code) {
 AnyFunction gorgon_find_function(void *code, const char *name) { return (AnyFunction)(uintptr_t)dlsym(code, name); }
 
 void gorgon_unload_code(void *code) { dlclose(code); }
-
-struct Lock {
-    pthread_mutex_t mutex;
-    pthread_cond_t changed;
-    uint32_t next_ticket, serving;
-};
-
-Lock *gorgon_lock_create(void) {
-    Lock *lock = calloc(1, sizeof *lock);
-    if (!lock) return NULL;
-    pthread_mutex_init(&lock->mutex, NULL);
-    pthread_cond_init(&lock->changed, NULL);
-    return lock;
-}
-
-void gorgon_lock_destroy(Lock *lock) {
-    if (!lock) return;
-    pthread_cond_destroy(&lock->changed);
-    pthread_mutex_destroy(&lock->mutex);
-    free(lock);
-}
-
-void gorgon_lock(Lock *lock) {
-    pthread_mutex_lock(&lock->mutex);
-    for (uint32_t ticket = lock->next_ticket++; ticket != lock->serving;) {
-        pthread_cond_wait(&lock->changed, &lock->mutex);
-    }
-    pthread_mutex_unlock(&lock->mutex);
-}
-
-void gorgon_unlock(Lock *lock) {
-    pthread_mutex_lock(&lock->mutex);
-    lock->serving++;
-    pthread_cond_broadcast(&lock->changed);
-    pthread_mutex_unlock(&lock->mutex);
-}
-
-double gorgon_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 uint64_t gorgon_random(void) {
     uint64_t bits = 0;

@@ -69,7 +69,8 @@ void *gorgon_reserve(size_t size, bool huge_pages) {
 bool gorgon_commit(void *start, size_t size) { return !size || VirtualAlloc(start, size, MEM_COMMIT, PAGE_READWRITE); }
 
 void gorgon_discard(void *start, size_t size) {
-    uintptr_t mask = MEMORY_PAGE - 1, first = ((uintptr_t)start + mask) & ~mask, end = ((uintptr_t)start + size) & ~mask;
+    uintptr_t mask = MEMORY_PAGE - 1, first = ((uintptr_t)start + mask) & ~mask,
+              end = ((uintptr_t)start + size) & ~mask;
     if (first < end) VirtualFree((void *)first, end - first, MEM_DECOMMIT);
 }
 
@@ -90,38 +91,6 @@ const char *gorgon_load_code(const char *path, void **code) {
 AnyFunction gorgon_find_function(void *code, const char *name) { return (AnyFunction)GetProcAddress(code, name); }
 
 void gorgon_unload_code(void *code) { FreeLibrary(code); }
-
-struct Lock {
-    SRWLOCK mutex; /* zeroed, these two are ready */
-    CONDITION_VARIABLE changed;
-    uint32_t next_ticket, serving;
-};
-
-Lock *gorgon_lock_create(void) { return calloc(1, sizeof(Lock)); }
-
-void gorgon_lock_destroy(Lock *lock) { free(lock); }
-
-void gorgon_lock(Lock *lock) {
-    AcquireSRWLockExclusive(&lock->mutex);
-    for (uint32_t ticket = lock->next_ticket++; ticket != lock->serving;) {
-        SleepConditionVariableSRW(&lock->changed, &lock->mutex, INFINITE, 0);
-    }
-    ReleaseSRWLockExclusive(&lock->mutex);
-}
-
-void gorgon_unlock(Lock *lock) {
-    AcquireSRWLockExclusive(&lock->mutex);
-    lock->serving++;
-    WakeAllConditionVariable(&lock->changed);
-    ReleaseSRWLockExclusive(&lock->mutex);
-}
-
-double gorgon_seconds(void) {
-    LARGE_INTEGER ticks, frequency;
-    QueryPerformanceCounter(&ticks);
-    QueryPerformanceFrequency(&frequency);
-    return (double)ticks.QuadPart / (double)frequency.QuadPart;
-}
 
 uint64_t gorgon_random(void) {
     unsigned int low = 0, high = 0;

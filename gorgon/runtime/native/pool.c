@@ -1,19 +1,19 @@
 /* Each thread owns a run of consecutive tasks, so that it streams weights forwards, and steals from the far end of
  * other runs when its own is done. A loop ends when its tasks do: nobody waits for a thread that is merely late. */
-#define _POSIX_C_SOURCE 200809L
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdlib.h>
 #include <string.h>
-#include <time.h>
+
+#include "threading.h"
 
 enum { CACHE_LINE = 128, STACK_BYTES = 8 << 20, SPINS_PER_CHECK = 256 };
-static const int64_t IDLE_NANOSECONDS = 1000000; /* long enough to bridge the host's work between two steps */
+static const double IDLE_SECONDS = 1e-3; /* long enough to bridge the host's work between two steps */
 
 typedef struct {
     void *barrier;
@@ -24,7 +24,7 @@ typedef int (*Task)(int index, TaskGroup *group, void *closure);
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint64_t unclaimed; /* first task in the low half, end in the high half */
     GorgonPool *pool;
-    pthread_t thread;
+    Thread thread;
 } Worker;
 
 struct GorgonPool {
@@ -36,27 +36,12 @@ struct GorgonPool {
     atomic_bool closing;
     alignas(CACHE_LINE) _Atomic int32_t unfinished;
     alignas(CACHE_LINE) _Atomic int32_t sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    Monitor monitor;
     Worker workers[];
 };
 
 static _Thread_local GorgonPool *current_pool;
 static _Thread_local int32_t expected_tasks;
-
-static void spin_once(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 /* Returns a task's index, or -1. Holding a task keeps the loop open, so the pool's fields are then safe to read. */
 static int32_t claim(Worker *owner, bool steal) {
@@ -82,35 +67,35 @@ static void work(GorgonPool *pool, int32_t self) {
 }
 
 static void await_change(GorgonPool *pool, uint32_t seen) {
-    int64_t deadline = 0;
+    double deadline = 0;
     for (uint32_t spins = 1; atomic_load(&pool->generation) == seen; spins++) {
         spin_once();
         if (spins % SPINS_PER_CHECK) continue;
-        if (!deadline) deadline = nanoseconds() + IDLE_NANOSECONDS;
-        if (nanoseconds() < deadline) continue;
-        pthread_mutex_lock(&pool->mutex);
+        if (!deadline) deadline = monotonic_seconds() + IDLE_SECONDS;
+        if (monotonic_seconds() < deadline) continue;
+        monitor_enter(&pool->monitor);
         atomic_fetch_add(&pool->sleepers, 1);
-        while (atomic_load(&pool->generation) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
+        while (atomic_load(&pool->generation) == seen) monitor_wait(&pool->monitor);
         atomic_fetch_sub(&pool->sleepers, 1);
-        pthread_mutex_unlock(&pool->mutex);
+        monitor_leave(&pool->monitor);
     }
 }
 
 static void announce(GorgonPool *pool) {
     atomic_fetch_add(&pool->generation, 1);
     if (atomic_load(&pool->sleepers)) {
-        pthread_mutex_lock(&pool->mutex);
-        pthread_cond_broadcast(&pool->wake);
-        pthread_mutex_unlock(&pool->mutex);
+        monitor_enter(&pool->monitor);
+        monitor_wake_all(&pool->monitor);
+        monitor_leave(&pool->monitor);
     }
 }
 
-static void *serve(void *argument) {
+static ThreadResult serve(void *argument) {
     Worker *worker = argument;
     GorgonPool *pool = worker->pool;
     for (;;) {
         uint32_t seen = atomic_load(&pool->generation);
-        if (atomic_load(&pool->closing)) return NULL;
+        if (atomic_load(&pool->closing)) return 0;
         work(pool, (int32_t)(worker - pool->workers));
         await_change(pool, seen);
     }
@@ -139,7 +124,7 @@ static int launch(Task task, void *closure, int unused) {
     work(pool, 0);
     for (uint32_t spins = 1; atomic_load(&pool->unfinished); spins++) {
         spin_once();
-        if (spins % (16 * SPINS_PER_CHECK) == 0) sched_yield(); /* the last task's thread may be waiting for this core */
+        if (spins % (16 * SPINS_PER_CHECK) == 0) yield_core(); /* the last task's thread may be waiting for it */
     }
     return 0;
 }
@@ -151,21 +136,16 @@ int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
 GorgonPool *gorgon_pool_create(int32_t threads) {
     if (threads < 1) return NULL;
     size_t bytes = sizeof(GorgonPool) + (size_t)threads * sizeof(Worker);
-    void *memory;
-    if (posix_memalign(&memory, CACHE_LINE, bytes)) return NULL;
+    void *memory = allocate_aligned(CACHE_LINE, bytes);
+    if (!memory) return NULL;
     GorgonPool *pool = memset(memory, 0, bytes);
     pool->threads = threads;
-    pthread_mutex_init(&pool->mutex, NULL);
-    pthread_cond_init(&pool->wake, NULL);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    monitor_create(&pool->monitor);
     for (pool->started = 1; pool->started < threads; pool->started++) {
         Worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
-        if (pthread_create(&worker->thread, &attributes, serve, worker)) break;
+        if (!thread_start(&worker->thread, STACK_BYTES, serve, worker)) break;
     }
-    pthread_attr_destroy(&attributes);
     if (pool->started == threads) return pool;
     gorgon_pool_destroy(pool);
     return NULL;
@@ -175,10 +155,9 @@ void gorgon_pool_destroy(GorgonPool *pool) {
     if (!pool) return;
     atomic_store(&pool->closing, true);
     announce(pool);
-    for (int32_t index = 1; index < pool->started; index++) pthread_join(pool->workers[index].thread, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->mutex);
-    free(pool);
+    for (int32_t index = 1; index < pool->started; index++) thread_join(pool->workers[index].thread);
+    monitor_destroy(&pool->monitor);
+    free_aligned(pool);
 }
 
 int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry, void **tensors, const int32_t *sizes) {

@@ -124,7 +124,8 @@ static gorgon_status encode_messages(const gorgon_model *model, const gorgon_mes
     if (!count) return gorgon_fail(GORGON_ERROR_ARGUMENT, "there are no messages; give at least one");
     if (!messages) return gorgon_null_argument("messages");
     for (size_t index = 0; index < count; index++) {
-        if (!messages[index].role || !messages[index].content) return gorgon_null_argument("a message's role or content");
+        if (!messages[index].role || !messages[index].content)
+            return gorgon_null_argument("a message's role or content");
     }
     GorgonTextMessage *spans = calloc(count, sizeof *spans);
     if (!spans) return gorgon_out_of_memory();
@@ -146,7 +147,8 @@ static gorgon_status serve(gorgon_session *session, const char *text, const gorg
     Prompt prompt = {0};
     gorgon_status status = gorgon_resolve_options(model, given, &options);
     if (status == GORGON_OK) {
-        status = text ? gorgon_encode_text(model, span_of(text), &prompt) : encode_messages(model, messages, count, &prompt);
+        status =
+            text ? gorgon_encode_text(model, span_of(text), &prompt) : encode_messages(model, messages, count, &prompt);
     }
     if (status == GORGON_OK) status = gorgon_check_prompt(session, &prompt);
     if (status == GORGON_OK) status = gorgon_answer(session, &prompt, &options, began, callback, user_data);

@@ -75,8 +75,9 @@ static gorgon_status make_room(Slots *slots, uint64_t bytes) {
             if (slot->has_fixed && !slot->answering && (!stalest || slot->last_use < stalest->last_use)) stalest = slot;
         }
         if (!stalest) {
-            return gorgon_fail(GORGON_ERROR_RESOURCES, "the answers in progress fill the model's memory; "
-                                                       "try again when one has ended, or raise max_memory");
+            return gorgon_fail(GORGON_ERROR_RESOURCES,
+                               "the answers in progress fill the model's memory; "
+                               "try again when one has ended, or raise max_memory");
         }
         gorgon_slot_clear(slots, stalest);
     }

@@ -119,6 +119,7 @@ void gorgon_tensors_discard(const Tensors *tensors, Role role, size_t first, siz
 void gorgon_tensors_copy(const Tensors *tensors, Role role, size_t source, size_t target) {
     for (size_t index = 0; index < tensors->manifest->tensor_count; index++) {
         const TensorSpec *spec = &tensors->manifest->tensors[index];
-        if (spec->role == role) memcpy(unit_start(tensors, index, target), unit_start(tensors, index, source), spec->bytes);
+        if (spec->role == role)
+            memcpy(unit_start(tensors, index, target), unit_start(tensors, index, source), spec->bytes);
     }
 }

@@ -33,11 +33,10 @@ static gorgon_status read_entry(const Json *fields, Mapping file, uint64_t start
     entry->name = fields->key;
     entry->dtype = gorgon_find_dtype(gorgon_json_string(gorgon_json_get(fields, "dtype")));
     entry->shape = gorgon_json_get(fields, "shape");
-    bool consistent = gorgon_tensor_bytes(entry->shape, entry->dtype, &entry->bytes) &&
-                      gorgon_json_is(offsets, JSON_ARRAY) && offsets->size == 2 &&
-                      gorgon_json_integer(offsets->first, 0, MAX_OFFSET, &begin) &&
-                      gorgon_json_integer(offsets->first->next, begin, MAX_OFFSET, &end) &&
-                      (uint64_t)(end - begin) == entry->bytes;
+    bool consistent =
+        gorgon_tensor_bytes(entry->shape, entry->dtype, &entry->bytes) && gorgon_json_is(offsets, JSON_ARRAY) &&
+        offsets->size == 2 && gorgon_json_integer(offsets->first, 0, MAX_OFFSET, &begin) &&
+        gorgon_json_integer(offsets->first->next, begin, MAX_OFFSET, &end) && (uint64_t)(end - begin) == entry->bytes;
     if (!consistent) return damaged(path, "a tensor's entry is inconsistent");
     if (start + (uint64_t)end > file.size) return cut_short(path, file.size, start + (uint64_t)end);
     entry->data = file.bytes + start + begin;
@@ -84,9 +83,11 @@ void gorgon_weights_free(Weights *weights) {
 
 const void *gorgon_weights_find(const Weights *weights, const TensorSpec *spec) {
     Weight wanted = {.name = spec->name};
-    const Weight *found = weights->count ? bsearch(&wanted, weights->entries, weights->count, sizeof wanted, by_name) : NULL;
+    const Weight *found =
+        weights->count ? bsearch(&wanted, weights->entries, weights->count, sizeof wanted, by_name) : NULL;
     if (!found || found->dtype != spec->dtype || found->shape->size != spec->shape->size) return NULL;
-    for (const Json *has = found->shape->first, *needs = spec->shape->first; has; has = has->next, needs = needs->next) {
+    for (const Json *has = found->shape->first, *needs = spec->shape->first; has;
+         has = has->next, needs = needs->next) {
         if (has->number != needs->number) return NULL;
     }
     return found->data;

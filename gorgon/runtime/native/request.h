@@ -1,0 +1,29 @@
+/* An OpenAI-style request, read from JSON. See gorgon/protocol/requests.py. */
+#ifndef GORGON_REQUEST_H
+#define GORGON_REQUEST_H
+
+#include "options.h"
+#include "session.h"
+
+enum { MAX_CHOICES = 64 }; /* n, times the prompts of a completion */
+
+typedef struct {
+    JsonDocument document;
+    bool is_chat, stream, include_usage;
+    int32_t answers; /* per prompt */
+    Prompt prompts[MAX_CHOICES];
+    int32_t prompt_count;
+    gorgon_options options; /* resolved */
+    const char *stops[MAX_STOPS];
+    gorgon_bias *biases;
+} Request;
+
+/* `request` starts zeroed, and is to be freed whether or not this succeeds. */
+gorgon_status gorgon_request_parse(const gorgon_model *model, const char *json, Request *request);
+void gorgon_request_free(Request *request);
+
+/* The part of that which reads "messages" or "prompt". */
+gorgon_status gorgon_request_read_prompts(const gorgon_model *model, Request *request);
+gorgon_status gorgon_request_malformed(const char *field, const char *wanted);
+
+#endif

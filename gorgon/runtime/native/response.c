@@ -1,0 +1,164 @@
+/* Answers a request's choices one after another, in the JSON of gorgon/protocol. */
+#include <string.h>
+#include <time.h>
+
+#include "buffer.h"
+#include "request.h"
+#include "sized.h"
+
+typedef struct {
+    gorgon_session *session;
+    const Request *request;
+    gorgon_json_callback callback;
+    void *user_data;
+    unsigned long long id;
+    long long created;
+    Buffer json;
+    Buffer text; /* of the current choice, unless it is streamed */
+    int32_t choice;
+    bool opened;
+    gorgon_finish finish;
+    gorgon_statistics total;
+} Response;
+
+static void put(Response *response, const char *json) { gorgon_append(&response->json, json, strlen(json)); }
+
+static void put_string(Response *response, const char *bytes, size_t size) {
+    gorgon_append_json_string(&response->json, bytes, size);
+}
+
+/* Up to the opening of the list of choices. */
+static void begin_message(Response *response) {
+    const Request *request = response->request;
+    const char *name = response->session->model->bundle.manifest.model;
+    const char *object = !request->is_chat ? "text_completion"
+                         : request->stream ? "chat.completion.chunk"
+                                           : "chat.completion";
+    gorgon_buffer_clear(&response->json);
+    gorgon_append_format(&response->json, "{\"id\":\"%scmpl-%016llx\",\"object\":\"%s\",\"created\":%lld,\"model\":",
+                         request->is_chat ? "chat" : "", response->id, object, response->created);
+    put_string(response, name, strlen(name));
+    put(response, ",\"choices\":[");
+}
+
+static void put_choice(Response *response, const char *text, size_t size, gorgon_finish finish) {
+    static const char *const REASONS[] = {"null", "\"stop\"", "\"length\""};
+    const Request *request = response->request;
+    gorgon_append_format(&response->json, "{\"index\":%d,", response->choice);
+    if (request->is_chat) {
+        put(response, request->stream ? "\"delta\":{" : "\"message\":{");
+        if (!response->opened) put(response, "\"role\":\"assistant\",");
+    }
+    if (text) {
+        put(response, request->is_chat ? "\"content\":" : "\"text\":");
+        put_string(response, text, size);
+    }
+    if (request->is_chat) put(response, "}");
+    gorgon_append_format(&response->json, ",\"logprobs\":null,\"finish_reason\":%s}", REASONS[finish]);
+    response->opened = true;
+}
+
+static void put_usage(Response *response) {
+    const gorgon_statistics *total = &response->total;
+    gorgon_append_format(&response->json,
+                         ",\"usage\":{\"prompt_tokens\":%d,\"completion_tokens\":%d,\"total_tokens\":%d,"
+                         "\"prompt_tokens_details\":{\"cached_tokens\":%d}}",
+                         total->prompt_tokens, total->generated_tokens, total->prompt_tokens + total->generated_tokens,
+                         total->cached_tokens);
+}
+
+static bool send(Response *response) {
+    put(response, "}");
+    if (response->json.failed) return false;
+    return !response->callback || response->callback(response->json.bytes, response->json.size, response->user_data);
+}
+
+static bool send_chunk(Response *response, const char *text, size_t size, gorgon_finish finish) {
+    begin_message(response);
+    put_choice(response, text, size, finish);
+    put(response, response->request->include_usage ? "],\"usage\":null" : "]");
+    return send(response);
+}
+
+static bool stream_delta(const gorgon_delta *delta, void *user_data) {
+    Response *response = user_data;
+    bool has_text = delta->text_length;
+    if (!response->request->is_chat) {
+        return !(has_text || delta->finish) || send_chunk(response, delta->text, delta->text_length, delta->finish);
+    }
+    return (response->opened || send_chunk(response, "", 0, GORGON_FINISH_NONE)) &&
+           (!has_text || send_chunk(response, delta->text, delta->text_length, GORGON_FINISH_NONE)) &&
+           (!delta->finish || send_chunk(response, NULL, 0, delta->finish));
+}
+
+static bool gather_delta(const gorgon_delta *delta, void *user_data) {
+    Response *response = user_data;
+    gorgon_append(&response->text, delta->text, delta->text_length);
+    response->finish = delta->finish;
+    return !response->text.failed;
+}
+
+/* The `n` choices of a prompt count it once. */
+static void add_statistics(Response *response, bool counts_prompt) {
+    const gorgon_statistics *latest = &response->session->statistics;
+    gorgon_statistics *total = &response->total;
+    total->prefill_seconds += latest->prefill_seconds;
+    total->decode_seconds += latest->decode_seconds;
+    total->prompt_tokens += counts_prompt ? latest->prompt_tokens : 0;
+    total->cached_tokens += counts_prompt ? latest->cached_tokens : 0;
+    total->generated_tokens += latest->generated_tokens;
+    total->steps += latest->steps;
+    gorgon_session_report(response->session, total);
+}
+
+static gorgon_status answer_choice(Response *response, double began) {
+    const Request *request = response->request;
+    int32_t number = response->choice % request->answers;
+    gorgon_options options = request->options;
+    options.seed += (uint64_t)number;
+    response->opened = false;
+    gorgon_buffer_clear(&response->text);
+    gorgon_status status = gorgon_answer(response->session, &request->prompts[response->choice / request->answers],
+                                         &options, began, request->stream ? stream_delta : gather_delta, response);
+    add_statistics(response, number == 0);
+    if (status == GORGON_OK && !request->stream) {
+        put(response, response->choice ? "," : "");
+        put_choice(response, response->text.bytes, response->text.size, response->finish);
+    }
+    return status;
+}
+
+static gorgon_status respond(Response *response, double began) {
+    const Request *request = response->request;
+    for (int32_t index = 0; index < request->prompt_count; index++) {
+        TRY(gorgon_check_prompt(response->session, &request->prompts[index]));
+    }
+    if (!request->stream) begin_message(response);
+    for (; response->choice < request->prompt_count * request->answers; response->choice++) {
+        TRY(answer_choice(response, response->choice ? gorgon_seconds() : began));
+    }
+    if (request->stream && !request->include_usage) return GORGON_OK;
+    if (request->stream) begin_message(response);
+    put(response, "]");
+    put_usage(response);
+    return send(response) ? GORGON_OK : gorgon_cancelled();
+}
+
+gorgon_status gorgon_request(gorgon_session *session, const char *json, gorgon_json_callback callback,
+                             void *user_data) {
+    if (!json) return gorgon_null_argument("json");
+    TRY(gorgon_session_enter(session));
+    double began = gorgon_seconds();
+    Request request = {0};
+    Response response = {.session = session, .request = &request, .callback = callback, .user_data = user_data};
+    response.id = gorgon_random();
+    response.created = (long long)time(NULL);
+    gorgon_status status = gorgon_request_parse(session->model, json, &request);
+    if (status == GORGON_OK) status = respond(&response, began);
+    if (response.json.failed || response.text.failed) status = gorgon_out_of_memory();
+    gorgon_buffer_free(&response.json);
+    gorgon_buffer_free(&response.text);
+    gorgon_request_free(&request);
+    gorgon_session_leave(session);
+    return status;
+}
