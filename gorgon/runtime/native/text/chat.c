@@ -1,0 +1,86 @@
+/* Encodes a chat so that the text of a control token in a message stays text.
+ *
+ * Such text is masked while the chat format runs. Then the format's own control tokens become aliases, the masked
+ * text is put back, and the prompt is encoded in one piece with only the aliases giving control tokens. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "encoder.h"
+#include "template.h"
+
+enum { RENDERING_PER_BYTE = 256, RENDERING_PER_MESSAGE = 1 << 16, RENDERING_PER_CALL = 1 << 20 };
+
+/* Writes each control token's text as the character `first_stand_in` + its row, and each mask as its text. */
+static void swap_controls(const GorgonText *text, GtTask *task, GtSpan input, uint32_t first_stand_in, GtBuffer *output) {
+    for (size_t position = 0; position < input.size && !task->failed;) {
+        size_t start = position;
+        uint32_t row = gt_longest_prefix(text, GT_CONTROLS, gt_slice(input, position, input.size));
+        if (row != GT_NONE) {
+            gt_append_character(task, output, first_stand_in + row);
+            position += gt_string(text, gt_row(text, GT_CONTROLS, row)[0]).size;
+        } else if ((row = gt_next(input, &position) - GT_FIRST_MASK) < gt_rows(text, GT_CONTROLS)) {
+            gt_append(task, output, gt_string(text, gt_row(text, GT_CONTROLS, row)[0]));
+        } else {
+            gt_append(task, output, gt_slice(input, start, position));
+        }
+    }
+}
+
+static bool is_role(GtSpan role) {
+    for (size_t index = 0; index < role.size; index++) {
+        char c = role.bytes[index];
+        if (!((c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' || c == '-'))
+            return false;
+    }
+    return role.size > 0;
+}
+
+static GtValue masked(GtRenderer *renderer, GtSpan input) {
+    GtBuffer buffer = {0};
+    renderer->task->budget += (uint64_t)input.size * RENDERING_PER_BYTE;
+    swap_controls(renderer->text, renderer->task, input, GT_FIRST_MASK, &buffer);
+    return gt_keep_string(renderer, &buffer);
+}
+
+static GtValue read_message(GtRenderer *renderer, GorgonTextMessage message, size_t index) {
+    char name[48];
+    snprintf(name, sizeof name, "messages[%lu]", (unsigned long)index);
+    GtTask *task = renderer->task;
+    if (!gt_accept_text(task, &message.role, name) || !gt_accept_text(task, &message.content, name)) return GT_UNDEFINED;
+    if (!is_role(message.role)) gt_fail(task, "%s has an invalid role; give one such as 'user'", name);
+    GtValue fields = gt_new_items(renderer, GT_KIND_DICT, 4);
+    if (task->failed) return GT_UNDEFINED;
+    fields.items[0] = gt_text_value((GtSpan){"role", 4});
+    fields.items[1] = masked(renderer, message.role);
+    fields.items[2] = gt_text_value((GtSpan){"content", 7});
+    fields.items[3] = masked(renderer, message.content);
+    return fields;
+}
+
+static void render_chat(GtRenderer *renderer, const GorgonTextMessage *messages, size_t count, GtBuffer *prompt) {
+    GtTask *task = renderer->task;
+    if (!gorgon_text_has_chat(renderer->text))
+        gt_fail(task, "the model has no chat template; send raw text, or use an instruction-tuned model");
+    if (!messages || count == 0) gt_fail(task, "a chat needs at least one message; give one with the role 'user'");
+    task->budget = RENDERING_PER_CALL + (uint64_t)count * RENDERING_PER_MESSAGE;
+    GtValue list = gt_new_items(renderer, GT_KIND_LIST, count);
+    for (size_t index = 0; index < count && !task->failed; index++)
+        list.items[index] = read_message(renderer, messages[index], index);
+    gt_render(renderer, list, prompt);
+}
+
+bool gorgon_text_encode_chat(const GorgonText *text, const GorgonTextMessage *messages, size_t count,
+                             const struct tm *now, GorgonTextIds *ids, GorgonTextError *error) {
+    GtEncoder encoder = {.text = text, .task = {.error = error}};
+    GtRenderer renderer = {.text = text, .task = &encoder.task, .now = now};
+    GtBuffer prompt = {0}, aliased = {0};
+    render_chat(&renderer, messages, count, &prompt);
+    gt_release_values(&renderer);
+    encoder.guarded = gt_has_mask(gt_contents(&prompt));
+    if (encoder.guarded) swap_controls(text, &encoder.task, gt_contents(&prompt), GT_FIRST_ALIAS, &aliased);
+    /* BOS is the chat format's to add: the tokenizer's would be a second one. */
+    gt_encode(&encoder, gt_contents(encoder.guarded ? &aliased : &prompt));
+    free(prompt.bytes);
+    free(aliased.bytes);
+    return gt_finish(&encoder, ids);
+}

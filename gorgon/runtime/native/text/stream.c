@@ -1,0 +1,169 @@
+/* Turns tokens into text as they arrive, holding back only what a later token could still change. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "table.h"
+
+enum { MAX_PENDING_BYTES = 3 }; /* of an incomplete character */
+static const char REPLACEMENT[] = "\xEF\xBF\xBD";
+
+/* Knuth-Morris-Pratt, so that no text is searched twice. */
+typedef struct {
+    char *bytes;
+    uint32_t *fallbacks; /* by index: the longest start of the stop string that also ends there */
+    size_t size, matched;
+} Stop;
+
+struct GorgonTextStream {
+    const GorgonText *text;
+    bool first, stopped;
+    char *undecoded; /* the pending bytes, with room for a token's */
+    size_t undecoded_size;
+    char *held; /* text, with room for a token's */
+    size_t held_size;
+    char *released;
+    size_t stop_count;
+    Stop stops[];
+};
+
+static size_t advance(const Stop *stop, size_t matched, char byte) {
+    while (matched > 0 && (matched == stop->size || stop->bytes[matched] != byte)) matched = stop->fallbacks[matched - 1];
+    return matched + (stop->bytes[matched] == byte);
+}
+
+static bool add_stop(GtTask *task, GorgonTextStream *stream, GtSpan span) {
+    if (!gt_accept_text(task, &span, "a stop string")) return false;
+    if (span.size == 0) return true;
+    Stop *stop = &stream->stops[stream->stop_count++];
+    *stop = (Stop){malloc(span.size), calloc(span.size, sizeof(uint32_t)), span.size, 0};
+    if (!stop->bytes || !stop->fallbacks) return gt_out_of_memory(task);
+    memcpy(stop->bytes, span.bytes, span.size);
+    for (size_t index = 1; index < span.size; index++)
+        stop->fallbacks[index] = (uint32_t)advance(stop, stop->fallbacks[index - 1], span.bytes[index]);
+    return true;
+}
+
+static bool make_room(GtTask *task, GorgonTextStream *stream) {
+    size_t longest_stop = 0, undecoded = MAX_PENDING_BYTES + stream->text->longest_token;
+    for (size_t index = 0; index < stream->stop_count; index++)
+        if (stream->stops[index].size > longest_stop) longest_stop = stream->stops[index].size;
+    if (undecoded > SIZE_MAX / 8) return gt_out_of_memory(task);
+    size_t room = longest_stop + undecoded * strlen(REPLACEMENT) + 1;
+    stream->undecoded = malloc(undecoded);
+    stream->held = malloc(room);
+    stream->released = malloc(room);
+    return (stream->undecoded && stream->held && stream->released) || gt_out_of_memory(task);
+}
+
+/* Python's decoder also waits on two bytes of a surrogate, though no third can mend them. */
+static bool may_grow(GtSpan rest, size_t good) {
+    return good == rest.size || (rest.size == 2 && (uint8_t)rest.bytes[0] == 0xED && ((uint8_t)rest.bytes[1] & 0xE0) == 0xA0);
+}
+
+static void decode_bytes(GorgonTextStream *stream, bool final) {
+    GtSpan rest = {stream->undecoded, stream->undecoded_size};
+    while (rest.size > 0) {
+        bool whole;
+        size_t good = gt_scan_character(rest, &whole);
+        if (!whole && !final && may_grow(rest, good)) break;
+        GtSpan character = whole ? gt_slice(rest, 0, good) : (GtSpan){REPLACEMENT, strlen(REPLACEMENT)};
+        memcpy(stream->held + stream->held_size, character.bytes, character.size);
+        stream->held_size += character.size;
+        rest = gt_slice(rest, good ? good : 1, rest.size);
+    }
+    memmove(stream->undecoded, rest.bytes, rest.size);
+    stream->undecoded_size = rest.size;
+}
+
+static uint32_t token_string(const GorgonText *text, int32_t id, bool first) {
+    return id >= 0 && id < gorgon_text_size(text) ? gt_row(text, GT_TOKENS, (uint32_t)id)[first] : GT_NONE;
+}
+
+static void decode_token(GorgonTextStream *stream, int32_t id) {
+    uint32_t string = token_string(stream->text, id, stream->first);
+    if (string == GT_NONE) return;
+    GtSpan piece = gt_string(stream->text, string);
+    memcpy(stream->undecoded + stream->undecoded_size, piece.bytes, piece.size);
+    stream->undecoded_size += piece.size;
+    stream->first = false;
+    decode_bytes(stream, false);
+}
+
+/* The prompt may end inside a character that the answer completes. */
+static void follow_prompt(GorgonTextStream *stream, const int32_t *prompt, size_t count) {
+    size_t start = count;
+    for (int found = 0; start > 0 && found < MAX_PENDING_BYTES;)
+        found += token_string(stream->text, prompt[--start], false) != GT_NONE;
+    for (; start < count; start++) {
+        decode_token(stream, prompt[start]);
+        stream->held_size = 0;
+    }
+}
+
+/* `searched` bytes of the held text have been through the stop strings already. */
+static GtSpan release(GorgonTextStream *stream, size_t searched, bool final) {
+    size_t size = stream->held_size, stop_at = size, unfinished = 0;
+    for (Stop *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++) {
+        for (size_t position = searched; position < size; position++) {
+            stop->matched = advance(stop, stop->matched, stream->held[position]);
+            if (stop->matched == stop->size && position + 1 - stop->size < stop_at) stop_at = position + 1 - stop->size;
+        }
+        if (final) stop->matched = 0;
+        if (stop->matched > unfinished) unfinished = stop->matched;
+    }
+    stream->stopped = stop_at < size;
+    size_t safe = stream->stopped ? stop_at : size - unfinished;
+    memcpy(stream->released, stream->held, safe);
+    stream->released[safe] = '\0';
+    if (safe > 0) memmove(stream->held, stream->held + safe, size - safe);
+    stream->held_size = size - safe;
+    return (GtSpan){stream->released, safe};
+}
+
+GorgonTextStream *gorgon_text_stream_open(const GorgonText *text, const int32_t *prompt, size_t prompt_count,
+                                          const GorgonTextSpan *stops, size_t stop_count, GorgonTextError *error) {
+    GtTask task = {.error = error};
+    bool fits = stop_count < SIZE_MAX / 2 / sizeof(Stop);
+    GorgonTextStream *stream = fits ? calloc(1, sizeof *stream + stop_count * sizeof(Stop)) : NULL;
+    if (!stream) {
+        gt_out_of_memory(&task);
+        return NULL;
+    }
+    stream->text = text;
+    stream->first = true;
+    for (size_t index = 0; index < stop_count && !task.failed; index++) add_stop(&task, stream, stops[index]);
+    if (task.failed || !make_room(&task, stream)) {
+        gorgon_text_stream_close(stream);
+        return NULL;
+    }
+    follow_prompt(stream, prompt, prompt_count);
+    return stream;
+}
+
+void gorgon_text_stream_close(GorgonTextStream *stream) {
+    if (!stream) return;
+    for (size_t index = 0; index < stream->stop_count; index++) {
+        free(stream->stops[index].bytes);
+        free(stream->stops[index].fallbacks);
+    }
+    free(stream->undecoded);
+    free(stream->held);
+    free(stream->released);
+    free(stream);
+}
+
+GorgonTextSpan gorgon_text_stream_push(GorgonTextStream *stream, int32_t id) {
+    if (stream->stopped) return (GtSpan){"", 0};
+    size_t searched = stream->held_size;
+    decode_token(stream, id);
+    return release(stream, searched, false);
+}
+
+GorgonTextSpan gorgon_text_stream_finish(GorgonTextStream *stream) {
+    if (stream->stopped) return (GtSpan){"", 0};
+    size_t searched = stream->held_size;
+    decode_bytes(stream, true);
+    return release(stream, searched, true);
+}
+
+bool gorgon_text_stream_stopped(const GorgonTextStream *stream) { return stream->stopped; }
