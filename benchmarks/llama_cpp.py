@@ -67,12 +67,12 @@ class LlamaCpp:
         return max(row["avg_ts"] for row in rows if row["n_prompt"]), max(row["avg_ts"] for row in rows if row["n_gen"])
 
     @contextmanager
-    def server(self, gguf: Path, *flags: object) -> Iterator["Server"]:
+    def server(self, gguf: Path, *flags: object, slots: int = 1) -> Iterator["Server"]:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        command = [self._program("llama-server"), "-m", gguf, "-t", self._threads, "-c", 4096, "-np", 1, *flags]
-        command += ["--host", "127.0.0.1", "--port", port]
+        command = [self._program("llama-server"), "-m", gguf, "-t", self._threads, *flags]
+        command += ["-c", 4096 * slots, "-np", slots, "--host", "127.0.0.1", "--port", port]
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
             try:
                 yield Server(port, process)
@@ -82,11 +82,11 @@ class LlamaCpp:
 
 class Server:
     def __init__(self, port: int, process: subprocess.Popen[bytes]) -> None:
-        self._url = f"http://127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{port}"
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         for _ in range(600):
             try:
-                self._opener.open(f"{self._url}/health", timeout=5).close()
+                self._opener.open(f"{self.url}/health", timeout=5).close()
                 return
             except OSError:
                 if process.poll() is not None:
@@ -98,6 +98,6 @@ class Server:
         """Greedy tokens per second after the prompt, as the server itself times them."""
         body: dict[str, Any] = {"prompt": tokens, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False}
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self._url}/completion", json.dumps(body).encode(), headers)
+        request = urllib.request.Request(f"{self.url}/completion", json.dumps(body).encode(), headers)
         with self._opener.open(request, timeout=600) as response:
             return float(json.load(response)["timings"]["predicted_per_second"])

@@ -44,8 +44,8 @@ def bench(
 
         load = {"concurrency": concurrency, "rate": rate, "requests": requests}
         _refuse(load | {"model_name": model_name, "api_key": api_key}, "a URL, not a model")
-        plain_options = engine_options | dict.fromkeys(("draft", "draft_rows", "trace"))
-        plain_options["speculation"] = "off"
+        plain_options: dict[str, Any] = {**engine_options, "speculation": "off"}
+        plain_options |= {"draft": None, "draft_rows": None, "trace": None}
         with Engine(target, **engine_options) as engine, Engine(target, **plain_options) as plain:
             [report] = compare(plain, [engine], chosen, request_options)
     print(render(report))

@@ -72,3 +72,7 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"gorgon_{name}", meaning, getattr(statistics, field))
         for field, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"gorgon_{field}", meaning, getattr(statistics, field))
+        stages = CounterMetricFamily("gorgon_decode_seconds", "In steps that only decode.", labels=["stage"])
+        for stage, seconds in self._engine.stage_seconds.items():
+            stages.add_metric([stage], seconds)
+        yield stages
