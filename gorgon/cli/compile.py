@@ -25,12 +25,12 @@ def compile_bundle(
 ) -> None:
     """Compile a model into a bundle that runs without the compiler or the network."""
     from gorgon.compiler.platforms import find_target
-    from gorgon.compiler.toolchain import find_c_compiler
+    from gorgon.compiler.toolchain import find_linker
     from gorgon.packaging.bundle import write_bundle
     from gorgon.packaging.jit import Plan
 
     platform, isas = find_target(target)
-    find_c_compiler(platform)  # before any weights are downloaded
+    find_linker(platform)  # before any weights are downloaded
     plan = Plan.make(model, quantization, speculation, draft, "portable", weights=not library_only)
     request = replace(plan.request, isas=isas, platform=platform.name)
     write_bundle(replace(plan, request=request), output, library_only)

@@ -43,6 +43,7 @@ class Emulator:
     def __init__(self, library, cpu):
         folder, root = _runner()
         self._file, self._threads = tempfile.NamedTemporaryFile(buffering=0), 0
+        self._file.truncate(1)  # an empty file cannot be mapped
         command = ["qemu-aarch64", "-cpu", cpu, "-L", root, Path(folder.name) / "runner", library, self._file.name]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=folder.name
@@ -91,4 +92,4 @@ class Emulator:
 
 
 def _offsets(blocks):
-    return np.cumsum([0, *(-(-block.nbytes // 128) * 128 for block in blocks[:-1])]).tolist()
+    return np.cumsum([0, *(-(-block.nbytes // 128) * 128 for block in blocks)])[:-1].tolist()
