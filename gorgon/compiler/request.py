@@ -16,7 +16,15 @@ MAX_SEQUENCES = 64
 MAX_ROWS = 256
 
 _PACKAGE = Path(__file__).parent.parent
-_SOURCES = ("compiler/**/*.py", "tir_kernels/**/*.py", "runtime/native/pool.*", "manifest.py", "recipes.py", "host.py")
+_SOURCES = (
+    "compiler/**/*.py",
+    "tir_kernels/**/*.py",
+    "runtime/native/pool.*",
+    "runtime/native/threading.h",
+    "manifest.py",
+    "recipes.py",
+    "host.py",
+)
 _BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
 
 
