@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gorgon.cli import bench, cache, chat, check, compile, convert, train_heads
+from gorgon.cli import bench, cache, chat, check, compile, convert, serve, train_heads
 from gorgon.errors import GorgonError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command("compile")(compile.compile_bundle)
 app.command()(convert.convert)
 app.command()(train_heads.train_heads)
