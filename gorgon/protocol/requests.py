@@ -118,7 +118,7 @@ class Sampling(_Part):
     )
     presence_penalty: StrictFloat | None = None
     frequency_penalty: StrictFloat | None = None
-    logit_bias: dict[Any, StrictFloat] | None = None
+    logit_bias: dict[StrictInt | Annotated[StrictStr, Field(max_length=20)], StrictFloat] | None = None
     stop: list[Annotated[StrictStr, Field(max_length=MAX_STOP_LENGTH)]] | None = Field(None, max_length=MAX_STOPS)
     ignore_eos: StrictBool | None = None
     medusa_choices: list[list[StrictInt]] | None = None

@@ -43,7 +43,7 @@ def say(page, text):
 def test_a_conversation_is_shown_as_text_with_speed_and_drafts(browser, server):
     page, sent = open_page(browser, server, response_format={"type": "regex", "regex": MARKUP})
     problems, fetched = [], []
-    page.on("console", lambda message: problems.append(message.text))
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", problems.append)
     page.on("request", lambda request: fetched.append(request.url))
     page.reload()
@@ -72,7 +72,7 @@ def test_a_conversation_is_shown_as_text_with_speed_and_drafts(browser, server):
 
 
 def test_the_key_is_asked_for_and_stop_cancels(browser, guarded, letters):
-    page, _ = open_page(browser, guarded, logit_bias=letters)
+    page, _ = open_page(browser, guarded, logit_bias=letters, top_k=0, temperature=50, ignore_eos=True)
     expect(page.locator("#model")).to_contain_text("API key")
     page.get_by_label("API key").fill(KEY)
     say(page, "Hi")

@@ -12,6 +12,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests import tiny
 from tests.serving.process import user
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.serving.process import serving, user
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 QUESTION = {"model": "m", "messages": user("What is the capital of France?"), "temperature": 0, "max_tokens": 24}
 
 

@@ -14,6 +14,8 @@ import pytest
 
 from tests.serving.process import KEY, LONG_CONTEXT, PAGE, TINY_FLAGS, serving, user, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "Hi", "max_tokens": 2}
 LONG = {"prompt": "Hi", "ignore_eos": True}  # runs until the context is full

@@ -151,11 +151,14 @@ def test_calls_sent_back_are_encoded_once(model):
     assert "maxLength" not in model.reference.decode(model.prompt_ids)
 
 
-def test_two_calls_streamed_and_sent_back(server, plain):
+def test_two_calls_streamed_and_sent_back(guarded, plain):
     """The random model calls at random, so among many choices some make two calls."""
     tools = [tool("a", on={"type": "boolean"}), tool("b", size={"enum": [1, 2]})]
     fields = {"model": "m", "tools": tools, "tool_choice": "required", "seed": 0, "temperature": 50, "max_tokens": 130}
-    parts = [c.choices[0] for c in server.client.chat.completions.create(messages=user(), n=12, stream=True, **fields)]
+    chunks = guarded.client.chat.completions.create(
+        **fields, messages=user(), n=12, stream=True, extra_body={"top_k": 0}
+    )
+    parts = [chunk.choices[0] for chunk in chunks]
     answers = [[part for part in parts if part.index == index] for index in range(12)]
     finished = [joined_calls(answer) for answer in answers if answer[-1].finish_reason == "tool_calls"]
     legal = [("a", {"on": True}), ("a", {"on": False}), ("b", {"size": 1}), ("b", {"size": 2})]
@@ -165,7 +168,7 @@ def test_two_calls_streamed_and_sent_back(server, plain):
     def prompt_tokens(encode):
         calls = [{"id": "x", "function": {"name": name, "arguments": encode(text)}} for name, text in pair]
         messages = [*user(), {"role": "assistant", "tool_calls": calls}, *[{"role": "tool", "content": "ok"}] * 2]
-        return server.client.chat.completions.create(model="m", messages=messages, max_tokens=1).usage.prompt_tokens
+        return guarded.client.chat.completions.create(model="m", messages=messages, max_tokens=1).usage.prompt_tokens
 
     spelled = "\n".join(f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>' for name, text in pair)
     results = "\n".join(["<tool_response>\nok\n</tool_response>"] * 2)
