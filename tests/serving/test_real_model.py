@@ -20,11 +20,11 @@ def client(real_model):
 
 
 def test_chat_streaming_and_logprobs(client):
-    [choice] = client.chat.completions.create(**QUESTION, logprobs=True, top_logprobs=2).choices
+    [choice] = client.chat.completions.create(**QUESTION, stop=".", logprobs=True, top_logprobs=2).choices
     assert "Paris" in choice.message.content
     assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
     assert all(entry.token == entry.top_logprobs[0].token for entry in choice.logprobs.content)
-    with client.chat.completions.stream(**QUESTION) as stream:
+    with client.chat.completions.stream(**QUESTION, stop=".") as stream:
         assert stream.get_final_completion().choices[0].message.content == choice.message.content
 
 

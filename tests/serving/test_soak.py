@@ -89,5 +89,4 @@ def test_a_soak_of_mixed_requests(server, plain):
     assert server.metric("gorgon_requests_total", status="499") > 100
     if not memory[0]:
         pytest.skip("this system reports no resident memory")
-    print(memory)
     assert memory[-1] - memory[0] < 12e6
