@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Builder, Expr
+from gorgon.tir_kernels.builder import Array, Builder, Expr, cast
 from gorgon.tir_kernels.vector import LANES, ceil_div, equal, round_up, select, splat
 
 Arrays: TypeAlias = Mapping[str, Array]
@@ -128,9 +128,13 @@ class Visit(IntEnum):
     NEW = 2  # and where the node's goes
 
 
-def stack_height(nodes: int) -> int:
-    """Of a tree with that many nodes, root included. A node climbs only if a sibling's subtree is at least as large."""
-    return nodes.bit_length()
+def tile_stack(k: Builder, rule: Rule, nodes: int) -> Array:
+    """For a tree of that many nodes, root included. A node climbs only if a sibling's subtree is at least as large."""
+    shape = (nodes.bit_length(), rule.depth, rule.lanes)
+    room = k.scratch("float32", math.prod(shape) + LANES)
+    # TVM aligns scratch to 16 bytes, where every vector would straddle two cache lines.
+    misplaced = cast(tirx.reinterpret("uint64", room.address(0)), "int64") >> 2
+    return room.window((LANES - misplaced) & (LANES - 1), shape=shape)
 
 
 def plan_walk(k: Builder, parents: Array, root: Expr, size: Expr, visits: Array, work: Array) -> None:

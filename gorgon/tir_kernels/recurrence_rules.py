@@ -9,7 +9,7 @@ from tvm import tirx
 
 from gorgon.tir_kernels.builder import Array, Builder, Expr, Register
 from gorgon.tir_kernels.recurrence import Arrays, Rule, Tile
-from gorgon.tir_kernels.vector import absolute, copy, exp, fma, like, padded, silu, splat, sum_lanes, vectors
+from gorgon.tir_kernels.vector import absolute, copy, exp, fma, like, padded, sigmoid, silu, splat, sum_lanes, vectors
 
 _PARTIAL_SUMS = 4  # to hide the latency of a multiply-add
 _L2_EPSILON = 1e-6
@@ -125,7 +125,7 @@ class DeltaRule(Rule):
             g, beta = (inputs[name].load(start, lanes) for name in ("decay", "beta"))
             if self.raw_gates:
                 g = weights["A"].load(start, lanes) * softplus(k, g + weights["dt_bias"].load(start, lanes))
-                beta = 1.0 / (exp(k, beta * -1.0) + 1.0)
+                beta = sigmoid(k, beta)
             record["decay"][start], record["beta"][start] = exp(k, g), beta
         with k.loop(0, self.key_heads * self.depth, self.depth) as head:
             for name, scale in (("key", 1.0), ("query", self.scale)):

@@ -4,7 +4,10 @@ The chain of a step is always kept, so `scan` moves the unit to the root. Draft 
 stack, and leave only their records behind, in a journal from which `replay` applies the accepted path.
 """
 
+from collections.abc import Callable
 from typing import TypeAlias
+
+from tvm import tirx
 
 from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel
 from gorgon.tir_kernels.packing import each_row
@@ -16,13 +19,15 @@ from gorgon.tir_kernels.recurrence import (
     declare_weights,
     each_tile,
     plan_walk,
-    stack_height,
+    tile_stack,
     walk,
 )
 from gorgon.tir_kernels.state import PAGE, Capacity, State
-from gorgon.tir_kernels.vector import copy, select
+from gorgon.tir_kernels.vector import copy, prefetch, select
 
 Placement: TypeAlias = tuple[int, int]  # an input's first column in the tensor that holds it, and that tensor's width
+
+_MOST_PREFETCHES = 16  # at once; a longer burst stalls
 
 
 def unit_shape(rule: Rule) -> tuple[int, int, int]:
@@ -65,8 +70,10 @@ def scan(capacity: Capacity, rule: Rule, placements: tuple[Placement, ...]) -> K
     with each_tile(k, rule, sequences) as (entry, index):
         tile, state = rule.tile(k, index), units.window(s.state_table[s.batch_slot[entry]], index)
         root, size = k.let(s.root_row[entry]), k.let(s.tree_size[entry])
+        fetch_ahead = _fetcher(k, state, s.batch_chain[entry] + size - 1)
 
         def step(row: Expr, old: Array, new: Array) -> None:
+            fetch_ahead()
             result[row, tile.column] = rule.advance(k, tile, rule.record(records, row), weights, old, new, inputs(row))
 
         with k.when(s.batch_start[entry] < 1):
@@ -74,7 +81,7 @@ def scan(capacity: Capacity, rule: Rule, placements: tuple[Placement, ...]) -> K
         with k.loop(root + 1 - s.batch_chain[entry], root + 1) as row:
             step(row, state, state)
         with k.when(size > 1):
-            stack = k.scratch("float32", stack_height(PAGE), rule.depth, rule.lanes)
+            stack = tile_stack(k, rule, PAGE)
             copy(k, _flat(state, rule), _flat(stack, rule), rule.depth * rule.lanes)
             with walk(k, _from_root(visits, root), size, stack) as (node, old, new):
                 step(root + node, old, new)
@@ -95,6 +102,21 @@ def replay(capacity: Capacity, rule: Rule) -> Kernel:
             record = rule.record(journal, lines[s.accepted_rows[entry, depth]])
             rule.advance(k, tile, record, weights, state, state, None)
     return k.finish()
+
+
+def _fetcher(k: Builder, tile: Array, steps: Expr) -> Callable[[], None]:
+    """Each call prefetches a share of the next tile, so that reading memory overlaps the `steps` on this one."""
+    depth = tile.shape[0]
+    # A single step reads one even stream, which the hardware follows better alone.
+    share = k.let(select(steps > 1, tirx.min(tirx.truncdiv(depth - 1, steps) + 1, _MOST_PREFETCHES), 0))
+    level = k.register(depth)
+
+    def fetch() -> None:
+        with k.loop(level.value, tirx.min(level.value + share, 2 * depth)) as ahead:
+            prefetch(k, tile, ahead, 0, level=1)
+        level.value = level.value + share
+
+    return fetch
 
 
 def _plan(k: Builder, capacity: Capacity, output: bool = False) -> tuple[Array, Array]:

@@ -81,7 +81,6 @@ class Mamba2:
         activation: str,
         step_limits: Sequence[float] | None,
         epsilon: float,
-        output_scale: float = 1.0,
     ) -> "Mamba2":
         check_heads(heads, groups)
         inner = heads * head_size
@@ -94,7 +93,7 @@ class Mamba2:
             Recurrence.convolution(store, channels, taps, convolution_bias, activation),
             Recurrence(store.name("scan"), rule, weights),
             GroupNorm(store.vector({"norm.weight": inner}), groups, epsilon),
-            Linear.declare(store.scaled(output_scale), {"out_proj": hidden}, inner, bias),
+            Linear.declare(store, {"out_proj": hidden}, inner, bias),
         )
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:

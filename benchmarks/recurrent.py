@@ -1,0 +1,110 @@
+"""Mamba-2 of the 130M shape, with random weights: speed against llama.cpp, multi-token updates, and draft memory."""
+
+import argparse
+import random
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from benchmarks.llama_cpp import FORMATS, LlamaCpp
+from gorgon import Engine
+from gorgon.host import available_cores
+from gorgon.ops import selective_state_update
+from gorgon.packaging.cache import gorgon_home
+from gorgon.runtime.library import tensor_bytes
+
+PREFILL, DECODE, TOKENS = 512, 64, 8
+LAYERS, HEADS, HEAD_SIZE, STATE_SIZE, VOCABULARY = 24, 24, 64, 128, 50288
+
+
+def make_checkpoint(folder: Path) -> None:
+    import torch
+    from transformers import Mamba2Config, Mamba2ForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"num_heads": HEADS, "head_dim": HEAD_SIZE, "state_size": STATE_SIZE, "vocab_size": VOCABULARY}
+    config = Mamba2Config(hidden_size=768, num_hidden_layers=LAYERS, n_groups=1, tie_word_embeddings=True, **sizes)
+    Mamba2ForCausalLM(config).half().save_pretrained(folder)
+
+
+def write_tokenizer(path: Path) -> None:
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"w{index}" for index in range(len(pieces), VOCABULARY)]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(path))
+
+
+def speeds(engine: Engine) -> tuple[float, float]:
+    # Fresh random tokens, as llama-bench has, so that the prefix cache never helps.
+    prompt = random.choices(range(VOCABULARY), k=PREFILL)
+    prefill = PREFILL / engine.generate(prompt, max_tokens=1).prefill_seconds
+    return prefill, engine.generate(prompt[:1], max_tokens=DECODE + 1, ignore_eos=True).tokens_per_second
+
+
+def update_seconds(threads: int, rounds: int) -> tuple[float, float]:
+    """Of eight single-token updates and of one with eight tokens, for a layer whose state is not in the cache."""
+    rng = np.random.default_rng(0)
+    states = rng.standard_normal((LAYERS, 1, HEADS, HEAD_SIZE, STATE_SIZE), np.float32)
+    x, dt, b, c = (
+        rng.standard_normal((1, TOKENS, *shape), np.float32)
+        for shape in ((HEADS, HEAD_SIZE), (HEADS,), (1, STATE_SIZE), (1, STATE_SIZE))
+    )
+    a = -rng.random(HEADS, np.float32)
+
+    def seconds(run: int) -> float:
+        started = time.perf_counter()
+        for part in (slice(first, first + run) for first in range(0, TOKENS, run)):
+            for state in states:
+                inputs = x[:, part], dt[:, part], a, b[:, part], c[:, part]
+                selective_state_update(state, *inputs, dt_softplus=True, threads=threads)
+        return (time.perf_counter() - started) / LAYERS
+
+    seconds(TOKENS)
+    pairs = [(seconds(1), seconds(TOKENS)) for _ in range(4 * rounds)]
+    return median(single for single, _ in pairs), median(whole for _, whole in pairs)
+
+
+def report_draft_memory(engine: Engine) -> None:
+    tensors = engine.manifest.tensors
+    state = sum(tensor_bytes(spec) for spec in tensors if spec.role == "recurrent")
+    row = sum(tensor_bytes(spec) for spec in tensors if spec.name.endswith(".journal")) / engine.manifest.limits.rows
+    print(f"a draft row keeps {row / 1e6:.2f} MB, which is 1/{state / row:.0f} of a state ({state / 1e6:.1f} MB)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp source tree; fetched and built if left out")
+    parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    peer, folder = LlamaCpp(arguments.llama_cpp, arguments.threads), gorgon_home() / "peer" / "mamba2-130m-random"
+    if not (folder / "model.safetensors").exists():
+        make_checkpoint(folder)
+    # The peer's converter refuses a tokenizer that it does not know, and has one of its own for a model with none.
+    (folder / "tokenizer.json").unlink(missing_ok=True)
+    ggufs = {quantization: peer.gguf(str(folder), quantization) for quantization in FORMATS}
+    write_tokenizer(folder / "tokenizer.json")
+
+    for quantization, gguf in ggufs.items():
+        with Engine(folder, quantization, "off", threads=arguments.threads) as engine:
+            speeds(engine)
+            rounds = [(speeds(engine), peer.bench(gguf, PREFILL, DECODE)) for _ in range(arguments.rounds)]
+            size = sum(tensor_bytes(spec) for spec in engine.manifest.tensors if spec.role == "weight")
+            print(f"{quantization} ({size / 1e6:.0f} MB) against {gguf.name} ({gguf.stat().st_size / 1e6:.0f} MB)")
+            for index, name in enumerate((f"prefill {PREFILL}", f"decode {DECODE}")):
+                ours, theirs = (median(pair[side][index] for pair in rounds) for side in (0, 1))
+                ratio = median(mine[index] / other[index] for mine, other in rounds)
+                print(f"  {name:12} Gorgon {ours:6.1f}/s   llama.cpp {theirs:6.1f}/s   median ratio {ratio:.2f}x")
+    report_draft_memory(engine)
+    single, whole = update_seconds(arguments.threads, arguments.rounds)
+    print(
+        f"{TOKENS} single updates take {single * 1e6:.0f} us, one of {TOKENS} {whole * 1e6:.0f}: {single / whole:.1f}x"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+"""The engine's recurrent kernels as operators on DLPack tensors. See docs/operators.md."""
+
+from gorgon.ops.recurrent import causal_conv1d_update, gated_delta_rule_update, selective_state_update
+
+__all__ = ["causal_conv1d_update", "gated_delta_rule_update", "selective_state_update"]

@@ -1,0 +1,90 @@
+"""Compiles a kernel into a library of its own, keeps that in the JIT cache, and calls it."""
+
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from gorgon.compiler.codegen import write_object
+from gorgon.compiler.platforms import HOST
+from gorgon.compiler.request import source_digest
+from gorgon.compiler.toolchain import link
+from gorgon.errors import GorgonError
+from gorgon.host import available_cores, default_isa
+from gorgon.packaging.cache import Cache
+from gorgon.tir_kernels.builder import Builder, Kernel, cast
+
+_SYMBOL = "gorgon_operator"
+_LIBRARY = "operator.so"
+_MOST_LOADED = 16  # each has a pool of threads
+
+
+def load(make: Callable[..., Kernel], *options: Any, threads: int | None) -> "Compiled":
+    """The kernel `make(*options)`."""
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
+        raise GorgonError(f"threads is {threads!r}; give a whole number from 1 to 1024")
+    return _load(make, options, default_isa(), threads)
+
+
+@functools.lru_cache(_MOST_LOADED)
+def _load(make: Callable[..., Kernel], options: tuple[Any, ...], isa: str, threads: int | None) -> "Compiled":
+    kernel = make(*options)
+    sources = [source_digest(), source_digest(("ops/compiled.py",))]
+    key = {"kernel": kernel.name, "options": repr(options), "isa": isa, "tvm": version("apache-tvm"), "source": sources}
+    folder = Cache().obtain("operator", key, f"{kernel.name} ({isa})", lambda folder: _build(kernel, isa, folder))
+    return Compiled(kernel, folder / _LIBRARY, threads or available_cores())
+
+
+def _build(kernel: Kernel, isa: str, folder: Path) -> None:
+    """The entry point has the type that the pool runs. Its table holds every argument, sizes too."""
+    k, inner = Builder("entry"), tvm.ir.GlobalVar(kernel.name)
+    table = k.tensor("arguments", "uint64", (len(kernel.parameters),))
+    k.tensor("sizes", "int32", (0,))
+    arguments = [
+        tirx.reinterpret(variable.ty, table[index]) if parameter.shape is not None else cast(table[index], "int64")
+        for index, (parameter, variable) in enumerate(zip(kernel.parameters, kernel.function.params, strict=True))
+    ]
+    k.evaluate(tvm.ir.Call(inner, arguments, ret_ty="int32"))
+    entry = k.finish().function.with_attr("global_symbol", _SYMBOL)
+    compiled = folder / "operator.o"
+    write_object(tvm.IRModule({inner: kernel.function, tvm.ir.GlobalVar(_SYMBOL): entry}), HOST, isa, compiled)
+    link([compiled], folder / _LIBRARY, HOST)
+    compiled.unlink()
+
+
+class Compiled:
+    def __init__(self, kernel: Kernel, path: Path, threads: int) -> None:
+        self._parameters, self._lock = kernel.parameters, threading.Lock()
+        try:
+            self._code = code = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise GorgonError(f"cannot load {path}: {error}; run `gorgon cache clear`") from error
+        code.gorgon_pool_create.restype = ctypes.c_void_p
+        code.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
+        code.gorgon_pool_run.argtypes = [ctypes.c_void_p] * 4
+        self._entry = ctypes.cast(code[_SYMBOL], ctypes.c_void_p)
+        self._pool = code.gorgon_pool_create(threads)
+        if not self._pool:
+            raise GorgonError(f"cannot start {threads} threads; ask for fewer")
+        weakref.finalize(self, code.gorgon_pool_destroy, self._pool).atexit = False
+
+    def __call__(self, sizes: Mapping[str, int], tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Takes the inputs by name, unchecked, and returns the outputs."""
+        outputs = {
+            each.name: np.empty([sizes[size] if isinstance(size, str) else size for size in each.shape], each.dtype)
+            for each in self._parameters
+            if each.access == "output" and each.shape
+        }
+        values = {**sizes, **{name: array.ctypes.data for name, array in {**tensors, **outputs}.items()}}
+        table = (ctypes.c_uint64 * len(self._parameters))(*(values[each.name] for each in self._parameters))
+        with self._lock:
+            self._code.gorgon_pool_run(self._pool, self._entry, table, None)
+        return outputs
