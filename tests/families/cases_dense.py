@@ -104,6 +104,21 @@ QWEN35 = Case(
     adjust=decay_slowly,
     auto_class=AutoModelForImageTextToText,
 )
+GPT2 = Case(
+    "gpt2",
+    {
+        **TOKENS,
+        "n_embd": 57,
+        "n_head": 3,
+        "n_layer": 2,
+        "n_inner": 75,
+        "n_positions": 515,
+        "layer_norm_epsilon": 0.02,
+        "scale_attn_by_inverse_layer_idx": True,
+    },
+    rewrite=lambda folder: rename_tensors(folder, lambda name: name.removeprefix("transformer.")),
+    refused={"add_cross_attention": {"add_cross_attention": True}},
+)
 
 CASES = [
     QWEN35,
@@ -139,19 +154,5 @@ CASES = [
     PHI3,
     Case("starcoder2", {**SIZES, "norm_epsilon": 0.02, "sliding_window": 65, "hidden_act": "gelu"}),
     GRANITE,
-    Case(
-        "gpt2",
-        {
-            **TOKENS,
-            "n_embd": 57,
-            "n_head": 3,
-            "n_layer": 2,
-            "n_inner": 75,
-            "n_positions": 515,
-            "layer_norm_epsilon": 0.02,
-            "scale_attn_by_inverse_layer_idx": True,
-        },
-        rewrite=lambda folder: rename_tensors(folder, lambda name: name.removeprefix("transformer.")),
-        refused={"add_cross_attention": {"add_cross_attention": True}},
-    ),
+    GPT2,
 ]

@@ -19,23 +19,26 @@ from tests.kernels.harness import (
 
 CAPACITY = Capacity(3, 300, 256, 32)
 SHAPES = [CacheShape(2, 2, 2, 128, "float32"), CacheShape(2, 6, 2, 64, "float16"), CacheShape(2, 7, 1, 20, "float16")]
-LAYER, MAGNITUDE = 1, 1.25
+SHAPES += [CacheShape(2, 4, 2, 20, "float16", window) for window in (3, 66)]
+LAYER, MAGNITUDE, CAP = 1, 1.25, 2.0
 
 
-@pytest.fixture(scope="module", params=SHAPES, ids=lambda shape: f"{shape.group}x{shape.head_size}-{shape.dtype}")
+@pytest.fixture(
+    scope="module", params=SHAPES, ids=lambda shape: f"{shape.group}x{shape.head_size}-{shape.dtype}-{shape.window}"
+)
 def shape(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def run(isa, shape):
+def run(any_isa, shape):
     kernels = {
-        "attention": attention(ISAS[isa], CAPACITY, shape),
+        "attention": attention(ISAS[any_isa], CAPACITY, shape, CAP if shape.window else None),
         "rotation": rotation(CAPACITY, shape.head_size, MAGNITUDE),
         "store": rotate_and_store(CAPACITY, shape),
         "keep": keep_accepted(CAPACITY, shape),
     }
-    return Library(isa, kernels)
+    return Library(any_isa, kernels)
 
 
 def new_cache(rng, shape):
@@ -56,7 +59,8 @@ def random_batch(rng, shape, spans):
     s, pool = new_cache(rng, shape)
     entries = [(slot, start, chain, random_tree(rng, size)) for slot, start, chain, size in spans]
     for slot, start, chain, parents in entries:
-        for index in range(start + chain + len(parents) - 1):
+        oldest = max(start - shape.window + 1, 0) // PAGE * PAGE if shape.window else 0
+        for index in range(oldest, start + chain + len(parents) - 1):
             for part in cell(s, pool, slot, index):
                 part[...] = normal(rng, *part.shape)
     return s, pool, entries, normal(rng, lay_out(s, entries), shape.heads, shape.head_size) / 2
@@ -70,6 +74,7 @@ BATCHES = [  # slot, start, chain, tree size
     [(1, 0, 1, 1)],
     [(2, 0, 131, 1), (0, 63, 1, 1), (1, 64, 1, 1)],
     [(2, 60, 1, 64), (0, 127, 1, 9), (1, 0, 1, 30)],
+    [(0, 129, 1, 12), (1, 128, 60, 20), (2, 190, 1, 40)],
     [(1, 10, 50, 40), (2, 120, 3, 21), (0, 62, 1, 2)],
 ]
 
@@ -84,9 +89,10 @@ def test_attention(run, shape, rng, spans):
         seen = [list(range(at + 1)) for at in range(start, root + 1)]
         seen += [[*range(root + 1), *(root + n for n in lineage(parents, node))] for node in range(1, len(parents))]
         for cells in seen:
-            keys, values = stored[cells].transpose(1, 2, 0, 3)
+            keys, values = stored[cells[-shape.window :]].transpose(1, 2, 0, 3)
             query = queries[len(expected)].reshape(shape.kv_heads, shape.group, -1)
-            expected.append((softmax(query @ keys.mT) @ values).reshape(shape.heads, -1))
+            scores = CAP * np.tanh(query @ keys.mT / CAP) if shape.window else query @ keys.mT
+            expected.append((softmax(scores) @ values).reshape(shape.heads, -1))
     assert_close(result, expected, 3e-5)
     with run.threads(3):
         assert_same_bits(attend(run, s, pool, queries), result)

@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
+import torch
 
 from gorgon.tir_kernels import rows, vector
 from gorgon.tir_kernels.builder import Builder
+from gorgon.tir_kernels.norm import layer_norm
 from gorgon.tir_kernels.state import Capacity
 from tests.kernels.harness import Library, Loop, normal
 
 CAPACITY = Capacity(1, 12, 64, 32)
+FUNCTIONS = (vector.exp, vector.log, vector.silu, vector.sigmoid, vector.gelu, vector.gelu_tanh)
 
 
 def elementwise(function):
@@ -21,7 +24,8 @@ def elementwise(function):
 @pytest.fixture(scope="module")
 def run(isa):
     kernels = {"gather": rows.gather_outputs(CAPACITY, 37), "concat": rows.concat([17, 3, 32]), "add": rows.add(37)}
-    return Library(isa, kernels | {f.__name__: elementwise(f) for f in (vector.exp, vector.log, vector.silu)})
+    kernels |= {"cap": rows.rescale(37, 0.5, 30.0), "layer_norm": layer_norm(37, 1e-5, add=True, scale=0.5)}
+    return Library(isa, kernels | {f.__name__: elementwise(f) for f in FUNCTIONS})
 
 
 def test_gather_concat_and_add(run, rng):
@@ -43,6 +47,34 @@ def test_exp(run):
 def test_log(run):
     x = np.concatenate([np.geomspace(2e-38, 3e38, 1 << 16), np.linspace(0.5, 2, 1 << 16)]).astype(np.float32)
     np.testing.assert_allclose(run("log", size=x.size, x=x), np.log(x.astype(float)), rtol=4e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [
+        ("sigmoid", torch.sigmoid),
+        ("gelu", torch.nn.GELU()),
+        ("gelu_tanh", torch.nn.GELU("tanh")),
+    ],
+)
+def test_activations(run, name, reference):
+    x = np.float32([*np.linspace(-30, 30, 4092), 0, 1e-30, 1e18, -1e18])
+    np.testing.assert_allclose(run(name, size=x.size, x=x), reference(torch.tensor(x).double()), 1e-6, 1e-6)
+
+
+def test_soft_cap(run, rng):
+    x = normal(rng, 12, 37) * np.geomspace(1e-3, 1e30, 12, dtype=np.float32)[:, None]
+    np.testing.assert_allclose(run("cap", rows=12, x=x), 30 * np.tanh(x.astype(float) / 60), 1e-6, 1e-5)
+
+
+def test_layer_norm_far_from_zero(run, rng):
+    x, addend, weight, bias = normal(rng, 12, 37) + 300, normal(rng, 12, 37), normal(rng, 37), normal(rng, 37)
+    total, normed = run("layer_norm", rows=12, x=x, addend=addend, weight=weight, bias=bias)
+    assert np.array_equal(total, x + addend / 2)
+    centred = total - total.mean(1, float, keepdims=True)
+    np.testing.assert_allclose(
+        normed, centred / np.sqrt(centred.var(1, keepdims=True) + 1e-5) * weight + bias, atol=3e-4
+    )
 
 
 def test_silu(run):
