@@ -41,6 +41,4 @@ def test_f32_matches_transformers(reference):
 @pytest.mark.parametrize(("quantization", "bound"), [("f16", 1e-3), ("q8", 0.02), ("q4", 0.3)])
 def test_smaller_precisions_stay_close_over_the_whole_context(reference, quantization, bound):
     with Engine(MODEL, quantization, "off") as engine:
-        result = agreement(engine, reference, 1024)
-        print(quantization, result)
-        assert result.mean_kl < bound
+        assert agreement(engine, reference, 1024).mean_kl < bound

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from gorgon.compiler.layers.attention import Attention, KvCache, head_size
-from gorgon.compiler.layers.basic import Embedding, GatedMlp, RmsNorm
+from gorgon.compiler.layers.basic import Embedding, GatedMlp, Linear, RmsNorm
 from gorgon.compiler.layers.decoder import Block, Cache, Decoder, DecoderLayer
 from gorgon.compiler.layers.rope import Rope
 from gorgon.compiler.layers.weights import Store
@@ -35,10 +35,13 @@ class Assembly:
             self.layer(index, self.store.within(self.layer_prefix.format(index)))
             for index in range(len(self.layer_types))
         ]
-        embedding, output = Embedding.declare_with_output(self.config, self.store, self.embedding_name, "lm_head")
+        embedding, output = self.vocabulary(self.store)
         ropes = [cache.rope for cache in self.kv_caches.values() if cache.rope]
         context = max([self.config.max_position_embeddings, *(rope.context for rope in ropes)])
         return Decoder(embedding, layers, self.norm(self.store, self.final_norm_name), output, self.caches(), context)
+
+    def vocabulary(self, weights: Store) -> tuple[Embedding, Linear]:
+        return Embedding.declare_with_output(self.config, weights, self.embedding_name, "lm_head")
 
     def layer(self, index: int, weights: Store) -> DecoderLayer:
         return DecoderLayer(

@@ -22,6 +22,10 @@ class Gpt2(Assembly):
         )
         return replace(super().decoder(), positions=positions)
 
+    def vocabulary(self, weights: Store) -> tuple[Embedding, Linear]:
+        # A few elements of the last hidden state are hundreds of times the rest, which int8 inputs would lose.
+        return super().vocabulary(weights.unquantized() if weights.quantization == "q8" else weights)
+
     def layer(self, index: int, weights: Store) -> DecoderLayer:
         matrices = weights.transposed()
         return DecoderLayer(
