@@ -7,6 +7,8 @@
 
 /* Typical of a CPU that waits for memory on one row. Too cheap a guess is soon corrected; too dear a one never is. */
 static const double PRIOR[KNOTS] = {1.0, 1.03, 1.10, 1.30, 1.80, 3.20};
+/* How the logarithms move together on a device that is more bound by arithmetic, by one standard deviation. */
+static const double SLOWER_ROWS[KNOTS] = {0, 0.20, 0.42, 0.62, 0.72, 0.76};
 
 /* Variances of logarithms. */
 static const double DOUBLING_VARIANCE = 0.15 * 0.15, NOISE_VARIANCE = 0.06 * 0.06;
@@ -14,7 +16,7 @@ static const double SHARED_DRIFT = 0.02 * 0.02, SHAPE_DRIFT = 0.003 * 0.003; /* 
 static const double CONTEXT_DRIFT = 0.1 / 1024; /* a standard deviation per token by which the context changes */
 static const double OUTLIER = 2.0;              /* standard deviations; beyond them a step was interrupted */
 static const double FORGETTING = 0.001;         /* per step, so that sizes that seemed dear are tried again */
-static const double LEVEL_SMOOTHING = 0.05, LARGEST_LEVEL_ERROR = 1.5;
+static const double LEVEL_SMOOTHING = 0.05;
 
 /* Returns the knot before `rows`, and how far `rows` is towards the next, or beyond the last. */
 static int locate(int32_t rows, double *fraction) {
@@ -43,6 +45,8 @@ void gorgon_costs_start(Costs *costs, double level) {
     for (int knot = 0; knot < KNOTS; knot++) {
         costs->steps[knot] = PRIOR[knot];
         costs->log_seconds[knot] = log(PRIOR[knot]);
+        for (int other = 0; other < KNOTS; other++)
+            costs->covariance[knot][other] = SLOWER_ROWS[knot] * SLOWER_ROWS[other];
     }
     add_uncertainty(costs, 1.0, DOUBLING_VARIANCE);
 }
@@ -89,8 +93,8 @@ void gorgon_costs_record_step(Costs *costs, int32_t rows, int32_t context, doubl
 
 void gorgon_costs_record_level(Costs *costs, int32_t rows, double share) {
     if (!(share > 0 && isfinite(share))) return;
-    double error = log(share * gorgon_step_cost(costs, rows) / costs->level), bound = log(LARGEST_LEVEL_ERROR);
-    double weight = fmax(1.0 / (costs->levels_seen + 2), LEVEL_SMOOTHING);
+    double error = log(share * gorgon_step_cost(costs, rows) / costs->level);
+    double weight = fmax(1.0 / (costs->levels_seen + 2), LEVEL_SMOOTHING), bound = OUTLIER * sqrt(weight);
     costs->level *= exp(weight * fmax(-bound, fmin(error, bound)));
     costs->levels_seen += weight > LEVEL_SMOOTHING;
 }

@@ -37,10 +37,14 @@ static gorgon_status ask(gorgon_session *session, int turn) {
     options.logit_bias_count = 2;
     unsigned sum = 0;
     switch (turn % 4) {
-    case 0: return gorgon_generate(session, prompt, &options, read_delta, &sum);
-    case 1: return gorgon_chat(session, &(gorgon_message){"user", prompt}, 1, &options, read_delta, &sum);
-    case 2: return gorgon_request(session, "{\"prompt\": [\"a\", [7]], \"n\": 2, \"max_tokens\": 9}", NULL, NULL);
-    default: return gorgon_reset(session);
+        case 0:
+            return gorgon_generate(session, prompt, &options, read_delta, &sum);
+        case 1:
+            return gorgon_chat(session, &(gorgon_message){"user", prompt}, 1, &options, read_delta, &sum);
+        case 2:
+            return gorgon_request(session, "{\"prompt\": [\"a\", [7]], \"n\": 2, \"max_tokens\": 9}", NULL, NULL);
+        default:
+            return gorgon_reset(session);
     }
 }
 

@@ -14,7 +14,8 @@ static void fuzz_manifest(const char *bytes, size_t size) {
     Manifest manifest;
     MemoryPlan plan;
     Tensors tensors = {0};
-    if (!gorgon_manifest_parse(bytes, size, "manifest", &manifest) && !gorgon_plan_memory(&manifest, 0, 1 << 28, &plan)) {
+    if (!gorgon_manifest_parse(bytes, size, "manifest", &manifest) &&
+        !gorgon_plan_memory(&manifest, 0, 1 << 28, &plan)) {
         require(plan.sessions > 0 && plan.context > 0);
         const void **weights = calloc(manifest.tensor_count, sizeof *weights);
         for (size_t index = 0; index < manifest.tensor_count; index++) weights[index] = bytes;
