@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -101,7 +102,8 @@ def test_the_manuals_example_builds_with_find_package(installed, bundle, plain, 
 
 def test_linked_code_runs_a_bundle_without_its_library(installed, tiny_folder, copied, plain, tmp_path):
     manifest = Manifest.read(copied)
-    objects = Plan.make(tiny_folder, "f32", "off").library(Cache()).glob("*.o")
+    plan = Plan.make(tiny_folder, "f32", "off")
+    objects = replace(plan, request=replace(plan.request, keep_objects=True)).library(Cache()).glob("*.o")
     names = [manifest.symbol(manifest.variants[0].isa, entry) for entry in manifest.entries]
     declarations = "".join(f"int32_t {name}(void **, const int32_t *);\n" for name in names)
     rows = "".join(f'{{"{name}", {name}}}, ' for name in names)
