@@ -85,9 +85,7 @@ class Expressions:
                 ends = program.collect(Kind.LIST, [NOTHING, NOTHING])
                 return program.node(Op.SLICE, self.value(node.node), ends, program.constant(-1))
             case nodes.Filter(name="map", args=[], kwargs=[nodes.Keyword(key="attribute")]):
-                return program.select(
-                    self.items(node.node), program.constant(True), self._item_field(node.kwargs[0].value)
-                )
+                return self._each(node, program.constant(True), self._item_field(node.kwargs[0].value))
             case nodes.Filter(kwargs=[], dyn_args=None, dyn_kwargs=None) if node.name in _SELECTIONS:
                 return self._selection(node)
         return self.value(node)
@@ -152,7 +150,12 @@ class Expressions:
             case [_, *_]:
                 return program.unsupported(f"{node.name} with a computed test")
         keep = program.node(Op.NOT, test) if node.name.startswith("reject") else test
-        return program.select(self.items(node.node), keep, program.variable(ITEM))
+        return self._each(node, keep, program.variable(ITEM))
+
+    def _each(self, node: nodes.Filter, keep: int, result: int) -> int:
+        # These filters take any false value, such as None, for an empty list.
+        items = self._program.node(Op.OR, self.items(node.node), self._program.undefined())
+        return self._program.select(items, keep, result)
 
     def _filter(self, node: nodes.Filter) -> int:
         operand = self.items(node.node) if node.name in ("list", "join", "first") else self.value(node.node)

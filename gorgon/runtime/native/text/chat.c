@@ -11,7 +11,8 @@
 enum { RENDERING_PER_BYTE = 256, RENDERING_PER_MESSAGE = 1 << 16, RENDERING_PER_CALL = 1 << 20 };
 
 /* Writes each control token's text as the character `first_stand_in` + its row, and each mask as its text. */
-static void swap_controls(const GorgonText *text, GtTask *task, GtSpan input, uint32_t first_stand_in, GtBuffer *output) {
+static void swap_controls(const GorgonText *text, GtTask *task, GtSpan input, uint32_t first_stand_in,
+                          GtBuffer *output) {
     for (size_t position = 0; position < input.size && !task->failed;) {
         size_t start = position;
         uint32_t row = gt_longest_prefix(text, GT_CONTROLS, gt_slice(input, position, input.size));
@@ -46,7 +47,8 @@ static GtValue read_message(GtRenderer *renderer, GorgonTextMessage message, siz
     char name[48];
     snprintf(name, sizeof name, "messages[%lu]", (unsigned long)index);
     GtTask *task = renderer->task;
-    if (!gt_accept_text(task, &message.role, name) || !gt_accept_text(task, &message.content, name)) return GT_UNDEFINED;
+    if (!gt_accept_text(task, &message.role, name) || !gt_accept_text(task, &message.content, name))
+        return GT_UNDEFINED;
     if (!is_role(message.role)) gt_fail(task, "%s has an invalid role; give one such as 'user'", name);
     GtValue fields = gt_new_items(renderer, GT_KIND_DICT, 4);
     if (task->failed) return GT_UNDEFINED;

@@ -168,7 +168,8 @@ bool gt_finish(GtEncoder *encoder, GorgonTextIds *ids) {
 }
 
 static void append_section(GtEncoder *encoder, GtSectionName name) {
-    for (uint32_t row = 0; row < gt_rows(encoder->text, name); row++) append_id(encoder, *gt_row(encoder->text, name, row));
+    for (uint32_t row = 0; row < gt_rows(encoder->text, name); row++)
+        append_id(encoder, *gt_row(encoder->text, name, row));
 }
 
 bool gorgon_text_encode(const GorgonText *text, GorgonTextSpan input, GorgonTextIds *ids, GorgonTextError *error) {

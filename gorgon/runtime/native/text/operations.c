@@ -27,7 +27,8 @@ static GtValue constant(uint32_t kind) {
 
 static bool contains(GtRenderer *renderer, GtValue container, GtValue item) {
     if (container.kind == GT_KIND_STRING)
-        return gt_find(renderer->task, gt_as_string(renderer, container), gt_as_string(renderer, item), 0) != GT_NOWHERE;
+        return gt_find(renderer->task, gt_as_string(renderer, container), gt_as_string(renderer, item), 0) !=
+               GT_NOWHERE;
     if (container.kind == GT_KIND_DICT) return gt_field(renderer, container, item) != NULL;
     GtValue list = gt_as_list(renderer, container);
     for (uint32_t index = 0; index < list.size; index++)

@@ -18,7 +18,8 @@ static bool take(const Matcher *matcher, uint32_t class_index, size_t *position)
 }
 
 static size_t match(const Matcher *matcher, uint32_t row, size_t position, int depth) {
-    if (depth > MAX_DEPTH) gt_fail(matcher->task, "the tokenizer's pattern is nested too deeply; package the model again");
+    if (depth > MAX_DEPTH)
+        gt_fail(matcher->task, "the tokenizer's pattern is nested too deeply; package the model again");
     while (gt_spend(matcher->task, 1)) {
         const uint32_t *step = gt_row(matcher->text, GT_PATTERNS, row++);
         size_t start = position, end;

@@ -9,7 +9,9 @@ typedef enum { CARRY_ON, BREAK_LOOP, CONTINUE_LOOP } Flow;
 static GtValue evaluate(GtRenderer *renderer, uint32_t row, GtValue *scope);
 static Flow execute(GtRenderer *renderer, uint32_t row, GtValue *scope, GtBuffer *output);
 
-static size_t scope_bytes(const GtRenderer *renderer) { return renderer->text->settings.variable_count * sizeof(GtValue); }
+static size_t scope_bytes(const GtRenderer *renderer) {
+    return renderer->text->settings.variable_count * sizeof(GtValue);
+}
 
 /* The caller frees it. NULL after a failure. */
 static GtValue *inner_scope(GtRenderer *renderer, const GtValue *outer) {
@@ -114,7 +116,8 @@ static Flow loop(GtRenderer *renderer, GtNode node, GtValue *scope, GtBuffer *ou
     Flow flow = CARRY_ON;
     bool finished_a_pass = false; /* Jinja runs the else part unless some pass reaches the body's end */
     GtValue *inner;
-    for (uint32_t index = 0; index < list.size && flow != BREAK_LOOP && (inner = inner_scope(renderer, scope)); index++) {
+    for (uint32_t index = 0; index < list.size && flow != BREAK_LOOP && (inner = inner_scope(renderer, scope));
+         index++) {
         inner[GT_VARIABLE_LOOP_ITEMS] = list;
         inner[GT_VARIABLE_LOOP_INDEX] = gt_integer(renderer, index);
         inner[node.value] = list.items[index];
@@ -137,7 +140,8 @@ static Flow execute_node(GtRenderer *renderer, uint32_t row, GtValue *scope, GtB
             flow = execute(renderer, next_item(renderer, &row), scope, output);
         return flow;
     case GT_OP_IF:
-        return execute(renderer, gt_is_true(evaluate(renderer, node.first, scope)) ? node.second : node.third, scope, output);
+        return execute(renderer, gt_is_true(evaluate(renderer, node.first, scope)) ? node.second : node.third, scope,
+                       output);
     case GT_OP_FOR: return loop(renderer, node, scope, output);
     case GT_OP_BREAK: return BREAK_LOOP;
     case GT_OP_CONTINUE: return CONTINUE_LOOP;

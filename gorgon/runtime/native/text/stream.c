@@ -27,7 +27,8 @@ struct GorgonTextStream {
 };
 
 static size_t advance(const Stop *stop, size_t matched, char byte) {
-    while (matched > 0 && (matched == stop->size || stop->bytes[matched] != byte)) matched = stop->fallbacks[matched - 1];
+    while (matched > 0 && (matched == stop->size || stop->bytes[matched] != byte))
+        matched = stop->fallbacks[matched - 1];
     return matched + (stop->bytes[matched] == byte);
 }
 
@@ -57,7 +58,8 @@ static bool make_room(GtTask *task, GorgonTextStream *stream) {
 
 /* Python's decoder also waits on two bytes of a surrogate, though no third can mend them. */
 static bool may_grow(GtSpan rest, size_t good) {
-    return good == rest.size || (rest.size == 2 && (uint8_t)rest.bytes[0] == 0xED && ((uint8_t)rest.bytes[1] & 0xE0) == 0xA0);
+    return good == rest.size ||
+           (rest.size == 2 && (uint8_t)rest.bytes[0] == 0xED && ((uint8_t)rest.bytes[1] & 0xE0) == 0xA0);
 }
 
 static void decode_bytes(GorgonTextStream *stream, bool final) {

@@ -128,7 +128,8 @@ bool gt_accept_text(GtTask *task, GtSpan *text, const char *what) {
     for (size_t position = 0; position < text->size;) {
         bool whole;
         size_t size = gt_scan_character(gt_slice(*text, position, text->size), &whole);
-        if (!whole) return gt_fail(task, "%s is not UTF-8 at byte %lu; send valid UTF-8", what, (unsigned long)position);
+        if (!whole)
+            return gt_fail(task, "%s is not UTF-8 at byte %lu; send valid UTF-8", what, (unsigned long)position);
         position += size;
     }
     return true;

@@ -10,18 +10,14 @@ enum { VERSION_WORD = 2, SIZE_WORD, CHECKSUM_WORD, HEADER_WORDS };
 
 /* A letter per column: s is a string, i an id and c a class; capitals may also be GT_NONE; a dot is not an index. */
 static const char *const COLUMNS[GT_SECTION_COUNT] = {
-    [GT_SETTINGS] = "..Iccc.", [GT_DEFAULTS] = "..........",
-    [GT_STRING_BYTES] = ".",   [GT_STRING_STARTS] = ".",
-    [GT_BOUNDARIES] = ".",     [GT_CLASSES] = "..",
-    [GT_TOKENS] = "SS",        [GT_STOP_IDS] = ".",
-    [GT_PREFIX_IDS] = "i",     [GT_SUFFIX_IDS] = "i",
-    [GT_STAGES] = "...",       [GT_ADDED] = "si.",
-    [GT_ADDED_NORMAL] = "si.", [GT_PATTERNS] = "....",
-    [GT_DECOMPOSITIONS] = ".s", [GT_COMBINING] = "..",
-    [GT_COMPOSITIONS] = "...", [GT_BYTE_IDS] = "I",
-    [GT_CHARACTER_IDS] = ".i", [GT_MERGE_STARTS] = ".",
-    [GT_MERGES] = "i.i",       [GT_WORDS] = "si",
-    [GT_CONTROLS] = "si",      [GT_RESPELLINGS] = "iI",
+    [GT_SETTINGS] = "..Iccc.", [GT_DEFAULTS] = "..........", [GT_STRING_BYTES] = ".",
+    [GT_STRING_STARTS] = ".",  [GT_BOUNDARIES] = ".",        [GT_CLASSES] = "..",
+    [GT_TOKENS] = "SS",        [GT_STOP_IDS] = ".",          [GT_PREFIX_IDS] = "i",
+    [GT_SUFFIX_IDS] = "i",     [GT_STAGES] = "...",          [GT_ADDED] = "si.",
+    [GT_ADDED_NORMAL] = "si.", [GT_PATTERNS] = "....",       [GT_DECOMPOSITIONS] = ".s",
+    [GT_COMBINING] = "..",     [GT_COMPOSITIONS] = "...",    [GT_BYTE_IDS] = "I",
+    [GT_CHARACTER_IDS] = ".i", [GT_MERGE_STARTS] = ".",      [GT_MERGES] = "i.i",
+    [GT_WORDS] = "si",         [GT_CONTROLS] = "si",         [GT_RESPELLINGS] = "iI",
     [GT_NODES] = ".....",
 };
 
@@ -60,7 +56,8 @@ static bool column_is_valid(const GorgonText *text, GtSectionName name, int colu
     char kind = COLUMNS[name][column];
     if (kind == '.') return true;
     bool optional = kind == 'S' || kind == 'I';
-    uint32_t limit = kind == 's' || kind == 'S' ? string_count(text) : gt_rows(text, kind == 'c' ? GT_CLASSES : GT_TOKENS);
+    uint32_t limit =
+        kind == 's' || kind == 'S' ? string_count(text) : gt_rows(text, kind == 'c' ? GT_CLASSES : GT_TOKENS);
     for (uint32_t row = 0; row < gt_rows(text, name); row++) {
         uint32_t value = gt_row(text, name, row)[column];
         if (value >= limit && !(optional && value == GT_NONE)) return false;
@@ -146,12 +143,14 @@ static bool read_table(GtTask *task, GorgonText *text, const void *table, size_t
     if ((uintptr_t)table % 4) return gt_fail(task, "the text table is not aligned; load it at a multiple of 4 bytes");
     const uint32_t *words = table;
     if (words[VERSION_WORD] != GT_VERSION)
-        return gt_fail(task, "the text table has format version %lu, and this runtime reads %d; package the model again",
+        return gt_fail(task,
+                       "the text table has format version %lu, and this runtime reads %d; package the model again",
                        (unsigned long)words[VERSION_WORD], GT_VERSION);
     if ((uint64_t)words[SIZE_WORD] * 4 != size)
         return gt_fail(task, "the text table is cut short or too long; copy it again, or package the model again");
     uint32_t count = words[SIZE_WORD] - HEADER_WORDS;
-    if (checksum(words + HEADER_WORDS, count) != words[CHECKSUM_WORD] || !read_sections(text, words + HEADER_WORDS, count))
+    if (checksum(words + HEADER_WORDS, count) != words[CHECKSUM_WORD] ||
+        !read_sections(text, words + HEADER_WORDS, count))
         return gt_fail(task, "the text table is damaged; copy it again, or package the model again");
     return true;
 }

@@ -11,9 +11,9 @@ typedef enum {
     GT_OP_NOTHING, /* row 0, which stands for a missing child: None, or no statement */
     GT_OP_CHAIN,   /* one item or statement, the rest */
     /* Statements */
-    GT_OP_WRITE,     /* value */
-    GT_OP_IF,        /* test, then, else */
-    GT_OP_FOR,       /* list, body, else; variable */
+    GT_OP_WRITE, /* value */
+    GT_OP_IF,    /* test, then, else */
+    GT_OP_FOR,   /* list, body, else; variable */
     GT_OP_BREAK,
     GT_OP_CONTINUE,
     GT_OP_SET,       /* value; variable */
@@ -21,12 +21,12 @@ typedef enum {
     /* Expressions that choose what to evaluate */
     GT_OP_AND,
     GT_OP_OR,
-    GT_OP_CHOOSE,  /* test, then, else */
-    GT_OP_COLLECT, /* chain of items, or of keys and values; GtKind */
-    GT_OP_SELECT,  /* list, test, result; variable */
-    GT_OP_CAPTURE, /* body, run in a scope of its own */
-    GT_OP_MACRO,   /* body */
-    GT_OP_CALL,    /* macro, chain of GT_OP_SET for its parameters */
+    GT_OP_CHOOSE,   /* test, then, else */
+    GT_OP_COLLECT,  /* chain of items, or of keys and values; GtKind */
+    GT_OP_SELECT,   /* list, test, result; variable */
+    GT_OP_CAPTURE,  /* body, run in a scope of its own */
+    GT_OP_MACRO,    /* body */
+    GT_OP_CALL,     /* macro, chain of GT_OP_SET for its parameters */
     GT_OP_VARIABLE, /* ; variable */
     /* Expressions of their children's values */
     GT_OP_UNSUPPORTED, /* ; string that names the feature */
@@ -44,19 +44,19 @@ typedef enum {
     GT_OP_MULTIPLY,
     GT_OP_DIVIDE,
     GT_OP_MODULO,
-    GT_OP_ITEM,   /* container, key; whether Python might find a method of that name instead */
-    GT_OP_GET,    /* dict, key, default */
-    GT_OP_SLICE,  /* sequence, list of start and stop, step */
-    GT_OP_RANGE,  /* start, stop, step */
+    GT_OP_ITEM,  /* container, key; whether Python might find a method of that name instead */
+    GT_OP_GET,   /* dict, key, default */
+    GT_OP_SLICE, /* sequence, list of start and stop, step */
+    GT_OP_RANGE, /* start, stop, step */
     GT_OP_LENGTH,
     GT_OP_LIST,
-    GT_OP_TEXT,   /* value, as Python's str() */
-    GT_OP_STRIP,  /* string, characters; 1 for the left end, 2 for the right, 3 for both */
-    GT_OP_AFFIX,  /* string, affix; 0 for startswith, 1 for endswith */
-    GT_OP_SPLIT,  /* string, separator, most cuts */
-    GT_OP_JOIN,   /* list, separator */
-    GT_OP_CASE,   /* string; 1 for a capital first letter, 2 for capitals after it, 3 for both */
-    GT_OP_DATE,   /* format */
+    GT_OP_TEXT,  /* value, as Python's str() */
+    GT_OP_STRIP, /* string, characters; 1 for the left end, 2 for the right, 3 for both */
+    GT_OP_AFFIX, /* string, affix; 0 for startswith, 1 for endswith */
+    GT_OP_SPLIT, /* string, separator, most cuts */
+    GT_OP_JOIN,  /* list, separator */
+    GT_OP_CASE,  /* string; 1 for a capital first letter, 2 for capitals after it, 3 for both */
+    GT_OP_DATE,  /* format */
     GT_OP_COUNT
 } GtOperation;
 
@@ -97,7 +97,7 @@ typedef struct {
     const GorgonText *text;
     GtTask *task;
     const struct tm *now;
-    struct tm clock;     /* `now`, once it has been read from the system */
+    struct tm clock;      /* `now`, once it has been read from the system */
     GtBuffer allocations; /* pointers, all released at the end */
     GtValue *globals;
     int depth;

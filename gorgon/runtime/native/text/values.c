@@ -5,8 +5,8 @@
 #include "template.h"
 
 GtValue gt_unsupported(GtRenderer *renderer, const char *feature) {
-    gt_fail(renderer->task, "the chat format cannot render this chat: it needs %s; change the messages, or send raw text",
-            feature);
+    gt_fail(renderer->task,
+            "the chat format cannot render this chat: it needs %s; change the messages, or send raw text", feature);
     return GT_UNDEFINED;
 }
 
@@ -82,7 +82,8 @@ bool gt_is_true(GtValue value) {
 static bool same_items(GtRenderer *renderer, GtValue left, GtValue right) {
     for (uint32_t index = 0; index < left.size; index++) {
         if (left.kind == GT_KIND_DICT && index % 2 == 0) continue;
-        GtValue *other = left.kind == GT_KIND_LIST ? &right.items[index] : gt_field(renderer, right, left.items[index - 1]);
+        GtValue *other =
+            left.kind == GT_KIND_LIST ? &right.items[index] : gt_field(renderer, right, left.items[index - 1]);
         if (!other || !gt_equal(renderer, left.items[index], *other)) return false;
     }
     return true;
@@ -94,7 +95,8 @@ bool gt_equal(GtRenderer *renderer, GtValue left, GtValue right) {
     if (is_number(left) && is_number(right)) return left.integer == right.integer;
     if (left.kind != right.kind || left.size != right.size) return false;
     switch (left.kind) {
-    case GT_KIND_STRING: return gt_spend(renderer->task, left.size / 16) && memcmp(left.bytes, right.bytes, left.size) == 0;
+    case GT_KIND_STRING:
+        return gt_spend(renderer->task, left.size / 16) && memcmp(left.bytes, right.bytes, left.size) == 0;
     case GT_KIND_NAMESPACE: return left.items == right.items;
     case GT_KIND_MACRO: return left.integer == right.integer;
     case GT_KIND_LIST:
