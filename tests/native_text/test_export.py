@@ -45,6 +45,7 @@ def test_each_family_passes_the_check(name, tmp_path):
         ("pre_tokenizer", split(r"\s+$"), "unsupported syntax at '$'"),
         ("pre_tokenizer", split("(?i:ss)"), "unsupported syntax at 'ss)'"),
         ("pre_tokenizer", split("a|b*"), "can match empty text"),
+        ("pre_tokenizer", split("|".join(map(str, range(2000)))), "nested too deeply"),
         ("post_processor", processors.TemplateProcessing(single="$A $A"), "repeats or drops the text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -31,9 +31,10 @@ def export_text(
         data = table.to_bytes()
         if check:
             verify(data, source)
-    except NotExportable as error:
+    except (NotExportable, RecursionError) as error:
+        cause = error if isinstance(error, NotExportable) else "a pattern or the chat template is nested too deeply"
         raise GorgonError(
-            f"the embedded runtime cannot reproduce the text handling of {source_folder}: {error}; "
+            f"the embedded runtime cannot reproduce the text handling of {source_folder}: {cause}; "
             "run this model with the Python engine, or package another"
         ) from error
     path = Path(output_folder) / TEXT_TABLE
