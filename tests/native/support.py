@@ -7,12 +7,11 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from gorgon.packaging.text_export import export_text
-
 import gorgon
 from gorgon.files import TEXT_FILES
 from gorgon.loading import model_files
 from gorgon.manifest import MANIFEST_FILE, Manifest
+from gorgon.packaging.text_export import export_text
 
 SOURCES = Path(gorgon.__file__).parent / "runtime" / "native"
 PROGRAMS = Path(__file__).parent / "c"

@@ -4,9 +4,9 @@ import json
 import random
 
 import pytest
-from gorgon.packaging.text_export import export_text
 
 from gorgon import Engine
+from gorgon.packaging.text_export import export_text
 from tests.drafters.test_drafting import speculation
 from tests.families.case import all_cases
 from tests.native.support import GREEDY, HOT, make_bundle, outcome, seal, text
