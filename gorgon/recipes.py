@@ -7,6 +7,7 @@ Origin: TypeAlias = Literal["target", "draft"]
 Run: TypeAlias = tuple[int, int]  # start and stop
 
 EXPERT = "{expert}"  # in a tensor's name, stands for the expert's number
+SQUARES_SUFFIX = ".squares"  # after a weight's name, names the summed squares of its inputs in a calibrating library
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from gorgon.compiler.drafters import build_drafter
 from gorgon.compiler.drafters.eagle3 import usual_taps
 from gorgon.compiler.graph import Program
 from gorgon.compiler.layers.weights import Store
-from gorgon.compiler.models import build_model
+from gorgon.compiler.models import build_model, with_defaults
 from gorgon.compiler.passes.driver import ARENA, ARENA_ATTRIBUTE
 from gorgon.compiler.platforms import find_platform
+from gorgon.compiler.precision import ROUNDED_KEY
 from gorgon.compiler.request import LibraryRequest, config_digest
 from gorgon.compiler.toolchain import link
 from gorgon.host import ISA_FEATURES
@@ -25,11 +26,12 @@ _LONGEST_CONTEXT = 2**24  # positions are rounded to float32 for RoPE
 
 def import_model(request: LibraryRequest, isa: str) -> tuple[Program, tuple[int, ...], DrafterInfo | None]:
     """The entry points in Relax, the layers whose inputs `verify` publishes, and the drafter's description."""
-    model = build_model(request.config, Store("target", request.quantization))
+    depth = 0 if request.config.get(ROUNDED_KEY) else with_defaults(request.config).get_text_config().num_hidden_layers
+    model = build_model(request.config, Store("target", request.quantization, mixed_layers=depth))
     drafter = request.drafter and build_drafter(request.drafter, model, request.quantization)
     context = min(model.context, request.context or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
     capacity = state.Capacity(request.sequences, request.rows, context, model.vocabulary)
-    program = Program(ISAS[isa], capacity)
+    program = Program(ISAS[isa], capacity, request.calibrating)
     tap_layers = (drafter and drafter.tap_layers) or usual_taps(len(model.layers))
     entries.add_loop(program, model, tap_layers, drafter.shift if drafter else 0)
     if not (drafter and request.drafter):

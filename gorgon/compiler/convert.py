@@ -25,8 +25,9 @@ def convert(
     checkpoints: Mapping[Origin, Checkpoint],
     path: Path,
     report: Callable[[float], None] = lambda done: None,
+    importance: Mapping[str, np.ndarray] = {},
 ) -> None:
-    """Writes one weights file. `report` is told the share done."""
+    """Writes one weights file. `report` is told the share done. `importance` is by recipe, from a calibration."""
     reader = _Reader(checkpoints)
     for recipe in recipes:
         for source, expert in product(recipe.sources, _experts(recipe)):
@@ -35,7 +36,7 @@ def convert(
 
     def chunks() -> Iterator[np.ndarray]:
         for recipe, done in zip(recipes, sizes, strict=True):
-            yield from reader.make(recipe)
+            yield from reader.make(recipe, importance.get(recipe.name))
             report(float(done / sizes[-1]))
 
     specs = [(recipe.name, *stored_type(recipe)) for recipe in recipes]
@@ -81,7 +82,7 @@ class _Reader:
             "calls for; check that the weights are complete and belong to that config"
         )
 
-    def make(self, recipe: Recipe) -> Iterator[np.ndarray]:
+    def make(self, recipe: Recipe, importance: np.ndarray | None) -> Iterator[np.ndarray]:
         if recipe.format == "vocabulary":
             yield pad(self._vocabulary(recipe).astype(np.int32), PANEL, fill=_NO_TOKEN)
         elif recipe.values:
@@ -91,7 +92,8 @@ class _Reader:
             yield pad(interleave(*np.split(values, 2)) if recipe.gated else values, PANEL)
         else:
             for expert in _experts(recipe):
-                yield from (pack_matrix(rows, FORMATS[recipe.format]) for rows in self._chunks(recipe, expert))
+                for rows in self._chunks(recipe, expert):
+                    yield pack_matrix(rows, FORMATS[recipe.format], importance)
 
     def _vocabulary(self, recipe: Recipe) -> np.ndarray:
         listed = draft_vocabulary(self._checkpoints["draft"])

@@ -56,8 +56,8 @@ def call_kernel(builder: Any, function: Any, kernel: Kernel, arguments: Sequence
 class Program:
     """A module under construction, with the host's tensors that its entry points have named so far."""
 
-    def __init__(self, isa: Isa, capacity: Capacity) -> None:
-        self.isa, self.capacity = isa, capacity
+    def __init__(self, isa: Isa, capacity: Capacity, calibrating: bool = False) -> None:
+        self.isa, self.capacity, self.calibrating = isa, capacity, calibrating
         self.builder = relax.BlockBuilder()
         self.tensors: dict[str, TensorSpec] = {}
         self.recipes: dict[str, Recipe] = {}
@@ -115,6 +115,10 @@ class Graph:
     def recurrent(self, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
         """States of that shape, found through `state_table`. A row at position 0 must not read its state."""
         return self._host_tensor(TensorSpec(name, "recurrent", dtype, shape), None)
+
+    def totals(self, name: str, size: int) -> Tensor:
+        """Running sums that the host reads."""
+        return self._host_tensor(TensorSpec(name, "state", "float64", (size,)), (size,))
 
     def publish(self, name: str, rows: Tensor) -> None:
         """Makes `rows` a result, which the host and later entry points find under `name`."""

@@ -40,6 +40,7 @@ class LibraryRequest:
     platform: str = "host"
     symbol_prefix: str = "gorgon"
     keep_objects: bool = False  # beside the shared library; a platform that is not linked gets them anyway
+    calibrating: bool = False  # sums the squares of each matrix's inputs
 
     def __post_init__(self) -> None:
         offered = dict.fromkeys([*find_platform(self.platform).isas, "portable"])

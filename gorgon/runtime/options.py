@@ -89,8 +89,8 @@ def _biases(given: Any, vocabulary: int) -> dict[int, float]:
         raise GorgonError("logit_bias must map token ids to numbers")
     biases = {}
     for key, bias in given.items():
-        token = int(key) if isinstance(key, str) and key.isascii() and key.isdigit() else key  # as JSON has them
-        token = check_number("a logit_bias token", token, int, 0, vocabulary - 1)
+        is_numeral = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20  # as JSON has them
+        token = check_number("a logit_bias token", int(key) if is_numeral else key, int, 0, vocabulary - 1)
         biases[token] = max(-1e30, check_number("a logit_bias value", bias, float, -math.inf, 1e30))
     return biases
 

@@ -14,6 +14,7 @@ from gorgon.tir_kernels.cpu import Isa
 from gorgon.tir_kernels.epilogue import Activation, result_width, store_panel
 from gorgon.tir_kernels.layout import PANEL, RECORD_SCALE, RECORD_VALUES, WeightFormat
 from gorgon.tir_kernels.packing import packed_rows
+from gorgon.tir_kernels.unpacking import weight_word
 from gorgon.tir_kernels.vector import bits, ceil_div, fma, prefetch, splat
 
 RowUpdate: TypeAlias = Callable[[list[Expr]], None]
@@ -92,21 +93,19 @@ def _for_rows(k: Builder, count: Expr, interleaved: int, update: RowUpdate) -> N
 def _hold_quantized(
     k: Builder, isa: Isa, format: WeightFormat, block: Array, columns: list[Expr], records: Array, sums: Array
 ) -> RowUpdate:
-    def word(index: int, column: Expr) -> Expr:
-        if format.bits == 8:
-            return block.load(index * PANEL + column, isa.lanes)
-        return isa.nibbles(block.load(index // 2 * PANEL + column, isa.lanes), high=index % 2 == 1)
-
     def scale(column: Expr) -> Expr:
         pairs = block.load(format.value_words + (column >> 1), isa.lanes // 2)
         return k.let(isa.to_float(k, tirx.reinterpret(f"float16x{isa.lanes}", pairs)))
 
-    weights = isa.hold(k, [[word(i, column) for column in columns] for i in range(RECORD_VALUES)], format.bits)
+    words = [
+        [weight_word(isa, format, block, i, column, isa.lanes) for column in columns] for i in range(RECORD_VALUES)
+    ]
+    weights = isa.hold(k, words, format.decoded_bits)
     scales = [scale(column) for column in columns]
 
     def update(rows: list[Expr]) -> None:
         inputs = [records.window(row) for row in rows]
-        for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, format.bits), strict=True):
+        for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, format.decoded_bits), strict=True):
             row_scale = k.let(bits(record[RECORD_SCALE], "float32"))
             for column, column_scale, dot in zip(columns, scales, dots, strict=True):
                 total = cast(dot, "float32")

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from gorgon.tir_kernels.builder import Builder, Kernel, cast
-from gorgon.tir_kernels.layout import PANEL, WeightFormat
+from gorgon.tir_kernels.cpu import Isa
+from gorgon.tir_kernels.layout import PANEL, RECORD_VALUES, WeightFormat
 from gorgon.tir_kernels.packing import each_row
 from gorgon.tir_kernels.state import Capacity, Place, State
+from gorgon.tir_kernels.unpacking import weight_word
 from gorgon.tir_kernels.vector import copy, fma, soft_cap, vectors
 
 
@@ -25,11 +27,12 @@ def embed(capacity: Capacity, format: WeightFormat, tokens: int, size: int, by_p
             if format.quantized:
                 pair = block[format.value_words + (column >> 1)] >> ((column & 1) * 16)
                 scale = k.let(cast(tirx.reinterpret("float16", cast(pair, "int16")), "float32"))
+                words = k.scratch("int32", RECORD_VALUES)
+                for word in range(RECORD_VALUES):
+                    words[word] = weight_word(Isa(), format, block, word, column, 1)
             with k.loop(tirx.min(size - first, format.group)) as index:
                 if format.quantized:
-                    word = block[(index >> (2 if format.bits == 8 else 3)) * PANEL + column]
-                    shift = (index & 3) * 8 + (0 if format.bits == 8 else index & 4)
-                    value = ((word >> shift) & (2**format.bits - 1)) - 2 ** (format.bits - 1)
+                    value = ((words[index >> 2] >> (index & 3) * 8) & 0xFF) - 2 ** (format.decoded_bits - 1)
                     result[row, first + index] = cast(value, "float32") * scale
                 else:
                     result[row, first + index] = cast(block[index * PANEL + column], "float32")
@@ -80,4 +83,16 @@ def rescale(size: int, scale: float, cap: float | None = None) -> Kernel:
         for start, lanes in vectors(k, size):
             value = x.load((row, start), lanes) * scale
             result[row, start] = soft_cap(k, value, cap) if cap else value
+    return k.finish()
+
+
+def add_squares(size: int) -> Kernel:
+    """Adds each column's squares to `totals`."""
+    k = Builder(f"add_squares_{size}")
+    rows = k.scalar("rows")
+    x, totals = k.tensor("x", "float32", (rows, size)), k.tensor("totals", "float64", (size,))
+    with k.loop(rows) as row:
+        for start, lanes in vectors(k, size):
+            value = k.let(cast(x.load((row, start), lanes), "float64"))
+            totals[start] = fma(value, value, totals.load(start, lanes))
     return k.finish()

@@ -18,6 +18,8 @@ CASES = {  # format, outputs, bias, activation
     "f16": ("f16", 70, True, None),
     "q8": ("q8", 70, False, None),
     "q4": ("q4", 70, False, None),
+    "q5": ("q5", 70, False, None),
+    "q6": ("q6", 70, False, None),
     "f32_silu": ("f32", 7, True, "silu"),
     "q4_swiglu": ("q4", 42, True, "swiglu"),
     "f16_swiglu": ("f16", 64, False, "swiglu"),
@@ -42,8 +44,12 @@ def decode_weights(packed, name):
     raw = packed.view(np.uint8)
     scales = raw[..., -64:].copy().view(np.float16).astype(float)
     words = raw[..., :-64].reshape(panels, groups, -1, 32, 4).astype(int)
-    if name == "q4":
-        words = np.stack([words & 15, words >> 4], 3).reshape(panels, groups, 8, 32, 4)
+    if name != "q8":
+        below = np.unpackbits(words[:, :, 4:, None].astype(np.uint8), axis=3, bitorder="little")
+        words = np.stack([words[:, :, :4] & 15, words[:, :, :4] >> 4], 3).reshape(panels, groups, 8, 32, 4)
+    if name in ("q5", "q6"):
+        below = below.reshape(panels, groups, 8, -1, 32, 4)
+        words = words * 16 + (below[:, :, :, 0] * 8 if name == "q5" else below[:, :, :, 0] * 4 + below[:, :, :, 1] * 8)
     values = (words - (8 if name == "q4" else 128)) * scales[:, :, None, :, None]
     return values.transpose(0, 3, 1, 2, 4).reshape(panels * 32, -1)
 
@@ -59,7 +65,9 @@ def multiply(run, case, x, weight, bias=None):
     return run(case, rows=len(x), x=packed, weight=weight, bias=bias), decode_rows(packed)
 
 
-@pytest.mark.parametrize(("name", "bound"), [("f32", 0), ("f16", 3e-4), ("q8", 7e-3), ("q4", 9e-2)])
+@pytest.mark.parametrize(
+    ("name", "bound"), [("f32", 0), ("f16", 3e-4), ("q8", 7e-3), ("q6", 2.2e-2), ("q5", 4.4e-2), ("q4", 9e-2)]
+)
 def test_packed_weights_are_close_and_zero_padded(rng, name, bound):
     matrix = normal(rng, 70, INPUTS)
     matrix[3] = 0
@@ -93,7 +101,7 @@ def test_matmul(run, rng, case):
         halves = sums.reshape(130, -1, 2, 16).transpose(2, 0, 1, 3).reshape(2, 130, -1)
         sums = np.hstack(halves[..., : outputs // 2])
     sums = sums[:, :outputs]
-    assert np.linalg.norm(sums - exact) < (0.1 if name == "q4" else 0.01) * np.linalg.norm(exact)
+    assert np.linalg.norm(sums - exact) < {"q4": 0.1, "q5": 0.05, "q6": 0.025}.get(name, 0.01) * np.linalg.norm(exact)
     gate, up = np.split(sums, 2, 1) if activation == "swiglu" else (sums, 1)
     assert_close(result, gate / (1 + np.exp(-gate)) * up if activation else sums, 2e-5)
 

@@ -8,7 +8,7 @@ from tvm import relax
 from gorgon.compiler.graph import Graph, Tensor, dimensions, floats, operator
 from gorgon.compiler.layers.weights import Parts, Store
 from gorgon.errors import GorgonError
-from gorgon.recipes import Recipe
+from gorgon.recipes import SQUARES_SUFFIX, Recipe
 from gorgon.tir_kernels import rows
 from gorgon.tir_kernels.epilogue import Activation, result_width
 from gorgon.tir_kernels.layout import FORMATS
@@ -38,6 +38,9 @@ class Linear:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         outputs, inputs = self.weight.shape
+        if g.program.calibrating:
+            totals = g.totals(self.weight.name + SQUARES_SUFFIX, inputs)
+            g.call(rows.add_squares, inputs, rows=dimensions(x)[0], x=x, totals=totals)
         weight = operator("dequantize", [g.weight(self.weight)], floats(inputs, outputs), format=self.weight.format)
         y = g.emit(relax.op.matmul(x, g.emit(weight)))
         return g.emit(relax.op.add(y, g.weight(self.bias))) if self.bias else y

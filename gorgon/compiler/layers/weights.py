@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from gorgon.compiler.precision import mixed_format
 from gorgon.errors import GorgonError
 from gorgon.recipes import Origin, Recipe, Run, Source
 
@@ -31,6 +32,7 @@ class Store:
     scale: float = 1.0
     offset: float = 0.0
     inputs_first: bool = False
+    mixed_layers: int = 0  # the model's depth, if q4 may spend more bits where they matter
 
     @property
     def cache_dtype(self) -> str:
@@ -39,7 +41,9 @@ class Store:
     @property
     def vocabulary_format(self) -> str:
         """Embeddings and output layers lose too much at 4 bits."""
-        return "q8" if self.quantization == "q4" else self.quantization
+        if self.quantization != "q4":
+            return self.quantization
+        return "q6" if self.mixed_layers else "q8"
 
     def within(self, prefix: str) -> "Store":
         return replace(self, prefix=self.prefix + prefix)
@@ -81,7 +85,10 @@ class Store:
     def matrix(self, parts: Parts, inputs: int, gated: bool = False) -> Recipe:
         """Several matrices of the checkpoint as one. If `gated`, the first half of the rows gates the second."""
         sources = [self.part(name, rows, inputs) for name, rows in parts.items()]
-        return self.join("+".join(parts), sources, inputs, gated)
+        recipe = self.join("+".join(parts), sources, inputs, gated)
+        if recipe.format == "q4" and self.mixed_layers:
+            return replace(recipe, format=mixed_format(recipe.name, self.mixed_layers))
+        return recipe
 
     def vector(self, parts: Parts, gated: bool = False) -> Recipe:
         return self.join("+".join(parts), [self.part(name, rows) for name, rows in parts.items()], None, gated)
