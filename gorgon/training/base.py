@@ -42,7 +42,7 @@ class Base:
     def tapped_layers(self, kind: str) -> tuple[int, ...]:
         if kind != "eagle3":
             return ()
-        layers = self.config.get("num_hidden_layers", 0)
+        layers = self.config.get("num_hidden_layers") or self.config.get("n_layer", 0)
         if layers < EAGLE3_MIN_LAYERS:
             raise GorgonError(
                 f"EAGLE-3 needs a model of {EAGLE3_MIN_LAYERS} layers or more and {self.name} has {layers}; "

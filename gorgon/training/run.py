@@ -66,7 +66,8 @@ class Run:
         self.layers = base.tapped_layers(options.kind)
         self.shape = base.shape(options.kind, options.depth or hardware.depth, options.intermediate_size)
         self.draft_vocab = min(options.draft_vocab or hardware.draft_vocab, self.shape.vocab_size // 32 * 32)
-        self.context = min(options.context, base.config.get("max_position_embeddings") or options.context)
+        longest = base.config.get("max_position_embeddings") or base.config.get("n_positions")
+        self.context = min(options.context, longest or options.context)
 
     def settings(self) -> dict[str, Any]:
         """What must stay the same when a run resumes. The time budget may change."""

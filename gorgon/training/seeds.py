@@ -3,6 +3,9 @@
 `{topic}`, `{name}` and the other fields of FILLERS are filled at random, and `{n}` with a number.
 """
 
+import random
+import re
+
 
 def _split(text: str) -> tuple[str, ...]:
     """Entries are separated by `|` or a line break; `\\n` stands for a line break inside one."""
@@ -144,3 +147,12 @@ SYSTEM_PROMPTS = _split("""
     You are a helpful assistant.|You are {person}.|You are an expert on {topic}. Be {style}.|Answer briefly.
     You are a helpful assistant. Think step by step.|You are {person}. Stay in character.
 """)
+
+
+def fill(template: str, rng: random.Random) -> str:
+    def choose(match: re.Match[str]) -> str:
+        if match[1] == "n":
+            return str(rng.choice([rng.randint(2, 12), rng.randint(10, 90), 10 * rng.randint(2, 30)]))
+        return rng.choice(FILLERS.get(match[1], [match[0]]))
+
+    return re.sub(r"\{(\w+)\}", choose, template)

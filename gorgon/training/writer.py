@@ -94,7 +94,7 @@ class SelfWriter(Writer):
             if earlier[-1] not in self.tokenizer.stop_ids and len(earlier) <= self.prompt_tokens * 0.7:
                 return earlier
         openings = seeds.DOCUMENTS if self.closing is not None or rng.random() < 0.5 else rng.choice(seeds.REQUESTS)
-        return self.tokenizer.encode(_fill(rng.choice(openings), rng))[: self.prompt_tokens]
+        return self.tokenizer.encode(seeds.fill(rng.choice(openings), rng))[: self.prompt_tokens]
 
     def _passage(self, rng: random.Random) -> str:
         wanted = int(self.prompt_tokens * 0.9 * rng.uniform(0.15, 1) ** 2)
@@ -111,13 +111,13 @@ class SelfWriter(Writer):
         draw = rng.random()
         if draw < self.long_share / 3 and self.chats:
             return Request([*rng.choice(self.chats), user(rng.choice(seeds.FOLLOW_UPS))], "message")
-        chat = [{"role": "system", "content": _fill(rng.choice(seeds.SYSTEM_PROMPTS), rng)}] * (rng.random() < 0.1)
+        chat = [{"role": "system", "content": seeds.fill(rng.choice(seeds.SYSTEM_PROMPTS), rng)}] * (rng.random() < 0.1)
         if draw < self.long_share and self.documents:
             task = rng.choice(rng.choice(seeds.TASKS))
-            text = _fill(task.removesuffix("..."), rng).replace("{passage}", self._passage(rng))
+            text = seeds.fill(task.removesuffix("..."), rng).replace("{passage}", self._passage(rng))
             request = Request([*chat, user(text)], "question" if task.endswith("...") else "")
         else:
-            request = Request([*chat, user(_fill(rng.choice(rng.choice(seeds.REQUESTS)), rng))], "message")
+            request = Request([*chat, user(seeds.fill(rng.choice(rng.choice(seeds.REQUESTS)), rng))], "message")
         if chat:
             try:
                 self.encode(request.chat)
@@ -191,15 +191,6 @@ def cut_loop(tokens: list[int]) -> list[int]:
         if seen[run] == 3:
             return tokens[:end]
     return tokens
-
-
-def _fill(template: str, rng: random.Random) -> str:
-    def choose(match: re.Match[str]) -> str:
-        if match[1] == "n":
-            return str(rng.choice([rng.randint(2, 12), rng.randint(10, 90), 10 * rng.randint(2, 30)]))
-        return rng.choice(seeds.FILLERS.get(match[1], [match[0]]))
-
-    return re.sub(r"\{(\w+)\}", choose, template)
 
 
 def _whole_sentences(text: str) -> str:

@@ -151,3 +151,13 @@ def test_rms_norm(run, rng, add, quantized):
     plain = run("norm_False_None", rows=9, x=total, weight=weight)
     assert_close(plain, total / np.sqrt((total.astype(float) ** 2).mean(1, keepdims=True) + EPSILON) * weight)
     assert_same_bits(result, plain if quantized is None else run(f"pack_{quantized}", rows=9, x=plain))
+
+
+@pytest.mark.parametrize("name", ["q4", "q5", "q6"])
+def test_importance_moves_errors_to_the_inputs_that_matter_least(rng, name):
+    matrix, importance = normal(rng, 70, INPUTS), np.exp(2 * normal(rng, INPUTS))
+    errors = [
+        (decode_weights(pack_matrix(matrix, FORMATS[name], given), name)[:70, :INPUTS] - matrix) ** 2 @ importance
+        for given in (None, importance)
+    ]
+    assert errors[1].sum() < 0.8 * errors[0].sum()

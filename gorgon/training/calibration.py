@@ -1,0 +1,54 @@
+"""Measures the inputs of a model's matrices while it writes text of its own. Needs no torch."""
+
+import random
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from gorgon.engine import Engine
+from gorgon.errors import GorgonError
+from gorgon.packaging.bundle import is_bundle, write_bundle
+from gorgon.packaging.calibrations import save_calibration
+from gorgon.packaging.jit import Plan
+from gorgon.progress import stage
+from gorgon.recipes import SQUARES_SUFFIX
+from gorgon.training import seeds
+
+_BATCH, _ANSWER_TOKENS, _TEMPERATURE = 16, 256, 0.9
+
+
+def calibrate(model: str, tokens: int, threads: int | None = None) -> Path:
+    """Returns the calibration's file, which later q4 conversions of the model use."""
+    if is_bundle(model):
+        raise GorgonError(f"{model} is a bundle, whose weights are rounded already; calibrate its checkpoint")
+    plan = Plan.make(model, "q8", "off")
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = Path(scratch) / "bundle"
+        write_bundle(replace(plan, request=replace(plan.request, calibrating=True)), bundle)
+        with Engine(bundle, speculation="off", threads=threads) as engine:
+            seen = _write_text(engine, tokens)
+            names = [spec.name for spec in engine.manifest.tensors if spec.name.endswith(SQUARES_SUFFIX)]
+            squares = {name.removesuffix(SQUARES_SUFFIX): engine._library[name] / seen for name in names}
+    return save_calibration(plan.checkpoints["target"], squares)
+
+
+def _write_text(engine: Engine, wanted: int) -> int:
+    """Documents and chats in equal parts. Returns how many tokens the model computed."""
+    generator, seen = random.Random(0), 0
+    with stage(f"Calibrating {engine.name}") as report:
+        while seen < wanted:
+            prompts = [_prompt(engine, generator, chat=index % 2 == 1) for index in range(_BATCH)]
+            length = min(_ANSWER_TOKENS, -(-(wanted - seen) // _BATCH))
+            for output in engine.generate_many(prompts, max_tokens=length, temperature=_TEMPERATURE, seed=seen):
+                seen += output.prompt_tokens - output.cached_tokens + len(output.token_ids) - 1
+            report(min(seen / wanted, 1.0))
+    return seen
+
+
+def _prompt(engine: Engine, generator: random.Random, chat: bool) -> list[int]:
+    text = seeds.fill(generator.choice(generator.choice(seeds.REQUESTS) if chat else seeds.DOCUMENTS), generator)
+    try:
+        tokens = engine.tokenizer.encode_chat([{"role": "user", "content": text}]) if chat else []
+    except GorgonError:  # no chat template
+        tokens = []
+    return (tokens or engine.tokenizer.encode(text))[: engine.context_window_size // 2]
