@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gorgon.protocol.exchange import Backend, Exchange, Json
+from gorgon.protocol.exchange import HUGE_PROMPT, Backend, Exchange, Json
 from gorgon.protocol.requests import ChatCompletionRequest, Function, InvalidField, NamedTool
 from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk
 from gorgon.protocol.tokens import TokenLog, chat_logprobs, token_sources
@@ -41,6 +41,8 @@ class ChatExchange(Exchange):
             self._readers = [CallReader(tokenizer, call_format, stop) for _ in range(request.n)]
         messages, variables = template_input(tokenizer, request.messages, request.tools if functions else [])
         variables = {**request.chat_template_kwargs, **variables}
+        if len(repr((messages, variables))) > HUGE_PROMPT:
+            self._refuse_if_hopeless(tokenizer.render_chat(messages, **variables))
         for number in range(request.n):
             self._jobs.append(engine.prepare(messages, self._new_sink(), self._choice_options(number), variables))
 

@@ -32,13 +32,14 @@ class CompletionExchange(Exchange):
         for prompt in request.prompts():
             self._add_prompt(prompt)
 
-    def start(self, wake: Callable[[], None]) -> None:
-        super().start(wake)
+    def start(self, wake: Callable[[], None], interval: float = 0.0) -> None:
+        super().start(wake, interval)
         if self._events:  # an echo needs no job
             wake()
 
     def _add_prompt(self, prompt: str | list[int]) -> None:
         request, tokenizer = self.request, self.engine.tokenizer
+        self._refuse_if_hopeless(prompt)
         echo = _Echo(tokenizer, request.logprobs) if request.echo else None
         for number in range(request.n):
             index, sink = len(self._logs), self._new_sink()

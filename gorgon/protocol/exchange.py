@@ -1,11 +1,13 @@
 """One request on its way through the engine. It never waits, so threads, coroutines and HTTP all drive the same one."""
 
+import math
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol, TypeAlias
 
+from gorgon.errors import PromptTooLong
 from gorgon.protocol.requests import Request
 from gorgon.protocol.responses import Response
 from gorgon.runtime.jobs import Job, Sink
@@ -14,12 +16,15 @@ from gorgon.runtime.tokenizer import Tokenizer
 
 Json: TypeAlias = dict[str, Any]
 
+HUGE_PROMPT = 1 << 16  # characters or token ids
+
 
 class Backend(Protocol):
     """What the protocol needs of an `Engine`."""
 
     name: str
     tokenizer: Tokenizer
+    context_window_size: int
 
     def prepare(
         self, prompt: Any, sink: Sink, options: Mapping[str, Any], template_variables: Mapping[str, Any] = ...
@@ -48,14 +53,16 @@ class Exchange:
         self._deltas: list[list[Delta]] = []
         self._events: deque[tuple[int, Delta | Exception]] = deque()
         self._wake: Callable[[], None] = lambda: None
+        self._interval, self._due = 0.0, math.inf
 
     @property
     def finished(self) -> bool:
         return len(self.outputs) == len(self._deltas)
 
-    def start(self, wake: Callable[[], None]) -> None:
-        """`wake` is called, on any thread, when `advance` has work: after each step, or unstreamed, at the end."""
-        self._wake = wake
+    def start(self, wake: Callable[[], None], interval: float = 0.0) -> None:
+        """`wake` is called, on any thread, as each choice ends; for a stream also after steps, `interval` apart."""
+        self._wake, self._interval = wake, interval
+        self._due = 0.0 if self.request.stream else math.inf
         self.engine.submit(*self._jobs)
 
     def cancel(self) -> None:
@@ -107,15 +114,32 @@ class Exchange:
 
     def _new_sink(self) -> Sink:
         """Adds a choice."""
-        index, streams = len(self._deltas), self.request.stream
+        index = len(self._deltas)
         self._deltas.append([])
 
         def sink(event: Delta | Exception) -> None:
             self._events.append((index, event))
-            if streams or isinstance(event, Exception) or event.finish_reason:
+            if isinstance(event, Exception) or event.finish_reason:
+                self._wake()
+            elif (now := time.perf_counter()) >= self._due:
+                self._due = now + self._interval if event.text else now  # the first text must not wait
                 self._wake()
 
         return sink
+
+    def _refuse_if_hopeless(self, prompt: str | list[int]) -> None:
+        """Tokenising megabytes takes seconds and a gigabyte, so a huge prompt is first counted in slices."""
+        if len(prompt) <= HUGE_PROMPT:
+            return
+        context, count = self.engine.context_window_size, 0
+        for start in range(0, len(prompt), HUGE_PROMPT):
+            piece = prompt[start : start + HUGE_PROMPT]
+            count += len(self.engine.tokenizer.encode(piece) if isinstance(piece, str) else piece)
+            if count > 2 * context:  # the margin covers what slicing adds
+                estimate = count * len(prompt) // (start + len(piece))
+                raise PromptTooLong(
+                    f"the prompt has about {estimate} tokens and the context holds {context}; shorten the prompt"
+                )
 
     def _choice_options(self, number: int) -> dict[str, Any]:
         """For the choice with this number among a prompt's `n`."""

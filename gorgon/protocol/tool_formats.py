@@ -5,6 +5,7 @@ import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gorgon.errors import GorgonError
@@ -52,7 +53,7 @@ class ToolSupport:
     format: CallFormat
     lists_tools: bool
     writes_calls: bool
-    has_system_role: bool = True
+    has_system_role: bool
 
 
 _found: weakref.WeakKeyDictionary[Tokenizer, ToolSupport] = weakref.WeakKeyDictionary()
@@ -77,6 +78,7 @@ def _probe(tokenizer: Tokenizer) -> ToolSupport:
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": []}
     tools = [{"type": "function", "function": {"name": name, "description": "Probe", "parameters": parameters}}]
     question = {"role": "user", "content": "Hello"}
+    support = partial(ToolSupport, has_system_role=name in render({"role": "system", "content": name}, question))
     if name in (listing := render(question, tools=tools)):
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         result = {"role": "tool", "tool_call_id": call_id, "name": name, "content": "Done"}
@@ -84,8 +86,7 @@ def _probe(tokenizer: Tokenizer) -> ToolSupport:
         history = re.sub(rf', "id": "{call_id}"|\[CALL_ID\]{call_id}', "", history)  # ids are ours to give
         for call_format in _FORMATS:
             if call_format.spell([(name, arguments)]) in history:
-                return ToolSupport(call_format, lists_tools=True, writes_calls=True)
+                return support(call_format, lists_tools=True, writes_calls=True)
         if GRANITE_3.marker in listing:
-            return ToolSupport(GRANITE_3, lists_tools=True, writes_calls=False)
-    has_system_role = name in render({"role": "system", "content": name}, question)
-    return ToolSupport(HERMES, lists_tools=False, writes_calls=False, has_system_role=has_system_role)
+            return support(GRANITE_3, lists_tools=True, writes_calls=False)
+    return support(HERMES, lists_tools=False, writes_calls=False)

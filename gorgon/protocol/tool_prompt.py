@@ -25,23 +25,21 @@ def template_input(
 ) -> tuple[Chat, dict[str, Any]]:
     """The messages and the variables for the template."""
     chat = check_messages([_plain(message) for message in messages])
-    if not tools and not any("tool_calls" in message or message["role"] == "tool" for message in chat):
-        return chat, {}
-    support = tool_support(tokenizer)
+    support, variables = tool_support(tokenizer), {}
     _name_results(chat)
     if not support.writes_calls:
         chat = _with_calls_as_text(tokenizer, chat, support)
     elif support.format.separator is None:
         chat = _with_one_call_per_turn(chat)
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
-    if not listed:
-        return chat, {}
-    if support.lists_tools:
+    if listed and support.lists_tools:
         for tool in listed:  # templates take these for granted
             tool["function"].setdefault("description", "")
             tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
-        return chat, {"tools": listed}
-    return _with_instructions(tokenizer, chat, listed, support), {}
+        variables["tools"] = listed
+    elif listed:
+        chat = _with_instructions(tokenizer, chat, listed, support)
+    return chat if support.has_system_role else _without_system_turn(chat), variables
 
 
 def _plain(message: Message) -> dict[str, Any]:
@@ -127,6 +125,12 @@ def _with_instructions(tokenizer: Tokenizer, chat: Chat, tools: list[dict[str, A
     first, *rest = chat
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
-    if support.has_system_role:
-        return [{"role": "system", "content": instructions}, *chat]
-    return [{**first, "content": f"{instructions}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": instructions}, *chat]
+
+
+def _without_system_turn(chat: Chat) -> Chat:
+    """For templates such as Gemma 2's, which refuse one."""
+    match chat:
+        case [{"role": "system", "content": system}, {"role": "user"} as question, *rest]:
+            return [{**question, "content": f"{system}\n\n{question['content']}"}, *rest]
+    return chat

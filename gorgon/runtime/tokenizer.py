@@ -17,6 +17,7 @@ from gorgon.runtime.chat_template import ChatTemplate, check_messages
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _END_OF_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_LONG_TEXT = 1 << 14
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -326,4 +327,6 @@ def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) 
         raise GorgonError(
             f"the text holds the lone surrogate U+{ord(text[error.start]):04X}; send valid Unicode"
         ) from error
+    if len(text) > _LONG_TEXT:  # only the batch call lets other threads, such as the loop's, run meanwhile
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return backend.encode(text, add_special_tokens=add_special_tokens).ids

@@ -20,6 +20,7 @@ from gorgon.server.metrics import Metrics
 from gorgon.server.settings import Settings
 
 _HUNG_UP = 499
+_WRITE_INTERVAL = 0.02  # seconds; each write takes a core from the model, so quicker steps share one
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -67,7 +68,7 @@ class GenerationRoute:
 
     async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> int:
         doorbell = Doorbell(exchange.cancel)
-        exchange.start(doorbell.ring)
+        exchange.start(doorbell.ring, _WRITE_INTERVAL)
         hang_up = asyncio.ensure_future(receive())  # after the body, a disconnection is all that can come
         hang_up.add_done_callback(lambda _: doorbell.ring())
         try:

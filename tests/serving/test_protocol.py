@@ -249,3 +249,10 @@ def test_a_prompt_over_the_context_gives_both_sizes(complete):
     with pytest.raises(openai.BadRequestError, match=r"513 tokens.*512") as refusal:
         complete(prompt="x" * 513, stream=True)
     assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_huge_prompt_is_refused_without_reading_it_all(chat, complete):
+    text = "x" * 3_000_000
+    for send in (lambda: chat(messages=user(text)), lambda: complete(prompt=text)):
+        with pytest.raises(openai.BadRequestError, match=r"about (2999|3000)\d{3} tokens and the context holds 512"):
+            send()

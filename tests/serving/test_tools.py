@@ -33,7 +33,7 @@ class Forbidden(Exception):
 class ScriptedModel:
     """An engine that writes a given text, in runs of random length, if the request's grammar allows it."""
 
-    name, cancelled = "scripted", False
+    name, context_window_size, cancelled = "scripted", 4096, False
 
     def __init__(self, family, tiny_folder, folder):
         self.family, self.reference = family, family.save(tiny_folder, folder)
@@ -127,6 +127,12 @@ def test_a_schema_binds_the_answer_that_is_no_call(model):
     assert model.answer(model.family.two_calls + "</s>", **fields)[2] == "tool_calls"
     with pytest.raises(Forbidden):
         model.answer("Hello</s>", **fields)
+
+
+def test_a_system_prompt_reaches_every_template(model):
+    for tools in (TOOLS, None):
+        model.answer("</s>", messages=[{"role": "system", "content": "Be brief."}, *user()], tools=tools)
+        assert model.reference.decode(model.prompt_ids).count("Be brief.") == 1
 
 
 def test_calls_sent_back_are_encoded_once(model):
