@@ -29,7 +29,7 @@ def model_files(
     folder = plan.library(cache)
     manifest = Manifest.read(folder)
     weights = tuple(plan.weights(cache, manifest, origin) for origin in weight_origins(manifest))
-    return ModelFiles(plan.name, manifest, folder / LIBRARY_FILE, weights, plan.checkpoints["target"].folder)
+    return ModelFiles(plan.name, manifest, folder / LIBRARY_FILE, weights, plan.text(cache))
 
 
 def _bundle_files(folder: Path, quantization: str, speculation: str, draft: object) -> ModelFiles:

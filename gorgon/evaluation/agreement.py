@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.compiler.models import with_defaults
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
@@ -71,6 +71,10 @@ def _reference_logits(checkpoint: Checkpoint, tokens: list[int]) -> np.ndarray:
     # The family's own class, whatever code the checkpoint's auto_map names.
     config = with_defaults(checkpoint.config)
     family = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    model = family.from_pretrained(checkpoint.folder, config=config, dtype=torch.float32)
+    if isinstance(checkpoint, MlcCheckpoint):
+        tensors = {name: torch.from_numpy(checkpoint.read(name).copy()) for name in checkpoint.shapes}
+        model = family.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+    else:
+        model = family.from_pretrained(checkpoint.folder, config=config, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()

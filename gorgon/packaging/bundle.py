@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -13,9 +11,10 @@ from gorgon.compiler.convert import convert
 from gorgon.compiler.request import config_digest
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
-from gorgon.files import TEXT_FILES, expand_home, one_line
+from gorgon.files import TEXT_FILES, expand_home
 from gorgon.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
-from gorgon.packaging.cache import file_sha256
+from gorgon.packaging.cache import Cache, JitPolicy, file_sha256
+from gorgon.packaging.folders import replacing
 from gorgon.packaging.heads import find_drafter
 from gorgon.packaging.jit import Plan, write_text_files
 from gorgon.progress import stage
@@ -37,18 +36,23 @@ def open_bundle(folder: Path) -> Manifest:
     manifest = Manifest.read(folder)
     if WEIGHT_FILES["target"] not in manifest.files:
         raise GorgonError(f"{folder} holds a library without weights; add them with `gorgon convert MODEL -o {folder}`")
+    if LIBRARY_FILE not in manifest.files:
+        raise GorgonError(
+            f"{folder} was packaged for {manifest.platform}, where its code is part of the app; "
+            'for Python, package it for the device "host"'
+        )
     _check_files(folder, manifest)
     return manifest
 
 
 def write_bundle(plan: Plan, output: Path, library_only: bool = False) -> None:
-    with _replacing(output) as folder:
+    with replacing(output, _check_replaceable) as folder:
         with stage(f"Compiling {plan.name}") as report:
             compile_library(plan.request, folder, report)
         manifest = Manifest.read(folder)
         if not library_only:
             _add_weights(folder, manifest, plan.checkpoints)
-        _seal(folder, replace(manifest, model=plan.name))
+        seal(folder, replace(manifest, model=plan.name))
 
 
 def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
@@ -64,10 +68,18 @@ def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
         checkpoints["draft"], shape = drafter
         if config_digest(asdict(shape)) != manifest.drafter_digest:
             raise GorgonError(f"{output} was compiled for other heads than {drafter[0].name}; name them with --draft")
-    with _replacing(output) as folder:
+    with replacing(output, _check_replaceable) as folder:
         shutil.copyfile(output / LIBRARY_FILE, folder / LIBRARY_FILE)
         _add_weights(folder, manifest, checkpoints)
-        _seal(folder, replace(manifest, model=target.name))
+        seal(folder, replace(manifest, model=target.name))
+
+
+def seal(folder: Path, manifest: Manifest) -> Manifest:
+    """Writes the manifest, with the hash of each file that the folder holds."""
+    files = {path.name: file_sha256(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST_FILE}
+    sealed = replace(manifest, files=files)
+    sealed.write(folder)
+    return sealed
 
 
 def _check_files(folder: Path, manifest: Manifest, only: str | None = None) -> None:
@@ -85,30 +97,27 @@ def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Che
         with stage(f"Converting {checkpoints[origin].name}") as report:
             convert(recipes, checkpoints, folder / WEIGHT_FILES[origin], report)
     write_text_files(checkpoints["target"], folder)
+    _add_text_table(folder, checkpoints["target"])
 
 
-def _seal(folder: Path, manifest: Manifest) -> None:
-    files = {path.name: file_sha256(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST_FILE}
-    replace(manifest, files=files).write(folder)
+def _add_text_table(folder: Path, target: Checkpoint) -> None:
+    """Only the embedded runtime needs it, so a bundle without it is still of use."""
+    from gorgon.packaging.text_export import export_text  # not needed to load a bundle
+    from gorgon.packaging.text_table import cached_text_table
 
-
-@contextmanager
-def _replacing(output: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `output` once it is complete."""
-    output = expand_home(output).resolve()
     try:
-        own = {MANIFEST_FILE, LIBRARY_FILE, *WEIGHT_FILES.values(), *TEXT_FILES} if is_bundle(output) else set()
-        if output.exists() and (foreign := sorted({path.name for path in output.iterdir()} - own)):
-            raise GorgonError(f"{output} holds {foreign[0]}, which is not part of a bundle; choose an empty folder")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
-            fresh = Path(scratch) / "new"
-            fresh.mkdir()
-            yield fresh
-            if output.exists():
-                output.rename(Path(scratch) / "old")
-            fresh.rename(output)
-    except OSError as error:
-        raise GorgonError(
-            f"cannot write {output}: {one_line(error)}; free some space or choose another folder"
-        ) from error
+        if (cache := Cache()).policy is JitPolicy.ON:
+            table = cached_text_table(target, cache)
+            shutil.copyfile(table, folder / table.name)
+        else:
+            export_text(folder, folder)
+    except GorgonError as error:
+        print(f"note: this bundle runs in Python, but not in the embedded runtime: {error}", file=sys.stderr)
+
+
+def _check_replaceable(output: Path) -> None:
+    from gorgon.packaging.text_export import TEXT_TABLE
+
+    own = {MANIFEST_FILE, LIBRARY_FILE, TEXT_TABLE, *WEIGHT_FILES.values(), *TEXT_FILES} if is_bundle(output) else set()
+    if foreign := sorted({path.name for path in output.iterdir()} - own):
+        raise GorgonError(f"{output} holds {foreign[0]}, which is not part of a bundle; choose an empty folder")

@@ -18,7 +18,7 @@ from gorgon.packaging.heads import SPECULATIONS, find_drafter
 from gorgon.progress import stage
 from gorgon.recipes import Origin
 
-_CONVERTER_SOURCES = ("compiler/convert.py", "compiler/quantization.py", "tir_kernels/layout.py")
+_CONVERTER_SOURCES = ("compiler/convert.py", "compiler/quantization.py", "compiler/mlc/*.py", "tir_kernels/layout.py")
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -26,9 +26,25 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise GorgonError(f"{name} is {value!r}; give one of {', '.join(choices)}")
 
 
+def text_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in checkpoint.text_files().items()}
+
+
 def write_text_files(checkpoint: Checkpoint, folder: Path) -> None:
     for name, content in checkpoint.text_files().items():
         (folder / name).write_bytes(content)
+
+
+def _check_compiler(model: str | os.PathLike[str]) -> None:
+    from importlib.metadata import PackageNotFoundError, version  # slow to import, and a bundle does not need it
+
+    try:
+        version("apache-tvm")
+    except PackageNotFoundError as error:
+        raise GorgonError(
+            f"{os.fspath(model)} is not a bundle, and this installation has no compiler; "
+            "give a bundle's folder, or install the whole of Gorgon"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,7 @@ class Plan:
     ) -> "Plan":
         check_choice("quantization", quantization, ("auto", *QUANTIZATIONS))
         check_choice("speculation", speculation, SPECULATIONS)
+        _check_compiler(model)
         target = Checkpoint.open(model, weights=False)
         check_family(target.config, target.name)
         if weights:
@@ -82,8 +99,7 @@ class Plan:
         target = self.checkpoints["target"]
         if not isinstance(target, MlcCheckpoint):
             return target.folder
-        key = {name: hashlib.sha256(content).hexdigest() for name, content in target.text_files().items()}
-        return cache.obtain("text", key, target.name, lambda folder: write_text_files(target, folder))
+        return cache.obtain("text", text_digests(target), target.name, lambda folder: write_text_files(target, folder))
 
     def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:
         recipes = [recipe for recipe in manifest.recipes if recipe.file == file]
