@@ -44,7 +44,7 @@ def test_quantised_experts_stay_close_and_batch_invariant(saved):
 
 @pytest.mark.slow
 def test_granite_matches_transformers_and_makes_sense():
-    text = " ".join((Path(__file__).parents[2] / "docs" / "architecture.md").read_text().split())
+    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
     question = [{"role": "user", "content": "What is the capital of France?"}]
     logits = {}
     for quantization in ("f32", "q8", "q4"):
@@ -55,7 +55,6 @@ def test_granite_matches_transformers_and_makes_sense():
     model = AutoModelForCausalLM.from_pretrained(locate(GRANITE), dtype=torch.float32)
     reference = tiny.reference_logits(model, tokens)
     agreement = {name: Agreement.between(ours, reference) for name, ours in logits.items()}
-    print(agreement)
     assert agreement["f32"].relative_l2 < 1e-3
     assert agreement["q8"].mean_kl < 0.01
     assert agreement["q4"].mean_kl < 0.25

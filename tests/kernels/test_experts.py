@@ -22,22 +22,27 @@ MIXTURES = {
 
 
 @pytest.fixture(scope="module")
-def run(isa):
-    kernels = {f"top_{k}_of_{count}": top_k(count, k, renormalize) for count, k, renormalize in GATES}
+def gate(any_isa):
+    return Library(any_isa, {f"top_{k}_of_{count}": top_k(count, k, renormalize) for count, k, renormalize in GATES})
+
+
+@pytest.fixture(scope="module")
+def run(matmul_isa):
+    kernels, isa = {}, ISAS[matmul_isa]
     for name, mixture in MIXTURES.items():
         kernels |= {
             f"dispatch_{name}": experts.dispatch(mixture),
-            f"up_{name}": experts.up(ISAS[isa], mixture, "swiglu"),
-            f"down_{name}": experts.down(ISAS[isa], mixture),
+            f"up_{name}": experts.up(isa, mixture, "swiglu"),
+            f"down_{name}": experts.down(isa, mixture),
             f"combine_{name}": experts.combine(mixture, shared=name != "q8", gated=name == "f32"),
         }
-    return Library(isa, kernels)
+    return Library(matmul_isa, kernels)
 
 
 @pytest.mark.parametrize(("count", "k", "renormalize"), GATES)
-def test_top_k_matches_torch(run, rng, count, k, renormalize):
+def test_top_k_matches_torch(gate, rng, count, k, renormalize):
     logits = normal(rng, 19, count) * 3 + normal(rng, 19, 1) * 100
-    chosen, weights = run(f"top_{k}_of_{count}", rows=19, logits=logits)
+    chosen, weights = gate(f"top_{k}_of_{count}", rows=19, logits=logits)
     scores = torch.tensor(logits).double()
     first, best = scores.softmax(-1).topk(k)
     assert (chosen == best.numpy()).all()
@@ -47,11 +52,11 @@ def test_top_k_matches_torch(run, rng, count, k, renormalize):
 
 
 @pytest.mark.parametrize(("count", "k", "renormalize"), GATES)
-def test_ties_go_to_the_lowest_index_and_nan_ranks_last(run, rng, count, k, renormalize):
+def test_ties_go_to_the_lowest_index_and_nan_ranks_last(gate, rng, count, k, renormalize):
     values = np.float32([np.nan, -np.nan, -np.inf, np.inf, 0, 1])
     logits = np.vstack([values[:, None].repeat(count, 1), rng.choice(values, (20, count))])
     logits[-1] = [*[np.nan] * (count - 1), -5]
-    chosen, weights = run(f"top_{k}_of_{count}", rows=len(logits), logits=logits)
+    chosen, weights = gate(f"top_{k}_of_{count}", rows=len(logits), logits=logits)
     assert (chosen == np.argsort(-np.where(np.isnan(logits), -np.inf, logits), 1, kind="stable")[:, :k]).all()
     assert (weights >= 0).all()
     assert (weights.sum(1) < 1.0001).all()
@@ -88,8 +93,8 @@ def test_experts(run, rng, name):
     expected = rows["shared"] * {"f32": 1 / (1 + np.exp(-rows["logits"][:, -1:])), "q8": 0}.get(name, 1)
     for expert in range(m.experts):
         both = rows["x"] @ decode_weights(up[expert], name)[:, : m.hidden].T
-        gate, value = both.reshape(count, -1, 2, 16).transpose(2, 0, 1, 3).reshape(2, count, -1)[..., : m.width]
-        output = (gate / (1 + np.exp(-gate)) * value) @ decode_weights(down[expert], name)[: m.hidden, : m.width].T
+        gated, value = both.reshape(count, -1, 2, 16).transpose(2, 0, 1, 3).reshape(2, count, -1)[..., : m.width]
+        output = (gated / (1 + np.exp(-gated)) * value) @ decode_weights(down[expert], name)[: m.hidden, : m.width].T
         expected = expected + output * (rows["weights"] * (rows["chosen"] == expert)).sum(1, keepdims=True)
     errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert errors.max() < (0.03 if m.format.quantized else 1e-5)  # the inputs of both products are rounded to int8
