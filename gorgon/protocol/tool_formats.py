@@ -28,6 +28,11 @@ class CallFormat:
     closing: str = ""
     # A marker that also occurs in prose counts only at the start of an answer, or after this token there.
     only_after: str | None = None
+    other_markers: tuple[str, ...] = ()  # that the models write, whatever their template asks for
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.marker, *self.other_markers)
 
     def spell(self, calls: Sequence[tuple[str, Any]], trusted: Callable[[str], str] = str) -> str:
         """Writes (name, arguments) pairs. The format's own text goes through `trusted`."""
@@ -42,7 +47,7 @@ LLAMA_3 = CallFormat(_NAME, "", "", '", "parameters": ', "}", None, only_after="
 MISTRAL_LIST = CallFormat("[TOOL_CALLS]", "[", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL_SPACED_LIST = CallFormat("[TOOL_CALLS]", " [", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL_TOKENS = CallFormat("[TOOL_CALLS]", "", "", "[ARGS]", "", "[TOOL_CALLS]")
-GRANITE_3 = CallFormat("<|tool_call|>", "[", _NAME, _ARGUMENTS, "}", ", ", "]")
+GRANITE_3 = CallFormat("<|tool_call|>", "[", _NAME, _ARGUMENTS, "}", ", ", "]", other_markers=("<tool_call>",))
 _FORMATS = (HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL_TOKENS, GRANITE_3)
 
 

@@ -15,7 +15,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 def format_tokens(tokenizer: Tokenizer, call_format: CallFormat) -> dict[int, str]:
     """The added tokens in the format's own text."""
-    sample = call_format.spell([("", {}), ("", {})])
+    sample = call_format.spell([("", {}), ("", {})]) + "".join(call_format.other_markers)
     return {token: text for token, text in tokenizer.added_tokens.items() if text[:1] in "<[" and text in sample}
 
 
@@ -35,7 +35,7 @@ def tool_grammar(
         pieces = filter(None, splitter.split(text))
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in pieces)
 
-    marker = literal(call_format.marker)
+    marker = f"({' | '.join(map(literal, call_format.markers))})"
     if required:
         rules = [f"start: {marker} calls"]
     elif answer_format:
@@ -55,16 +55,16 @@ def tool_grammar(
 
 
 def _text_or_calls(tokenizer: Tokenizer, call_format: CallFormat, marker: str, ids: Mapping[str, int]) -> list[str]:
-    spelled, anything = json.dumps(call_format.marker), "ANY: /(?s:.*)/"
+    spelled, anything = f"({' | '.join(map(json.dumps, call_format.markers))})", "ANY: /(?s:.*)/"
     if call_format.only_after is not None:
         lead = [f"<[{token}]>?" for token, text in tokenizer.added_tokens.items() if text == call_format.only_after]
         return [f"start: {''.join(lead)} (TEXT | {marker} calls)", f"TEXT: ANY & ~({spelled} ANY)", anything]
     # No regular expression matches an added token, and text may hold some, such as <think>.
     others = sorted(tokenizer.added_tokens.keys() - tokenizer.stop_ids - set(ids.values()))
     passages = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""
-    if call_format.marker in ids:
-        return [f"start: {passages} TEXT? ({marker} calls)?", f"TEXT: ANY & ~(ANY {spelled} ANY)", anything]
-    return [f"start: {passages} (TEXT | opened calls)", f"opened[lazy]: ANY {spelled}", "TEXT: ANY", anything]
+    # A marker opens the calls whether it comes as its own token or spelled out.
+    openings = " | ".join(["opened", *(f"TEXT? <[{ids[text]}]>" for text in call_format.markers if text in ids)])
+    return [f"start: {passages} (TEXT | ({openings}) calls)", f"opened[lazy]: ANY {spelled}", "TEXT: ANY", anything]
 
 
 def _json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:

@@ -40,8 +40,9 @@ class CallReader:
         return self._content, list(self._changes.values())
 
     def _read_text(self) -> bool:
-        text, marker = self._unread, self._format.marker
-        start, safe = text.find(marker), unfinished(text, marker)
+        text, markers = self._unread, self._format.markers
+        start, marker = min(((text.find(each), each) for each in markers if each in text), default=(-1, markers[0]))
+        safe = min(unfinished(text, each) for each in markers)
         if self._format.only_after is not None:
             self._in_prose = self._in_prose or not marker.startswith(text[: len(marker)])
             if self._in_prose:

@@ -67,6 +67,7 @@ FAMILIES = {
         ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     ),
     "granite 3": Family(_template("", _GRANITE_LISTING), f"<|tool_call|>[{_GET}, {_MORE}]", ("<|tool_call|>",)),
+    "granite 3.1": Family(_template("", _GRANITE_LISTING), f"<tool_call>[{_GET}, {_MORE}]", ("<|tool_call|>",)),
     "no tools": Family(_template("", ""), _TAGGED),
     "no tools, no system role": Family(_template("", "", _ALTERNATES), _TAGGED),
 }
