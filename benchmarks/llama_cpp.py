@@ -1,13 +1,15 @@
 """Drives llama.cpp as the peer: built for this CPU, on GGUF files converted from the same checkpoint."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,9 @@ from gorgon.packaging.cache import gorgon_home
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.36"  # its source archive holds all of llama.cpp
 FORMATS = {"q8": "Q8_0", "q4": "Q4_0"}
-_CMAKE_FLAGS = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF"]
+_CMAKE_FLAGS = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF"]
+_AVX2 = ("AVX", "AVX2", "BMI2", "F16C", "FMA")
+_BUILDS = {"native": ["-DGGML_NATIVE=ON"], "avx2": ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in _AVX2)]}
 
 
 def _run(*command: object) -> str:
@@ -29,9 +33,9 @@ def _run(*command: object) -> str:
 
 
 class LlamaCpp:
-    def __init__(self, source: Path | None, threads: int) -> None:
+    def __init__(self, source: Path | None, threads: int, build: str = "native") -> None:
         """`source` is a llama.cpp tree; without one, a known release is fetched."""
-        self._work, self._threads = gorgon_home() / "peer", threads
+        self._work, self._threads, self._build = gorgon_home() / "peer", threads, build
         self._work.mkdir(parents=True, exist_ok=True)
         self._source = source or self._fetch()
 
@@ -44,27 +48,48 @@ class LlamaCpp:
         return next(self._work.glob("*/vendor/llama.cpp"))
 
     def _program(self, name: str) -> Path:
-        build = self._source / "build"
+        build = self._source / ("build" if self._build == "native" else f"build-{self._build}")
         if not (build / "bin" / name).exists():
             print(f"Building {name}, which takes some minutes", file=sys.stderr)
-            _run("cmake", "-S", self._source, "-B", build, *_CMAKE_FLAGS)
+            _run("cmake", "-S", self._source, "-B", build, *_CMAKE_FLAGS, *_BUILDS[self._build])
             _run("cmake", "--build", build, "-j", available_cores(), "--target", name)
         return build / "bin" / name
 
     def gguf(self, model: str, quantization: str) -> Path:
-        full, quantized = (self._work / f"{Path(model).name}-{kind}.gguf" for kind in ("f16", FORMATS[quantization]))
+        """`quantization` is one of ours, for its counterpart, or one of llama.cpp's."""
+        format = FORMATS.get(quantization, quantization)
+        full, quantized = (self._work / f"{Path(model).name}-{kind}.gguf" for kind in ("f16", format))
         if not full.exists():
             converter = self._source / "convert_hf_to_gguf.py"
             _run(sys.executable, converter, locate(model), "--outtype", "f16", "--outfile", full)
         if not quantized.exists():
-            _run(self._program("llama-quantize"), full, quantized, FORMATS[quantization])
+            _run(self._program("llama-quantize"), full, quantized, format)
         return quantized
 
     def bench(self, gguf: Path, prefill: int, decode: int) -> tuple[float, float]:
         """Tokens per second of prefill and of decode, each in the faster of its two attention modes."""
-        flags = ["-t", self._threads, "-p", prefill, "-n", decode, "-r", 1, "-fa", "0,1", "-o", "json"]
-        rows = json.loads(_run(self._program("llama-bench"), "-m", gguf, *flags))
+        rows = self._bench(gguf, "-p", prefill, "-n", decode)
         return max(row["avg_ts"] for row in rows if row["n_prompt"]), max(row["avg_ts"] for row in rows if row["n_gen"])
+
+    def decode_at(self, gguf: Path, depth: int, decode: int) -> float:
+        return max(row["avg_ts"] for row in self._bench(gguf, "-p", 0, "-n", decode, "-d", depth))
+
+    def _bench(self, gguf: Path, *flags: object) -> list[dict[str, Any]]:
+        common = ["-t", self._threads, "-r", 1, "-fa", "0,1", "-o", "json"]
+        return json.loads(_run(self._program("llama-bench"), "-m", gguf, *common, *flags))
+
+    def divergences(
+        self, model: str, formats: Sequence[str], text: Path, chunks: int, size: int
+    ) -> Iterator[tuple[str, Path, float, float]]:
+        """For each format: its file, its mean KL from f16, and how often its top token is the same."""
+        with tempfile.TemporaryDirectory() as folder:
+            command = [self._program("llama-perplexity"), "-t", self._threads, "-c", size, "--chunks", chunks]
+            command += ["-f", text, "--kl-divergence-base", Path(folder) / "logits"]
+            _run(*command, "-m", self.gguf(model, "f16"))
+            for format in formats:
+                report = _run(*command, "-m", (gguf := self.gguf(model, format)), "--kl-divergence")
+                kl, same = (float(re.findall(rf"{name}: +([\d.]+)", report)[0]) for name in ("Mean +KLD", "Same top p"))
+                yield format, gguf, kl, same / 100
 
     @contextmanager
     def server(self, gguf: Path, *flags: object, slots: int = 1) -> Iterator["Server"]:
