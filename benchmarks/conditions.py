@@ -29,9 +29,7 @@ def depth(arguments: argparse.Namespace, peer: LlamaCpp) -> None:
             rounds = [[decode_speed(engine, prompt[:length]) for length in DEPTHS] for _ in range(arguments.rounds)]
             for index, length in enumerate(DEPTHS[1:], 1):
                 cost, size = median(row[0] / row[index] for row in rounds), footprint.sequence(length)
-                print(
-                    f"  at {length}, a step takes {cost:.2f}x the time for {1 + size / footprint.weights:.2f}x the bytes"
-                )
+                print(f"  at {length}: {cost:.2f}x the time for {1 + size / footprint.weights:.2f}x the bytes")
 
 
 def _versus_at_depth(engine: Engine, peer: LlamaCpp, gguf: Path, rounds: int) -> None:

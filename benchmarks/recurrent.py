@@ -1,22 +1,22 @@
 """Mamba-2 of the 130M shape, with random weights: speed against llama.cpp, multi-token updates, and draft memory."""
 
-import argparse
-import random
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.alternating import DECODE, PREFILL, alternate, peer_flags, speeds
 from benchmarks.llama_cpp import FORMATS, LlamaCpp
 from gorgon import Engine
-from gorgon.host import available_cores
 from gorgon.ops import selective_state_update
 from gorgon.packaging.cache import gorgon_home
 from gorgon.runtime.library import tensor_bytes
+from gorgon.runtime.memory import Footprint
 
-PREFILL, DECODE, TOKENS = 512, 64, 8
+TOKENS = 8
 LAYERS, HEADS, HEAD_SIZE, STATE_SIZE, VOCABULARY = 24, 24, 64, 128, 50288
 
 
@@ -36,13 +36,6 @@ def write_tokenizer(path: Path) -> None:
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.save(str(path))
-
-
-def speeds(engine: Engine) -> tuple[float, float]:
-    # Fresh random tokens, as llama-bench has, so that the prefix cache never helps.
-    prompt = random.choices(range(VOCABULARY), k=PREFILL)
-    prefill = PREFILL / engine.generate(prompt, max_tokens=1).prefill_seconds
-    return prefill, engine.generate(prompt[:1], max_tokens=DECODE + 1, ignore_eos=True).tokens_per_second
 
 
 def update_seconds(threads: int, rounds: int) -> tuple[float, float]:
@@ -76,11 +69,7 @@ def report_draft_memory(engine: Engine) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp source tree; fetched and built if left out")
-    parser.add_argument("--threads", type=int, default=available_cores())
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
+    arguments = peer_flags(__doc__).parse_args()
     peer, folder = LlamaCpp(arguments.llama_cpp, arguments.threads), gorgon_home() / "peer" / "mamba2-130m-random"
     if not (folder / "model.safetensors").exists():
         make_checkpoint(folder)
@@ -91,14 +80,9 @@ def main() -> None:
 
     for quantization, gguf in ggufs.items():
         with Engine(folder, quantization, "off", threads=arguments.threads) as engine:
-            speeds(engine)
-            rounds = [(speeds(engine), peer.bench(gguf, PREFILL, DECODE)) for _ in range(arguments.rounds)]
-            size = sum(tensor_bytes(spec) for spec in engine.manifest.tensors if spec.role == "weight")
+            size = Footprint.of(engine.manifest).weights
             print(f"{quantization} ({size / 1e6:.0f} MB) against {gguf.name} ({gguf.stat().st_size / 1e6:.0f} MB)")
-            for index, name in enumerate((f"prefill {PREFILL}", f"decode {DECODE}")):
-                ours, theirs = (median(pair[side][index] for pair in rounds) for side in (0, 1))
-                ratio = median(mine[index] / other[index] for mine, other in rounds)
-                print(f"  {name:12} Gorgon {ours:6.1f}/s   llama.cpp {theirs:6.1f}/s   median ratio {ratio:.2f}x")
+            alternate(partial(speeds, engine), partial(peer.bench, gguf, PREFILL, DECODE), arguments.rounds)
     report_draft_memory(engine)
     single, whole = update_seconds(arguments.threads, arguments.rounds)
     print(

@@ -1,7 +1,10 @@
 """The compiled sampler against transformers' logits processors and torch.multinomial, on the same logits."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from statistics import median
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -42,9 +45,11 @@ def main() -> None:
     state.tokens[:, :HISTORY], state.batch_samples[:], state.repetition_penalty[:] = history, 1, PENALTY
     state.temperature[:], state.top_k[:], state.top_p[:] = TEMPERATURE, TOP_K, TOP_P
     work = np.zeros((BATCH, 2, VOCABULARY), np.float32)
-    call = library.bind("accept", state, sequences=BATCH, logits=logits, work=work)
+    given = {**vars(state), "sequences": BATCH, "logits": logits, "work": work}
+    arguments = [given[p.name] if p.shape is None else SimpleNamespace(array=given[p.name]) for p in kernel.parameters]
+    call = partial(library.native.call, "test_accept", arguments)  # without the harness's copies and canaries
 
-    def seconds(function: object) -> float:
+    def seconds(function: Callable[[], object]) -> float:
         time.sleep(0.05)  # lets the other side's threads go to sleep
         began = time.perf_counter()
         function()

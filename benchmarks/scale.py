@@ -53,9 +53,8 @@ def main() -> None:
             rounds = [(speeds(small), speeds(large)) for _ in range(3)]
             for engine, results in zip((small, large), zip(*rounds, strict=True), strict=True):
                 size, (prefill, decode) = Footprint.of(engine.manifest).weights, map(median, zip(*results, strict=True))
-                print(
-                    f"{size / 1e6:.0f} MB: prefill {prefill:.1f}/s, decode {decode:.1f}/s, {decode * size / 1e9:.1f} GB/s"
-                )
+                rate = decode * size / 1e9
+                print(f"{size / 1e6:.0f} MB: prefill {prefill:.1f}/s, decode {decode:.1f}/s, which is {rate:.1f} GB/s")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gorgon.cli import bench, cache, chat, check, compile, convert, package, serve, train_heads
+from gorgon.cli import bench, cache, calibrate, chat, check, compile, convert, package, serve, train_heads
 from gorgon.errors import GorgonError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command("compile")(compile.compile_bundle)
 app.command()(convert.convert)
 app.command()(package.package)
 app.command()(train_heads.train_heads)
+app.command()(calibrate.calibrate)
 app.command()(check.check)
 app.command()(bench.bench)
 app.add_typer(cache.app, name="cache")

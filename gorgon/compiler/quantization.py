@@ -48,8 +48,8 @@ def pack_matrix(matrix: np.ndarray, format: WeightFormat, importance: np.ndarray
     scales = _to_half(steps / spacing)
     integers = _round(blocks, scales.astype(np.float32) * spacing, -highest - (format.bits < 8), highest)
     biased = (integers + (highest + 1)).astype(np.uint8).reshape(panels, groups, -1, 4, PANEL)
-    lanes = _planes(biased, format.bits).astype(np.uint32)
-    lanes = lanes[..., 0, :] | lanes[..., 1, :] << 8 | lanes[..., 2, :] << 16 | lanes[..., 3, :] << 24
+    words = _planes(biased, format.bits).astype(np.uint32)
+    lanes = words[..., 0, :] | words[..., 1, :] << 8 | words[..., 2, :] << 16 | words[..., 3, :] << 24
     packed = np.empty(shape, np.uint32)
     packed[..., : format.value_words] = lanes.reshape(panels, groups, -1)
     packed[..., format.value_words :] = scales[:, :, 0].view(np.uint32)

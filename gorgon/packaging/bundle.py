@@ -14,6 +14,7 @@ from gorgon.errors import GorgonError
 from gorgon.files import TEXT_FILES, expand_home
 from gorgon.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.cache import Cache, JitPolicy, file_sha256
+from gorgon.packaging.calibrations import find_calibration, read_importance
 from gorgon.packaging.folders import replacing
 from gorgon.packaging.heads import find_drafter
 from gorgon.packaging.jit import Plan, write_text_files
@@ -94,8 +95,9 @@ def _check_files(folder: Path, manifest: Manifest, only: str | None = None) -> N
 def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Checkpoint]) -> None:
     for origin in weight_origins(manifest):
         recipes = [recipe for recipe in manifest.recipes if recipe.file == origin]
+        importance = read_importance(find_calibration(checkpoints["target"], manifest, origin), manifest)
         with stage(f"Converting {checkpoints[origin].name}") as report:
-            convert(recipes, checkpoints, folder / WEIGHT_FILES[origin], report)
+            convert(recipes, checkpoints, folder / WEIGHT_FILES[origin], report, importance)
     write_text_files(checkpoints["target"], folder)
     _add_text_table(folder, checkpoints["target"])
 

@@ -13,12 +13,19 @@ from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
 from gorgon.host import default_isa
 from gorgon.manifest import WEIGHT_FILES, Manifest
-from gorgon.packaging.cache import Cache
+from gorgon.packaging.cache import Cache, file_sha256
+from gorgon.packaging.calibrations import find_calibration, read_importance
 from gorgon.packaging.heads import SPECULATIONS, find_drafter
 from gorgon.progress import stage
 from gorgon.recipes import Origin
 
-_CONVERTER_SOURCES = ("compiler/convert.py", "compiler/quantization.py", "compiler/mlc/*.py", "tir_kernels/layout.py")
+_CONVERTER_SOURCES = (
+    "compiler/convert.py",
+    "compiler/quantization.py",
+    "compiler/mlc/*.py",
+    "tir_kernels/layout.py",
+    "packaging/calibrations.py",
+)
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -104,16 +111,19 @@ class Plan:
     def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:
         recipes = [recipe for recipe in manifest.recipes if recipe.file == file]
         used = [self.checkpoints["target"], *([self.checkpoints["draft"]] if file == "draft" else [])]
+        calibration = find_calibration(used[0], manifest, file)
         key = {
+            "calibration": calibration and file_sha256(calibration),
             "recipes": repr(recipes),
             "stamps": [checkpoint.stamp() for checkpoint in used],
             "vocabulary": (used[-1].config.get("gorgon") or {}).get("token_map"),
             "converter": source_digest(_CONVERTER_SOURCES),
         }
-        label = f"{used[-1].name} ({manifest.quantization})"
+        label = f"{used[-1].name} ({manifest.quantization}{', calibrated' if calibration else ''})"
 
         def build(folder: Path) -> None:
             with stage(f"Converting {label}") as report:
-                convert(recipes, self.checkpoints, folder / WEIGHT_FILES[file], report)
+                importance = read_importance(calibration, manifest)
+                convert(recipes, self.checkpoints, folder / WEIGHT_FILES[file], report, importance)
 
         return cache.obtain("weights", key, label, build) / WEIGHT_FILES[file]
