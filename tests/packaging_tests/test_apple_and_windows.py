@@ -33,12 +33,14 @@ def link_for_apple(table, includes, code, architecture, system, triple, folder):
     return wanted
 
 
-def entry_points(bundle):
-    manifest = Manifest.read(bundle)
-    return {manifest.symbol(variant.isa, entry) for variant in manifest.variants for entry in manifest.entries}
+def entry_points(bundles):
+    manifests = [Manifest.read(path) for path in bundles.iterdir() if path.is_dir()]
+    return {
+        each.symbol(variant.isa, entry) for each in manifests for variant in each.variants for entry in each.entries
+    }
 
 
-def check_framework(package, bundle, folder):
+def check_framework(package, bundles, folder):
     framework, sources = package / "GorgonModels.xcframework", package / "Sources" / "CGorgon"
     libraries, linked = plistlib.loads((framework / "Info.plist").read_bytes())["AvailableLibraries"], set()
     for library in libraries:
@@ -47,7 +49,7 @@ def check_framework(package, bundle, folder):
         for architecture in library["SupportedArchitectures"]:
             table = sources / "model_table.c"
             linked |= link_for_apple(table, sources, [archive], architecture, system, f"ios15.0{suffix}", folder)
-    assert linked == entry_points(bundle)
+    assert linked == entry_points(bundles)
     return [library["LibraryIdentifier"] for library in libraries]
 
 
@@ -59,7 +61,7 @@ def test_the_iphone_package_links_for_the_device_and_both_simulators(project, tm
     package = project.dist / "lib" / "Gorgon"
     formats = {"ios-arm64": ARM, "ios-simulator-arm64": ARM, "ios-simulator-x86_64": INTEL}
     check_objects(package / "models", formats, variants)
-    slices = check_framework(package, project.dist / "bundle" / "small", tmp_path)
+    slices = check_framework(package, project.dist / "bundle", tmp_path)
     assert slices == ["ios-arm64", "ios-arm64_x86_64-simulator"]
 
     # SwiftPM compiles every source file under the target, and the Swift code may use only what the header declares.
@@ -88,11 +90,19 @@ def test_xcode_builds_the_swift_package_where_it_is_installed(project, tmp_path,
 
 
 @pytest.mark.slow
+def test_models_share_a_library_only_if_it_fits_both(project, tmp_path, monkeypatch):
+    keep_one_variant(monkeypatch)
+    models = project.package("iphone", {}, {"model_id": "twin"}, {"model_id": "other", "quantization": "q4"}).models
+    assert models[0].library == models[1].library != models[2].library
+    check_framework(project.dist / "lib" / "Gorgon", project.dist / "bundle", tmp_path)
+
+
+@pytest.mark.slow
 def test_the_catalyst_package_links_for_both_architectures(project, tmp_path):
     project.package("macabi")
     package = project.dist / "lib" / "Gorgon"
     check_objects(package / "models", {"maccatalyst-arm64": ARM, "maccatalyst-x86_64": INTEL})
-    assert check_framework(package, project.dist / "bundle" / "small", tmp_path) == ["ios-arm64_x86_64-maccatalyst"]
+    assert check_framework(package, project.dist / "bundle", tmp_path) == ["ios-arm64_x86_64-maccatalyst"]
 
 
 @pytest.mark.slow
@@ -102,7 +112,7 @@ def test_the_macos_objects_link_for_both_architectures(project, tmp_path):
     check_objects(models, {"macos-arm64": ARM, "macos-x86_64": INTEL})
     parts = models / "table.c", models.parent / "runtime", list(models.glob("universal_*.o"))
     linked = [link_for_apple(*parts, name, "macos", "macos12.0", tmp_path) for name in ("arm64", "x86_64")]
-    assert set.union(*linked) == entry_points(project.dist / "bundle" / "small")
+    assert set.union(*linked) == entry_points(project.dist / "bundle")
 
 
 @pytest.mark.slow

@@ -11,7 +11,10 @@ from safetensors.numpy import save_file
 from gorgon import Engine, GorgonError
 from gorgon.compiler.checkpoint import Checkpoint
 from gorgon.compiler.quantization import pack_matrix
+from gorgon.evaluation.agreement import check_model
+from gorgon.packaging.cache import Cache
 from gorgon.packaging.jit import write_text_files
+from gorgon.packaging.text_table import cached_text_table
 from gorgon.runtime.tokenizer import Tokenizer
 from gorgon.tir_kernels.layout import FORMATS, PANEL
 from tests import tiny
@@ -128,6 +131,10 @@ def test_the_engine_runs_one_in_q4_with_its_stop_tokens_and_defaults(converted, 
         assert engine.tokenizer.generation_defaults == {"temperature": 0.0, "top_p": 0.9}
 
 
+def test_gorgon_check_compares_one_with_transformers(converted):
+    assert check_model(str(converted), "auto", None, 32, None, threads=1).mean_kl < 0.01
+
+
 def test_the_conversation_template_stands_in_for_a_missing_chat_template(copy, tmp_path):
     def prompt(*turns):
         write_text_files(Checkpoint.open(copy), tmp_path)
@@ -139,6 +146,7 @@ def test_the_conversation_template_stands_in_for_a_missing_chat_template(copy, t
     assert prompt(("user", "Hi")) == '<s>[SYS]Be "brief".[/SYS]\n<Hi> [/INST]\n'
     chat = ("system", "S"), ("user", "A"), ("assistant", "B"), ("user", "C")
     assert prompt(*chat) == "<s>[SYS]S[/SYS]\n<A> [/INST] B</s>[INST] <C> [/INST]\n"
+    assert cached_text_table(Checkpoint.open(copy), Cache()).is_file()  # it is verified as it is exported
 
 
 def test_the_older_index_name_and_a_stray_config_json_change_nothing(converted, copy):
