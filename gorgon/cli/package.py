@@ -18,7 +18,7 @@ def package(
     print(f"Wrote {output} for {result.device}")
     for model in result.models:
         manifest = model.manifest
-        drafter = f" with a {manifest.drafter.kind} drafter" if manifest.drafter else ""
+        drafter = f" with {manifest.drafter.kind} drafting" if manifest.drafter else ""
         print(
             f"  {model.entry.model_id}: {manifest.quantization}{drafter}, {model.size_bytes / 1e6:,.1f} MB on disk, "
             f"{model.memory_bytes / 1e6:,.1f} MB of memory at its full context of {manifest.limits.context:,} tokens"

@@ -52,6 +52,8 @@ def check_model(
         if given is None and len(tokens) < count:
             options = {"temperature": 0.8, "seed": 0, "ignore_eos": True}
             tokens += engine.generate(tokens, max_tokens=count - len(tokens), **options).token_ids
+    # Longrope's frequencies follow the context here, and the number of tokens in transformers.
+    with Engine(model, quantization, "off", threads=threads, context_window_size=len(tokens) or 1) as engine:
         ours = engine.logits(tokens)
     reference = _reference_logits(Checkpoint.open(engine.name if is_bundle(model) else model), tokens)
     if dump:
@@ -66,11 +68,12 @@ def check_model(
 
 def _reference_logits(checkpoint: Checkpoint, tokens: list[int]) -> np.ndarray:
     import torch
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     # The family's own class, whatever code the checkpoint's auto_map names.
     config = with_defaults(checkpoint.config)
-    family = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    families = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if hasattr(config, "text_config") else MODEL_FOR_CAUSAL_LM_MAPPING
+    family = families[type(config)]
     if isinstance(checkpoint, MlcCheckpoint):
         tensors = {name: torch.from_numpy(checkpoint.read(name).copy()) for name in checkpoint.shapes}
         model = family.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)

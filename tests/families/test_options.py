@@ -88,7 +88,7 @@ def test_a_shard_that_is_an_lfs_pointer_is_named(saved, tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("case", [GEMMA2, GPT2, MIMO], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [GEMMA2, GPT2, MIMO, PHI3, QWEN35], ids=lambda case: case.name)
 def test_check_finds_the_reference(saved, case):
     assert check_model(str(saved(case)[1]), "f32", None, 90, None, 1).relative_l2 < 1e-3
 

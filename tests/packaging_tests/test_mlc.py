@@ -132,7 +132,7 @@ def test_the_engine_runs_one_in_q4_with_its_stop_tokens_and_defaults(converted, 
 
 
 def test_gorgon_check_compares_one_with_transformers(converted):
-    assert check_model(str(converted), "auto", None, 32, None, threads=1).mean_kl < 0.01
+    assert check_model(str(converted), "auto", None, 32, None, threads=1).relative_l2 < 0.04
 
 
 def test_the_conversation_template_stands_in_for_a_missing_chat_template(copy, tmp_path):

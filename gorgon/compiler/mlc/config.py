@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from gorgon.compiler.precision import ROUNDED_KEY
 from gorgon.errors import GorgonError
 from gorgon.files import read_json
 
@@ -42,6 +43,8 @@ class ChatConfig:
             self.model = _model_config(fields)
         except (AttributeError, LookupError, TypeError) as error:
             raise GorgonError(f"{path} has no valid model_config; download it again") from error
+        if QUANTIZATIONS[self.quantization] == "q4":
+            self.model[ROUNDED_KEY] = True
 
     def generation_config(self) -> dict[str, Any]:
         declared = self._fields.get("eos_token_id")
