@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -88,6 +88,7 @@ class _Batch:
         self.jobs: list[Generation] = []
         self._engine, self._streams = engine, streams
         self._events: deque[tuple[int, Delta | Exception]] = deque()
+        self._wake: Callable[[], None] = lambda: None
 
     def add(self, prompt: Prompt, options: Mapping[str, Any]) -> None:
         index = len(self.jobs)
@@ -95,7 +96,7 @@ class _Batch:
         def sink(event: Delta | Exception) -> None:
             self._events.append((index, event))
             if self._streams or isinstance(event, Exception) or event.finish_reason:
-                self._doorbell.ring()
+                self._wake()
 
         self.jobs.append(self._engine.prepare(prompt, sink, options))
 
@@ -103,14 +104,16 @@ class _Batch:
         jobs, self.jobs = self.jobs, []  # their sinks refer to this object
         for job in jobs:
             job.cancelled = True
+        if jobs:
+            self._wake()
 
     async def run(self) -> AsyncGenerator[tuple[int, Delta], None]:
-        self._doorbell = Doorbell(self.cancel)
-        running = len(self.jobs)
+        doorbell, running = Doorbell(self.cancel), len(self.jobs)
+        self._wake = doorbell.ring
         try:
             self._engine.submit(*self.jobs)
-            while running:
-                await self._doorbell.wait()
+            while running and self.jobs:
+                await doorbell.wait()
                 while self._events:
                     index, event = self._events.popleft()
                     if isinstance(event, Exception):

@@ -24,13 +24,16 @@ class Stream(Generic[Chunk]):
     """The chunks of an answer. Closing or dropping it cancels the request."""
 
     def __init__(self, exchange: Exchange) -> None:
-        self._cancel = weakref.finalize(self, exchange.cancel)
-        self._chunks = _chunks(exchange, _start(exchange))
+        self._cancel, self._woken = weakref.finalize(self, exchange.cancel), threading.Event()
+        self._chunks = _chunks(exchange, self._woken)
+        exchange.start(self._woken.set)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
+        if not self._cancel.alive:
+            raise StopIteration
         return next(self._chunks)
 
     def __enter__(self) -> Self:
@@ -40,8 +43,9 @@ class Stream(Generic[Chunk]):
         self.close()
 
     def close(self) -> None:
+        """Any thread may call this; one that is reading sees the stream end."""
         self._cancel()
-        self._chunks.close()
+        self._woken.set()
 
 
 class _Endpoint(Generic[Whole, Chunk]):
@@ -80,15 +84,9 @@ class Chat:
         self.completions = ChatCompletions(engine)
 
 
-def _start(exchange: Exchange) -> threading.Event:
-    woken = threading.Event()
-    exchange.start(woken.set)
-    return woken
-
-
 def _chunks(exchange: Exchange, woken: threading.Event) -> Generator[Any, None, None]:
     try:
-        while not exchange.finished:
+        while not (exchange.finished or exchange.cancelled):
             woken.wait()
             woken.clear()
             yield from map(exchange.chunk_type.model_validate, exchange.advance())

@@ -49,6 +49,8 @@ class AsyncStream(Generic[Chunk]):
         return self
 
     async def __anext__(self) -> Chunk:
+        if not self._cancel.alive:
+            raise StopAsyncIteration
         return await anext(self._pieces)
 
     async def __aenter__(self) -> Self:
@@ -58,8 +60,8 @@ class AsyncStream(Generic[Chunk]):
         await self.aclose()
 
     async def aclose(self) -> None:
+        """Any task may call this; one that is reading sees the stream end."""
         self._cancel()
-        await self._pieces.aclose()
 
     close = aclose  # OpenAI's name
 
@@ -80,7 +82,12 @@ class _Endpoint(Generic[Whole, Chunk]):
         """Takes the fields of the HTTP request as keywords."""
         exchange: Exchange = await asyncio.to_thread(self._exchange, self._engine, request_fields(fields), {})
         doorbell = Doorbell(exchange.cancel)
-        stream = AsyncStream(_chunks(exchange, doorbell), exchange.cancel)
+
+        def cancel() -> None:
+            exchange.cancel()
+            doorbell.ring()
+
+        stream = AsyncStream(_chunks(exchange, doorbell), cancel)
         exchange.start(doorbell.ring)
         if exchange.request.stream:
             return stream
@@ -104,7 +111,7 @@ class AsyncChat:
 
 async def _chunks(exchange: Exchange, doorbell: Doorbell) -> AsyncGenerator[Any, None]:
     try:
-        while not exchange.finished:
+        while not (exchange.finished or exchange.cancelled):
             await doorbell.wait()
             for chunk in exchange.advance():
                 yield exchange.chunk_type.model_validate(chunk)

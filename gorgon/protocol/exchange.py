@@ -45,6 +45,7 @@ class Exchange:
     def __init__(self, engine: Backend, request: Request, defaults: Mapping[str, Any]) -> None:
         self.engine, self.request, self.model = engine, request, engine.name
         self.outputs: dict[int, Output] = {}  # of the choices that have ended
+        self.cancelled = False
         self._options = {**defaults, **request.options()}
         if "temperature" not in engine.tokenizer.generation_defaults:
             self._options.setdefault("temperature", 1.0)
@@ -66,6 +67,7 @@ class Exchange:
         self.engine.submit(*self._jobs)
 
     def cancel(self) -> None:
+        self.cancelled = True
         jobs, self._jobs = self._jobs, []  # their sinks refer to this object
         for job in jobs:
             job.cancelled = True

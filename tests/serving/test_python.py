@@ -87,25 +87,35 @@ def test_async_methods_equal_the_engines(engine, plain):
         engine.stream("Hi", temperature=-1)
 
 
-@pytest.mark.parametrize("how", ["close", "drop", "drop unread"])
+@pytest.mark.parametrize("how", ["close", "close under a reader", "drop", "drop unread"])
 def test_an_abandoned_stream_stops(engine, how):
     stream = engine.engine.completions.create(prompt="Hi", n=2, stream=True, **ENDLESS)
     if how != "drop unread":
         next(stream)
     if how == "close":
         stream.close()
+        assert list(stream) == []
+    elif how == "close under a reader":
+        with ThreadPoolExecutor() as pool:
+            reader = pool.submit(list, stream)
+            wait_until(reader.running)
+            stream.close()
+            reader.result(60)
     else:
         del stream
     assert_stops(engine)
 
 
 @pytest.mark.parametrize("shaped", [False, True])
-@pytest.mark.parametrize("how", ["close", "drop", "exception in a chain", "cancel", "timeout"])
+@pytest.mark.parametrize("how", ["close", "close under a reader", "drop", "exception in a chain", "cancel", "timeout"])
 def test_abandoned_async_requests_stop(engine, how, shaped):
     async def start():
         if shaped:
             return await engine.completions.create(prompt="Hi", stream=True, **ENDLESS)
         return engine.stream("Hi", **ENDLESS)
+
+    async def read(stream):
+        return [piece async for piece in stream]
 
     async def relay():
         async for piece in await start():
@@ -124,6 +134,12 @@ def test_abandoned_async_requests_stop(engine, how, shaped):
                 await stream.aclose()
             else:
                 del stream
+        elif how == "close under a reader":
+            stream = await start()
+            reader = asyncio.create_task(read(stream))
+            await asyncio.to_thread(wait_until, lambda: engine.statistics().running)
+            await stream.aclose()
+            await asyncio.wait_for(reader, 60)
         elif how == "exception in a chain":
             with pytest.raises(ValueError) as kept:  # noqa: F841 (its traceback keeps the frames alive)
                 await anext(failing())
