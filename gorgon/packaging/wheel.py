@@ -11,15 +11,16 @@ REQUIREMENTS = (
     "filelock>=3.13",
     "jinja2>=3.1.6",
     "llguidance>=1.2",
-    "numpy>=2.0",
+    "numpy>=2.3",
     "platformdirs>=4",
     "pydantic>=2.8",
     "rich>=13",
-    "tokenizers>=0.22",
+    "tokenizers>=0.22,<1",  # 1.0 has another interface; in the whole of Gorgon, transformers keeps it out
 )
 
 _ROOT = Path(__file__).parent.parent.parent
-_PUBLIC = ("gorgon", "gorgon.engine", "gorgon.async_engine")
+# Imported only on the way to compiling a model or writing a bundle.
+_LEFT_OUT = ("gorgon.compiler.build", "gorgon.compiler.layers", "gorgon.packaging.text_")
 
 
 def write_runtime_wheel(folder: Path) -> Path:
@@ -51,8 +52,8 @@ def _digest(content: bytes) -> str:
 
 
 def _runtime_sources() -> list[Path]:
-    """The modules that the public ones import, directly or not, short of those that need TVM."""
-    sources, seen, waiting = [], set(), list(_PUBLIC)
+    """The modules that `gorgon` imports, directly or not."""
+    sources, seen, waiting = [], set(), ["gorgon"]
     while waiting:
         name = waiting.pop()
         base = _ROOT.joinpath(*name.split("."))
@@ -60,10 +61,9 @@ def _runtime_sources() -> list[Path]:
         if name in seen or not path.is_file():
             continue
         seen.add(name)
-        imported = _imports(path)
-        if not any(module.partition(".")[0] == "tvm" for module in imported):
-            sources.append(path)
-            waiting += [module for module in (name.rpartition(".")[0], *imported) if module.startswith("gorgon.")]
+        sources.append(path)
+        needed = (name.rpartition(".")[0], *_imports(path))
+        waiting += [module for module in needed if module.startswith("gorgon.") and not module.startswith(_LEFT_OUT)]
     return sorted(sources)
 
 

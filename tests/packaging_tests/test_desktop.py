@@ -118,7 +118,9 @@ except GorgonError as error:
 
 def test_the_wheel_asks_for_the_versions_that_gorgon_does():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert set(wheel.REQUIREMENTS) <= set(project["dependencies"])
+    wanted = {each.name: set(each.specifier) for each in map(Requirement, project["dependencies"])}
+    for requirement in map(Requirement, wheel.REQUIREMENTS):
+        assert set(requirement.specifier) >= wanted[requirement.name]
 
 
 def test_a_second_run_comes_from_the_cache_and_replaces_only_its_own_files(host_dist, project, monkeypatch):
