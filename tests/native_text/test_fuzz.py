@@ -34,6 +34,7 @@ def fuzzer(tmp_path_factory):
     sources = [Path(__file__).with_name("fuzz.c"), *SOURCE_FOLDER.glob("*.c")]
     warnings = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
     sanitizers = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
+    sanitizers += ["-fno-sanitize-coverage=trace-cmp"]  # tracing every index check leaves time for few runs
     command = ["clang", "-std=c11", "-g", *warnings, *sanitizers, f"-I{SOURCE_FOLDER}", *sources, "-o", program]
     subprocess.run(command, check=True)
     return program
@@ -51,6 +52,6 @@ def test_fuzz(fuzzer, seconds, tmp_path, monkeypatch):
         table = table_of(save(shrunk(PIPELINES[name]()), tmp_path / "model", template))
         (corpus / str(index)).write_bytes(table + (text if name in FORMATS else b"a,b"))
     options = ["-seed=1", f"-max_total_time={seconds}", "-timeout=60", f"-artifact_prefix={tmp_path}/"]
+    options += ["-entropic_scale_per_exec_time=1"]
     result = subprocess.run([fuzzer, *options, corpus], capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-4000:]
-    print(result.stderr[-300:])

@@ -77,14 +77,14 @@ static void decode_bytes(GorgonTextStream *stream, bool final) {
     stream->undecoded_size = rest.size;
 }
 
-static uint32_t token_string(const GorgonText *text, int32_t id, bool first) {
-    return id >= 0 && id < gorgon_text_size(text) ? gt_row(text, GT_TOKENS, (uint32_t)id)[first] : GT_NONE;
+GorgonTextSpan gorgon_text_token_bytes(const GorgonText *text, int32_t id, bool first) {
+    uint32_t string = id >= 0 && id < gorgon_text_size(text) ? gt_row(text, GT_TOKENS, (uint32_t)id)[first] : GT_NONE;
+    return string == GT_NONE ? (GtSpan){NULL, 0} : gt_string(text, string);
 }
 
 static void decode_token(GorgonTextStream *stream, int32_t id) {
-    uint32_t string = token_string(stream->text, id, stream->first);
-    if (string == GT_NONE) return;
-    GtSpan piece = gt_string(stream->text, string);
+    GtSpan piece = gorgon_text_token_bytes(stream->text, id, stream->first);
+    if (!piece.bytes) return;
     memcpy(stream->undecoded + stream->undecoded_size, piece.bytes, piece.size);
     stream->undecoded_size += piece.size;
     stream->first = false;
@@ -95,7 +95,7 @@ static void decode_token(GorgonTextStream *stream, int32_t id) {
 static void follow_prompt(GorgonTextStream *stream, const int32_t *prompt, size_t count) {
     size_t start = count;
     for (int found = 0; start > 0 && found < MAX_PENDING_BYTES;)
-        found += token_string(stream->text, prompt[--start], false) != GT_NONE;
+        found += gorgon_text_token_bytes(stream->text, prompt[--start], false).bytes != NULL;
     for (; start < count; start++) {
         decode_token(stream, prompt[start]);
         stream->held_size = 0;

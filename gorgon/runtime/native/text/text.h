@@ -59,6 +59,10 @@ bool gorgon_text_encode(const GorgonText *text, GorgonTextSpan input, GorgonText
 bool gorgon_text_encode_chat(const GorgonText *text, const GorgonTextMessage *messages, size_t count,
                              const struct tm *now, GorgonTextIds *ids, GorgonTextError *error);
 
+/* The bytes that a token adds, maybe part of a character; NULL if it has no text. They last as long as the table.
+ * The `first` of a text may lose a leading space. */
+GorgonTextSpan gorgon_text_token_bytes(const GorgonText *text, int32_t id, bool first);
+
 /* Starts the text of one answer, which ends before the first of the `stops`; they are copied.
  * An answer that continues raw text is given that `prompt`, and keeps its leading space. A chat's is given none. */
 GorgonTextStream *gorgon_text_stream_open(const GorgonText *text, const int32_t *prompt, size_t prompt_count,
