@@ -77,6 +77,46 @@ def test_a_stop_string_ends_a_completion(session, plain):
     assert (choice.text, choice.finish_reason) == (plain.generate("a", **options).text, "stop")
 
 
+def assert_close(found, expected):
+    if isinstance(expected, dict):
+        assert list(found) == list(expected)
+        found, expected = list(found.values()), list(expected.values())
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_close(*pair)
+    else:
+        assert found == (pytest.approx(expected, abs=1e-8) if isinstance(expected, float) else expected)
+
+
+@pytest.mark.parametrize("rivals", [0, 3])
+@pytest.mark.parametrize("ending", ["length", "end token", "stop string"])
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_logprobs_are_the_servers(runtime, drafting_bundle, plain, is_chat, ending, rivals):
+    biases = {str(token): 40 if ending == "stop string" else 9 for token in plain.tokenizer.encode("abé")}
+    body = {"seed": 3, "temperature": 2.5, "max_tokens": 80, "logit_bias": biases, "ignore_eos": ending != "end token"}
+    body |= (
+        {"stop": ["ab", "ba", "bb"]}
+        if ending == "stop string"
+        else {"logit_bias": {**biases, "1": 7 * (ending == "end token")}}
+    )
+    if is_chat:
+        body |= {"messages": MESSAGES, "logprobs": True, "top_logprobs": rivals}
+    else:
+        body |= {"prompt": "abc", "logprobs": rivals}
+    [expected] = (plain.chat.completions if is_chat else plain.completions).create(**body).model_dump()["choices"]
+    assert expected["finish_reason"] == ("length" if ending == "length" else "stop")
+    with runtime.open(drafting_bundle, "drafter") as model, model.session() as session:
+        [whole], chunks = session.request(body), session.request({**body, "stream": True})
+    (ChatCompletion if is_chat else Completion).model_validate_json(whole, strict=True)
+    logprobs = json.loads(whole)["choices"][0]["logprobs"]
+    parts = [json.loads(chunk)["choices"][0]["logprobs"] for chunk in chunks]
+    assert len(logprobs) == (1 if is_chat else 4)
+    for name, values in logprobs.items():
+        assert values
+        assert_close(values, expected["logprobs"][name])
+        assert [value for part in parts if part for value in part[name]] == values
+
+
 def test_the_callback_cancels_a_stream(session):
     assert len(session.request({"messages": MESSAGES, "stream": True, "n": 2, **SAMPLING}, most=3)) == 3
     assert session.statistics.generated_tokens < 60
@@ -98,6 +138,8 @@ def test_the_callback_cancels_a_stream(session):
         ({"messages": [MESSAGES[0], {"role": "user", "content": [{"type": "image_url"}]}]}, r"messages\[1\]"),
         ({"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools is not supported"),
         ({"messages": MESSAGES, "response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"messages": MESSAGES, "top_logprobs": 2}, "logprobs set to true"),
+        ({"prompt": "a", "logprobs": 21}, "logprobs is 21"),
         ({"prompt": "a", "temprature": 1}, "temprature"),
         ({"prompt": "a", "temperature": float("nan")}, "temperature"),
         ({"prompt": "a", "temperature": "1"}, "temperature"),

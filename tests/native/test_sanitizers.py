@@ -21,6 +21,8 @@ REQUESTS = [
     {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}], "max_completion_tokens": 1},
     {"messages": [{"role": "developer", "content": "\n"}], "stream": True, "stream_options": {"include_usage": True}},
     {"prompt": [5], "response_format": {"type": "text"}, "tools": [], "modalities": ["text"], "n_predict": 1},
+    {"prompt": "a", "logprobs": 20, "max_tokens": 3, "stop": "a"},
+    {"messages": [{"role": "user"}], "logprobs": True, "top_logprobs": 2, "stream": True},
 ]
 
 

@@ -20,6 +20,8 @@ else()
 endif()
 if(ANDROID)
     add_link_options(-Wl,-z,max-page-size=16384)
+elseif(MINGW)
+    add_link_options(-static)  # or it needs the compiler's own DLLs
 endif()
 if(NOT WIN32 AND NOT APPLE)
     set(system_libraries m ${CMAKE_DL_LIBS} $<$<NOT:$<PLATFORM_ID:Android>>:pthread>)

@@ -31,6 +31,18 @@ static gorgon_status open_stream(Answer *answer, const Prompt *prompt) {
     return answer->stream ? GORGON_OK : gorgon_fail(GORGON_ERROR_ARGUMENT, "%s", error.message);
 }
 
+static void copy_scores(gorgon_session *session) {
+    const State *state = &session->model->tensors.state;
+    for (int32_t index = 0; index < *state->accepted_count; index++) {
+        Scores *scores = &session->scores[index];
+        size_t top = (size_t)index * state->top_width;
+        scores->chosen = (Score){state->accepted_tokens[index], state->accepted_logprobs[index]};
+        for (int32_t rank = 0; rank < session->logprob_count - 1; rank++, top++) {
+            scores->rivals[rank] = (Score){state->top_tokens[top], state->top_logprobs[top]};
+        }
+    }
+}
+
 static gorgon_status step(Answer *answer) {
     gorgon_model *model = answer->session->model;
     const State *state = &model->tensors.state;
@@ -41,6 +53,7 @@ static gorgon_status step(Answer *answer) {
     TRY(gorgon_step(&model->stepper, slot, rows));
     answer->count = *state->accepted_count;
     memcpy(answer->tokens, state->accepted_tokens, (size_t)answer->count * sizeof *answer->tokens);
+    if (answer->session->logprob_count) copy_scores(answer->session);
     gorgon_slot_advance(&model->slots, slot, rows, answer->count);
     answer->at_limit = slot->length >= state->length_limit[slot->index];
     return GORGON_OK;
@@ -54,7 +67,7 @@ static gorgon_delta read_step(Answer *answer) {
     gorgon_buffer_clear(&answer->text);
     while (!delta.finish && delta.token_count < (size_t)answer->count) {
         int32_t token = answer->tokens[delta.token_count++];
-        bool ends = gorgon_ends_answer(answer->session->model, answer->options, token);
+        bool ends = !answer->options->ignore_eos && gorgon_is_end_token(answer->session->model->bundle.text, token);
         if (!ends) append(answer, gorgon_text_stream_push(answer->stream, token));
         if (ends || gorgon_text_stream_stopped(answer->stream)) delta.finish = GORGON_FINISH_STOP;
     }
@@ -104,6 +117,7 @@ gorgon_status gorgon_answer(gorgon_session *session, const Prompt *prompt, const
     gorgon_lock(model->turn);
     gorgon_slot_begin(&model->slots, slot, prompt->tokens.ids, (int32_t)prompt->tokens.count);
     gorgon_configure(model, slot, options);
+    model->tensors.state.logprob_count[slot->index] = session->logprob_count;
     answer.statistics = (gorgon_statistics){.prompt_tokens = slot->length, .cached_tokens = slot->computed};
     gorgon_unlock(model->turn);
     gorgon_session_report(session, &answer.statistics);

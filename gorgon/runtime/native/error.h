@@ -4,7 +4,9 @@
 
 #include "gorgon.h"
 
-#ifdef __GNUC__
+#if defined(__MINGW32__) && !defined(__clang__)
+#define GORGON_PRINTF(position) __attribute__((format(gnu_printf, position, position + 1)))
+#elif defined(__GNUC__)
 #define GORGON_PRINTF(position) __attribute__((format(printf, position, position + 1)))
 #else
 #define GORGON_PRINTF(position)

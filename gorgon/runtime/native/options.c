@@ -109,7 +109,7 @@ void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_
     memcpy(state->seed + 2 * index, &options->seed, sizeof options->seed);
     write_biases(state, index, (size_t)model->bundle.manifest.limits.biases, options);
 
-    /* The library's list only ends accepted runs early; gorgon_ends_answer is what stops an answer. */
+    /* The library's list only ends accepted runs early; answer.c is what stops an answer. */
     const int32_t *stop_ids = gorgon_text_stop_ids(model->bundle.text, &stop_count);
     if (options->ignore_eos) stop_count = 0;
     if (stop_count > state->stops_width) stop_count = state->stops_width;
@@ -118,11 +118,9 @@ void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_
     state->stop_count[index] = (int32_t)stop_count;
 }
 
-bool gorgon_ends_answer(const gorgon_model *model, const gorgon_options *options, int32_t token) {
+bool gorgon_is_end_token(const GorgonText *text, int32_t token) {
     size_t count;
-    const int32_t *stop_ids = gorgon_text_stop_ids(model->bundle.text, &count);
-    for (size_t index = 0; index < count && !options->ignore_eos; index++) {
-        if (stop_ids[index] == token) return true;
-    }
-    return false;
+    const int32_t *stop_ids = gorgon_text_stop_ids(text, &count);
+    while (count && stop_ids[count - 1] != token) count--;
+    return count;
 }

@@ -14,6 +14,6 @@ gorgon_status gorgon_resolve_options(const gorgon_model *model, const gorgon_opt
 /* Writes resolved options to a slot. The caller holds the model's lock. */
 void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_options *options);
 
-bool gorgon_ends_answer(const gorgon_model *model, const gorgon_options *options, int32_t token);
+bool gorgon_is_end_token(const GorgonText *text, int32_t token);
 
 #endif

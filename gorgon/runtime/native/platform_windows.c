@@ -8,6 +8,11 @@
 #include <stdlib.h>
 #include <windows.h>
 
+#if defined(GORGON_LINKED_MODELS) && defined(__MINGW64__) && defined(__x86_64__)
+/* Model objects probe the stack under MSVC's name. */
+__asm__(".text\n.globl __chkstk\n__chkstk: jmp ___chkstk_ms");
+#endif
+
 enum { MEMORY_PAGE = 4096 };
 
 static const char *last_reason(void) {

@@ -7,44 +7,14 @@
 
 #include "error.h"
 
-static const char *const READ[] = {
-    "messages",
-    "prompt",
-    "stream",
-    "stream_options",
-    "n",
-    "max_tokens",
-    "max_completion_tokens",
-    "n_predict",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "seed",
-    "repetition_penalty",
-    "repeat_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
-    "stop",
-    "ignore_eos",
-};
+static const char READ[] =
+    " messages prompt stream stream_options n max_tokens max_completion_tokens n_predict temperature top_k top_p min_p"
+    " seed repetition_penalty repeat_penalty presence_penalty frequency_penalty logit_bias stop ignore_eos logprobs"
+    " top_logprobs";
 /* Accepted and dropped, because they cannot change the answer. */
-static const char *const IGNORED[] = {
-    "model",
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "cache_prompt",
-    "id_slot",
-    "timings_per_token",
-    "parallel_tool_calls",
-};
+static const char IGNORED[] =
+    " model user metadata store service_tier safety_identifier prediction prompt_cache_key prompt_cache_retention"
+    " cache_prompt id_slot timings_per_token parallel_tool_calls";
 /* Features that the runtime lacks, with the values that turn them off. */
 static const struct {
     const char *name, *json;
@@ -53,8 +23,6 @@ static const struct {
     {"tool_choice", "\"none\""},
     {"tool_choice", "\"auto\""},
     {"response_format", "{\"type\": \"text\"}"},
-    {"logprobs", "false"},
-    {"top_logprobs", "0"},
     {"echo", "false"},
     {"suffix", "\"\""},
     {"best_of", "1"},
@@ -67,9 +35,13 @@ gorgon_status gorgon_request_malformed(const char *field, const char *wanted) {
     return gorgon_fail(GORGON_ERROR_ARGUMENT, "%s is malformed; give %s", field, wanted);
 }
 
-static bool is_among(const char *name, const char *const *names, size_t count) {
-    while (count && strcmp(names[count - 1], name)) count--;
-    return count;
+/* Each of the `names` follows a space. */
+static bool is_among(const char *name, const char *names) {
+    for (size_t length; *names++; names += length) {
+        length = strcspn(names, " ");
+        if (length == strlen(name) && !memcmp(names, name, length)) return true;
+    }
+    return false;
 }
 
 /* Whether `given` equals `plain`, but for members that are null. */
@@ -98,7 +70,7 @@ static bool is_neutral(const Json *field) {
 
 static gorgon_status check_names(const Json *root) {
     JSON_EACH(field, root) {
-        if (is_among(field->key, READ, COUNT_OF(READ)) || is_among(field->key, IGNORED, COUNT_OF(IGNORED))) continue;
+        if (is_among(field->key, READ) || is_among(field->key, IGNORED)) continue;
         if (is_neutral(field)) continue;
         return gorgon_fail(GORGON_ERROR_ARGUMENT, "%.100s is not supported by the embedded runtime; leave it out",
                            field->key);
@@ -196,6 +168,20 @@ static gorgon_status read_options(const gorgon_model *model, const Json *root, R
     return gorgon_resolve_options(model, &options, &request->options);
 }
 
+/* A chat has a flag and a count, and a completion only a count. */
+static gorgon_status read_logprobs(const Json *root, Request *request) {
+    bool wanted = gorgon_json_get(root, "logprobs");
+    int32_t rivals = 0;
+    TRY(read_count(root, "top_logprobs", 0, &rivals));
+    if (request->is_chat) TRY(read_flag(root, "logprobs", &wanted));
+    if (rivals && !(wanted && request->is_chat)) {
+        return gorgon_fail(GORGON_ERROR_ARGUMENT, "top_logprobs is for a chat with logprobs set to true; leave it out");
+    }
+    if (!request->is_chat) TRY(read_count(root, "logprobs", 0, &rivals));
+    request->rivals = wanted ? rivals : -1;
+    return gorgon_check_range(request->is_chat ? "top_logprobs" : "logprobs", rivals, 0, MAX_RIVALS);
+}
+
 gorgon_status gorgon_request_parse(const gorgon_model *model, const char *json, Request *request) {
     if (!gorgon_json_parse(json, strlen(json), &request->document)) {
         if (request->document.out_of_memory) return gorgon_out_of_memory();
@@ -213,6 +199,8 @@ gorgon_status gorgon_request_parse(const gorgon_model *model, const char *json, 
     TRY(read_count(root, "n", 1, &request->answers));
     TRY(read_options(model, root, request));
     TRY(gorgon_request_read_prompts(model, request));
+    TRY(read_logprobs(root, request));
+    if (request->rivals > model->token_limit) request->rivals = model->token_limit;
     return gorgon_check_range("n, times the prompts,", (double)request->answers * request->prompt_count, 1,
                               MAX_CHOICES);
 }

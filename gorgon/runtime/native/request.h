@@ -11,6 +11,7 @@ typedef struct {
     JsonDocument document;
     bool is_chat, stream, include_usage;
     int32_t answers; /* per prompt */
+    int32_t rivals;  /* to report with each token's log-probability; -1 for no log-probabilities */
     Prompt prompts[MAX_CHOICES];
     int32_t prompt_count;
     gorgon_options options; /* resolved */

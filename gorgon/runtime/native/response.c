@@ -5,6 +5,7 @@
 #include "buffer.h"
 #include "request.h"
 #include "sized.h"
+#include "token_log.h"
 
 typedef struct {
     gorgon_session *session;
@@ -14,9 +15,10 @@ typedef struct {
     unsigned long long id;
     long long created;
     Buffer json;
-    Buffer text; /* of the current choice, unless it is streamed */
+    Buffer text;  /* of the current choice, unless it is streamed */
+    TokenLog log; /* open if log-probabilities are wanted */
     int32_t choice;
-    bool opened;
+    bool opened; /* a chat's role has been given */
     gorgon_finish finish;
     gorgon_statistics total;
 } Response;
@@ -41,6 +43,8 @@ static void begin_message(Response *response) {
     put(response, ",\"choices\":[");
 }
 
+static bool has_logprobs(const Response *response) { return response->log.released > response->log.written; }
+
 static void put_choice(Response *response, const char *text, size_t size, gorgon_finish finish) {
     static const char *const REASONS[] = {"null", "\"stop\"", "\"length\""};
     const Request *request = response->request;
@@ -54,7 +58,13 @@ static void put_choice(Response *response, const char *text, size_t size, gorgon
         put_string(response, text, size);
     }
     if (request->is_chat) put(response, "}");
-    gorgon_append_format(&response->json, ",\"logprobs\":null,\"finish_reason\":%s}", REASONS[finish]);
+    put(response, ",\"logprobs\":");
+    if (response->log.stream && (!request->stream || (response->opened && has_logprobs(response)))) {
+        gorgon_token_log_write(&response->log, request->is_chat, &response->json);
+    } else {
+        put(response, "null");
+    }
+    gorgon_append_format(&response->json, ",\"finish_reason\":%s}", REASONS[finish]);
     response->opened = true;
 }
 
@@ -80,19 +90,21 @@ static bool send_chunk(Response *response, const char *text, size_t size, gorgon
     return send(response);
 }
 
-static bool stream_delta(const gorgon_delta *delta, void *user_data) {
-    Response *response = user_data;
-    bool has_text = delta->text_length;
+static bool stream_delta(Response *response, const gorgon_delta *delta) {
+    bool has_news = delta->text_length || has_logprobs(response);
     if (!response->request->is_chat) {
-        return !(has_text || delta->finish) || send_chunk(response, delta->text, delta->text_length, delta->finish);
+        return !(has_news || delta->finish) || send_chunk(response, delta->text, delta->text_length, delta->finish);
     }
     return (response->opened || send_chunk(response, "", 0, GORGON_FINISH_NONE)) &&
-           (!has_text || send_chunk(response, delta->text, delta->text_length, GORGON_FINISH_NONE)) &&
+           (!has_news || send_chunk(response, delta->text, delta->text_length, GORGON_FINISH_NONE)) &&
            (!delta->finish || send_chunk(response, NULL, 0, delta->finish));
 }
 
-static bool gather_delta(const gorgon_delta *delta, void *user_data) {
+static bool take_delta(const gorgon_delta *delta, void *user_data) {
     Response *response = user_data;
+    if (response->log.stream) gorgon_token_log_take(&response->log, delta, response->session->scores);
+    response->json.failed |= response->log.entries.failed;
+    if (response->request->stream) return stream_delta(response, delta);
     gorgon_append(&response->text, delta->text, delta->text_length);
     response->finish = delta->finish;
     return !response->text.failed;
@@ -116,10 +128,14 @@ static gorgon_status answer_choice(Response *response, double began) {
     int32_t number = response->choice % request->answers;
     gorgon_options options = request->options;
     options.seed += (uint64_t)number;
-    response->opened = false;
+    response->opened = !request->is_chat;
     gorgon_buffer_clear(&response->text);
-    gorgon_status status = gorgon_answer(response->session, &request->prompts[response->choice / request->answers],
-                                         &options, began, request->stream ? stream_delta : gather_delta, response);
+    const Prompt *prompt = &request->prompts[response->choice / request->answers];
+    gorgon_token_log_close(&response->log);
+    if (request->rivals >= 0)
+        TRY(gorgon_token_log_open(response->session->model->bundle.text, prompt, request->rivals, &response->log));
+    response->session->logprob_count = request->rivals + 1;
+    gorgon_status status = gorgon_answer(response->session, prompt, &options, began, take_delta, response);
     add_statistics(response, number == 0);
     if (status == GORGON_OK && !request->stream) {
         put(response, response->choice ? "," : "");
@@ -158,6 +174,7 @@ gorgon_status gorgon_request(gorgon_session *session, const char *json, gorgon_j
     if (response.json.failed || response.text.failed) status = gorgon_out_of_memory();
     gorgon_buffer_free(&response.json);
     gorgon_buffer_free(&response.text);
+    gorgon_token_log_close(&response.log);
     gorgon_request_free(&request);
     gorgon_session_leave(session);
     return status;

@@ -66,6 +66,7 @@ gorgon_status gorgon_session_enter(gorgon_session *session) {
     if (!atomic_compare_exchange_strong(&session->activity, &idle, SESSION_RUNNING)) {
         return gorgon_fail(GORGON_ERROR_BUSY, "the session is in another call; wait for that, or open another session");
     }
+    session->logprob_count = 0;
     gorgon_session_report(session, &(gorgon_statistics){0});
     return GORGON_OK;
 }

@@ -5,12 +5,23 @@
 
 typedef enum { SESSION_IDLE, SESSION_RUNNING, SESSION_CANCELLED } Activity;
 
+typedef struct {
+    int32_t token;
+    float logprob;
+} Score;
+
+typedef struct {
+    Score chosen, rivals[MAX_RIVALS];
+} Scores;
+
 struct gorgon_session {
     gorgon_model *model;
     Slot *slot;
     atomic_int activity;
     Lock *statistics_lock;
     gorgon_statistics statistics;
+    int32_t logprob_count;         /* of the running call: 0, or one more than the rivals that it wants */
+    Scores scores[MAX_LEVELS + 1]; /* then, of its latest delta's tokens */
 };
 
 typedef struct {

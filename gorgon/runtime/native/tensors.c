@@ -40,12 +40,16 @@ static void *bind(Binder *binder, const char *name, const char *dtype, size_t el
 static const char *bind_state(Tensors *tensors) {
     const Limits *limits = &tensors->manifest->limits;
     const TensorSpec *stops = find_state(tensors->manifest, "stop_ids");
+    const TensorSpec *top = find_state(tensors->manifest, "top_tokens");
     size_t slots = (size_t)limits->sequences, biases = (size_t)limits->biases;
+    size_t accepted = slots * ((size_t)limits->depth + 1);
     State *state = &tensors->state;
     Binder binder = {tensors, NULL};
     state->tokens_width = (size_t)limits->context + 1;
     state->table_width = (size_t)((limits->context + limits->page - 1) / limits->page) + 1;
     state->stops_width = stops ? (size_t)stops->bytes / sizeof(int32_t) / slots : 0;
+    state->top_width = top ? (size_t)top->bytes / sizeof(int32_t) / accepted : 0;
+    if (state->top_width < MAX_RIVALS) return "top_tokens";
 
     BIND(tokens, slots * state->tokens_width), BIND(stop_ids, slots * state->stops_width);
     BIND(page_table, slots * state->table_width), BIND(window_table, slots * state->table_width);
@@ -53,10 +57,12 @@ static const char *bind_state(Tensors *tensors) {
     BIND(temperature, slots), BIND(top_k, slots), BIND(top_p, slots), BIND(min_p, slots), BIND(seed, slots * 2);
     BIND(repetition_penalty, slots), BIND(presence_penalty, slots), BIND(frequency_penalty, slots);
     BIND(bias_count, slots), BIND(bias_ids, slots * biases), BIND(bias_values, slots * biases);
+    BIND(logprob_count, slots);
 
     BIND(batch_slot, slots), BIND(batch_start, slots), BIND(batch_chain, slots), BIND(batch_outputs, slots);
     BIND(batch_samples, slots), BIND(batch_budget, slots), BIND(batch_draft_start, slots);
-    BIND(accepted_count, slots), BIND(accepted_tokens, slots * ((size_t)limits->depth + 1));
+    BIND(accepted_count, slots), BIND(accepted_tokens, accepted), BIND(accepted_logprobs, accepted);
+    BIND(top_tokens, accepted * state->top_width), BIND(top_logprobs, accepted * state->top_width);
 
     BIND(token_limit, 1), BIND(context_size, 1), BIND(use_lookup, 1), BIND(beam_width, 1), BIND(proposals, 1);
     BIND(row_count, 1), BIND(output_count, 1), BIND(beam_floor, 1), BIND(node_floor, 1);
