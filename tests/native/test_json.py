@@ -140,6 +140,7 @@ def test_the_callback_cancels_a_stream(session):
         ({"messages": MESSAGES, "response_format": {"type": "json_object"}}, "response_format is not supported"),
         ({"messages": MESSAGES, "top_logprobs": 2}, "logprobs set to true"),
         ({"prompt": "a", "logprobs": 21}, "logprobs is 21"),
+        ({"prompt": "a", "seed\0": 1}, "not supported"),
         ({"prompt": "a", "temprature": 1}, "temprature"),
         ({"prompt": "a", "temperature": float("nan")}, "temperature"),
         ({"prompt": "a", "temperature": "1"}, "temperature"),

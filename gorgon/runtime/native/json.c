@@ -173,7 +173,8 @@ static Json *new_value(JsonDocument *document) {
 static bool parse_key(Parser *parser, Json *member) {
     size_t size;
     if (!take_mark(parser, "\"") || !parse_string(parser, &member->key, &size)) return false;
-    return strlen(member->key) == size && take_mark(parser, ":");
+    if (strlen(member->key) != size) member->key = ""; /* so that it matches no shorter name */
+    return take_mark(parser, ":");
 }
 
 static bool parse_value(Parser *parser, Json *value, int depth);
