@@ -23,7 +23,7 @@ _OUTPUT_VERSION = 1
 _BY_PRODUCT = re.compile(
     r"(.*/)?(\.DS_Store|Thumbs\.db)"
     r"|lib/[^/]+/(build|\.build|\.cxx|\.gradle|\.swiftpm)/.*"
-    r"|bin/gorgon(-chat|-chat\.exe|\.dll)|include/gorgon\.h|lib/(lib)?gorgon(_static)?\.\w+|lib/cmake/gorgon/.*"
+    r"|(bin|include|lib)/(lib)?gorgon(-chat|_static)?(\.(a|dll|dll\.a|dylib|exe|h|lib))?|lib/cmake/gorgon/.*"
 )
 
 

@@ -22,14 +22,15 @@ from gorgon.packaging.cache import Cache
 from gorgon.packaging.cmake import CMake
 from tests.packaging_tests.projects import CHAT, QUESTION, chat_tokens, output_of, snapshot, tool
 
-ARM_CPUS = ("cortex-a53", "cortex-a76", "max")
+ARM_CPUS = {"cortex-a53": "neon", "cortex-a76": "dotprod", "max": "i8mm"}
 APP = """
 #include <gorgon.h>
 #include <stdio.h>
 int main(int count, char **arguments) {
     gorgon_model *model;
     gorgon_model_info info = {sizeof info};
-    if (gorgon_open(arguments[1], NULL, &model) || gorgon_get_model_info(model, &info)) return 1;
+    gorgon_model_options options = {.size = sizeof options, .speculation = GORGON_SPECULATION_OFF};
+    if (gorgon_open(arguments[1], &options, &model) || gorgon_get_model_info(model, &info)) return 1;
     return printf("%s %s", info.name, info.isa) < 0;
 }
 """
@@ -127,7 +128,9 @@ def test_a_second_run_comes_from_the_cache_and_replaces_only_its_own_files(host_
     monkeypatch.setattr(jit, "compile_library", lambda *arguments: pytest.fail("compiled again"))
     monkeypatch.setattr(CMake, "install", lambda *arguments: pytest.fail("built again"))
     shutil.copytree(host_dist, project.dist)
-    (project.dist / "bundle" / ".DS_Store").touch()
+    for by_product in ("bundle/.DS_Store", "bin/gorgon-chat.exe", "lib/gorgon4j/build/outputs/gorgon4j.aar"):
+        (project.dist / by_product).parent.mkdir(parents=True, exist_ok=True)
+        (project.dist / by_product).touch()
     (project.dist / "upload" / "hosted" / "README.md").write_text("A model card.")
     with pytest.raises(GorgonError, match=r"holds upload/hosted/README\.md"):
         project.package("host")
@@ -195,13 +198,18 @@ def test_a_compiled_bundle_runs_in_gorgon_chat_or_says_why_not(host_dist, host_e
         assert engine.generate([5, 6], max_tokens=8).token_ids == host_engine.generate([5, 6], max_tokens=8).token_ids
 
 
-def check_under_qemu(dist, bundle, engine, chat, count, tolerance):
+def check_under_qemu(dist, engine, chat, count, tolerance):
     """Each token that ARM chooses is the best on x86 too, or within `tolerance` of the best in its logit."""
     qemu = tool("qemu-aarch64")
     sysroot = Path(output_of(tool("aarch64-linux-gnu-gcc"), "-print-file-name=libc.so.6").strip()).resolve().parents[1]
     prompt = engine.tokenizer.encode_chat(chat)
-    for cpu in ARM_CPUS:
-        command = (qemu, "-cpu", cpu, "-L", sysroot, dist / "bin" / "gorgon-chat", dist / "bundle" / bundle)
+    (dist.parent / "app.c").write_text(APP)
+    libraries = f"-I{dist / 'include'}", dist / "lib" / "libgorgon.a", "-lm"
+    output_of("aarch64-linux-gnu-gcc", dist.parent / "app.c", *libraries, "-o", dist.parent / "app")
+    for cpu, isa in ARM_CPUS.items():
+        emulator, bundle = (qemu, "-cpu", cpu, "-L", sysroot), dist / "bundle" / "small"
+        assert output_of(*emulator, dist.parent / "app", bundle) == f"small {isa}"
+        command = (*emulator, dist / "bin" / "gorgon-chat", bundle)
         tokens = chat_tokens(*command, question=chat[0]["content"], count=count, timeout=3000)
         assert len(tokens) == count
         logits = engine.logits(prompt + tokens)[len(prompt) - 1 : -1, : engine.tokenizer.size]
@@ -216,7 +224,7 @@ def test_the_aarch64_package_agrees_with_this_machine_on_every_cpu(project, host
     limits = model.manifest.limits
     assert (limits.context, limits.rows, limits.sequences) == (200, 64, 2)
     chat = [{"role": "user", "content": QUESTION * 5}]
-    check_under_qemu(project.move_away(), "small", host_engine, chat, count=24, tolerance=0.05)
+    check_under_qemu(project.move_away(), host_engine, chat, count=24, tolerance=0.05)
 
 
 @pytest.mark.slow
@@ -224,4 +232,4 @@ def test_smollm2_on_aarch64_agrees_with_this_machine(project, real_model):
     project.package("linux-aarch64", {"model": real_model, "speculation": "off"})
     chat = [{"role": "user", "content": "Why is the sky blue?"}]
     with Engine(real_model, speculation="off") as engine:
-        check_under_qemu(project.move_away(), "small", engine, chat, count=16, tolerance=0.3)
+        check_under_qemu(project.move_away(), engine, chat, count=16, tolerance=0.3)
