@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -28,6 +28,11 @@ class ChatTemplate:
 
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self._sources.values())
+
+    def rewritten(self, change: Callable[[str], str]) -> "ChatTemplate":
+        """A copy with `change` applied to its sources and its named tokens."""
+        sources = {name: change(source) for name, source in self._sources.items()}
+        return ChatTemplate(sources, self._origin, {key: change(text) for key, text in self._special_tokens.items()})
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """The prompt for checked messages. A variable named `chat_template` picks one of several templates."""

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ import tokenizers
 from gorgon.errors import GorgonError
 from gorgon.files import one_line, read_json, read_text
 from gorgon.runtime.chat_template import ChatTemplate, check_messages
+from gorgon.runtime.control_tokens import ControlTokenGuard, encode_text
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _END_OF_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
-_LONG_TEXT = 1 << 14
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -68,19 +68,25 @@ class Tokenizer:
         """The text of each token that is matched whole, special or not."""
         return {token_id: token.content for token_id, token in self._added.items()}
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
     def to_json(self) -> str:
         """As tokenizer.json, with the tokens that only the config declares."""
         return self._backend.to_str()
 
     def encode(self, text: str) -> list[int]:
         """The ids of raw text, with the special tokens that the tokenizer adds around it."""
-        return _encode(self._backend, text, add_special_tokens=True)
+        return encode_text(self._backend, text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> list[int]:
         """The ids of a chat, ready for the assistant's answer. Only the template can put control tokens in it."""
         guard, text = self._guard, self.render_chat(messages, **template_variables)
         # As in transformers, BOS is the template's to add: the tokenizer's would be a second one.
-        return guard.encode(text) if guard.is_masked(text) else _encode(self._backend, text, add_special_tokens=False)
+        if guard.is_masked(text):
+            return guard.encode(text)
+        return encode_text(self._backend, text, add_special_tokens=False)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> str:
         """The template's text for a chat, in which the messages' own control-token text is masked."""
@@ -90,7 +96,7 @@ class Tokenizer:
                 f"{self._folder} has no chat template; send raw text, use an instruction-tuned model, "
                 "or add a chat_template.jinja"
             )
-        return self._template.render(*self._guard.mask([chat, template_variables]))
+        return self._guard.render(self._template, chat, template_variables)
 
     def trusted(self, text: str) -> str:
         """Text of our own for a message, marked so that the control tokens in it stay control tokens."""
@@ -185,13 +191,13 @@ class Tokenizer:
         return None
 
     @cached_property
-    def _guard(self) -> "_ControlTokenGuard":
+    def _guard(self) -> ControlTokenGuard:
         def is_control(token: tokenizers.AddedToken) -> bool:
             # Some families leave their turn markers unflagged.
             marker = _TURN_MARKER.fullmatch(token.content)
             return token.special or bool(marker and self._template and self._template.mentions(token.content))
 
-        return _ControlTokenGuard(self._backend, {i: token for i, token in self._added.items() if is_control(token)})
+        return ControlTokenGuard(self._backend, {i: token for i, token in self._added.items() if is_control(token)})
 
     def _end_of_turn_ids(self) -> list[int]:
         """The added token that the template puts after an answer, or failing that, those known to play this part."""
@@ -208,95 +214,6 @@ class Tokenizer:
             if found:
                 return [max(found, key=lambda i: len(self._added[i].content))]
         return [i for i, token in self._added.items() if token.content in _END_OF_TURN_TOKENS]
-
-
-class _ControlTokenGuard:
-    """Keeps the text of control tokens inside messages from being encoded as those tokens.
-
-    Such text is masked while the template runs. Then the template's own control tokens are renamed to aliases that a
-    copy of the tokenizer knows, and the text is put back. Encoding the prompt in pieces instead would change the
-    spaces that SentencePiece vocabularies add and strip around them.
-    """
-
-    def __init__(self, backend: tokenizers.Tokenizer, tokens: dict[int, tokenizers.AddedToken]) -> None:
-        self._backend = backend
-        self._tokens = tokens
-        self._ids = {token.content: token_id for token_id, token in tokens.items()}
-        # Digits pass unchanged through tojson, trim and upper.
-        self._secret = str(int.from_bytes(os.urandom(12)) | 1 << 96)
-        controls = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
-        self._voucher = os.urandom(16).hex()
-        self._control = re.compile(f"({self._voucher})?({controls})")
-        self._mask_or_control = re.compile(rf"{self._secret}(\d{{10}})|{controls}")
-
-    def mask(self, value: Any) -> Any:
-        """A copy of nested data with every control token's text masked."""
-        try:
-            return _map_strings(value, lambda text: self._control.sub(self._mask_of, text))
-        except RecursionError as error:
-            raise GorgonError("the messages or template variables are nested too deeply; flatten them") from error
-
-    def vouch(self, text: str) -> str:
-        return self._control.sub(lambda match: self._voucher + match[2], text)
-
-    def is_masked(self, text: str) -> bool:
-        return self._secret in text
-
-    def encode(self, text: str) -> list[int]:
-        def rewrite(match: re.Match[str]) -> str:
-            if match[1] is None:
-                return self._alias(self._ids[match[0]])
-            return self._tokens[int(match[1])].content if int(match[1]) in self._tokens else ""
-
-        plain, real_ids = self._plain_backend
-        ids = []
-        for token_id in _encode(plain, self._mask_or_control.sub(rewrite, text), add_special_tokens=False):
-            if token_id in self._tokens and token_id != self._unknown_id:
-                # Unigram vocabularies hold their control tokens as ordinary pieces too.
-                spelling = self._tokens[token_id].content
-                ids += [piece.id for character in spelling for piece in plain.model.tokenize(character)]
-            else:
-                ids.append(real_ids.get(token_id, token_id))
-        return ids
-
-    def _mask_of(self, match: re.Match[str]) -> str:
-        return match[2] if match[1] else f"{self._secret}{self._ids[match[2]]:010d}"
-
-    def _alias(self, token_id: int) -> str:
-        return f"<{self._secret}:{token_id}>"
-
-    @cached_property
-    def _unknown_id(self) -> int | None:
-        pieces = self._backend.model.tokenize("\U0010fffd") if self._tokens else []
-        return pieces[0].id if pieces else None
-
-    @cached_property
-    def _plain_backend(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
-        """The copy that reads special tokens as text, and the real id of each alias."""
-        plain = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        plain.encode_special_tokens = True
-        plain.add_tokens(
-            [
-                tokenizers.AddedToken(self._alias(i), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
-                for i, t in self._tokens.items()
-            ]
-        )
-        return plain, {plain.token_to_id(self._alias(token_id)): token_id for token_id in self._tokens}
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    # A template could call an object's methods, and the sandbox does not know which are harmless.
-    raise GorgonError(
-        f"a chat template cannot be given a {type(value).__name__}; use strings, numbers, lists and dicts"
-    )
 
 
 def _token_content(value: Any) -> str | None:
@@ -316,17 +233,3 @@ def _load_backend(path: Path) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
-
-
-def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    if not isinstance(text, str):
-        raise GorgonError(f"cannot tokenise a {type(text).__name__}; give a string")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise GorgonError(
-            f"the text holds the lone surrogate U+{ord(text[error.start]):04X}; send valid Unicode"
-        ) from error
-    if len(text) > _LONG_TEXT:  # only the batch call lets other threads, such as the loop's, run meanwhile
-        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-    return backend.encode(text, add_special_tokens=add_special_tokens).ids
