@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gorgon.protocol.exchange import HUGE_PROMPT, Backend, Exchange, Json
+from gorgon.protocol.reasoning import ReasoningReader
 from gorgon.protocol.requests import ChatCompletionRequest, Function, InvalidField, NamedTool
 from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk
 from gorgon.protocol.tokens import TokenLog, chat_logprobs, token_sources
@@ -26,6 +27,8 @@ class ChatExchange(Exchange):
         self._logs = [TokenLog(tokenizer) for _ in range(request.n)]
         self._readers: list[CallReader] = []
         self._opened: set[int] = set()
+        # A format binds the answer from its first token, even where the template has opened a thought.
+        may_reason = request.reasoning_format != "none" and "response_format" not in self._options
         if functions := _callable_functions(request):
             call_format = tool_support(tokenizer).format
             grammar = tool_grammar(
@@ -40,29 +43,38 @@ class ChatExchange(Exchange):
             stop = self._options.get("stop", ())
             self._readers = [CallReader(tokenizer, call_format, stop) for _ in range(request.n)]
         messages, variables = template_input(tokenizer, request.messages, request.tools if functions else [])
-        variables = {**request.chat_template_kwargs, **variables}
+        variables = {**request.template_variables(), **variables}
         if len(repr((messages, variables))) > HUGE_PROMPT:
             self._refuse_if_hopeless(tokenizer.render_chat(messages, **variables))
         for number in range(request.n):
             self._jobs.append(engine.prepare(messages, self._new_sink(), self._choice_options(number), variables))
+        self._reasoning = [ReasoningReader(tokenizer, job.tokens) for job in self._jobs if may_reason]
+
+    def _read(self, index: int, delta: Delta) -> tuple[str, str, list[Json]]:
+        """What is new in a choice's reasoning, content and calls."""
+        text, calls = self._readers[index].take(delta) if self._readers else (delta.text, [])
+        if not self._reasoning:
+            return "", text, calls
+        return *self._reasoning[index].take(text, ended=bool(delta.finish_reason)), calls
 
     def _parts(self, index: int, delta: Delta) -> list[Json]:
         parts = []
         if index not in self._opened:
             self._opened.add(index)
             parts.append(_part(index, {"role": "assistant", "content": ""}))
-        content, calls = self._readers[index].take(delta) if self._readers else (delta.text, [])
-        details = self._token_details(index, delta)
-        if content or calls or details:
-            change: Json = {"content": content} if content or not calls else {}
-            parts.append(_part(index, change | {"tool_calls": calls} if calls else change) | details)
+        news = zip(("reasoning_content", "content", "tool_calls"), self._read(index, delta), strict=True)
+        change, details = {name: new for name, new in news if new}, self._token_details(index, delta)
+        if change or details:
+            parts.append(_part(index, change or {"content": ""}) | details)
         if delta.finish_reason:
             parts.append(_part(index, {}) | {"finish_reason": self._finish_reason(index, delta)})
         return parts
 
     def _choice(self, index: int, output: Output) -> Json:
-        content, calls = self._readers[index].take(output) if self._readers else (output.text, [])
+        reasoning, content, calls = self._read(index, output)
         message: Json = {"role": "assistant", "content": content}
+        if reasoning:
+            message["reasoning_content"] = reasoning
         if calls:
             whole_calls = [{name: value for name, value in call.items() if name != "index"} for call in calls]
             message |= {"content": content or None, "tool_calls": whole_calls}

@@ -130,10 +130,10 @@ class Sampling(_Part):
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @field_validator("max_tokens")
+    @field_validator("max_tokens", "seed")
     @classmethod
-    def _unlimited(cls, count: int) -> int | None:
-        return None if count == -1 else count  # as llama.cpp has it
+    def _unset(cls, number: int) -> int | None:
+        return None if number == -1 else number  # as llama.cpp has it
 
 
 class Request(Sampling):
@@ -189,6 +189,14 @@ class ChatCompletionRequest(Request):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: StrictBool = True
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Annotated[StrictStr, Field(pattern=r"^[a-z]{1,16}$")] | None = None
+    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
+
+    def template_variables(self) -> dict[str, Any]:
+        effort: dict[str, Any] = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        if self.reasoning_effort == "none":
+            effort = {"enable_thinking": False}
+        return effort | self.chat_template_kwargs
 
     def options(self) -> dict[str, Any]:
         options = super().options()

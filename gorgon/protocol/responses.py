@@ -82,12 +82,14 @@ class ToolCallDelta(BaseModel):
 class AssistantMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None
+    reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
 
 
 class MessageDelta(BaseModel):
     role: Literal["assistant"] | None = None
     content: str = ""  # never None, as in MLC LLM, so that a loop can print it
+    reasoning_content: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
 
 

@@ -53,6 +53,11 @@ def test_calls_on_engine_are_shaped_like_openais(plain):
         plain.chat.completions.create(messages=user(), stream=True, audio={"voice": "any"})
 
 
+def test_a_seed_of_minus_one_is_no_seed(plain):
+    answers = [plain.completions.create(prompt="Hi", seed=-1, temperature=50, max_tokens=20, **ENDLESS) for _ in "ab"]
+    assert answers[0].choices[0].text != answers[1].choices[0].text
+
+
 def test_calls_from_several_threads(plain):
     def answer(seed):
         return plain.completions.create(prompt="Hi", **SEEDED | {"seed": seed}).choices[0].text

@@ -1,7 +1,8 @@
-"""Tool calls: each family's format against a scripted model, and the wire against the tiny one."""
+"""Tool calls and reasoning: each family's format against a scripted model, and the wire against the tiny one."""
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -48,11 +49,13 @@ class ScriptedModel:
         calls = [(call.function.name, call.function.arguments) for call in whole.message.tool_calls or ()]
         parts = [chunk.choices[0] for chunk in create(**fields, stream=True)]
         assert "".join(part.delta.content for part in parts) == (whole.message.content or "")
+        self.reasoning = whole.message.reasoning_content
+        assert "".join(part.delta.reasoning_content or "" for part in parts) == (self.reasoning or "")
         assert joined_calls(parts) == calls and parts[-1].finish_reason == whole.finish_reason
         return whole.message.content, calls, whole.finish_reason
 
     def prepare(self, prompt, sink, options, template_variables):
-        self.prompt_ids = self.tokenizer.encode_chat(prompt, **template_variables)
+        self.tokens = self.prompt_ids = self.tokenizer.encode_chat(prompt, **template_variables)
         self._sink, self._constraint = sink, self._grammars.compile(options.get("response_format"))
         return self
 
@@ -93,7 +96,44 @@ def test_calls_are_read_in_the_familys_format(model):
     assert model.answer(text[: text.index("a}")]) == (None, [("get", '{"text": "')], "length")
     if model.family.parallel:
         thought = "<think>Hm</think> Let me look."
-        assert model.answer(f"{thought}\n\n{text}") == (thought, calls, "tool_calls")
+        assert model.answer(f"{thought}\n\n{text}") == ("Let me look.", calls, "tool_calls")
+        assert model.reasoning == "Hm"
+
+
+@pytest.fixture(scope="module")
+def reasoner(tiny_folder, tmp_path_factory):
+    opening = "{{ '<think>\\n' if opens }}{{ '<think></think>' if enable_thinking is false }}{{ reasoning_effort }}"
+    template = FAMILIES["qwen"].template.removesuffix("assistant: ") + opening
+    return ScriptedModel(replace(FAMILIES["qwen"], template=template), tiny_folder, tmp_path_factory.mktemp("reasoner"))
+
+
+OPENED = {"chat_template_kwargs": {"opens": True}}
+
+
+@pytest.mark.parametrize("tools", [TOOLS, None])
+@pytest.mark.parametrize(
+    ("text", "fields", "reasoning", "content"),
+    [
+        ("\n<think>\nA </b>\n\nB\n</think>\n\nYes. </think>\n</s>", {}, "A </b>\n\nB", "Yes. </think>\n"),
+        ("<think>\n\n</think>\n\nYes.</s>", {}, None, "Yes."),
+        ("<think>Cut </thi", {}, "Cut </thi", ""),
+        (" <thi", {}, None, " <thi"),
+        (" Use <think>A</think></s>", {}, None, " Use <think>A</think>"),
+        ("A\n</think>\nYes.</s>", OPENED, "A", "Yes."),
+        ("{}</s>", OPENED | {"response_format": {"type": "json_object"}}, None, "{}"),
+        ("Yes.</s>", {"messages": user("<think>")}, None, "Yes."),
+        ("<think>A</think> Yes.</s>", {"reasoning_format": "none"}, None, "<think>A</think> Yes."),
+    ],
+)
+def test_an_opening_thought_is_reasoning_content(reasoner, tools, text, fields, reasoning, content):
+    for _ in range(5):  # each streams in other runs
+        assert (reasoner.answer(text, tools=tools, **fields)[0], reasoner.reasoning) == (content, reasoning)
+
+
+@pytest.mark.parametrize(("effort", "ending"), [("none", "<s><think></think>"), ("low", "<s>low")])
+def test_reasoning_effort_reaches_the_template(reasoner, effort, ending):
+    assert reasoner.answer("Yes.</s>", reasoning_effort=effort)[0] == "Yes."
+    assert reasoner.reference.decode(reasoner.prompt_ids).endswith(ending)
 
 
 def test_text_that_only_resembles_a_call_stays_text(model):
