@@ -113,4 +113,5 @@ def test_bench_reports_each_category(chat, tmp_path):
     total = report["(all)"]
     assert total["tokens_per_step"] == pytest.approx(1 / total["tokens_by_source"]["target"])
     assert 0 < sum(total["steps_reaching_depth"]) <= total["tokens_per_step"] - 1 + 1e-9
+    assert [phase.split()[0] for phase in total["kernels"]] == ["prefill", "plain", "speculative"]
     assert set(total["time_by_stage"]) == {"draft", "verify", "accept", "commit", "host"}

@@ -30,7 +30,7 @@ CONFIG = {**tiny.CONFIG, "num_hidden_layers": 2, "model_type": "llama"}
 CROSS = [platform for platform in PLATFORMS.values() if platform is not HOST]
 
 # As docs/targets.md lists them.
-POOL = {"gorgon_pool_expect", "__TVMBackendParallelLaunch"}
+POOL = {"gorgon_pool_expect", "gorgon_pool_mark", "__TVMBackendParallelLaunch"}
 C_LIBRARY = {"memcpy", "memmove", "memset"}
 APPLE = {"bzero", "__bzero", "memset_pattern16"}
 APPLE_X86 = {"__extendhfsf2", "__truncsfhf2"}

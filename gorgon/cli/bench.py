@@ -28,7 +28,7 @@ def bench(
     engine_options: dict[str, Any],
     request_options: dict[str, Any],
 ) -> None:
-    """Measure a model's speculation against plain decoding, or a server under load."""
+    """Measure a model's speculation against plain decoding and time its kernels, or measure a server under load."""
     from gorgon.evaluation.prompts import read_prompts
 
     chosen = read_prompts(prompts, per_category)
@@ -38,8 +38,10 @@ def bench(
         _refuse(engine_options, "a model, not a URL")
         count = requests or max(len(chosen), _REQUESTS_PER_CLIENT * (concurrency or 4))
         report = measure_load(target, chosen, Load(count, concurrency, rate), request_options, model_name, api_key)
+        print(render(report))
     else:
         from gorgon.engine import Engine
+        from gorgon.evaluation.kernels import profile_kernels, render_profile
         from gorgon.evaluation.speed import compare, render
 
         load = {"concurrency": concurrency, "rate": rate, "requests": requests}
@@ -48,7 +50,8 @@ def bench(
         plain_options |= {"draft": None, "draft_rows": None, "trace": None}
         with Engine(target, **engine_options) as engine, Engine(target, **plain_options) as plain:
             [report] = compare(plain, [engine], chosen, request_options)
-    print(render(report))
+            profile = report["(all)"]["kernels"] = profile_kernels(plain, engine)
+        print(render(report), render_profile(profile), sep="\n\n")
     if json_file:
         try:
             json_file.write_text(json.dumps(report, indent=1) + "\n")

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 import mmap
 import os
@@ -32,6 +33,17 @@ class ModelFiles:
     text: Path  # the folder of the tokenizer
 
 
+class KernelTime(ctypes.Structure):
+    """GorgonKernelTime of pool.h."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("calls", ctypes.c_int64),
+        ("rows", ctypes.c_int64),
+        ("seconds", ctypes.c_double),
+    )
+
+
 def tensor_bytes(spec: TensorSpec) -> int:
     return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
 
@@ -60,6 +72,8 @@ class Library:
         self._code.gorgon_pool_create.restype = ctypes.c_void_p
         self._code.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
         self._code.gorgon_pool_run.argtypes = [ctypes.c_void_p] * 4
+        self._code.gorgon_pool_profile.argtypes = [ctypes.c_void_p, ctypes.c_int32]
+        self._code.gorgon_pool_profile.restype = ctypes.POINTER(KernelTime)
         self._pool = self._code.gorgon_pool_create(threads)
         if not self._pool:
             raise GorgonError(f"cannot start {threads} threads; ask for fewer")
@@ -72,6 +86,13 @@ class Library:
         self._sizes[:] = sequences, self["row_count"][0], self["output_count"][0], level
         if status := self._code.gorgon_pool_run(self._pool, self._entries[entry], *self._arguments):
             raise RuntimeError(f"the library's {entry} returned {status}")
+
+    def time_kernels(self, on: bool) -> list[KernelTime]:
+        """Returns the times so far, then starts again from zero or stops. No entry point may be running."""
+        table = self._code.gorgon_pool_profile(self._pool, False)
+        times = [KernelTime.from_buffer_copy(time) for time in itertools.takewhile(lambda time: time.name, table)]
+        self._code.gorgon_pool_profile(self._pool, on)
+        return times
 
     def copy_state(self, source: int, target: int) -> None:
         for tensor in (self[spec.name] for spec in self.manifest.tensors if spec.role == "recurrent"):

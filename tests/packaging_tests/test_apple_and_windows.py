@@ -14,7 +14,7 @@ from tests.packaging_tests.objects import check_objects, symbols
 from tests.packaging_tests.projects import keep_one_variant, output_of, tool
 
 ARM, INTEL = "mach-o arm64", "mach-o 64-bit x86-64"
-POOL = "void gorgon_pool_expect(void) {}\nvoid *__TVMBackendParallelLaunch;\n"
+POOL = "void gorgon_pool_expect(void) {}\nvoid gorgon_pool_mark(void) {}\nvoid *__TVMBackendParallelLaunch;\n"
 TARGETS = {None: ("ios", ""), "simulator": ("ios-simulator", "-simulator"), "maccatalyst": ("mac-catalyst", "-macabi")}
 
 

@@ -56,8 +56,14 @@ class _Driver:
             if isinstance(call, tvm.ir.Call) and isinstance(call.op, tvm.ir.GlobalVar):
                 parameters = self._module[call.op].params
                 arguments = [self._argument(*pair) for pair in zip(call.args, parameters, strict=True)]
+                self._mark(call.op.name_hint, dict(zip((p.name for p in parameters), arguments, strict=True)))
                 self._k.evaluate(tvm.ir.Call(call.op, arguments, ret_ty="int32"))
         return self._k.finish().function
+
+    def _mark(self, function: str, arguments: Mapping[str, Any]) -> None:
+        """Lets the thread pool time each kernel, when it is asked to."""
+        rows = cast(arguments.get("rows", 0), "int64")
+        self._k.evaluate(tirx.call_extern("int32", "gorgon_pool_mark", function.partition("_kernel")[0], rows))
 
     def _resolve(self, value: Any) -> Any:
         """Follows aliases and tuple fields back to a parameter, an allocation or a tuple."""

@@ -12,7 +12,7 @@
 
 #include "threading.h"
 
-enum { CACHE_LINE = 128, STACK_BYTES = 8 << 20, SPINS_PER_CHECK = 256 };
+enum { CACHE_LINE = 128, STACK_BYTES = 8 << 20, SPINS_PER_CHECK = 256, MOST_KERNELS = 256 };
 static const double IDLE_SECONDS = 1e-3; /* long enough to bridge the host's work between two steps */
 
 typedef struct {
@@ -37,6 +37,9 @@ struct GorgonPool {
     alignas(CACHE_LINE) _Atomic int32_t unfinished;
     alignas(CACHE_LINE) _Atomic int32_t sleepers;
     Monitor monitor;
+    atomic_bool profiling;
+    GorgonKernelTime *running, times[MOST_KERNELS + 1];
+    double running_since;
     Worker workers[];
 };
 
@@ -133,6 +136,29 @@ static int launch(Task task, void *closure, int unused) {
 int32_t gorgon_pool_expect(int32_t tasks) { return expected_tasks = tasks; }
 int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
 
+/* An entry point names each kernel before it calls it. A NULL name only ends the last one's time. */
+int32_t gorgon_pool_mark(const char *name, int64_t rows) {
+    GorgonPool *pool = current_pool;
+    if (!pool) return 0;
+    if (pool->running) pool->running->seconds += monotonic_seconds() - pool->running_since;
+    pool->running = NULL;
+    if (!name || !atomic_load_explicit(&pool->profiling, memory_order_acquire)) return 0;
+    for (GorgonKernelTime *time = pool->times; time < pool->times + MOST_KERNELS; time++) {
+        if (time->name && time->name != name) continue;
+        *time = (GorgonKernelTime){name, time->calls + 1, time->rows + rows, time->seconds};
+        pool->running = time;
+        pool->running_since = monotonic_seconds();
+        break;
+    }
+    return 0;
+}
+
+const GorgonKernelTime *gorgon_pool_profile(GorgonPool *pool, int32_t on) {
+    if (on) memset(pool->times, 0, sizeof pool->times);
+    atomic_store(&pool->profiling, on != 0);
+    return pool->times;
+}
+
 GorgonPool *gorgon_pool_create(int32_t threads) {
     if (threads < 1) return NULL;
     size_t bytes = sizeof(GorgonPool) + (size_t)threads * sizeof(Worker);
@@ -163,6 +189,7 @@ void gorgon_pool_destroy(GorgonPool *pool) {
 int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry, void **tensors, const int32_t *sizes) {
     current_pool = pool;
     int32_t status = entry(tensors, sizes);
+    gorgon_pool_mark(NULL, 0);
     current_pool = NULL;
     return status;
 }

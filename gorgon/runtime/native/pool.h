@@ -16,4 +16,13 @@ void gorgon_pool_destroy(GorgonPool *pool);
 /* Calls `entry` with its parallel loops spread over the pool. One caller at a time per pool. */
 int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry, void **tensors, const int32_t *sizes);
 
+typedef struct {
+    const char *name; /* NULL ends a table */
+    int64_t calls, rows;
+    double seconds;
+} GorgonKernelTime;
+
+/* Starts timing each kernel from zero, or stops. The table is the pool's; read it while no entry point runs. */
+const GorgonKernelTime *gorgon_pool_profile(GorgonPool *pool, int32_t on);
+
 #endif
