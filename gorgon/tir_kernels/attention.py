@@ -1,6 +1,7 @@
 """Paged attention under a tree mask.
 
-A task is one K/V head of one tile. It visits each page once, for all rows and grouped heads, with a running softmax.
+A task is one K/V head of one tile over one segment of the context. It visits each page once, for all rows and grouped
+heads, with a running softmax.
 A draft node's ancestors lie in scattered cells, so their scores are computed first and slotted in at their positions.
 Every query thus sums its keys in position order, page by page, exactly as plain decoding would.
 With a window, a tile starts at the page where its earliest row's window does; the pages before may be gone.
@@ -14,6 +15,7 @@ from tvm import tirx
 from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel
 from gorgon.tir_kernels.cpu import Isa
 from gorgon.tir_kernels.kv_cache import CacheShape, Pages, page_pool
+from gorgon.tir_kernels.segments import DEFAULT_SPLIT, PEAK, TOTAL, Segments, Split, seen_pages
 from gorgon.tir_kernels.state import MAX_DEPTH, PAGE, Capacity, Place, State
 from gorgon.tir_kernels.vector import (
     LANES,
@@ -33,22 +35,29 @@ from gorgon.tir_kernels.vector import (
 )
 
 
-def attention(isa: Isa, capacity: Capacity, shape: CacheShape, cap: float | None = None) -> Kernel:
-    """`cap` soft-caps the scores."""
+def attention(
+    isa: Isa, capacity: Capacity, shape: CacheShape, cap: float | None = None, split: Split = DEFAULT_SPLIT
+) -> Kernel:
+    """`cap` soft-caps the scores. Only the first output is a result."""
     k = Builder(f"attention_{shape.heads}x{shape.head_size}")
     s, rows, layer = State(k, capacity), k.scalar("rows"), k.scalar("layer")
     queries = k.tensor("queries", "float32", (rows, shape.heads * shape.head_size))
     pool = page_pool(k, shape)
-    result = k.tensor("result", "float32", (rows, shape.heads * shape.head_size), output=True)
-    with k.parallel(s.tile_count[0] * shape.kv_heads) as task:
+    segments = Segments(k, capacity, shape, split, s.row_place, rows)
+    with segments.waves() as (first_segment, count), k.parallel(shape.kv_heads * s.tile_count[0] * count) as task:
         # Head-major, so that each thread gets a like share of a prompt's cheap early and dear late tiles.
-        tile, head = k.let(task % s.tile_count[0]), k.let(task // s.tile_count[0])
-        first, end = k.let(s.tile_start[tile]), k.let(s.tile_start[tile + 1])
-        pages = Pages(pool, s, shape, s.row_place[first, Place.SLOT], layer, head)
-        own = (first, head * shape.group * shape.head_size)
-        windows = [array.window(*own, shape=array.shape) for array in (queries, result)]
-        places = s.row_place.window(first, shape=s.row_place.shape)
-        _Tile(k, isa, shape, cap, pages, places, end - first, windows[0], windows[1]).run()
+        index, rest = k.let(task % count), k.let(task // count)
+        tile, kv_head = k.let(rest % s.tile_count[0]), k.let(rest // s.tile_count[0])
+        row, head = k.let(s.tile_start[tile]), k.let(kv_head * shape.group)
+        places, height = s.row_place.window(row, shape=s.row_place.shape), k.let(s.tile_start[tile + 1] - row)
+        start, end = seen_pages(k, places, height, shape.window)
+        page = k.let((first_segment + index) * split.pages)
+        start, end = k.let(tirx.max(start, page)), k.let(tirx.min(end, page + split.pages))
+        with k.when(start < end):
+            part, pages = segments.part(index), Pages(pool, s, shape, places[0, Place.SLOT], layer, kv_head)
+            own = [array.window(row, head * shape.head_size, shape=array.shape) for array in (queries, part.values)]
+            scales = part.scales.window(row, head, shape=part.scales.shape)
+            _Tile(k, isa, shape, cap, pages, places, height, own[0], own[1]).run(start, end, scales)
     return k.finish()
 
 
@@ -73,40 +82,27 @@ class _Tile:
         self.scores = k.scratch("float32", isa.attention_queries, PAGE)
         self.decays = k.scratch("float32", isa.attention_queries)
 
-    def run(self) -> None:
-        k, size = self.k, self.shape.head_size
-        last_position = k.register(0)
+    def run(self, first_page: Expr, end_page: Expr, scales: Array) -> None:
+        k = self.k
         with k.loop(self.count) as query:
-            last_position.value = tirx.max(last_position.value, self._place(query)[Place.POSITION])
             self.peaks[query] = LOWEST
             self.totals[query, 0] = splat(0.0)
             result = self._head(self.result, query)
-            for start, lanes in vectors(k, size):
+            for start, lanes in vectors(k, self.shape.head_size):
                 result[start] = splat(0.0, lanes)
 
         last = self._place(self.count - 1)
-        with k.when(last[Place.POSITION] >= last[Place.SHARED]):
+        with k.when(last[Place.POSITION] >= last[Place.SHARED], end_page * PAGE > last[Place.SHARED]):
             with k.loop(last[Place.SHARED] // PAGE, last[Place.CELL] // PAGE + 1) as page:
                 self._for_blocks(lambda first, count: self._score_paths(page, first, count))
 
-        last_page = k.let(last_position.value // PAGE)
-        with k.loop(self._first_page(), last_page + 1) as page:
-            upcoming = self.pages.keys(tirx.min(page + 1, last_page))
+        with k.loop(first_page, end_page) as page:
+            upcoming = self.pages.keys(tirx.min(page + 1, end_page - 1))
             self._for_blocks(lambda first, count: self._attend(page, upcoming, first, count))
 
         with k.loop(self.count) as query:
-            factor = k.let(1.0 / sum_lanes(k, self.totals.load((query, 0), LANES)))
-            result = self._head(self.result, query)
-            for start, lanes in vectors(k, size):
-                result[start] = result.load(start, lanes) * factor
-
-    def _first_page(self) -> Expr:
-        if not self.shape.window:
-            return 0
-        earliest = self.k.register(self._place(0)[Place.POSITION])
-        with self.k.loop(0, self.count, self.shape.group) as query:
-            earliest.value = tirx.min(earliest.value, self._place(query)[Place.POSITION])
-        return tirx.max(earliest.value - (self.shape.window - 1), 0) // PAGE
+            own = scales.window(tirx.truncdiv(query, self.shape.group), tirx.truncmod(query, self.shape.group))
+            own[PEAK], own[TOTAL] = self.peaks[query], sum_lanes(k, self.totals.load((query, 0), LANES))
 
     def _place(self, query: Expr) -> Array:
         return self.places.window(tirx.truncdiv(query, self.shape.group))

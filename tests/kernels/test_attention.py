@@ -4,6 +4,7 @@ import pytest
 from gorgon.tir_kernels.attention import attention
 from gorgon.tir_kernels.cpu import ISAS
 from gorgon.tir_kernels.kv_cache import CacheShape, keep_accepted, rotate_and_store, rotation
+from gorgon.tir_kernels.segments import Split
 from gorgon.tir_kernels.state import PAGE, Capacity, Place
 from tests.kernels.harness import (
     Library,
@@ -32,8 +33,9 @@ def shape(request):
 
 @pytest.fixture(scope="module")
 def run(any_isa, shape):
+    split = Split(pages=1 + (shape.group == 3), room=1)  # so short that these batches need several waves
     kernels = {
-        "attention": attention(ISAS[any_isa], CAPACITY, shape, CAP if shape.window else None),
+        "attention": attention(ISAS[any_isa], CAPACITY, shape, CAP if shape.window else None, split),
         "rotation": rotation(CAPACITY, shape.head_size, MAGNITUDE),
         "store": rotate_and_store(CAPACITY, shape),
         "keep": keep_accepted(CAPACITY, shape),
@@ -67,7 +69,7 @@ def random_batch(rng, shape, spans):
 
 
 def attend(run, s, pool, queries):
-    return run("attention", s, rows=len(queries), layer=LAYER, queries=queries, pool=pool).reshape(queries.shape)
+    return run("attention", s, rows=len(queries), layer=LAYER, queries=queries, pool=pool)[0].reshape(queries.shape)
 
 
 BATCHES = [  # slot, start, chain, tree size

@@ -87,7 +87,8 @@ class Attention:
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         projected, shape = self.qkv(g, x), self.cache.shape
         inputs = {"queries": self._store(g, projected), "pool": self.cache.pool(g)}
-        [mixed] = g.call(attention, g.isa, g.capacity, shape, self.cap and float(self.cap), layer=self.layer, **inputs)
+        cap = self.cap and float(self.cap)
+        mixed, *_ = g.call(attention, g.isa, g.capacity, shape, cap, layer=self.layer, **inputs)
         if self.gated:
             [mixed] = g.call(kv_cache.gate_heads, shape, x=mixed, projected=projected)
         return self.output(g, mixed)
