@@ -11,7 +11,10 @@ from gorgon.packaging.jit import text_digests, write_text_files
 from gorgon.packaging.text_export import TEXT_TABLE, export_text
 from gorgon.progress import stage
 
-_SOURCES = ("packaging/text_export/**/*.py", "runtime/native/text/*.[ch]", "runtime/t*.py", "runtime/chat_template.py")
+_SOURCES = (
+    *("packaging/text_export/**/*.py", "runtime/native/text/*.[ch]"),
+    *(f"runtime/{name}.py" for name in ("chat_template", "control_tokens", "text_stream", "tokenizer")),
+)
 
 
 def cached_text_table(checkpoint: Checkpoint, cache: Cache) -> Path:

@@ -10,23 +10,6 @@
 
 enum { RENDERING_PER_BYTE = 256, RENDERING_PER_MESSAGE = 1 << 16, RENDERING_PER_CALL = 1 << 20 };
 
-/* Writes each control token's text as the character `first_stand_in` + its row, and each mask as its text. */
-static void swap_controls(const GorgonText *text, GtTask *task, GtSpan input, uint32_t first_stand_in,
-                          GtBuffer *output) {
-    for (size_t position = 0; position < input.size && !task->failed;) {
-        size_t start = position;
-        uint32_t row = gt_longest_prefix(text, GT_CONTROLS, gt_slice(input, position, input.size));
-        if (row != GT_NONE) {
-            gt_append_character(task, output, first_stand_in + row);
-            position += gt_string(text, gt_row(text, GT_CONTROLS, row)[0]).size;
-        } else if ((row = gt_next(input, &position) - GT_FIRST_MASK) < gt_rows(text, GT_CONTROLS)) {
-            gt_append(task, output, gt_string(text, gt_row(text, GT_CONTROLS, row)[0]));
-        } else {
-            gt_append(task, output, gt_slice(input, start, position));
-        }
-    }
-}
-
 static bool is_role(GtSpan role) {
     for (size_t index = 0; index < role.size; index++) {
         char c = role.bytes[index];
@@ -39,7 +22,7 @@ static bool is_role(GtSpan role) {
 static GtValue masked(GtRenderer *renderer, GtSpan input) {
     GtBuffer buffer = {0};
     renderer->task->budget += (uint64_t)input.size * RENDERING_PER_BYTE;
-    swap_controls(renderer->text, renderer->task, input, GT_FIRST_MASK, &buffer);
+    gt_swap_controls(renderer->text, renderer->task, input, GT_FIRST_MASK, &buffer);
     return gt_keep_string(renderer, &buffer);
 }
 
@@ -71,15 +54,65 @@ static void render_chat(GtRenderer *renderer, const GorgonTextMessage *messages,
     gt_render(renderer, list, prompt);
 }
 
+/* The rows of the control tokens that appear although all that were written whole have stand-ins. */
+static GtBuffer joined_controls(GtRenderer *renderer, const GorgonTextMessage *messages, size_t count) {
+    GtBuffer prompt = {0}, rows = {0};
+    render_chat(renderer, messages, count, &prompt);
+    for (size_t position = 0; position < prompt.size && !renderer->task->failed;) {
+        uint32_t row = gt_next_control(renderer->text, gt_contents(&prompt), &position);
+        if (row != GT_NONE) gt_append(renderer->task, &rows, (GtSpan){(const char *)&row, sizeof row});
+    }
+    free(prompt.bytes);
+    return rows;
+}
+
+/* The first of `rows` that occurs more often than in `allowed`, or GT_NONE. */
+static uint32_t first_beyond(const GorgonText *text, GtTask *task, GtBuffer rows, GtBuffer allowed) {
+    size_t *counts = calloc(gt_rows(text, GT_CONTROLS), sizeof *counts);
+    if (!counts) gt_out_of_memory(task);
+    const uint32_t *found = (void *)rows.bytes, *expected = (void *)allowed.bytes;
+    uint32_t beyond = GT_NONE;
+    for (size_t index = 0; counts && index < allowed.size / sizeof *expected; index++) counts[expected[index]]++;
+    for (size_t index = 0; counts && beyond == GT_NONE && index < rows.size / sizeof *found; index++)
+        if (!counts[found[index]]--) beyond = found[index];
+    free(counts);
+    return beyond;
+}
+
+/* A format that cuts or joins text can make a control token of harmless halves. Some make them of roles, by design. */
+static void refuse_joined(GtRenderer *renderer, const GorgonTextMessage *messages, size_t count) {
+    GtTask *task = renderer->task;
+    renderer->aliasing = true;
+    GtBuffer joined = joined_controls(renderer, messages, count), by_design = {0};
+    GorgonTextMessage *roles = joined.size ? calloc(count, sizeof *roles) : NULL;
+    if (roles) {
+        for (size_t index = 0; index < count; index++)
+            roles[index] = (GorgonTextMessage){messages[index].role, {"x", 1}};
+        by_design = joined_controls(renderer, roles, count);
+        uint32_t row = first_beyond(renderer->text, task, joined, by_design);
+        if (row != GT_NONE) {
+            GtSpan token = gt_control_text(renderer->text, row);
+            gt_fail(task, "the chat template joins parts of the messages into %.*s; reword them", gt_quoted_size(token),
+                    token.bytes);
+        }
+    } else if (joined.size) {
+        gt_out_of_memory(task);
+    }
+    free(roles);
+    free(by_design.bytes);
+    free(joined.bytes);
+}
+
 bool gorgon_text_encode_chat(const GorgonText *text, const GorgonTextMessage *messages, size_t count,
                              const struct tm *now, GorgonTextIds *ids, GorgonTextError *error) {
     GtEncoder encoder = {.text = text, .task = {.error = error}};
     GtRenderer renderer = {.text = text, .task = &encoder.task, .now = now};
     GtBuffer prompt = {0}, aliased = {0};
     render_chat(&renderer, messages, count, &prompt);
+    refuse_joined(&renderer, messages, count);
     gt_release_values(&renderer);
     encoder.guarded = gt_has_mask(gt_contents(&prompt));
-    if (encoder.guarded) swap_controls(text, &encoder.task, gt_contents(&prompt), GT_FIRST_ALIAS, &aliased);
+    if (encoder.guarded) gt_swap_controls(text, &encoder.task, gt_contents(&prompt), GT_FIRST_ALIAS, &aliased);
     /* BOS is the chat format's to add: the tokenizer's would be a second one. */
     gt_encode(&encoder, gt_contents(encoder.guarded ? &aliased : &prompt));
     free(prompt.bytes);

@@ -4,25 +4,30 @@
 
 #include "template.h"
 
-enum { MAX_RANGE = 100000, MAX_QUOTED_BYTES = 140 }; /* the first is the limit of Jinja's sandbox */
-
-static int quoted_size(GtSpan text) { return text.size < MAX_QUOTED_BYTES ? (int)text.size : MAX_QUOTED_BYTES; }
+enum { MAX_RANGE = 100000 }; /* the limit of Jinja's sandbox */
 
 static GtValue unsupported_feature(GtRenderer *renderer, GtSpan name) {
-    char feature[MAX_QUOTED_BYTES + 1];
-    snprintf(feature, sizeof feature, "%.*s", quoted_size(name), name.bytes);
+    char feature[GT_MAX_QUOTED + 1];
+    snprintf(feature, sizeof feature, "%.*s", gt_quoted_size(name), name.bytes);
     return gt_unsupported(renderer, feature);
 }
 
 static GtValue reject(GtRenderer *renderer, GtSpan reason) {
     gt_fail(renderer->task, "the model's chat template rejected the chat: %.*s; change the messages, or send raw text",
-            quoted_size(reason), reason.bytes);
+            gt_quoted_size(reason), reason.bytes);
     return GT_UNDEFINED;
 }
 
 static GtValue constant(uint32_t kind) {
     if (kind == GT_KIND_TRUE || kind == GT_KIND_FALSE) return gt_boolean(kind == GT_KIND_TRUE);
     return (GtValue){.kind = kind == GT_KIND_NONE ? GT_KIND_NONE : GT_KIND_UNDEFINED};
+}
+
+static GtValue literal(GtRenderer *renderer, GtSpan text) {
+    if (!renderer->aliasing) return gt_text_value(text);
+    GtBuffer aliased = {0};
+    gt_swap_controls(renderer->text, renderer->task, text, GT_FIRST_ALIAS, &aliased);
+    return gt_keep_string(renderer, &aliased);
 }
 
 static bool contains(GtRenderer *renderer, GtValue container, GtValue item) {
@@ -150,7 +155,7 @@ GtValue gt_apply(GtRenderer *renderer, GtNode node, GtValue first, GtValue secon
     case GT_OP_UNSUPPORTED: return unsupported_feature(renderer, gt_string(renderer->text, node.value));
     case GT_OP_CONSTANT: return constant(node.value);
     case GT_OP_INTEGER: return gt_integer(renderer, (int32_t)node.value);
-    case GT_OP_STRING: return gt_text_value(gt_string(renderer->text, node.value));
+    case GT_OP_STRING: return literal(renderer, gt_string(renderer->text, node.value));
     case GT_OP_IS: return gt_boolean(node.value >> first.kind & 1);
     case GT_OP_NOT: return gt_boolean(!gt_is_true(first));
     case GT_OP_EQUAL: return gt_boolean(gt_equal(renderer, first, second));

@@ -4,12 +4,6 @@
 
 #include "template.h"
 
-bool gt_has_mask(GtSpan text) {
-    for (size_t position = 0; position < text.size;)
-        if (gt_next(text, &position) >= GT_FIRST_MASK) return true;
-    return false;
-}
-
 void gt_write(GtRenderer *renderer, GtValue value, GtBuffer *output) {
     char digits[24];
     const char *word = digits;

@@ -90,7 +90,7 @@ typedef struct GtValue {
 } GtValue;
 
 #define GT_UNDEFINED ((GtValue){.kind = GT_KIND_UNDEFINED})
-enum { GT_MAX_DEPTH = 128 };
+enum { GT_MAX_DEPTH = 128, GT_MAX_QUOTED = 140 };
 enum { GT_MASK_LENGTH = 40 }; /* about as many characters as a mask has in the Python engine */
 
 typedef struct {
@@ -101,12 +101,20 @@ typedef struct {
     GtBuffer allocations; /* pointers, all released at the end */
     GtValue *globals;
     int depth;
+    bool aliasing; /* the format's own strings give their control tokens as aliases */
 } GtRenderer;
 
 static inline GtNode gt_node(const GorgonText *text, uint32_t row) {
     const uint32_t *words = gt_row(text, GT_NODES, row);
     return (GtNode){words[0], words[1], words[2], words[3], words[4]};
 }
+
+static inline GtSpan gt_control_text(const GorgonText *text, uint32_t row) {
+    return gt_string(text, gt_row(text, GT_CONTROLS, row)[0]);
+}
+
+/* How much of it fits in an error. */
+static inline int gt_quoted_size(GtSpan text) { return text.size < GT_MAX_QUOTED ? (int)text.size : GT_MAX_QUOTED; }
 
 static inline GtValue gt_text_value(GtSpan span) {
     return (GtValue){.kind = GT_KIND_STRING, .size = (uint32_t)span.size, .bytes = span.bytes};
@@ -138,8 +146,14 @@ void gt_set_field(GtRenderer *renderer, GtValue container, GtValue key, GtValue 
 /* operations.c */
 GtValue gt_apply(GtRenderer *renderer, GtNode node, GtValue first, GtValue second, GtValue third);
 
-/* strings.c */
+/* controls.c */
 bool gt_has_mask(GtSpan text);
+/* Steps past a control token's text and gives its row, or past one character and gives GT_NONE. */
+uint32_t gt_next_control(const GorgonText *text, GtSpan input, size_t *position);
+/* Writes each control token's text as the character `first_stand_in` + its row, and each mask as its text. */
+void gt_swap_controls(const GorgonText *text, GtTask *task, GtSpan input, uint32_t first_stand_in, GtBuffer *output);
+
+/* strings.c */
 void gt_write(GtRenderer *renderer, GtValue value, GtBuffer *output);
 GtValue gt_characters(GtRenderer *renderer, GtSpan text);
 GtValue gt_strip(GtRenderer *renderer, GtSpan text, GtValue characters, bool left, bool right);
