@@ -89,6 +89,31 @@ def test_the_library_is_small_and_exports_only_the_api(installed, runtime):
     assert f'"{version}"' in (installed / "lib/cmake/gorgon/gorgonConfigVersion.cmake").read_text()
 
 
+def test_the_released_structs_keep_their_layout_and_have_no_padding(tmp_path):
+    """A program that was built against the first header must go on working."""
+    released = {
+        "model_options": "size:8 max_memory:8 threads context_size speculation draft_rows",
+        "model_info": "size:8 name:8 quantization:8 drafter:8 isa:8 context_size vocabulary_size threads max_sessions",
+        "options": "size:8 stop:8 stop_count:8 logit_bias:8 logit_bias_count:8 seed:8 max_tokens top_k temperature "
+        "top_p min_p repetition_penalty presence_penalty frequency_penalty has_seed ignore_eos",
+        "delta": "size:8 text:8 text_length:8 tokens:8 token_count:8 finish reserved",
+        "statistics": "size:8 prefill_seconds:8 decode_seconds:8 prompt_tokens cached_tokens generated_tokens steps",
+        "bias": "token value",
+        "message": "role:8 content:8",
+    }
+    checks = ["sizeof(gorgon_bias) == 8 && sizeof(gorgon_message) == 16"]  # these come in arrays, and cannot grow
+    for name, fields in released.items():
+        offset = 0
+        for field, _, width in (field.partition(":") for field in fields.split()):
+            checks.append(f"offsetof(gorgon_{name}, {field}) == {offset}")
+            checks.append(f"sizeof(((gorgon_{name} *)0)->{field}) == {width or 4}")
+            offset += int(width or 4)
+        assert offset % 8 == 0
+    source = tmp_path / "layout.c"
+    source.write_text("#include <gorgon.h>\n" + "".join(f'_Static_assert({check}, "{check}");\n' for check in checks))
+    run("cc", "-fsyntax-only", f"-I{SOURCES / 'include'}", source)
+
+
 def test_the_manuals_example_builds_with_find_package(installed, bundle, plain, tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "c-api.md").read_text()
     program, project = (re.search(rf"```{kind}\n(.*?)```", manual, re.S)[1] for kind in ("c", "cmake"))

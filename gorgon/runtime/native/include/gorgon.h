@@ -3,7 +3,8 @@
  * All strings, paths included, are UTF-8 and end in a zero byte. What a call is given is not kept after it returns,
  * and what a callback is given is valid only until the callback returns.
  *
- * A struct that starts with `size` may gain fields at its end. Zero it, then set `size` to its sizeof.
+ * A struct that starts with `size` may gain fields at its end. Zero it, then set `size` to its sizeof. In one
+ * that a callback is given, read only the fields that its `size` covers.
  *
  * A model may be used from any number of threads. A session serves one call at a time, on the calling thread. */
 #ifndef GORGON_H
@@ -48,6 +49,7 @@ typedef enum gorgon_speculation {
     GORGON_SPECULATION_DRAFTER = 3 /* the bundle's drafter alone, on every step */
 } gorgon_speculation;
 
+/* Later versions may add reasons. */
 typedef enum gorgon_finish {
     GORGON_FINISH_NONE = 0,  /* the answer goes on, or was cancelled */
     GORGON_FINISH_STOP = 1,  /* at an end token or a stop string */
@@ -114,6 +116,7 @@ typedef struct gorgon_delta {
     const int32_t *tokens; /* the end token is among these, and not in the text */
     size_t token_count;
     gorgon_finish finish; /* set in the last delta */
+    int32_t reserved;     /* 0 */
 } gorgon_delta;
 
 /* Of a session's latest call. */
