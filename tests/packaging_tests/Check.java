@@ -48,6 +48,23 @@ public class Check {
         return task.get();
     }
 
+    /** Interrupts a long request that has no reason to call back, and says whether its response still came. */
+    static String interruptRequest(Session session) throws Exception {
+        List<String> responses = new ArrayList<>();
+        String body = "{\"prompt\": \"a\", \"n\": 64, \"ignore_eos\": true}";
+        FutureTask<String> task = new FutureTask<>(
+                () -> session.request(body, responses::add) + " " + responses.size() + " " + Thread.interrupted());
+        Thread thread = new Thread(task);
+        thread.start();
+        while (thread.isAlive() && Arrays.stream(thread.getStackTrace()).noneMatch(
+                frame -> frame.isNativeMethod() && frame.getMethodName().equals("request"))) {
+            Thread.sleep(1);
+        }
+        Thread.sleep(20);
+        thread.interrupt();
+        return task.get();
+    }
+
     public static void main(String[] arguments) throws Exception {
         File packaged = new File(arguments[0]);
         File folder = new File(arguments[1], "app files");
@@ -86,7 +103,9 @@ public class Check {
 
         show("cancelled", during(session, session::cancel));
         show("interrupted", session.chat(CHAT, endless(), text -> Thread.currentThread().interrupt()));
+        show("interruptedBefore", session.chat(CHAT, endless()));
         Thread.interrupted();
+        show("interruptedRequest", interruptRequest(session));
         during(session, () -> {
             showFailure("busy", () -> session.chat(CHAT, endless()));
             session.cancel();

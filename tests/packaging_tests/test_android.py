@@ -88,6 +88,11 @@ def test_java_cancels_and_the_session_goes_on(seen, way):
     assert seen["afterwards.tokens"] == seen["chat.tokens"]
 
 
+def test_an_interrupt_ends_a_call_that_does_not_call_back(seen):
+    assert (seen["interruptedBefore.tokens"], seen["interruptedBefore.finish"]) == ("[]", "CANCELLED")
+    assert seen["interruptedRequest"] == "false 0 true"
+
+
 def test_failures_are_exceptions_with_a_cause(seen):
     assert re.match(r"BUNDLE .*missing", seen["noBundle"])
     assert re.match(r"ARGUMENT .*temperature", seen["badOption"])

@@ -4,6 +4,7 @@ import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.Collections;
 import java.util.List;
+import java.util.function.BooleanSupplier;
 
 /**
  * The state of one conversation. It serves one call at a time, which blocks its thread until the answer ends.
@@ -56,12 +57,8 @@ public final class Session implements AutoCloseable {
      * true, and otherwise the whole response. Returns false if the call was cancelled.
      */
     public boolean request(String json, Listener listener) {
-        begin();
-        try {
-            return Native.request(handle, Native.encode(json), (chunk, tokens, finish) -> pass(chunk, listener));
-        } finally {
-            end();
-        }
+        byte[] body = Native.encode(json);
+        return call(() -> Native.request(handle, body, (chunk, tokens, finish) -> pass(chunk, listener)));
     }
 
     /** Ends the running call, if there is one, after its current step. Any thread may call this; it does not wait. */
@@ -99,20 +96,32 @@ public final class Session implements AutoCloseable {
     private Answer answer(List<String> prompt, int messageCount, Options options, Listener listener) {
         Collector collector = new Collector(listener);
         double[] statistics = new double[Answer.STATISTICS_COUNT];
-        begin();
-        try {
+        call(() -> {
             options.generate(model, handle, prompt, messageCount, collector);
             Native.statistics(handle, statistics);
+            return true;
+        });
+        return new Answer(collector.text.toString(), collector.tokens, collector.finish, statistics);
+    }
+
+    /** The runtime does not call back while it reads a prompt or gathers a whole response, so polling is not enough. */
+    private boolean call(BooleanSupplier work) {
+        InterruptWatch watch = new InterruptWatch(this::cancel);
+        begin();
+        try {
+            watch.start();
+            return !cancelled && work.getAsBoolean();
         } finally {
+            watch.stop();
             end();
         }
-        return new Answer(collector.text.toString(), collector.tokens, collector.finish, statistics);
     }
 
     private boolean pass(byte[] text, Listener listener) {
         if (text.length > 0) {
             listener.onText(Native.decode(text));
         }
+        // A listener that uses a channel of its own displaces the watch.
         return !cancelled && !Thread.currentThread().isInterrupted();
     }
 
