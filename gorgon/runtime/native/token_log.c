@@ -31,12 +31,6 @@ void gorgon_token_log_close(TokenLog *log) {
     *log = (TokenLog){0};
 }
 
-/* NULL for a token without text. */
-static GorgonTextSpan token_bytes(const GorgonText *text, int32_t id, bool first) {
-    uint32_t string = id >= 0 && id < gorgon_text_size(text) ? gt_row(text, GT_TOKENS, (uint32_t)id)[first] : GT_NONE;
-    return string == GT_NONE ? (GorgonTextSpan){0} : gt_string(text, string);
-}
-
 static GorgonTextSpan added_token(const GorgonText *text, int32_t id) {
     for (GtSectionName section = GT_ADDED; section <= GT_ADDED_NORMAL; section++) {
         for (uint32_t index = 0; index < gt_rows(text, section); index++) {
@@ -63,7 +57,7 @@ void gorgon_token_log_take(TokenLog *log, const gorgon_delta *delta, const Score
         Entry entry = {scores[index], log->spelled, characters(text.bytes, text.size), log->first};
         gorgon_append(&log->entries, (const char *)&entry, sizeof entry);
         log->spelled += entry.length;
-        log->first &= !token_bytes(log->text, delta->tokens[index], false).bytes;
+        log->first &= !gorgon_text_token_bytes(log->text, delta->tokens[index], false).bytes;
     }
     log->sent += characters(delta->text, delta->text_length);
     for (; log->released < log->entries.size / sizeof(Entry); log->released++) {
@@ -95,13 +89,13 @@ static void put_logprob(float logprob, Buffer *json) {
 }
 
 static GorgonTextSpan name_of(const TokenLog *log, const Entry *entry, Score score) {
-    GorgonTextSpan spelling = token_bytes(log->text, score.token, entry->first);
+    GorgonTextSpan spelling = gorgon_text_token_bytes(log->text, score.token, entry->first);
     return spelling.bytes ? spelling : added_token(log->text, score.token);
 }
 
 /* Leaves the object open. */
 static void put_chat_score(const TokenLog *log, const Entry *entry, Score score, Buffer *json) {
-    GorgonTextSpan spelling = token_bytes(log->text, score.token, entry->first);
+    GorgonTextSpan spelling = gorgon_text_token_bytes(log->text, score.token, entry->first);
     put(json, "{\"token\":");
     put_name(name_of(log, entry, score), json);
     put(json, ",\"logprob\":");

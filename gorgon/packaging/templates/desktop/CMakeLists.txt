@@ -8,8 +8,4 @@ project(gorgon_package C)
 include(models/objects.cmake)
 set(GORGON_MODEL_OBJECTS "${MODEL_OBJECTS}" CACHE STRING "" FORCE)
 set(GORGON_MODEL_TABLE "${CMAKE_CURRENT_SOURCE_DIR}/models/table.c" CACHE FILEPATH "" FORCE)
-if(MINGW)
-    # The objects call the stack probe by the name that it has in MSVC.
-    link_libraries(-Wl,--undefined=___chkstk_ms,--defsym=__chkstk=___chkstk_ms)
-endif()
 add_subdirectory(runtime)
