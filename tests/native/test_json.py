@@ -64,6 +64,7 @@ def test_parts_nulls_aliases_and_neutral_values_change_nothing(session, plain):
     parts = [{"type": "text", "text": piece} for piece in (MESSAGES[1]["content"][:3], MESSAGES[1]["content"][3:])]
     messages = [{**MESSAGES[0], "role": "developer"}, {"role": "user", "content": parts, "tool_calls": None}]
     neutral = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "logprobs": False, "user": "x"}
+    neutral["reasoning_format"] = "none"
     nulls = dict.fromkeys(("temperature", "stop", "stream", "n", "grammar"))
     [sent] = session.request({"messages": messages, "max_completion_tokens": 20, "seed": 2**70 + 3, **neutral, **nulls})
     expected = plain.generate(MESSAGES, max_tokens=20, seed=3, temperature=1)

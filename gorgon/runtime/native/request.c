@@ -28,6 +28,7 @@ static const struct {
     {"best_of", "1"},
     {"modalities", "[\"text\"]"},
     {"chat_template_kwargs", "{}"},
+    {"reasoning_format", "\"none\""},
     {"acceptance", "\"exact\""},
 };
 
