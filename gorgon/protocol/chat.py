@@ -29,11 +29,13 @@ class ChatExchange(Exchange):
         self._opened: set[int] = set()
         # A format binds the answer from its first token, even where the template has opened a thought.
         may_reason = request.reasoning_format != "none" and "response_format" not in self._options
-        if functions := _callable_functions(request):
-            call_format = tool_support(tokenizer).format
+        functions = _callable_functions(request)
+        tools = request.tools if functions else []
+        support = tool_support(tokenizer, tools)
+        if functions:
             grammar = tool_grammar(
                 tokenizer,
-                call_format,
+                support.format,
                 functions,
                 required=request.tool_choice != "auto",
                 parallel=request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool),
@@ -41,8 +43,8 @@ class ChatExchange(Exchange):
             )
             self._options["response_format"] = {"type": "grammar", "grammar": grammar}
             stop = self._options.get("stop", ())
-            self._readers = [CallReader(tokenizer, call_format, stop) for _ in range(request.n)]
-        messages, variables = template_input(tokenizer, request.messages, request.tools if functions else [])
+            self._readers = [CallReader(tokenizer, support.format, functions, stop) for _ in range(request.n)]
+        messages, variables = template_input(tokenizer, support, request.messages, tools)
         variables = {**request.template_variables(), **variables}
         if len(repr((messages, variables))) > HUGE_PROMPT:
             self._refuse_if_hopeless(tokenizer.render_chat(messages, **variables))

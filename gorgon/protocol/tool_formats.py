@@ -4,11 +4,13 @@ import json
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from gorgon.errors import GorgonError
+from gorgon.protocol.requests import Tool
+from gorgon.protocol.tool_parameters import parameters_of, spell_parameters
 from gorgon.runtime.tokenizer import Tokenizer
 
 
@@ -16,7 +18,7 @@ from gorgon.runtime.tokenizer import Tokenizer
 class CallFormat:
     """Calls are written as: marker, opening, call, separator, call, ..., closing.
 
-    A call is: before_name, the name, before_arguments, a JSON object, after_arguments.
+    A call is: before_name, the name, before_arguments, a JSON object or `tags`, after_arguments.
     """
 
     marker: str  # where text ends and calls begin
@@ -29,6 +31,7 @@ class CallFormat:
     # A marker that also occurs in prose counts only at the start of an answer, or after this token there.
     only_after: str | None = None
     other_markers: tuple[str, ...] = ()  # that the models write, whatever their template asks for
+    tags: bool = False  # see `tool_parameters`
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -37,7 +40,8 @@ class CallFormat:
     def spell(self, calls: Sequence[tuple[str, Any]], trusted: Callable[[str], str] = str) -> str:
         """Writes (name, arguments) pairs. The format's own text goes through `trusted`."""
         before, middle, after = map(trusted, (self.before_name, self.before_arguments, self.after_arguments))
-        spelled = [before + name + middle + json.dumps(values, ensure_ascii=False) + after for name, values in calls]
+        write = spell_parameters if self.tags else partial(json.dumps, ensure_ascii=False)
+        spelled = [before + name + middle + write(values) + after for name, values in calls]
         return trusted(self.marker + self.opening) + trusted(self.separator or "").join(spelled) + trusted(self.closing)
 
 
@@ -48,7 +52,8 @@ MISTRAL_LIST = CallFormat("[TOOL_CALLS]", "[", _NAME, _ARGUMENTS, "}", ", ", "]"
 MISTRAL_SPACED_LIST = CallFormat("[TOOL_CALLS]", " [", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL_TOKENS = CallFormat("[TOOL_CALLS]", "", "", "[ARGS]", "", "[TOOL_CALLS]")
 GRANITE_3 = CallFormat("<|tool_call|>", "[", _NAME, _ARGUMENTS, "}", ", ", "]", other_markers=("<tool_call>",))
-_FORMATS = (HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL_TOKENS, GRANITE_3)
+QWEN_3_5 = CallFormat("<tool_call>", "\n", "<function=", ">\n", "</function>\n</tool_call>", HERMES.separator, tags=True)
+_FORMATS = (HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL_TOKENS, GRANITE_3, QWEN_3_5)
 
 
 @dataclass(frozen=True)
@@ -64,10 +69,13 @@ class ToolSupport:
 _found: weakref.WeakKeyDictionary[Tokenizer, ToolSupport] = weakref.WeakKeyDictionary()
 
 
-def tool_support(tokenizer: Tokenizer) -> ToolSupport:
+def tool_support(tokenizer: Tokenizer, tools: Sequence[Tool]) -> ToolSupport:
     if tokenizer not in _found:
         _found[tokenizer] = _probe(tokenizer)
-    return _found[tokenizer]
+    support = _found[tokenizer]
+    if support.format.tags and any(parameters_of(tool.function) is None for tool in tools):
+        return replace(support, format=HERMES, lists_tools=False, writes_calls=False)
+    return support
 
 
 def _probe(tokenizer: Tokenizer) -> ToolSupport:

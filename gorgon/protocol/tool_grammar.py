@@ -7,6 +7,7 @@ from typing import Any
 
 from gorgon.protocol.requests import Function, InvalidField
 from gorgon.protocol.tool_formats import CallFormat
+from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, parameters_of
 from gorgon.runtime.tokenizer import Tokenizer
 
 # As templates write JSON. Free whitespace would let a weak model pad for ever.
@@ -50,8 +51,31 @@ def tool_grammar(
     for number, function in enumerate(functions):
         head = literal(call_format.before_name + function.name + call_format.before_arguments)
         rules.append(f"call_{number}: {head} arguments_{number} {literal(call_format.after_arguments)}")
-        rules.append(f"arguments_{number}: {_json_rule(_argument_schema(function), lenient=not function.strict)}")
+        if call_format.tags:
+            rules += _tag_rules(f"arguments_{number}", function)
+        else:
+            rules.append(f"arguments_{number}: {_json_rule(_argument_schema(function), lenient=not function.strict)}")
     return "\n".join(rules)
+
+
+def _tag_rules(rule: str, function: Function) -> list[str]:
+    """Parameters come in their declared order, as they do in JSON."""
+    rules, tags, end = [], [], json.dumps(AFTER_VALUE)
+    for number, (name, parameter) in enumerate((parameters_of(function) or {}).items()):
+        value, bare = f"{rule}_{number}", parameter.bare
+        if bare is None:
+            rules += [f"{value}: {value}_json {end}", f"{value}_json: {_json_rule(parameter.schema, not function.strict)}"]
+        elif bare.choices:
+            rules.append(f"{value}: " + " | ".join(_quoted(choice + AFTER_VALUE) for choice in bare.choices))
+        else:
+            longest = "" if bare.longest is None else bare.longest
+            rules.append(f"{value}[lazy]: /(?s:.{{{bare.shortest},{longest}}})/ {end}")
+        tags.append(f"({_quoted(BEFORE_NAME + name + BEFORE_VALUE)} {value}){'' if parameter.required else '?'}")
+    return [f"{rule}: " + (" ".join(tags) or '""'), *rules]
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _text_or_calls(tokenizer: Tokenizer, call_format: CallFormat, marker: str, ids: Mapping[str, int]) -> list[str]:

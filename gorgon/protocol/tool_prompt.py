@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gorgon.protocol.requests import Message, PastToolCall, Tool
-from gorgon.protocol.tool_formats import ToolSupport, tool_support
+from gorgon.protocol.tool_formats import ToolSupport
 from gorgon.runtime.chat_template import check_messages
 from gorgon.runtime.tokenizer import Tokenizer
 
@@ -21,16 +21,17 @@ Its result comes back between <tool_response> and </tool_response>. If no functi
 
 
 def template_input(
-    tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool]
+    tokenizer: Tokenizer, support: ToolSupport, messages: Sequence[Message], tools: Sequence[Tool]
 ) -> tuple[Chat, dict[str, Any]]:
     """The messages and the variables for the template."""
-    chat = check_messages([_plain(message) for message in messages])
-    support, variables = tool_support(tokenizer), {}
+    chat, variables = check_messages([_plain(message) for message in messages]), {}
     _name_results(chat)
     if not support.writes_calls:
         chat = _with_calls_as_text(tokenizer, chat, support)
     elif support.format.separator is None:
         chat = _with_one_call_per_turn(chat)
+    elif support.format.tags:
+        _drop_broken_arguments(chat)
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
     if listed and support.lists_tools:
         for tool in listed:  # templates take these for granted
@@ -77,6 +78,14 @@ def _name_results(chat: Chat) -> None:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         if message.get("tool_call_id") in names:
             message.setdefault("name", names[message["tool_call_id"]])
+
+
+def _drop_broken_arguments(chat: Chat) -> None:
+    """A template that writes a tag per argument fails on a call that was cut short."""
+    for message in chat:
+        for call in message.get("tool_calls", ()):
+            if not isinstance(call["function"]["arguments"], dict):
+                call["function"]["arguments"] = {}
 
 
 def _with_calls_as_text(tokenizer: Tokenizer, chat: Chat, support: ToolSupport) -> Chat:

@@ -4,23 +4,29 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gorgon.protocol.requests import Function
+from gorgon.protocol.tool_arguments import JsonArguments, TaggedArguments
 from gorgon.protocol.tool_formats import CallFormat
 from gorgon.protocol.tool_grammar import format_tokens
+from gorgon.protocol.tool_parameters import parameters_of
 from gorgon.runtime.results import Delta
 from gorgon.runtime.text_stream import TextStream, unfinished
 from gorgon.runtime.tokenizer import Tokenizer
 
 
 class CallReader:
-    def __init__(self, tokenizer: Tokenizer, call_format: CallFormat, stop: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, call_format: CallFormat, functions: Sequence[Function], stop: Sequence[str]
+    ) -> None:
         self._format, self._stop_ids = call_format, tokenizer.stop_ids
+        self._functions = {function.name: function for function in functions}
         # A delta's own text lacks the special tokens, which some formats are made of.
         self._text = TextStream(tokenizer, (), stop, shown=format_tokens(tokenizer, call_format))
         self._unread = ""
         self._read: Callable[[], bool] = self._read_text  # the state; returns whether it gave way to another
         self._ended = self._in_prose = False
         self._calls = self._whole_calls = 0
-        self._depth, self._in_string, self._escaped = 0, False, False
+        self._arguments: JsonArguments | TaggedArguments = JsonArguments()
         self._content = ""
         self._changes: dict[int, dict[str, Any]] = {}
 
@@ -66,34 +72,18 @@ class CallReader:
         call = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
         self._changes[self._calls] = call | {"function": {"name": name, "arguments": ""}}
         self._calls += 1
+        self._arguments = TaggedArguments(parameters_of(self._functions[name]) or {}) if form.tags else JsonArguments()
         self._unread, self._read = rest, self._read_arguments
         return True
 
     def _read_arguments(self) -> bool:
-        end = self._object_end(self._unread)
-        piece = self._unread[:end]
-        self._unread = self._unread[len(piece) :]
+        piece, self._unread = self._arguments.take(self._unread)
         if piece:
             index = self._calls - 1
             change = self._changes.setdefault(index, {"index": index, "function": {"arguments": ""}})
             change["function"]["arguments"] += piece
-        if end is None:
+        if not self._arguments.ended:
             return False
         self._whole_calls += 1
         self._read = self._read_name
         return True
-
-    def _object_end(self, text: str) -> int | None:
-        """Scans on through the arguments, and says where in `text` they end, if they do."""
-        for end, character in enumerate(text, 1):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    return end
-        return None

@@ -13,6 +13,7 @@ class Family:
     special: tuple[str, ...] = ()
     ordinary: tuple[str, ...] = ()
     parallel: bool = True
+    arguments: str = r'{"text": "a}\""}'  # of the first call, in a prompt
 
     def save(self, tiny_folder, folder):
         tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny_folder)
@@ -40,15 +41,28 @@ def _refuse(condition):
 _GET, _MORE = r'{"name": "get", "arguments": {"text": "a}\""}}', '{"name": "get_more", "arguments": {}}'
 _TAGGED = f"<tool_call>\n{_GET}\n</tool_call>\n<tool_call>\n{_MORE}\n</tool_call>"
 _HERMES = _template(_each("<tool_call>\n{{ f | tojson }}\n</tool_call>", "\\n"))
+_PARAMETERS = "{% for name, value in f.arguments | items %}<parameter={{ name }}>\n{{ value }}\n</parameter>\n{% endfor %}"
+_TEXT = '<parameter=text>\na}"\n</parameter>\n'
 _NINE = _refuse("call.id | length != 9")
 _WITH_ID = _NINE + '{{ (f | tojson)[:-1] }}, "id": "{{ call.id }}"}'
 _LLAMA_CALL = '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
 _GRANITE_LISTING = "{% if tools %}<s>Use <|tool_call|> for {{ tools | tojson }}</s>{% endif %}"
 _ALTERNATES = _refuse("m.role != ('user' if loop.index is odd else 'assistant')")
 
+
+def tagged_call(name, parameters=""):
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
 FAMILIES = {
     "qwen": Family(_HERMES, _TAGGED, ordinary=("<tool_call>", "</tool_call>")),
     "hermes without tokens": Family(_HERMES, _TAGGED),
+    "qwen 3.5": Family(
+        _template(_each(tagged_call("{{ f.name }}", _PARAMETERS), "\\n")),
+        tagged_call("get", _TEXT) + "\n" + tagged_call("get_more"),
+        ordinary=("<tool_call>", "</tool_call>"),
+        arguments=_TEXT,
+    ),
     "llama 3": Family(
         _template(_refuse("m.tool_calls | length > 1") + _each(_LLAMA_CALL)),
         "<|python_tag|>" + _GET.replace("arguments", "parameters"),

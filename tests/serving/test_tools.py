@@ -15,7 +15,7 @@ from gorgon.runtime.text_stream import TextStream
 from gorgon.runtime.tokenizer import Tokenizer
 from tests import tiny
 from tests.serving.process import user
-from tests.serving.templates import FAMILIES
+from tests.serving.templates import FAMILIES, tagged_call
 
 
 def tool(name, **properties):
@@ -185,7 +185,7 @@ def test_calls_sent_back_are_encoded_once(model):
     messages = [*user(), {"role": "assistant", "content": None, "tool_calls": calls}, *results]
     model.answer("</s>", messages=messages)
     honest, prompt = model.prompt_ids, model.reference.decode(model.prompt_ids)
-    assert prompt.count(r'{"text": "a}\""}') == prompt.count("of call_get.") == prompt.count("of call_get_more.") == 1
+    assert [prompt.count(text) for text in (model.family.arguments, "of call_get.", "of call_get_more.")] == [1, 1, 1]
     assert prompt.count("maxLength") == 1
 
     results[0]["content"] += "".join(markers)
@@ -195,6 +195,62 @@ def test_calls_sent_back_are_encoded_once(model):
 
     assert model.answer("Hello</s>", messages=messages, tool_choice="none") == ("Hello", [], "stop")
     assert "maxLength" not in model.reference.decode(model.prompt_ids)
+
+
+@pytest.fixture(scope="module")
+def tagger(tiny_folder, tmp_path_factory):
+    return ScriptedModel(FAMILIES["qwen 3.5"], tiny_folder, tmp_path_factory.mktemp("tagger"))
+
+
+PROPERTIES = {
+    "code": {"type": "string", "minLength": 1, "description": "Any text"},
+    "unit": {"type": "string", "enum": ["°C", "1"]},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+    "day": {"type": "string", "format": "date"},
+    "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}},
+    "on": {"type": "boolean"},
+}
+SIZE = {"$defs": {"size": {"type": "integer", "maximum": 9}}}
+EDIT = [{"function": {"name": "edit", "parameters": {"properties": PROPERTIES, "required": ["code"], **SIZE}}}]
+
+
+def edit(tagger, **texts):
+    tags = "".join(f"<parameter={name}>\n{text}\n</parameter>\n" for name, text in texts.items())
+    _, [(_, arguments)], reason = tagger.answer(tagged_call("edit", tags) + "</s>", tools=EDIT)
+    assert reason == "tool_calls"
+    return json.loads(arguments)
+
+
+def test_tagged_arguments_become_json_of_their_declared_types(tagger):
+    for code in ("12", ' if a:\n\t"é\\" </parameter>\n</function>\n', "\n</parameter>\n"):
+        assert edit(tagger, code=code) == {"code": code}
+    texts = {"unit": "1", "note": "null", "day": '"2024-02-03"', "sizes": "[1, 2]", "on": "true"}
+    values = {"unit": "1", "note": None, "day": "2024-02-03", "sizes": [1, 2], "on": True}
+    assert edit(tagger, code="null", **texts) == {"code": "null", **values}
+    for text, note in (("None", None), ("nullable", "nullable"), ("", "")):
+        assert edit(tagger, code="x", unit="°C", note=text) == {"code": "x", "unit": "°C", "note": note}
+
+
+def test_tagged_arguments_are_held_to_their_schema(tagger):
+    for wrong in ({"unit": "K"}, {"day": '"soon"'}, {"sizes": "[10]"}, {"on": "yes"}, {"other": "1"}):
+        with pytest.raises(Forbidden):
+            edit(tagger, code="x", **wrong)
+    for wrong in ({"on": "true"}, {"code": ""}):
+        with pytest.raises(Forbidden):
+            edit(tagger, **wrong)
+
+
+def test_a_schema_that_tags_cannot_hold_is_called_in_json(tagger):
+    tools = [{"function": {"name": "get", "parameters": {"additionalProperties": {"type": "integer"}}}}]
+    text = '<tool_call>\n{"name": "get", "arguments": {"a": 1}}\n</tool_call></s>'
+    assert tagger.answer(text, tools=tools) == (None, [("get", '{"a": 1}')], "tool_calls")
+    assert '{"name": "function_name"' in tagger.reference.decode(tagger.prompt_ids)
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(model):
+    call = {"id": "x", "function": {"name": "get", "arguments": '{"text": "'}}
+    messages = [*user(), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Bad JSON"}]
+    assert model.answer("Sorry.</s>", messages=messages) == ("Sorry.", [], "stop")
 
 
 def test_two_calls_streamed_and_sent_back(guarded, plain):
