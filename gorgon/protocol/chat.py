@@ -28,8 +28,9 @@ class ChatExchange(Exchange):
         self._readers: list[CallReader] = []
         self._opened: set[int] = set()
         # A format binds the answer from its first token, even where the template has opened a thought.
-        may_reason = request.reasoning_format != "none" and "response_format" not in self._options
         functions = _callable_functions(request)
+        is_bound = "response_format" in self._options or bool(functions and request.tool_choice != "auto")
+        may_reason = request.reasoning_format != "none" and not is_bound
         tools = request.tools if functions else []
         support = tool_support(tokenizer, tools)
         if functions:
@@ -46,6 +47,8 @@ class ChatExchange(Exchange):
             self._readers = [CallReader(tokenizer, support.format, functions, stop) for _ in range(request.n)]
         messages, variables = template_input(tokenizer, support, request.messages, tools)
         variables = {**request.template_variables(), **variables}
+        if is_bound:  # or the model would find itself answering inside a thought
+            variables.setdefault("enable_thinking", False)
         if len(repr((messages, variables))) > HUGE_PROMPT:
             self._refuse_if_hopeless(tokenizer.render_chat(messages, **variables))
         for number in range(request.n):

@@ -136,6 +136,17 @@ def test_reasoning_effort_reaches_the_template(reasoner, effort, ending):
     assert reasoner.reference.decode(reasoner.prompt_ids).endswith(ending)
 
 
+def test_a_bound_answer_turns_thinking_off(reasoner):
+    def thinks(text, **fields):
+        reasoner.answer(text + "</s>", **fields)
+        return not reasoner.reference.decode(reasoner.prompt_ids).endswith("</think>")
+
+    assert thinks(reasoner.family.two_calls)
+    assert not thinks(reasoner.family.two_calls, tool_choice="required")
+    assert not thinks("{}", json_schema={}, tools=None)
+    assert thinks("{}", json_schema={}, chat_template_kwargs={"enable_thinking": True})
+
+
 def test_text_that_only_resembles_a_call_stays_text(model):
     for text in ("", "Hello \n", '<tool [TOOL <|tool {"name": "x"} <tool_', '{"na', '{"names": 1}'):
         assert model.answer(text + "</s>") == (text, [], "stop")
