@@ -86,6 +86,8 @@ def test_free_and_constrained_requests_share_a_batch(plain):
         ("json", "whose type is one of"),
         ({"type": ["regex"]}, "whose type is one of"),
         ({"type": "json_schema"}, "needs"),
+        ({"type": "json_schema", "json_schema": SCHEMA}, "needs"),
+        ({"type": "json_object", "json_schema": json.dumps(SCHEMA)}, "needs"),
         ({"type": "json_schema", "json_schema": {"schema": [1]}}, "not a JSON object"),
         ({"type": "json_object", "schema": "{"}, "not valid"),
         ({"type": "json_schema", "json_schema": {"schema": {"type": "tree"}}}, "tree"),

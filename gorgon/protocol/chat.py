@@ -12,6 +12,7 @@ from gorgon.protocol.tool_formats import tool_support
 from gorgon.protocol.tool_grammar import tool_grammar
 from gorgon.protocol.tool_prompt import template_input
 from gorgon.protocol.tool_reader import CallReader
+from gorgon.runtime.grammar import UnenforceableFormat
 from gorgon.runtime.results import Delta, Output
 
 
@@ -29,7 +30,8 @@ class ChatExchange(Exchange):
         self._opened: set[int] = set()
         # A format binds the answer from its first token, even where the template has opened a thought.
         functions = _callable_functions(request)
-        is_bound = "response_format" in self._options or bool(functions and request.tool_choice != "auto")
+        answer_format = self._options.get("response_format")
+        is_bound = bool(answer_format or (functions and request.tool_choice != "auto"))
         may_reason = request.reasoning_format != "none" and not is_bound
         tools = request.tools if functions else []
         support = tool_support(tokenizer, tools)
@@ -40,7 +42,7 @@ class ChatExchange(Exchange):
                 functions,
                 required=request.tool_choice != "auto",
                 parallel=request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool),
-                answer_format=self._options.get("response_format"),
+                answer_format=answer_format,
             )
             self._options["response_format"] = {"type": "grammar", "grammar": grammar}
             stop = self._options.get("stop", ())
@@ -51,8 +53,14 @@ class ChatExchange(Exchange):
             variables.setdefault("enable_thinking", False)
         if len(repr((messages, variables))) > HUGE_PROMPT:
             self._refuse_if_hopeless(tokenizer.render_chat(messages, **variables))
-        for number in range(request.n):
-            self._jobs.append(engine.prepare(messages, self._new_sink(), self._choice_options(number), variables))
+        try:
+            for number in range(request.n):
+                self._jobs.append(engine.prepare(messages, self._new_sink(), self._choice_options(number), variables))
+        except UnenforceableFormat as error:
+            if not functions:
+                raise
+            place = "tools or response_format" if answer_format else "tools"
+            raise InvalidField("tools", f"a schema in {place} cannot be enforced: {error.cause}; correct it") from error
         self._reasoning = [ReasoningReader(tokenizer, job.tokens) for job in self._jobs if may_reason]
 
     def _read(self, index: int, delta: Delta) -> tuple[str, str, list[Json]]:

@@ -1,6 +1,5 @@
 """OpenAI's requests, with Gorgon's and llama.cpp's additions. The engine checks the ranges of sampling options."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, cast
 
@@ -170,11 +169,11 @@ class Request(Sampling):
     def _format(self) -> dict[str, Any] | None:
         formats = []
         if self.response_format and self.response_format.get("type") != "text":
-            formats.append(_standard_format(self.response_format))
+            formats.append(self.response_format)
         if self.grammar:
             formats.append({"type": "grammar", "grammar": self.grammar})
         if self.json_schema is not None:
-            formats.append(_schema_format(self.json_schema))
+            formats.append({"type": "json_schema", "schema": self.json_schema})
         if len(formats) > 1:
             raise InvalidField("response_format", "response_format, grammar and json_schema compete; give only one")
         return formats[0] if formats else None
@@ -228,21 +227,6 @@ class CompletionRequest(Request):
         if (choices := len(prompts) * self.n) > MAX_CHOICES:
             raise InvalidField("prompt", f"the prompts times n make {choices} choices; ask for at most {MAX_CHOICES}")
         return list(prompts)
-
-
-def _schema_format(schema: Any) -> dict[str, Any]:
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
-
-
-def _standard_format(given: dict[str, Any]) -> dict[str, Any]:
-    """llama.cpp and MLC LLM put a schema beside the type, the latter as a string."""
-    schema = given.get("schema")
-    if schema is None or given.get("type") not in ("json_object", "json_schema"):
-        return {name: value for name, value in given.items() if value is not None}
-    try:
-        return _schema_format(json.loads(schema) if isinstance(schema, str) else schema)
-    except (ValueError, RecursionError) as error:
-        raise InvalidField("response_format", f"response_format.schema is not JSON ({error}); correct it") from error
 
 
 def _first_fault(error: ValidationError, fields: Mapping[str, Any]) -> InvalidField:

@@ -8,10 +8,8 @@ from typing import Any
 from gorgon.protocol.requests import Function, InvalidField
 from gorgon.protocol.tool_formats import CallFormat
 from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, parameters_of
+from gorgon.runtime.grammar import JSON_STYLE, json_schema
 from gorgon.runtime.tokenizer import Tokenizer
-
-# As templates write JSON. Free whitespace would let a weak model pad for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def format_tokens(tokenizer: Tokenizer, call_format: CallFormat) -> dict[int, str]:
@@ -93,7 +91,7 @@ def _text_or_calls(tokenizer: Tokenizer, call_format: CallFormat, marker: str, i
 
 def _json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
     """A `lenient` schema's keywords that llguidance cannot enforce are skipped, not refused."""
-    settings = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
+    settings = JSON_STYLE | {"lenient": lenient, "coerce_one_of": lenient}
     try:
         return "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
@@ -110,9 +108,6 @@ def _argument_schema(function: Function) -> dict[str, Any]:
 
 
 def _answer_schema(answer_format: Mapping[str, Any]) -> Mapping[str, Any]:
-    match answer_format:
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
+    if answer_format.get("type") in ("json_object", "json_schema"):
+        return json_schema(answer_format)
     raise InvalidField("response_format", "tools combine only with a JSON object or schema; drop one of the two")

@@ -16,8 +16,14 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # Left free, whitespace lets a small model pad for ever. A schema's "x-guidance" key overrides this.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _TYPES = ("text", "json_object", "json_schema", "regex", "grammar")
+
+
+class UnenforceableFormat(GorgonError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"response_format cannot be enforced: {cause}; correct it")
+        self.cause = cause
 
 
 class Grammars:
@@ -36,7 +42,7 @@ class Grammars:
         matcher = LLMatcher(self._token_trie(), grammar, log_level=0)
         matcher.compute_bitmask()  # a grammar that allows nothing fails here
         if matcher.is_error():
-            raise GorgonError(f"response_format cannot be enforced: {_cause(matcher.get_error())}; correct it")
+            raise UnenforceableFormat(_cause(matcher.get_error()))
         return Constraint(matcher, self._vocabulary, self._tokenizer.stop_ids)
 
     def _token_trie(self) -> "LLTokenizer":
@@ -116,21 +122,28 @@ def _grammar(response_format: Any) -> str | None:
             if not isinstance(text := response_format.get(kind), str):
                 raise GorgonError(f"a response_format of type {kind} needs a string under {kind!r}")
             return grammar_from(kind, text)
-        return LLMatcher.grammar_from_json_schema(_schema(response_format), _JSON_STYLE)
+        return LLMatcher.grammar_from_json_schema(json.dumps(json_schema(response_format), allow_nan=False), JSON_STYLE)
     except (ValueError, TypeError, RecursionError) as error:
         raise GorgonError(f"response_format is not valid: {_cause(error)}; correct it") from error
 
 
-def _schema(response_format: Mapping[str, Any]) -> str:
+def json_schema(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
     """MLC LLM and llama.cpp put it beside the type, the former as a string; OpenAI nests it."""
     nested = response_format.get("json_schema")
-    schema = (nested if isinstance(nested, Mapping) else response_format).get("schema")
-    if schema is None and nested is None and response_format["type"] == "json_schema":
-        raise GorgonError('a response_format of type json_schema needs {"json_schema": {"schema": ...}}')
-    schema = {"type": "object"} if schema is None else json.loads(schema) if isinstance(schema, str) else schema
+    schema = response_format.get("schema")
+    if schema is None and isinstance(nested, Mapping):
+        schema = nested.get("schema")
+    # OpenAI allows a name alone. Anything more is a schema in the wrong place, which must not go unenforced.
+    only_named = isinstance(nested, Mapping) and nested.keys() <= {"name", "description", "strict", "schema"}
+    if schema is None and not only_named and (nested is not None or response_format["type"] == "json_schema"):
+        raise GorgonError('a response_format with a schema needs {"json_schema": {"schema": ...}}; put it there')
+    try:
+        schema = {"type": "object"} if schema is None else json.loads(schema) if isinstance(schema, str) else schema
+    except (ValueError, RecursionError) as error:
+        raise GorgonError(f"the schema in response_format is not valid JSON ({error}); correct it") from error
     if not isinstance(schema, Mapping):
         raise GorgonError("the schema in response_format is not a JSON object; give one")
-    return json.dumps(schema, allow_nan=False)
+    return schema
 
 
 def _cause(error: object) -> str:
