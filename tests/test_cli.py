@@ -2,11 +2,16 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
+
+from gorgon.evaluation.prompts import read_prompts
+from gorgon.evaluation.speed import compare
+from gorgon.runtime.tokenizer import Tokenizer
 
 GORGON = [sys.executable, "-m", "gorgon"]
 SPEED = r"[\d.]+ tokens/s, [\d.]+ tokens/step"
@@ -97,6 +102,13 @@ def test_compile_check_and_cache(tiny_folder, tmp_path, monkeypatch):
     assert re.search(r"library .*\(f32, ", run("cache", "list").stdout)
     assert run("cache", "clear").returncode == 0
     assert run("cache", "list").stdout.startswith("0 entries")
+
+
+def test_bench_takes_a_model_without_a_chat_template(plain, tiny_folder, tmp_path, monkeypatch):
+    shutil.copy(tiny_folder / "tokenizer.json", tmp_path)
+    monkeypatch.setattr(plain, "tokenizer", Tokenizer(tmp_path))
+    [report] = compare(plain, [plain], read_prompts(None), {"max_tokens": 4, "ignore_eos": True})
+    assert report["(all)"]["identical_answers"] == 4
 
 
 def test_bench_reports_each_category(chat, tmp_path):

@@ -21,10 +21,11 @@ _BUILT_IN = {
 class Prompt:
     category: str
     messages: list[dict[str, Any]]
+    text: str | None = None  # for a model without a chat template
 
     @classmethod
     def of_text(cls, category: str, text: str) -> "Prompt":
-        return cls(category, [{"role": "user", "content": text}])
+        return cls(category, [{"role": "user", "content": text}], text)
 
 
 def read_prompts(path: Path | None, per_category: int | None = None) -> list[Prompt]:

@@ -42,10 +42,11 @@ def compare(
     trials: list[list[_Trial]] = [[] for _ in engines]
     with stage(f"Answering {len(prompts)} prompts") as report:
         for done, prompt in enumerate(prompts, 1):
-            baseline = plain.generate(prompt.messages, **plain_options)
+            given = prompt.text if prompt.text and not plain.tokenizer.has_chat_template else prompt.messages
+            baseline = plain.generate(given, **plain_options)
             for engine, results in zip(engines, trials, strict=True):
                 before = engine.stage_seconds
-                drafted = engine.generate(prompt.messages, **options)
+                drafted = engine.generate(given, **options)
                 spent = {name: seconds - before.get(name, 0) for name, seconds in engine.stage_seconds.items()}
                 if baseline.steps and drafted.steps:
                     results.append(_Trial(prompt.category, baseline, drafted, spent))
