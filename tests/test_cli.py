@@ -54,7 +54,7 @@ def test_history_reset_stats_and_a_prompt_too_long(chat, plain, letters):
     second = answer(user("one"), {"role": "assistant", "content": first}, user("two"))
     assert result.stdout.splitlines() == [first, second, answer(user("two"))]
     assert second != answer(user("two"))
-    assert re.search(f"error: the prompt has \\d+ tokens and the context holds 512.*\n{SPEED}", result.stderr)
+    assert re.search(f"error: the prompt has \\d+ tokens and the context holds 512.*/reset.*\n{SPEED}", result.stderr)
 
 
 def test_ctrl_c_stops_only_the_answer(real_model):
@@ -74,6 +74,7 @@ def test_ctrl_c_stops_only_the_answer(real_model):
         (["chat", "./nowhere", "-p", "Hi"], "nowhere"),
         (["chat", "~nobody-here/model", "-p", "Hi"], "nobody-here"),
         (["chat", "{model}", "-p", "x" * 600, "--quantization", "f32"], "the context holds 512"),
+        (["chat", "{model}", "--top-p", "2", "--quantization", "f32"], "top_p is 2"),
         (["compile", "{model}", "-o", "{out}", "--target", "z80"], "no target 'z80'"),
         (["bench", "{model}", "--prompts", "{out}"], "out"),
     ],

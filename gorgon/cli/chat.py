@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from gorgon.cli.flags import Model, with_shared_flags
-from gorgon.errors import GorgonError
+from gorgon.errors import GorgonError, PromptTooLong
 
 if TYPE_CHECKING:
     from gorgon.engine import Engine
@@ -31,6 +31,7 @@ def chat(
     with Engine(model, **engine_options) as engine:
         conversation = _Conversation(engine, system, request_options)
         if prompt is None:
+            conversation.check()
             _interact(conversation)
         else:
             conversation.answer(prompt)
@@ -43,6 +44,10 @@ class _Conversation:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
         self.speed, self.details = "No answer yet.", ""
+
+    def check(self) -> None:
+        """Raises what every turn would: a bad flag, no chat template, or a system message that it refuses."""
+        self._engine.stream([*self._opening, {"role": "user", "content": "Hi"}], **self._options).close()
 
     def reset(self) -> None:
         self._turns.clear()
@@ -93,5 +98,7 @@ def _interact(conversation: _Conversation) -> None:
             return
         except KeyboardInterrupt:
             print(file=sys.stderr)
+        except PromptTooLong as error:
+            print(f"error: {error}, or /reset the conversation", file=sys.stderr)
         except GorgonError as error:
             print(f"error: {error}", file=sys.stderr)
