@@ -140,6 +140,12 @@ def test_a_second_turn_reports_cached_tokens(chat):
     assert chat(messages=second, max_tokens=2).usage.prompt_tokens_details.cached_tokens >= 128
 
 
+def test_a_prompt_of_whole_pages_is_answered_twice(complete, letters):
+    first, again = (complete(prompt=tiny.prompt(128, 7), max_tokens=6, seed=0, logit_bias=letters) for _ in range(2))
+    assert first.choices[0].text == again.choices[0].text != ""
+    assert 0 < again.usage.prompt_tokens_details.cached_tokens < 128
+
+
 def test_every_text_part_of_every_role_reaches_the_prompt(chat):
     def turns(content):
         roles = ("developer", "user", "assistant", "tool", "user")
