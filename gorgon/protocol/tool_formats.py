@@ -52,7 +52,9 @@ MISTRAL_LIST = CallFormat("[TOOL_CALLS]", "[", _NAME, _ARGUMENTS, "}", ", ", "]"
 MISTRAL_SPACED_LIST = CallFormat("[TOOL_CALLS]", " [", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL_TOKENS = CallFormat("[TOOL_CALLS]", "", "", "[ARGS]", "", "[TOOL_CALLS]")
 GRANITE_3 = CallFormat("<|tool_call|>", "[", _NAME, _ARGUMENTS, "}", ", ", "]", other_markers=("<tool_call>",))
-QWEN_3_5 = CallFormat("<tool_call>", "\n", "<function=", ">\n", "</function>\n</tool_call>", HERMES.separator, tags=True)
+QWEN_3_5 = CallFormat(
+    "<tool_call>", "\n", "<function=", ">\n", "</function>\n</tool_call>", HERMES.separator, tags=True
+)
 _FORMATS = (HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL_TOKENS, GRANITE_3, QWEN_3_5)
 
 

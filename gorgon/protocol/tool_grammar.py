@@ -62,7 +62,10 @@ def _tag_rules(rule: str, function: Function) -> list[str]:
     for number, (name, parameter) in enumerate((parameters_of(function) or {}).items()):
         value, bare = f"{rule}_{number}", parameter.bare
         if bare is None:
-            rules += [f"{value}: {value}_json {end}", f"{value}_json: {_json_rule(parameter.schema, not function.strict)}"]
+            rules += [
+                f"{value}: {value}_json {end}",
+                f"{value}_json: {_json_rule(parameter.schema, not function.strict)}",
+            ]
         elif bare.choices:
             rules.append(f"{value}: " + " | ".join(_quoted(choice + AFTER_VALUE) for choice in bare.choices))
         else:

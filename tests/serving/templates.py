@@ -41,7 +41,9 @@ def _refuse(condition):
 _GET, _MORE = r'{"name": "get", "arguments": {"text": "a}\""}}', '{"name": "get_more", "arguments": {}}'
 _TAGGED = f"<tool_call>\n{_GET}\n</tool_call>\n<tool_call>\n{_MORE}\n</tool_call>"
 _HERMES = _template(_each("<tool_call>\n{{ f | tojson }}\n</tool_call>", "\\n"))
-_PARAMETERS = "{% for name, value in f.arguments | items %}<parameter={{ name }}>\n{{ value }}\n</parameter>\n{% endfor %}"
+_PARAMETERS = (
+    "{% for name, value in f.arguments | items %}<parameter={{ name }}>\n{{ value }}\n</parameter>\n{% endfor %}"
+)
 _TEXT = '<parameter=text>\na}"\n</parameter>\n'
 _NINE = _refuse("call.id | length != 9")
 _WITH_ID = _NINE + '{{ (f | tojson)[:-1] }}, "id": "{{ call.id }}"}'
