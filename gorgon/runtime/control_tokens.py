@@ -33,7 +33,8 @@ class ControlTokenGuard:
         # A template's error may quote a mask, so what would give a control token has secrets of its own.
         self._voucher, self._alias_secret = os.urandom(16).hex(), int.from_bytes(os.urandom(12))
         self._renamed: dict[ChatTemplate, ChatTemplate] = {}
-        self._control = re.compile(f"({self._voucher})?({controls})")
+        # With anything optional before them, `re` would try every token at every character, and hold the GIL.
+        self._control = re.compile(f"({controls})({self._voucher})?")
         self._mask_or_control = re.compile(rf"{self._secret}(\d{{10}})|{controls}")
 
     def render(self, template: ChatTemplate, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -51,7 +52,7 @@ class ControlTokenGuard:
         return text
 
     def vouch(self, text: str) -> str:
-        return self._control.sub(lambda match: self._voucher + match[2], text)
+        return self._control.sub(lambda match: match[1] + self._voucher, text)
 
     def is_masked(self, text: str) -> bool:
         return self._secret in text
@@ -77,15 +78,15 @@ class ControlTokenGuard:
         """The control tokens that still appear once all that were written whole are renamed."""
 
         def rename(text: str) -> str:
-            return self._control.sub(lambda match: f"{self._secret}:{self._ids[match[2]]}:", text)
+            return self._control.sub(lambda match: f"{self._secret}:{self._ids[match[1]]}:", text)
 
         if template not in self._renamed:
             self._renamed[template] = template.rewritten(rename)
         text = self._renamed[template].render(*_map_strings([chat, variables], rename))
-        return Counter(match[2] for match in self._control.finditer(text))
+        return Counter(match[1] for match in self._control.finditer(text))
 
     def _mask_of(self, match: re.Match[str]) -> str:
-        return match[2] if match[1] else f"{self._secret}{self._ids[match[2]]:010d}"
+        return match[1] if match[2] else f"{self._secret}{self._ids[match[1]]:010d}"
 
     def _alias(self, token_id: int) -> str:
         return f"<{self._alias_secret}:{token_id}>"
