@@ -76,9 +76,9 @@ class GenerationRoute:
                 return await self._stream(exchange, doorbell, hang_up, send)
             while not exchange.finished:
                 await doorbell.wait()
+                exchange.advance()  # first, so that the metrics count the tokens of an abandoned answer
                 if hang_up.done():
                     return _HUNG_UP
-                exchange.advance()
         finally:
             hang_up.cancel()
         body = await asyncio.to_thread(lambda: pydantic_core.to_json(exchange.response()))

@@ -97,6 +97,7 @@ def test_a_declared_size_is_refused_before_the_body_comes(server):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_hang_up_frees_the_slot_and_the_pages(guarded, stream):
     hang_ups, steps = guarded.metric("gorgon_requests_total", status="499"), guarded.metric("gorgon_steps_total")
+    written = guarded.metric("gorgon_completion_tokens_total")
     with guarded.open_request(LONG | {"stream": stream, "n": 2}):
         wait_until(lambda: guarded.metric("gorgon_steps_total") > steps + 2)
         assert guarded.metric("gorgon_requests_running") == 2 and guarded.metric("gorgon_pages_used") > 0
@@ -104,6 +105,7 @@ def test_a_hang_up_frees_the_slot_and_the_pages(guarded, stream):
     steps = guarded.metric("gorgon_steps_total")
     guarded.wait_until_idle()
     assert guarded.metric("gorgon_steps_total") <= steps + 2
+    assert guarded.metric("gorgon_completion_tokens_total") > written
 
 
 def test_a_full_queue_answers_429(guarded):
