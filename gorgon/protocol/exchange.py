@@ -47,6 +47,8 @@ class Exchange:
         self.outputs: dict[int, Output] = {}  # of the choices that have ended
         self.cancelled = False
         self._options = {**defaults, **request.options()}
+        if self._options.get("response_format", {}).get("type") == "text":  # has overridden any default
+            del self._options["response_format"]
         if "temperature" not in engine.tokenizer.generation_defaults:
             self._options.setdefault("temperature", 1.0)
         self._id, self._created = self.id_prefix + secrets.token_hex(12), int(time.time())

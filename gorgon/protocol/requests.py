@@ -176,7 +176,7 @@ class Request(Sampling):
             formats.append({"type": "json_schema", "schema": self.json_schema})
         if len(formats) > 1:
             raise InvalidField("response_format", "response_format, grammar and json_schema compete; give only one")
-        return formats[0] if formats else None
+        return formats[0] if formats else self.response_format or None
 
 
 class ChatCompletionRequest(Request):

@@ -9,6 +9,7 @@ import pytest
 
 from gorgon import GorgonError
 from gorgon.protocol.api import Chat
+from gorgon.protocol.chat import ChatExchange
 from gorgon.runtime.grammar import Grammars
 from gorgon.runtime.results import Delta
 from gorgon.runtime.text_stream import TextStream
@@ -145,6 +146,14 @@ def test_a_bound_answer_turns_thinking_off(reasoner):
     assert not thinks(reasoner.family.two_calls, tool_choice="required")
     assert not thinks("{}", json_schema={}, tools=None)
     assert thinks("{}", json_schema={}, chat_template_kwargs={"enable_thinking": True})
+
+
+def test_asking_for_text_lifts_a_default_format(reasoner):
+    for given, is_bound in ((None, True), ({"type": "text"}, False)):
+        ChatExchange(
+            reasoner, {"messages": user(), "response_format": given}, {"response_format": {"type": "json_object"}}
+        )
+        assert (reasoner._constraint is not None) == is_bound
 
 
 def test_text_that_only_resembles_a_call_stays_text(model):
