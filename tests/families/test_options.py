@@ -49,6 +49,13 @@ def test_only_a_targets_binding_window_gives_pages_back(origin, window, expected
     assert (cache.shape.window, cache.shape.table) == expected
 
 
+def test_attention_to_later_tokens_is_refused():
+    off = {"is_causal": False}
+    for model_type, config in (("llama", tiny.CONFIG | off), ("gemma3", {"text_config": GEMMA3 | off})):
+        with pytest.raises(GorgonError, match="is_causal"):
+            built(model_type, config)
+
+
 def test_layer_types_must_cover_the_layers():
     with pytest.raises(GorgonError, match="layer_types"):
         built("mistral", {**tiny.CONFIG, "layer_types": ["full_attention"]})

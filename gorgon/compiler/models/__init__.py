@@ -44,4 +44,7 @@ def _special_float(fields: dict[str, Any]) -> Any:
 def build_model(config: dict[str, Any], store: "Store") -> "Decoder":
     check_family(config, "the model")
     family = importlib.import_module(f"{__name__}.{config['model_type']}")
-    return family.build(with_defaults(config), store)
+    settings = with_defaults(config)
+    if not all(getattr(part, "is_causal", True) for part in (settings, settings.get_text_config())):
+        raise GorgonError("config.json turns is_causal off, so tokens see later ones; give a model that generates text")
+    return family.build(settings, store)
