@@ -1,6 +1,8 @@
 """Finds the drafter for a model: the one named, else heads trained here or shipped, else the model's own MTP layer."""
 
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from gorgon.compiler.checkpoint import Checkpoint
@@ -22,17 +24,28 @@ def find_drafter(
         if draft is not None:
             raise GorgonError(f"speculation={speculation!r} uses no draft; leave out one of the two")
         return None
-    draft = draft or _known_heads(target, _KINDS.get(speculation, ()))
-    if draft is None:
-        if speculation in ("auto", "mtp") and (own := own_mtp(target)):
-            return target, own
-        if speculation == "auto":
-            return None
-        if speculation == "mtp":
-            raise GorgonError(f"{target.name} holds no MTP layer that Gorgon runs; give a draft, or choose lookup")
-        raise GorgonError(
-            f"there is no {speculation} drafter for {target.name}; give a draft, or run `gorgon train-heads`"
-        )
+    if draft:
+        return _open_drafter(target, speculation, draft)
+    for folder in _known_heads(target, _KINDS.get(speculation, ())):
+        try:
+            return _open_drafter(target, speculation, folder)
+        except GorgonError as error:
+            if speculation != "auto":
+                raise
+            # Nobody asked for these heads, so they must not keep the model from loading.
+            print(f"note: leaving out the heads in {folder}: {error}", file=sys.stderr)
+    if speculation in ("auto", "mtp") and (own := own_mtp(target)):
+        return target, own
+    if speculation == "auto":
+        return None
+    if speculation == "mtp":
+        raise GorgonError(f"{target.name} holds no MTP layer that Gorgon runs; give a draft, or choose lookup")
+    raise GorgonError(f"there is no {speculation} drafter for {target.name}; give a draft, or run `gorgon train-heads`")
+
+
+def _open_drafter(
+    target: Checkpoint, speculation: str, draft: str | os.PathLike[str]
+) -> tuple[Checkpoint, DrafterShape]:
     checkpoint = Checkpoint.open(draft)
     shape = recognise(checkpoint, target)
     if speculation not in ("auto", shape.speculation):
@@ -42,7 +55,8 @@ def find_drafter(
     return checkpoint, shape
 
 
-def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> Path | None:
+def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> Iterator[Path]:
+    """The folders of heads that were made for the model's weights, in order of preference."""
     fingerprint = target.fingerprint() if target.has_weights else None
     for root in [*([gorgon_home() / "heads" / fingerprint] if fingerprint else []), _SHIPPED]:
         found = {}
@@ -50,6 +64,4 @@ def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> Path | None:
             own = read_json(path).get("gorgon", {})
             if own.get("base_fingerprint") == fingerprint if fingerprint else own.get("base_model") == target.name:
                 found[own.get("kind")] = path.parent
-        if kind := next((kind for kind in kinds if kind in found), None):
-            return found[kind]
-    return None
+        yield from (found[kind] for kind in kinds if kind in found)

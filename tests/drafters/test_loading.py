@@ -131,6 +131,22 @@ def test_installed_heads_are_found_and_the_best_kind_wins(tiny_folder, drafters,
         shutil.rmtree(root)  # other tests share this home
 
 
+def test_auto_passes_over_installed_heads_that_do_not_fit(tiny_folder, drafters, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("GORGON_HOME", str(tmp_path))
+    fingerprint = Checkpoint.open(tiny_folder).fingerprint()
+
+    def install(kind, layout, **about):
+        folder = shutil.copytree(drafters(layout)[0], tmp_path / "heads" / fingerprint / kind)
+        edit_config(folder, gorgon={"kind": kind, "base_fingerprint": fingerprint, **about})
+
+    install("eagle3", "eagle3-original", tokenizer_fingerprint="0" * 16)  # as after a token is added to the tokenizer
+    assert Plan.make(tiny_folder).request.drafter is None
+    assert "tokenizers differ" in capsys.readouterr().err
+    install("chained", "chained")
+    assert Plan.make(tiny_folder).request.drafter.kind == "chained"
+    assert "tokenizers differ" in refusal(tiny_folder, None, speculation="eagle3")
+
+
 def test_a_bundle_with_a_drafter_runs_after_a_move(tiny_model, plain, tmp_path, monkeypatch):
     sources = tmp_path / "sources"
     tiny.save(tiny_model, sources / "model")
