@@ -16,11 +16,14 @@ from tests import tiny
 from tests.drafters import layouts
 from tests.drafters.watching import watch
 from tests.families.cases_dense import GEMMA2, GRANITE, MIMO, PHI3, QWEN35
+from tests.families.cases_moe import QWEN2_MOE
+from tests.families.cases_recurrent import CASES as RECURRENT
 from tests.families.test_families import load
 
 # A drafter shares the target's sampling noise, so at this heat even a random one is often right.
 HOT = {"max_tokens": 20, "ignore_eos": True, "temperature": 2.5, "seed": 7}
 PROMPTS = [tiny.prompt(1, 11), tiny.prompt(55, 12), tiny.prompt(140, 13)]
+[MAMBA2] = (case for case in RECURRENT if case.name == "mamba2")
 MTP_NAMES = {
     MIMO: {
         "block": "model.mtp_layers.0",
@@ -142,6 +145,11 @@ def test_heads_that_share_the_output_layer_share_its_cap(saved, tmp_path):
 def test_a_draft_model_with_a_window_serves_a_target_with_another(saved):
     model, draft = saved(GEMMA2)
     check_drafter(saved(PHI3)[1], lambda text, path: tiny.reference_logits(model, [*text, *path])[-1], draft=draft)
+
+
+def test_a_mixture_of_experts_drafts_for_a_model_without_attention(saved):
+    model, draft = saved(QWEN2_MOE)
+    check_drafter(saved(MAMBA2)[1], lambda text, path: tiny.reference_logits(model, [*text, *path])[-1], draft=draft)
 
 
 def test_a_recurrent_draft_model_is_refused(saved):
