@@ -116,7 +116,11 @@ def _mismatch(draft: Checkpoint, target: Checkpoint, reason: str) -> GorgonError
 
 
 def _vocabulary_size(target: Checkpoint) -> int:
-    return int(target.config.get("text_config", target.config).get("vocab_size", 2**31 - 1))
+    """A config may leave it to the family's default, as Gemma 3's do."""
+    if size := target.config.get("text_config", target.config).get("vocab_size"):
+        return int(size)
+    shapes = target.shapes if target.has_weights else {}
+    return max((shape[0] for name, shape in shapes.items() if name.endswith("embed_tokens.weight")), default=2**31 - 1)
 
 
 def _check_width(draft: Checkpoint, target: Checkpoint, name: str, parts: int = 1) -> None:

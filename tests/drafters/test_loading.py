@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from gorgon import Engine
+from gorgon.compiler.build import import_model
 from gorgon.compiler.checkpoint import Checkpoint
 from gorgon.compiler.drafter_formats import recognise
 from gorgon.errors import GorgonError
@@ -44,6 +45,19 @@ def test_heads_of_another_width_are_refused(tiny_folder, tmp_path, layout):
 def test_heads_of_another_vocabulary_are_refused(drafters, tmp_path, layout):
     tiny.save(tiny.make_model(vocab_size=260), tmp_path)
     assert "260" in mismatch(tmp_path, drafters(layout)[0]).split(": ")[1]
+
+
+def test_heads_fit_a_model_whose_config_leaves_out_its_vocabulary(tiny_folder, drafters):
+    target = Checkpoint.open(tiny_folder)
+    del target.config["vocab_size"]
+    assert recognise(Checkpoint.open(drafters("medusa-tgi")[0]), target).options["output_rows"] == 267
+
+
+def test_the_attention_heads_of_a_drafter_need_not_divide_its_width(tiny_folder, drafters):
+    request = Plan.make(tiny_folder, "f32", draft=drafters("eagle3-original")[0]).request
+    request.drafter.options["config"].update(num_attention_heads=4, num_key_value_heads=2, head_dim=16)
+    recipes = import_model(request, "portable")[0].recipes
+    assert recipes["draft.midlayer.self_attn.o_proj.weight"].shape == (tiny.CONFIG["hidden_size"], 4 * 16)
 
 
 def test_a_token_map_that_disagrees_with_the_output_layer_is_refused(tiny_model, tiny_folder, tmp_path):

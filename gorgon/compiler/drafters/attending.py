@@ -31,6 +31,16 @@ class _HeadBlocks(Assembly):
         return GatedMlp.declare(weights.within("mlp."), self.hidden, config.intermediate_size, config.hidden_act, bias)
 
 
+def _llama_config(given: dict[str, Any]) -> Any:
+    fields = {**given, "model_type": "llama"}
+    if not all(given.get(name) for name in ("head_dim", "hidden_size", "num_attention_heads")):
+        return with_defaults(fields)
+    # transformers wants Llama's heads to divide its width. Those of a drafter for another family need not.
+    config = with_defaults({**fields, "hidden_size": given["num_attention_heads"]})
+    config.hidden_size = given["hidden_size"]
+    return config
+
+
 class AttendingDrafter(FeatureDrafter):
     attention_inputs = 1  # in hidden sizes
 
@@ -48,7 +58,7 @@ class AttendingDrafter(FeatureDrafter):
 
     def family(self) -> Assembly:
         """What the layer's blocks come from."""
-        config = with_defaults({**self.options["config"], "model_type": "llama"})
+        config = _llama_config(self.options["config"])
         return _HeadBlocks(config, self.store, self.options["biases"], self.attention_inputs)
 
     @abstractmethod
