@@ -11,7 +11,7 @@ from gorgon.host import cpu_features
 from gorgon.manifest import LIBRARY_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.bundle import is_bundle, open_bundle, weight_origins
 from gorgon.packaging.cache import Cache, JitPolicy, file_sha256
-from gorgon.packaging.jit import Plan
+from gorgon.packaging.jit import Plan, check_tools
 from gorgon.progress import stage
 from gorgon.runtime.costs import Costs, measure_costs
 from gorgon.runtime.library import Library, ModelFiles
@@ -25,6 +25,7 @@ def model_files(
     if is_bundle(model):
         return _bundle_files(expand_home(model), quantization, speculation, draft)
     cache = Cache()
+    check_tools(model, cache)
     plan = Plan.make(model, quantization, speculation, draft)
     folder = plan.library(cache)
     manifest = Manifest.read(folder)

@@ -89,6 +89,21 @@ def test_failed_loads_leave_the_cache_empty(tiny_folder, tmp_path, monkeypatch):
     assert kinds() == []
 
 
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [("no-such-cc", "install gcc or clang"), ("cc -nostdinc", r"pthread\.h.*build-essential"), ("'cc", "CC is not")],
+)
+def test_an_unusable_c_compiler_is_named_before_any_work(tiny_folder, tmp_path, monkeypatch, compiler, cause):
+    plan = Plan.make(tiny_folder)
+    monkeypatch.setenv("GORGON_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(GorgonError, match=cause):
+        plan.library(Cache())
+    monkeypatch.setattr(Plan, "make", lambda *_: pytest.fail("the model was opened"))
+    with pytest.raises(GorgonError, match=cause):
+        Engine(tiny_folder)
+
+
 def test_code_in_a_checkpoint_is_never_run(tiny_folder, tmp_path, monkeypatch):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     for name in ("custom.py", "tvm.py"):

@@ -1,11 +1,13 @@
 """The C compiler that links a library and builds its thread pool. Needs no TVM."""
 
+import functools
 import importlib.util
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from gorgon.compiler.platforms import HOST, Platform
@@ -13,6 +15,7 @@ from gorgon.errors import GorgonError
 
 _POOL_SOURCE = Path(__file__).parent.parent / "runtime" / "native" / "pool.c"
 _OLDEST_GLIBC = "2.28"
+_TRIAL_SOURCE = "#include <pthread.h>\npthread_t trial(void) { return pthread_self(); }\n"
 
 
 def find_c_compiler(platform: Platform = HOST) -> list[str]:
@@ -23,7 +26,10 @@ def find_c_compiler(platform: Platform = HOST) -> list[str]:
     else:
         task, usual = f"for {platform.name}", [f"{platform.architecture}-linux-gnu-gcc"]
         package = f"gcc-{platform.architecture.replace('_', '-')}-linux-gnu"
-    named = shlex.split(os.environ.get(variable, ""))
+    try:
+        named = shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise GorgonError(f"{variable} is not a command ({error}); correct or unset it") from error
     commands = [named] if named else [[name] for name in usual]
     for command in commands:
         if shutil.which(command[0]):
@@ -56,12 +62,40 @@ def _compiler_variable(platform: Platform) -> str:
     return "CC" if _is_native(platform) else f"GORGON_CC_{platform.architecture.upper()}"
 
 
+def check_linker(platform: Platform) -> None:
+    """Links a trifle, since a compiler may be on PATH without its assembler, its linker or the C library's files."""
+    _try_linking(_link_command(platform))
+
+
 def link(objects: list[Path], library: Path, platform: Platform) -> None:
+    command = _link_command(platform)
+    if cause := _failure(command, [*objects, _POOL_SOURCE], library):
+        raise GorgonError(f"{command[0]} could not link the model: {cause}; check the C compiler and the free space")
+
+
+def _link_command(platform: Platform) -> tuple[str, ...]:
     # Each library keeps to its own copy of the pool, whatever else the process has loaded.
     binding = [] if platform.apple else ["-Wl,-Bsymbolic"]
-    flags = ["-O2", "-std=c11", "-shared", "-fPIC", "-pthread", *binding]
-    command = [*find_linker(platform), *flags, *map(str, objects), str(_POOL_SOURCE), "-o", str(library), "-lm"]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode:
-        cause = " ".join(result.stderr.split())[-300:]
-        raise GorgonError(f"{command[0]} could not link the model: {cause}; check the C compiler and the free space")
+    return *find_linker(platform), "-O2", "-std=c11", "-shared", "-fPIC", "-pthread", *binding
+
+
+@functools.cache
+def _try_linking(command: tuple[str, ...]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder) / "trial.c"
+        source.write_text(_TRIAL_SOURCE)
+        if cause := _failure(command, [source], source.with_suffix(".so")):
+            raise GorgonError(
+                f"{command[0]} cannot build a library: {cause}; install its linker and the C library's headers "
+                "(build-essential on Debian, `xcode-select --install` on macOS)"
+            )
+
+
+def _failure(command: tuple[str, ...], inputs: list[Path], library: Path) -> str | None:
+    """Why the library could not be linked, if it could not."""
+    arguments = [*command, *map(str, inputs), "-o", str(library), "-lm"]
+    try:
+        result = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        return str(error)
+    return (" ".join(result.stderr.split())[-300:] or f"status {result.returncode}") if result.returncode else None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gorgon.compiler.platforms import find_platform
 from gorgon.compiler.request import LibraryRequest
-from gorgon.compiler.toolchain import find_linker
+from gorgon.compiler.toolchain import check_linker
 from gorgon.errors import GorgonError
 
 _MARK = "gorgon: "
@@ -18,7 +18,7 @@ _MARK = "gorgon: "
 
 def compile_library(request: LibraryRequest, folder: Path, report: Callable[[float], None]) -> None:
     if (platform := find_platform(request.platform)).linked:
-        find_linker(platform)
+        check_linker(platform)
     if "tvm" in sys.modules:  # then there is no memory to save
         from gorgon.compiler.build import build_library
 

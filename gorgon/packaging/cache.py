@@ -107,6 +107,11 @@ class Cache:
             ) from error
         return entry
 
+    def must_build(self, kind: str) -> bool:
+        """Whether an entry of that kind is sure to be built, whatever its key."""
+        holds_one = any(name["kind"] == kind for _, name in self._matching(_ENTRY_NAME))
+        return self.policy is JitPolicy.REDO or (self.policy is JitPolicy.ON and not holds_one)
+
     def entries(self) -> list[CacheEntry]:
         """Every entry, oldest first. Those with an unreadable record are listed too, since they take up space."""
         entries = []

@@ -8,7 +8,9 @@ from pathlib import Path
 from gorgon.compiler.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.compiler.convert import convert
 from gorgon.compiler.models import check_family
+from gorgon.compiler.platforms import HOST
 from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest, source_digest
+from gorgon.compiler.toolchain import check_linker
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
 from gorgon.host import default_isa
@@ -52,6 +54,13 @@ def _check_compiler(model: str | os.PathLike[str]) -> None:
             f"{os.fspath(model)} is not a bundle, and this installation has no compiler; "
             "give a bundle's folder, or install the whole of Gorgon"
         ) from error
+
+
+def check_tools(model: str | os.PathLike[str], cache: Cache) -> None:
+    """Where compiling is certain, names a missing tool before anything is downloaded."""
+    if cache.must_build("library"):
+        _check_compiler(model)
+        check_linker(HOST)
 
 
 @dataclass(frozen=True)
