@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from gorgon import Engine, GorgonError
+from gorgon.compiler import convert
 from gorgon.compiler import request as request_module
 from gorgon.compiler.drafter_formats import DrafterShape
 from gorgon.compiler.request import LibraryRequest
+from gorgon.packaging import jit
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.cache import Cache
 from gorgon.packaging.jit import Plan
@@ -41,6 +43,12 @@ def test_the_key_covers_what_a_library_depends_on(monkeypatch):
     monkeypatch.setattr(request_module, "source_digest", lambda: "edited")
     keys.append(base.cache_key())
     assert len(set(map(json.dumps, keys))) == len(keys)
+
+
+def test_the_key_of_weights_covers_the_code_that_reads_and_writes_them():
+    imported = {getattr(value, "__module__", "") for value in vars(convert).values()} - {"gorgon.errors"}
+    files = {name.removeprefix("gorgon.").replace(".", "/") + ".py" for name in imported if name.startswith("gorgon.")}
+    assert files and files <= set(jit._CONVERTER_SOURCES)
 
 
 def test_edited_weights_are_converted_again_for_the_same_library(plain, tmp_path):

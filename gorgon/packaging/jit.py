@@ -22,11 +22,15 @@ from gorgon.progress import stage
 from gorgon.recipes import Origin
 
 _CONVERTER_SOURCES = (
+    "compiler/checkpoint.py",
     "compiler/convert.py",
+    "compiler/drafter_formats.py",
     "compiler/quantization.py",
     "compiler/mlc/*.py",
     "tir_kernels/layout.py",
     "packaging/calibrations.py",
+    "recipes.py",
+    "tensor_file.py",
 )
 
 
