@@ -183,6 +183,9 @@ def test_a_damaged_or_foreign_bundle_is_refused(bundle, tmp_path, damage, cause)
 def test_bundles_refuse_other_settings_other_models_and_foreign_files(bundle, tiny_folder, tmp_path):
     with pytest.raises(GorgonError, match="fixed at f32"):
         Engine(bundle, "q4")
+    for model, draft in ((bundle, None), (tiny_folder, bundle)):
+        with pytest.raises(GorgonError, match="is a bundle"):
+            Plan.make(model, draft=draft)
     with pytest.raises(GorgonError, match="config differs"):
         complete_bundle(str(tiny.save(tiny.make_model(rms_norm_eps=0.1), tmp_path)), bundle)
     with pytest.raises(GorgonError, match="not part of a bundle"):

@@ -17,6 +17,7 @@ from gorgon.compiler.mlc.config import QUANTIZATIONS, ChatConfig
 from gorgon.compiler.mlc.tensors import MlcTensors
 from gorgon.errors import GorgonError
 from gorgon.files import LFS_POINTER, TEXT_FILES, lfs_pointer, read_json, unreadable
+from gorgon.manifest import MANIFEST_FILE, WEIGHT_FILES
 from gorgon.tensor_file import TensorEntry, TensorFile, raw_dtype
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -46,6 +47,8 @@ class Checkpoint:
         """Opens a folder or a hub id. With `weights` off, only the config and the tokenizer are downloaded."""
         repo = hub_id(model)
         folder = locate(model, weights=False)
+        if all(os.path.lexists(folder / name) for name in (MANIFEST_FILE, WEIGHT_FILES["target"])):
+            raise GorgonError(f"{folder} is a bundle, whose weights are converted already; give its checkpoint")
         # Built before the weights are fetched, so that a refused config costs no large download.
         kind = MlcCheckpoint if is_mlc(folder) else Checkpoint
         checkpoint = kind(repo or folder.name, folder, weights)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
-from gorgon.packaging.bundle import is_bundle, write_bundle
+from gorgon.packaging.bundle import write_bundle
 from gorgon.packaging.calibrations import save_calibration
 from gorgon.packaging.jit import Plan
 from gorgon.progress import stage
@@ -19,8 +19,6 @@ _BATCH, _ANSWER_TOKENS, _TEMPERATURE = 16, 256, 0.9
 
 def calibrate(model: str, tokens: int, threads: int | None = None) -> Path:
     """Returns the calibration's file, which later q4 conversions of the model use."""
-    if is_bundle(model):
-        raise GorgonError(f"{model} is a bundle, whose weights are rounded already; calibrate its checkpoint")
     plan = Plan.make(model, "q8", "off")
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch) / "bundle"
