@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ import tokenizers
 import torch
 import transformers
 import typer
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import silu
 from typer.testing import CliRunner
 
@@ -25,7 +26,7 @@ from gorgon.training import run, stages
 from gorgon.training.base import Base
 from gorgon.training.batches import Batcher, group
 from gorgon.training.corpus import Corpus, Example, draft_vocabulary, split
-from gorgon.training.data import read_data, user
+from gorgon.training.data import UserData, read_data, user
 from gorgon.training.distill import DEPTH_DISCOUNT, TEACHER_TEMPERATURE, Distiller
 from gorgon.training.export import stored
 from gorgon.training.heads import HEADS
@@ -379,6 +380,21 @@ def test_user_answers_are_kept_and_open_prompts_answered(base, teacher, tmp_path
     assert writer.skipped == 1
     assert len(writer.write(0, 16, random.Random(0))) == 4
     assert writer.write(16, 16, random.Random(0)) is None
+
+
+def test_bos_opens_each_piece_of_a_document_and_no_answer(base, teacher, tmp_path):
+    backend = tokenizers.Tokenizer.from_file(str(base.checkpoint.folder / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing("B $A", special_tokens=[("B", 0)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    writer = UserWriter(teacher, type(base.tokenizer)(tmp_path), 192, UserData([[*HI, ANSWER]], ["x" * 150]))
+    assert [np.flatnonzero(example.tokens == 0).tolist() for example in writer.given] == [[0]] * 3
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "backbone.embedding.weight"])
+def test_the_embedding_is_found_under_each_name_that_the_engine_reads(model, tmp_path, name):
+    folder, table = shutil.copytree(model, tmp_path / "copy"), torch.randn(VOCAB, HIDDEN)
+    save_file({name: table}, folder / "model.safetensors")
+    assert all(torch.equal(matrix, table) for matrix in Base(str(folder)).matrices("cpu", torch.float32))
 
 
 def test_corpus_helpers():

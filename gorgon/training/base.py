@@ -10,7 +10,7 @@ from gorgon.errors import GorgonError
 from gorgon.runtime.tokenizer import Tokenizer
 from gorgon.training.heads import Shape
 
-EMBEDDING_NAMES = ("embed_tokens.weight", "embeddings.weight", "wte.weight")
+EMBEDDING_NAMES = ("embed_tokens.weight", "embeddings.weight", "backbone.embedding.weight", "wte.weight")
 EAGLE3_MIN_LAYERS = 7
 
 
@@ -28,7 +28,8 @@ class Base:
 
     @cached_property
     def _embedding_name(self) -> str:
-        if name := self._find(*EMBEDDING_NAMES):
+        # A tied model may be saved with its output layer alone.
+        if name := self._find(*EMBEDDING_NAMES) or self._find("lm_head.weight"):
             return name
         raise GorgonError(f"{self.name} has no token embedding; give a causal language model that Gorgon runs")
 

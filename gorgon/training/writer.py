@@ -158,14 +158,16 @@ class UserWriter(Writer):
         self.prompts = [prompt for prompt in prompts if len(prompt) <= self.prompt_tokens]
         self.skipped = len(prompts) - len(self.prompts)
         random.Random(0).shuffle(self.prompts)
+        # Many tokenizers open every text with BOS. An answer has none, and each piece of a document needs one.
+        opening = [a for a, b in zip(tokenizer.encode(""), tokenizer.encode("a"), strict=False) if a == b]
         for chat in data.chats:
             for turn, message in enumerate(chat):
                 if turn and message["role"] == "assistant":
-                    self._give(self.encode(chat[:turn]), tokenizer.encode(message["content"]))
+                    self._give(self.encode(chat[:turn]), tokenizer.encode(message["content"])[len(opening) :])
         for document in data.documents:
-            tokens = tokenizer.encode(document)
+            tokens = tokenizer.encode(document)[len(opening) :]
             for start in range(0, len(tokens), 2 * self.answer_tokens):
-                self._give(tokens[start : start + 1], tokens[start + 1 : start + 2 * self.answer_tokens])
+                self._give([*opening, tokens[start]], tokens[start + 1 : start + 2 * self.answer_tokens])
 
     def _give(self, prompt: list[int], answer: list[int]) -> None:
         if len(prompt) > self.prompt_tokens:
