@@ -55,6 +55,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise GorgonError(f"{path}, line {line}: not valid {encoding.upper()} text; save the file as UTF-8") from error
+    if "\0" in text:  # UTF-16 without its mark, and UTF-32, decode without an error
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise GorgonError(f"{path}, line {line}: a zero byte, which is not text; save the file as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -348,9 +348,11 @@ HI, ANSWER = [user("hi")], {"role": "assistant", "content": "hello"}
         ("a.jsonl", '{"prompt": "hi\\ud800"}', [[user("hi?")]]),
     ],
 )
-def test_data_files(tmp_path, name, content, chats):
-    (tmp_path / name).write_bytes(content.encode())
-    assert read_data(tmp_path / name).chats == chats
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_data_files(tmp_path, name, content, chats, encoding):
+    path = tmp_path / f"données {name}"
+    path.write_bytes((content if encoding == "utf-8" else content.removeprefix("\ufeff")).encode(encoding))
+    assert read_data(path).chats == chats
 
 
 @pytest.mark.parametrize(
@@ -364,6 +366,8 @@ def test_data_files(tmp_path, name, content, chats):
         (b'[{"role": "robot", "content": "hi"}]', "line 1: the role 'robot'"),
         (b'[{"role": "system", "content": "hi"}]', "line 1: the chat has no user"),
         (b'"hi"\n"\xff"', "line 2"),
+        (b'"hi"\n' + '"hi"'.encode("utf-16-le"), "line 2: a zero byte"),
+        pytest.param(b"[" * 100_000, "line 1 is nested too deeply", id="nesting"),
     ],
 )
 def test_bad_data_names_the_line(tmp_path, content, message):

@@ -47,6 +47,8 @@ def read_data(path: Path) -> UserData:
             _add(data, json.loads(line))
         except json.JSONDecodeError as error:
             raise GorgonError(f"{path} line {number} is not JSON ({error.msg}); put one object on each line") from None
+        except RecursionError:
+            raise GorgonError(f"{path} line {number} is nested too deeply; put one object on each line") from None
         except ValueError as error:
             raise GorgonError(f"{path} line {number}: {error}") from None
     return data
