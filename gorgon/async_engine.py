@@ -1,7 +1,6 @@
 """The engine for asyncio."""
 
 import asyncio
-import math
 import os
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
@@ -9,10 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from gorgon.engine import Engine, Prompt
+from gorgon.engine import Engine, Prompt, each_request
 from gorgon.protocol.async_api import AsyncChat, AsyncCompletions, AsyncStream, Doorbell
 from gorgon.runtime.jobs import Generation
-from gorgon.runtime.options import check_number
 from gorgon.runtime.results import Delta, Output, Statistics
 
 
@@ -54,13 +52,11 @@ class AsyncEngine:
 
     async def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Output]:
         """Answers the prompts as one batch. With a `seed`, prompt i uses seed + i."""
-        seed = options.pop("seed", None)
-        seed = None if seed is None else check_number("seed", seed, int, -math.inf)
         batch = _Batch(self.engine, streams=False)
 
         def prepare() -> None:
-            for index, prompt in enumerate(prompts):
-                batch.add(prompt, {**options, "seed": None if seed is None else seed + index})
+            for prompt, own in each_request(prompts, options):
+                batch.add(prompt, own)
 
         await asyncio.to_thread(prepare)
         answers: list[list[Delta]] = [[] for _ in batch.jobs]

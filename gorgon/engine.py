@@ -96,7 +96,8 @@ class Engine:
 
     def close(self) -> None:
         """Ends running requests with an error, and frees the threads and the memory."""
-        self._finalizer()
+        self._loop.close()  # not through the finalizer, which would let a second caller go on without waiting
+        self._finalizer.detach()
 
     @property
     def closed(self) -> bool:
@@ -144,12 +145,7 @@ class Engine:
 
             return sink
 
-        seed = options.pop("seed", None)
-        seed = None if seed is None else check_number("seed", seed, int, -math.inf)
-        jobs = [
-            self.prepare(prompt, new_sink(), {**options, "seed": None if seed is None else seed + index})
-            for index, prompt in enumerate(prompts)
-        ]
+        jobs = [self.prepare(prompt, new_sink(), own) for prompt, own in each_request(prompts, options)]
         events = self._run(jobs, ended)
         try:
             for _ in jobs:
@@ -250,6 +246,15 @@ class Engine:
                 f"{', answer included' if room else ''}; shorten the prompt"
             )
         return tokens
+
+
+def each_request(prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[tuple[Prompt, dict[str, Any]]]:
+    """Each prompt of a batch with its own options."""
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):  # a text would be answered letter by letter
+        raise GorgonError(f"prompts is a {type(prompts).__name__}; give a list of prompts, or call generate")
+    given = options.get("seed")
+    seed = None if given is None else check_number("seed", given, int, -math.inf)
+    return [(prompt, {**options, "seed": None if seed is None else seed + i}) for i, prompt in enumerate(prompts)]
 
 
 def _optional_count(name: str, value: Any, highest: float = math.inf) -> int | None:

@@ -5,7 +5,7 @@ import json
 import math
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -180,6 +180,21 @@ def test_closing_ends_requests_and_threads(tiny_folder):
     Engine(tiny_folder, "f32", "off")
     gc.collect()
     assert threading.active_count() == before
+
+
+def test_every_caller_of_close_waits_for_the_step_under_way(tiny_folder):
+    engine, stepping, proceed = Engine(tiny_folder, "f32", "off"), threading.Event(), threading.Event()
+    engine.submit(engine.prepare(PROMPT, lambda _: stepping.set() or proceed.wait(), {}))
+    stepping.wait()
+    with ThreadPoolExecutor(2) as executor:
+        early = wait([executor.submit(engine.close) for _ in range(2)], timeout=0.1).done
+        proceed.set()
+    assert not early
+
+
+def test_one_text_is_not_taken_for_a_batch_of_letters(plain):
+    with pytest.raises(GorgonError, match="give a list of prompts"):
+        plain.generate_many("Hello")
 
 
 def test_a_full_queue_refuses_and_later_accepts(tiny_folder, monkeypatch):
