@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gorgon.compiler.platforms import HOST, Platform
 from gorgon.errors import GorgonError
+from gorgon.files import one_line
 
 _POOL_SOURCE = Path(__file__).parent.parent / "runtime" / "native" / "pool.c"
 _OLDEST_GLIBC = "2.28"
@@ -98,4 +99,4 @@ def _failure(command: tuple[str, ...], inputs: list[Path], library: Path) -> str
         result = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:
         return str(error)
-    return (" ".join(result.stderr.split())[-300:] or f"status {result.returncode}") if result.returncode else None
+    return (one_line(result.stderr) or f"status {result.returncode}") if result.returncode else None
