@@ -147,6 +147,7 @@ def test_a_draft_model_with_a_window_serves_a_target_with_another(saved):
     check_drafter(saved(PHI3)[1], lambda text, path: tiny.reference_logits(model, [*text, *path])[-1], draft=draft)
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_drafts_for_a_model_without_attention(saved):
     model, draft = saved(QWEN2_MOE)
     check_drafter(saved(MAMBA2)[1], lambda text, path: tiny.reference_logits(model, [*text, *path])[-1], draft=draft)
