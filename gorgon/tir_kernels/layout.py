@@ -34,7 +34,7 @@ class WeightFormat:
 
     @property
     def decoded_bits(self) -> int:
-        """Of the integers that a dot product sees."""
+        """Of the integers that the scales multiply."""
         return 4 if self.bits == 4 else 8
 
     @property

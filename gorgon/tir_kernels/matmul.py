@@ -20,7 +20,6 @@ from gorgon.tir_kernels.vector import bits, ceil_div, fma, prefetch, splat
 RowUpdate: TypeAlias = Callable[[list[Expr]], None]
 
 ROW_TILE = 128  # rows whose sums fit the first-level cache
-PREFETCH_BYTES = {2: 6144, 1: 1152}  # by cache level; the near one keeps loads from queueing behind the far one
 CACHE_LINE = 64
 
 
@@ -67,7 +66,7 @@ def _stream_panel(
 ) -> None:
     with k.loop(panel.shape[0]) as group:
         block = panel.window(group)
-        _prefetch_ahead(k, block)
+        _prefetch_ahead(k, isa, block)
         records = x.window(group, first, shape=(ROW_TILE, x.shape[-1]))
         with k.loop(0, PANEL, isa.lanes * isa.matmul_columns) as column:
             columns = [column + isa.lanes * index for index in range(isa.matmul_columns)]
@@ -75,10 +74,10 @@ def _stream_panel(
             _for_rows(k, count, isa.matmul_rows, hold(k, isa, format, block, columns, records, sums))
 
 
-def _prefetch_ahead(k: Builder, block: Array) -> None:
+def _prefetch_ahead(k: Builder, isa: Isa, block: Array) -> None:
     size = 2 if block.dtype == "float16" else 4
     for offset in range(0, block.shape[0] * size, CACHE_LINE):
-        for level, distance in PREFETCH_BYTES.items():
+        for level, distance in isa.prefetches:
             prefetch(k, block, (distance + offset) // size, level=level)
 
 
@@ -93,19 +92,22 @@ def _for_rows(k: Builder, count: Expr, interleaved: int, update: RowUpdate) -> N
 def _hold_quantized(
     k: Builder, isa: Isa, format: WeightFormat, block: Array, columns: list[Expr], records: Array, sums: Array
 ) -> RowUpdate:
+    decoded = isa.decoded_bits(format)
+
     def scale(column: Expr) -> Expr:
         pairs = block.load(format.value_words + (column >> 1), isa.lanes // 2)
-        return k.let(isa.to_float(k, tirx.reinterpret(f"float16x{isa.lanes}", pairs)))
+        stored = isa.to_float(k, tirx.reinterpret(f"float16x{isa.lanes}", pairs))
+        return k.let(stored * 2.0 ** (format.decoded_bits - decoded))
 
     words = [
         [weight_word(isa, format, block, i, column, isa.lanes) for column in columns] for i in range(RECORD_VALUES)
     ]
-    weights = isa.hold(k, words, format.decoded_bits)
+    weights = isa.hold(k, words, decoded)
     scales = [scale(column) for column in columns]
 
     def update(rows: list[Expr]) -> None:
         inputs = [records.window(row) for row in rows]
-        for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, format.decoded_bits), strict=True):
+        for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, decoded), strict=True):
             row_scale = k.let(bits(record[RECORD_SCALE], "float32"))
             for column, column_scale, dot in zip(columns, scales, dots, strict=True):
                 total = cast(dot, "float32")

@@ -6,7 +6,7 @@ from gorgon.tir_kernels.layout import PANEL, WeightFormat
 
 
 def weight_word(isa: Isa, format: WeightFormat, block: Array, index: int, column: Expr, lanes: int) -> Expr:
-    """Inputs 4 * index onwards of `lanes` outputs: in each lane, four biased values of `format.decoded_bits`."""
+    """Inputs 4 * index onwards of `lanes` outputs: in each lane, four biased values of `isa.decoded_bits`."""
 
     def plane(word: int) -> Expr:
         return block.load(word * PANEL + column, lanes)
@@ -15,9 +15,9 @@ def weight_word(isa: Isa, format: WeightFormat, block: Array, index: int, column
         return plane(index)
     if format.bits == 4:
         return isa.nibbles(plane(index // 2), high=index % 2 == 1)
-    extra = format.bits - 4
+    extra, top = format.bits - 4, isa.decoded_bits(format) - 4
     word, place = divmod(index * extra, 8)
-    return _field(plane(index // 2), index % 2 * 4, 4, 4) | _field(plane(4 + word), place, extra, 4 - extra)
+    return _field(plane(index // 2), index % 2 * 4, 4, top) | _field(plane(4 + word), place, extra, top - extra)
 
 
 def _field(words: Expr, start: int, width: int, target: int) -> Expr:

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from gorgon.tir_kernels import vector
 from gorgon.tir_kernels.builder import Array, Builder, Expr, cast, lanes_of, vector_type
-from gorgon.tir_kernels.layout import RECORD_OFFSET, RECORD_VALUES
+from gorgon.tir_kernels.layout import RECORD_OFFSET, RECORD_VALUES, WeightFormat
 
 Held: TypeAlias = list[list[Sequence[Expr]]]  # a block's weights in registers, by word and then by column
 
@@ -19,6 +19,11 @@ class Isa:
     attention_lanes = 16  # keys, or values' elements, that attention holds at once
     attention_queries = 2  # queries that share them
     many_rows: "tuple[int, Isa] | None" = None  # from this many rows on, another way to the same integer sums
+    prefetches: tuple[tuple[int, int], ...] = ((2, 2304),)  # of weights: the cache level, and how many bytes ahead
+
+    def decoded_bits(self, format: WeightFormat) -> int:
+        """Of the integers that a dot product sees. With fewer than the format's, its low zero bits are left out."""
+        return format.decoded_bits
 
     def to_float(self, k: Builder, value: Expr) -> Expr:
         """Widens finite float16 lanes by moving bits, since a cast may become one library call per lane."""
@@ -50,7 +55,7 @@ class Isa:
                     k.let(self.accumulate(k, dot, weight, values, bits))
                     for dot, weight in zip(dots[row], held, strict=True)
                 ]
-        return [[self.finish(dot, offset, bits) for dot in row] for row, offset in zip(dots, offsets, strict=True)]
+        return dots
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
         """Work on a word of four biased weights per lane that all rows can share."""
@@ -68,10 +73,6 @@ class Isa:
         for product in products if bits == 8 else [products[0] + products[1]]:
             pairs = k.let(self.view(product, 32))
             dot = dot + ((pairs << 16) >> 16) + (pairs >> 16)
-        return dot
-
-    def finish(self, dot: Expr, offset: Expr, bits: int) -> Expr:
-        """The dot product as int32 lanes."""
         return dot
 
     def integers(self, bits: int) -> str:
