@@ -50,14 +50,14 @@ def attention(
         tile, kv_head = k.let(rest % s.tile_count[0]), k.let(rest // s.tile_count[0])
         row, head = k.let(s.tile_start[tile]), k.let(kv_head * shape.group)
         places, height = s.row_place.window(row, shape=s.row_place.shape), k.let(s.tile_start[tile + 1] - row)
-        start, end = seen_pages(k, places, height, shape.window)
+        start, seen_end = seen_pages(k, places, height, shape.window)
         page = k.let((first_segment + index) * split.pages)
-        start, end = k.let(tirx.max(start, page)), k.let(tirx.min(end, page + split.pages))
+        start, end = k.let(tirx.max(start, page)), k.let(tirx.min(seen_end, page + split.pages))
         with k.when(start < end):
             part, pages = segments.part(index), Pages(pool, s, shape, places[0, Place.SLOT], layer, kv_head)
             own = [array.window(row, head * shape.head_size, shape=array.shape) for array in (queries, part.values)]
             scales = part.scales.window(row, head, shape=part.scales.shape)
-            _Tile(k, isa, shape, cap, pages, places, height, own[0], own[1]).run(start, end, scales)
+            _Tile(k, isa, shape, cap, pages, places, height, own[0], own[1]).run(start, end, seen_end - 1, scales)
     return k.finish()
 
 
@@ -82,7 +82,7 @@ class _Tile:
         self.scores = k.scratch("float32", isa.attention_queries, PAGE)
         self.decays = k.scratch("float32", isa.attention_queries)
 
-    def run(self, first_page: Expr, end_page: Expr, scales: Array) -> None:
+    def run(self, first_page: Expr, end_page: Expr, last_seen: Expr, scales: Array) -> None:
         k = self.k
         with k.loop(self.count) as query:
             self.peaks[query] = LOWEST
@@ -97,7 +97,7 @@ class _Tile:
                 self._for_blocks(lambda first, count: self._score_paths(page, first, count))
 
         with k.loop(first_page, end_page) as page:
-            upcoming = self.pages.keys(tirx.min(page + 1, end_page - 1))
+            upcoming = k.let(tirx.min(page + 1, last_seen))  # past the segment too, as this thread's next task is there
             self._for_blocks(lambda first, count: self._attend(page, upcoming, first, count))
 
         with k.loop(self.count) as query:
@@ -123,6 +123,11 @@ class _Tile:
             with self.k.loop(whole, self.count, narrow) as first:
                 visit(first, narrow)
 
+    def _prefetch(self, array: Array, start: Expr, count: int) -> None:
+        """As many elements as the caller consumes, so that memory streams at an even pace."""
+        for offset in range(0, count, 32 if array.dtype == "float16" else 16):
+            prefetch(self.k, array, 0, start + offset)
+
     @contextmanager
     def _path_in_page(self, place: Array, page: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Visits the ancestors whose positions fall in `page`, as (index in the path, offset in the page)."""
@@ -137,9 +142,8 @@ class _Tile:
         with k.loop(0, PAGE, lanes) as cell:
             sums = [k.register(splat(0.0, lanes)) for _ in queries]
             with k.loop(self.shape.head_size) as element:
-                if upcoming:  # the values follow the keys, so this fetches both
-                    for offset in range(0, 2 * lanes, 32 if keys.dtype == "float16" else 16):
-                        prefetch(k, upcoming, 2 * element, 2 * cell + offset)
+                if upcoming:
+                    self._prefetch(upcoming, cell * self.shape.head_size + element * lanes, lanes)
                 key = k.let(self.isa.to_float(k, keys.load((element, cell), lanes)))
                 for total, query in zip(sums, queries, strict=True):
                     total.value = fma(key, query[element], total.value)
@@ -156,12 +160,12 @@ class _Tile:
                 with k.when(equal(cell // PAGE, page)):
                     self.path_scores[first + index, step] = self.scores[index, cell % PAGE]
 
-    def _attend(self, page: Expr, upcoming: Array, first: Expr, count: int) -> None:
+    def _attend(self, page: Expr, upcoming: Expr, first: Expr, count: int) -> None:
         k = self.k
-        self._score(page, first, count, upcoming)
+        self._score(page, first, count, self.pages.keys(upcoming))
         with k.loop(count) as index:
             self._soften(page, first + index, index)
-        self._mix_shared(page, first, count)
+        self._mix_shared(page, first, count, self.pages.values(upcoming))
         with k.loop(first, first + count) as query:
             place, result = self._place(query), self._head(self.result, query)
             with self._path_in_page(place, page) as (step, _):
@@ -194,13 +198,14 @@ class _Tile:
             self.path_scores[query, step] = scores[offset]
             scores[offset] = 0.0
 
-    def _mix_shared(self, page: Expr, first: Expr, count: int) -> None:
+    def _mix_shared(self, page: Expr, first: Expr, count: int, upcoming: Array) -> None:
         k, values = self.k, self.pages.values(page)
         results = [self._head(self.result, first + index) for index in range(count)]
         cells = k.let(tirx.min(self._place(first + count - 1)[Place.SHARED] - page * PAGE, PAGE))
         for start, lanes in vectors(k, self.shape.head_size, self.isa.attention_lanes):
             sums = [k.register(result.load(start, lanes) * self.decays[index]) for index, result in enumerate(results)]
             with k.loop(cells) as cell:
+                self._prefetch(upcoming, start * PAGE + cell * lanes, lanes)
                 value = k.let(self.isa.to_float(k, values.load((cell, start), lanes)))
                 for index, total in enumerate(sums):
                     total.value = fma(value, self.scores[index, cell], total.value)

@@ -38,7 +38,7 @@ class Avx2(WithF16c):
     go in as magnitudes."""
 
     lanes = 8
-    attention_queries = 5
+    attention_queries = 6
 
     def decoded_bits(self, format: WeightFormat) -> int:
         return format.bits
