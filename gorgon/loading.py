@@ -13,6 +13,7 @@ from gorgon.packaging.bundle import is_bundle, open_bundle, weight_origins
 from gorgon.packaging.cache import Cache, JitPolicy, file_sha256
 from gorgon.packaging.jit import Plan, check_tools
 from gorgon.progress import stage
+from gorgon.records import from_known_fields
 from gorgon.runtime.costs import Costs, measure_costs
 from gorgon.runtime.library import Library, ModelFiles
 
@@ -63,7 +64,8 @@ def device_costs(files: ModelFiles, library: Library, threads: int, context: int
     key, label = {"library": file_sha256(files.library), **device}, f"{files.name} ({threads} threads)"
     try:
         for attempt in range(_MEASURING_ATTEMPTS):
-            costs = Costs(**read_json(cache.obtain("costs", {**key, "attempt": attempt}, label, build) / "costs.json"))
+            folder = cache.obtain("costs", {**key, "attempt": attempt}, label, build)
+            costs = from_known_fields(Costs, read_json(folder / "costs.json"))
             if costs.steady or measured or cache.policy is JitPolicy.READONLY:
                 break
     except GorgonError:

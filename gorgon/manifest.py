@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from gorgon.errors import GorgonError
 from gorgon.files import read_json
 from gorgon.recipes import Origin, Recipe
+from gorgon.records import field_names, from_known_fields
 
 FORMAT_VERSION = 1
 ABI_VERSION = 1
@@ -102,7 +103,10 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST_FILE
         fields = _frozen(read_json(path))
-        intact = "checksum" not in fields or fields.pop("checksum") == _checksum(fields)
+        if "checksum" in fields:
+            intact = fields.pop("checksum") == _checksum(fields)
+        else:  # an unknown key may be what damage has left of that one
+            intact = fields.keys() <= {"format_version", "abi_version", *field_names(cls)}
         for name, supported in (("format_version", FORMAT_VERSION), ("abi_version", ABI_VERSION)):
             if (found := fields.pop(name, None)) != supported:
                 raise GorgonError(
@@ -112,12 +116,12 @@ class Manifest:
         if not intact:
             raise GorgonError(f"{path} is damaged (its checksum differs); make the bundle again with `gorgon compile`")
         try:
-            fields["limits"] = Limits(**fields["limits"])
-            fields["variants"] = tuple(Variant(**variant) for variant in fields["variants"])
-            fields["drafter"] = fields["drafter"] and DrafterInfo(**fields["drafter"])
-            fields["tensors"] = tuple(TensorSpec(**tensor) for tensor in fields["tensors"])
+            fields["limits"] = from_known_fields(Limits, fields["limits"])
+            fields["variants"] = tuple(from_known_fields(Variant, variant) for variant in fields["variants"])
+            fields["drafter"] = fields["drafter"] and from_known_fields(DrafterInfo, fields["drafter"])
+            fields["tensors"] = tuple(from_known_fields(TensorSpec, tensor) for tensor in fields["tensors"])
             fields["recipes"] = tuple(map(Recipe.from_fields, fields["recipes"]))
-            return cls(**fields)
+            return from_known_fields(cls, fields)
         except (KeyError, TypeError) as error:
             raise GorgonError(f"{path} is damaged ({error}); make the bundle again with `gorgon compile`") from error
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from gorgon.records import from_known_fields
+
 Origin: TypeAlias = Literal["target", "draft"]
 Run: TypeAlias = tuple[int, int]  # start and stop
 
@@ -35,7 +37,8 @@ class Source:
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Source":
-        return cls(**{**fields, "otherwise": fields["otherwise"] and cls.from_fields(fields["otherwise"])})
+        otherwise = fields["otherwise"] and cls.from_fields(fields["otherwise"])
+        return from_known_fields(cls, {**fields, "otherwise": otherwise})
 
 
 @dataclass(frozen=True)
@@ -54,4 +57,4 @@ class Recipe:
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Recipe":
-        return cls(**{**fields, "sources": tuple(map(Source.from_fields, fields["sources"]))})
+        return from_known_fields(cls, {**fields, "sources": tuple(map(Source.from_fields, fields["sources"]))})

@@ -1,6 +1,7 @@
 """First loads, cached loads and bundles."""
 
 import dataclasses
+import hashlib
 import json
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from gorgon.compiler import convert
 from gorgon.compiler import request as request_module
 from gorgon.compiler.drafter_formats import DrafterShape
 from gorgon.compiler.request import LibraryRequest
+from gorgon.manifest import DrafterInfo, Manifest
 from gorgon.packaging import jit
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.cache import Cache
@@ -150,6 +152,21 @@ def test_a_bundle_replaced_while_loaded_runs_its_new_code(bundle, tiny_folder, t
     with Engine(folder, speculation="off"):
         write_bundle(Plan.make(tiny_folder, "q4"), folder)
         assert np.array_equal(logits(folder, quantization="q4"), logits(tiny_folder, quantization="q4"))
+
+
+def test_a_manifest_may_gain_keys_under_its_checksum(bundle, tmp_path):
+    manifest = dataclasses.replace(Manifest.read(bundle), drafter=DrafterInfo("medusa", ("expand_0",), False), files={})
+    manifest.write(tmp_path)
+    path = tmp_path / "manifest.json"
+    fields = json.loads(path.read_text(), object_hook=lambda known: known and {**known, "later": [0.5, "é"]})
+    del fields["checksum"]
+    sealed = json.dumps({**fields, "checksum": hashlib.sha256(json.dumps(fields)[:-1].encode()).hexdigest()})
+    path.write_text(sealed)
+    assert Manifest.read(tmp_path) == manifest
+    for key in ("later", "window", "checksum"):
+        path.write_text(sealed.replace(f'"{key}"', '"other"', 1))
+        with pytest.raises(GorgonError, match="damaged"):
+            Manifest.read(tmp_path)
 
 
 def rewrite_manifest(**fields):
