@@ -48,7 +48,7 @@ def _bundle_files(folder: Path, quantization: str, speculation: str, draft: obje
 
 
 def device_costs(files: ModelFiles, library: Library, threads: int, context: int) -> Costs:
-    """Measured once per library and thread count, or on every load where the cache cannot be used.
+    """Measured once per library, variant and thread count, or on every load where the cache cannot be used.
 
     A measurement that other work disturbed serves only its own load, unless the machine is never quiet.
     """
@@ -60,7 +60,7 @@ def device_costs(files: ModelFiles, library: Library, threads: int, context: int
             (folder / "costs.json").write_text(json.dumps(asdict(measure_costs(library, context))))
         measured = True
 
-    device = {"threads": threads, "cpu": sorted(cpu_features()), "context": min(context, 2048)}
+    device = {"isa": library.isa, "threads": threads, "cpu": sorted(cpu_features()), "context": min(context, 2048)}
     key, label = {"library": file_sha256(files.library), **device}, f"{files.name} ({threads} threads)"
     try:
         for attempt in range(_MEASURING_ATTEMPTS):

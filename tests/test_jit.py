@@ -6,11 +6,12 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from gorgon import Engine, GorgonError
+from gorgon import Engine, GorgonError, loading
 from gorgon.compiler import convert
 from gorgon.compiler import request as request_module
 from gorgon.compiler.drafter_formats import DrafterShape
@@ -20,6 +21,7 @@ from gorgon.packaging import jit
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.cache import Cache
 from gorgon.packaging.jit import Plan
+from gorgon.runtime.costs import Costs
 from tests import tiny
 
 PROMPT = tiny.prompt(10)
@@ -145,6 +147,14 @@ def test_a_bundle_runs_without_its_source_or_the_jit(bundle, plain, monkeypatch)
     monkeypatch.setenv("GORGON_JIT_POLICY", "OFF")
     with Engine(bundle) as engine:
         assert engine.generate("Hi", max_tokens=20).token_ids == plain.generate("Hi", max_tokens=20).token_ids
+
+
+def test_each_variant_of_a_bundle_has_its_own_costs(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("GORGON_HOME", str(tmp_path))
+    levels, files = iter(range(3)), loading.model_files(bundle, "auto", "auto", None)
+    monkeypatch.setattr(loading, "measure_costs", lambda *_: Costs([1], [1.0], 0.0, next(levels)))
+    costs = [loading.device_costs(files, SimpleNamespace(isa=isa), 1, 64) for isa in ("avx2", "portable", "avx2")]
+    assert [each.level for each in costs] == [0, 1, 0]
 
 
 def test_a_bundle_replaced_while_loaded_runs_its_new_code(bundle, tiny_folder, tmp_path):
