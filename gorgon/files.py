@@ -61,6 +61,15 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_lines(path: Path) -> tuple[list[tuple[int, str]], bool]:
+    """The lines that are not blank, numbered, and whether they are JSON: by the file's name, else by the first."""
+    # Not splitlines(): it also splits at U+2028, which JSON allows inside a string.
+    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if (suffix := path.suffix.lower()) in (".txt", ".jsonl", ".ndjson", ".json"):
+        return lines, suffix != ".txt"
+    return lines, bool(lines) and lines[0][1].startswith("{")
+
+
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The JSON object that the file holds."""
     text = read_text(path)

@@ -112,6 +112,12 @@ def test_bench_takes_a_model_without_a_chat_template(plain, tiny_folder, tmp_pat
     assert report["(all)"]["identical_answers"] == 4
 
 
+@pytest.mark.parametrize(("name", "text"), [("a.TXT", '{"prompt": "Hi"}'), ("a.jsonl", "Hi"), ("a", "Hi")])
+def test_a_prompt_files_name_outranks_its_first_line(tmp_path, name, text):
+    (tmp_path / name).write_text('{"prompt": "Hi"}')
+    assert [prompt.text for prompt in read_prompts(tmp_path / name)] == [text]
+
+
 def test_bench_reports_each_category(chat, tmp_path):
     records = [
         {"category": "a", "turns": ["One", "Unused"]},

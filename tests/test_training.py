@@ -339,6 +339,7 @@ HI, ANSWER = [user("hi")], {"role": "assistant", "content": "hello"}
 @pytest.mark.parametrize(
     ("name", "content", "chats"),
     [
+        ("a.txt", "{braces}", [[user("{braces}")]]),
         ("a.txt", "\ufeffhi\r\n\r\n  \r\n{braces}", [HI, [user("{braces}")]]),
         ("a.jsonl", '\ufeff{"prompt": "hi"}\r\n\r\n"hi"\r\n{"turns": ["hi", "more"]}', [HI] * 3),
         ("a", '{"instruction": "a\u2028b", "input": "c"}', [[user("a\u2028b\n\nc")]]),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.files import read_text
+from gorgon.files import read_lines
 
 _BUILT_IN = {
     "writing": "Write a short letter thanking a neighbour for watering your plants.",
@@ -31,10 +31,9 @@ class Prompt:
 def read_prompts(path: Path | None, per_category: int | None = None) -> list[Prompt]:
     if path is None:
         return [Prompt.of_text(*entry) for entry in _BUILT_IN.items()]
-    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines, is_json = read_lines(path)
     if not lines:
         raise GorgonError(f"{path} holds no prompts; add one per line")
-    is_json = path.suffix.lower() in (".jsonl", ".json") or lines[0][1].startswith("{")
     prompts, seen = [], Counter[str]()
     for number, line in lines:
         prompt = _parse(line, f"{path} line {number}") if is_json else Prompt.of_text("text", line)
@@ -47,7 +46,7 @@ def read_prompts(path: Path | None, per_category: int | None = None) -> list[Pro
 def _parse(line: str, place: str) -> Prompt:
     try:
         record = json.loads(line)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise GorgonError(f"{place} is not JSON ({error}); write one object per line") from error
     category = str(record.get("category") or "text") if isinstance(record, dict) else ""
     match record:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.files import read_text
+from gorgon.files import read_lines
 
 Chat = list[dict[str, str]]
 
@@ -34,12 +34,10 @@ def user(text: str) -> dict[str, str]:
 
 def read_data(path: Path) -> UserData:
     """JSON Lines if the name or the first line says so, else text with one prompt per line."""
-    # Not splitlines(): it also splits at U+2028, which JSON allows inside a string.
-    lines = [(n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines, is_json = read_lines(path)
     if not lines:
         raise GorgonError(f"{path} is empty; put one prompt or one JSON object on each line")
-    suffix = path.suffix.lower()
-    if suffix not in (".jsonl", ".json", ".ndjson") and (suffix == ".txt" or not lines[0][1].startswith("{")):
+    if not is_json:
         return UserData([[user(line)] for _, line in lines])
     data = UserData()
     for number, line in lines:
