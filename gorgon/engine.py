@@ -13,6 +13,7 @@ from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.host import available_cores
 from gorgon.loading import device_costs, model_files
 from gorgon.packaging.jit import check_choice
+from gorgon.runtime.chat_prompt import ChatPrompt
 from gorgon.runtime.grammar import Grammars
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.library import Library
@@ -183,9 +184,7 @@ class Engine:
         rows = self._score(token_ids, ("hidden", "taps"))
         return rows.reshape(len(rows), 1 + len(taps), -1)[:, [0, *(1 + taps.index(layer) for layer in layers)]]
 
-    def prepare(
-        self, prompt: Prompt, sink: Sink, options: Mapping[str, Any], template_variables: Mapping[str, Any] = {}
-    ) -> Generation:
+    def prepare(self, prompt: Prompt | ChatPrompt, sink: Sink, options: Mapping[str, Any]) -> Generation:
         """Checks and tokenises a request, for `submit`. `sink` gets each delta, or an error, on the loop's thread."""
         limits = self.manifest.limits
         resolved = Options.resolve(options, self.tokenizer.generation_defaults, self._token_limit, limits)
@@ -193,14 +192,13 @@ class Engine:
             raise GorgonError(f"logit_bias has {len(resolved.logit_bias)} entries; give at most {limits.biases}")
         if resolved.medusa_choices:
             self._check_fixed_tree(len(resolved.medusa_choices[-1]))
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+        constraint = self._grammars.compile(resolved.response_format)
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)
-        elif is_chat:
-            prompt = self.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], prompt), **template_variables)
-        tokens = self._checked(prompt, room=1)
-        text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not is_chat)
-        constraint = self._grammars.compile(resolved.response_format)
+        elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
+            prompt = ChatPrompt(self.tokenizer, prompt, {}, bound=constraint is not None)
+        tokens = self._checked(prompt.tokens if isinstance(prompt, ChatPrompt) else prompt, room=1)
+        text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not isinstance(prompt, ChatPrompt))
         return Generation(tokens, sink, resolved, self.context_window_size, self.tokenizer.stop_ids, text, constraint)
 
     def submit(self, *requests: Job) -> None:

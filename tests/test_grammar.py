@@ -3,11 +3,13 @@
 import json
 import random
 import re
+import shutil
 
 import jsonschema
 import pytest
 
 from gorgon import Engine, GorgonError
+from gorgon.runtime.tokenizer import Tokenizer
 from tests import tiny
 from tests.test_speculation import PROMPT, drafted, random_tree
 
@@ -52,6 +54,19 @@ def test_answers_follow_the_format_with_any_drafts(plain, name, seed):
     output = drafted(plain, lambda done: random_tree(expected.token_ids[done:], generator), **options)
     assert (output.token_ids, output.logprobs) == (expected.token_ids, expected.logprobs)
     assert output.steps < expected.steps
+
+
+@pytest.mark.parametrize(
+    ("opening", "bound"),
+    [("{{ 'off' if enable_thinking is false else '<think>\n' }}", "off"), ("<think>\n\n", "<think>\n\n</think>\n\n")],
+)
+def test_a_format_does_not_start_inside_a_thought(plain, tiny_folder, tmp_path, monkeypatch, opening, bound):
+    shutil.copy(tiny_folder / "tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(opening)
+    monkeypatch.setattr(plain, "tokenizer", Tokenizer(tmp_path))
+    for response_format, prompt in ((BY_SCHEMA, bound), ({"type": "text"}, "<think>\n"), (None, "<think>\n")):
+        job = plain.prepare([{"role": "user", "content": "Hi"}], print, {"response_format": response_format})
+        assert plain.tokenizer.decode(job.tokens) == prompt
 
 
 def test_forced_tokens_are_drafted(tiny_folder, plain):

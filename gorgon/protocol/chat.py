@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gorgon.protocol.exchange import HUGE_PROMPT, Backend, Exchange, Json
+from gorgon.protocol.exchange import Backend, Exchange, Json
 from gorgon.protocol.reasoning import ReasoningReader
 from gorgon.protocol.requests import ChatCompletionRequest, Function, InvalidField, NamedTool
 from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk
@@ -12,6 +12,7 @@ from gorgon.protocol.tool_formats import tool_support
 from gorgon.protocol.tool_grammar import tool_grammar
 from gorgon.protocol.tool_prompt import template_input
 from gorgon.protocol.tool_reader import CallReader
+from gorgon.runtime.chat_prompt import ChatPrompt
 from gorgon.runtime.grammar import UnenforceableFormat
 from gorgon.runtime.results import Delta, Output
 
@@ -28,13 +29,14 @@ class ChatExchange(Exchange):
         self._logs = [TokenLog(tokenizer) for _ in range(request.n)]
         self._readers: list[CallReader] = []
         self._opened: set[int] = set()
-        # A format binds the answer from its first token, even where the template has opened a thought.
         functions = _callable_functions(request)
         answer_format = self._options.get("response_format")
         is_bound = bool(answer_format or (functions and request.tool_choice != "auto"))
-        may_reason = request.reasoning_format != "none" and not is_bound
         tools = request.tools if functions else []
         support = tool_support(tokenizer, tools)
+        messages, variables = template_input(tokenizer, support, request.messages, tools)
+        prompt = ChatPrompt(tokenizer, messages, request.template_variables() | variables, is_bound)
+        self._refuse_if_hopeless(prompt.text)
         if functions:
             grammar = tool_grammar(
                 tokenizer,
@@ -47,21 +49,16 @@ class ChatExchange(Exchange):
             self._options["response_format"] = {"type": "grammar", "grammar": grammar}
             stop = self._options.get("stop", ())
             self._readers = [CallReader(tokenizer, support.format, functions, stop) for _ in range(request.n)]
-        messages, variables = template_input(tokenizer, support, request.messages, tools)
-        variables = {**request.template_variables(), **variables}
-        if is_bound:  # or the model would find itself answering inside a thought
-            variables.setdefault("enable_thinking", False)
-        if len(repr((messages, variables))) > HUGE_PROMPT:
-            self._refuse_if_hopeless(tokenizer.render_chat(messages, **variables))
         try:
             for number in range(request.n):
-                self._jobs.append(engine.prepare(messages, self._new_sink(), self._choice_options(number), variables))
+                self._jobs.append(engine.prepare(prompt, self._new_sink(), self._choice_options(number)))
         except UnenforceableFormat as error:
             if not functions:
                 raise
             place = "tools or response_format" if answer_format else "tools"
             raise InvalidField("tools", f"a schema in {place} cannot be enforced: {error.cause}; correct it") from error
-        self._reasoning = [ReasoningReader(tokenizer, job.tokens) for job in self._jobs if may_reason]
+        may_reason = request.reasoning_format != "none" and not is_bound
+        self._reasoning = [ReasoningReader(prompt.in_thought) for _ in range(request.n) if may_reason]
 
     def _read(self, index: int, delta: Delta) -> tuple[str, str, list[Json]]:
         """What is new in a choice's reasoning, content and calls."""

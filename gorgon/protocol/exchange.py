@@ -16,7 +16,7 @@ from gorgon.runtime.tokenizer import Tokenizer
 
 Json: TypeAlias = dict[str, Any]
 
-HUGE_PROMPT = 1 << 16  # characters or token ids
+_HUGE_PROMPT = 1 << 16  # characters or token ids
 
 
 class Backend(Protocol):
@@ -26,9 +26,7 @@ class Backend(Protocol):
     tokenizer: Tokenizer
     context_window_size: int
 
-    def prepare(
-        self, prompt: Any, sink: Sink, options: Mapping[str, Any], template_variables: Mapping[str, Any] = ...
-    ) -> Job: ...
+    def prepare(self, prompt: Any, sink: Sink, options: Mapping[str, Any]) -> Job: ...
 
     def submit(self, *jobs: Job) -> None: ...
 
@@ -133,11 +131,11 @@ class Exchange:
 
     def _refuse_if_hopeless(self, prompt: str | list[int]) -> None:
         """Tokenising megabytes takes seconds and a gigabyte, so a huge prompt is first counted in slices."""
-        if len(prompt) <= HUGE_PROMPT:
+        if len(prompt) <= _HUGE_PROMPT:
             return
         context, count = self.engine.context_window_size, 0
-        for start in range(0, len(prompt), HUGE_PROMPT):
-            piece = prompt[start : start + HUGE_PROMPT]
+        for start in range(0, len(prompt), _HUGE_PROMPT):
+            piece = prompt[start : start + _HUGE_PROMPT]
             count += len(self.engine.tokenizer.encode(piece) if isinstance(piece, str) else piece)
             if count > 2 * context:  # the margin covers what slicing adds
                 estimate = count * len(prompt) // (start + len(piece))

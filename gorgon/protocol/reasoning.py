@@ -1,20 +1,12 @@
 """Splits the `<think>` passage that opens a reasoning model's answer from the rest, as it arrives."""
 
-from collections.abc import Sequence
-from itertools import takewhile
-
+from gorgon.runtime.chat_prompt import THOUGHT_END, THOUGHT_START
 from gorgon.runtime.text_stream import unfinished
-from gorgon.runtime.tokenizer import Tokenizer
-
-_OPEN, _CLOSE = "<think>", "</think>"
-_TAIL = 16  # tokens; enough for the tag and some space, spelled byte by byte
 
 
 class ReasoningReader:
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
-        # Some templates open the passage themselves. Text before a special token belongs to an earlier turn.
-        tail = list(takewhile(tokenizer.has_text, reversed(prompt_ids[-_TAIL:])))
-        self._unread = _OPEN if tokenizer.decode(reversed(tail)).rstrip().endswith(_OPEN) else ""
+    def __init__(self, in_thought: bool) -> None:
+        self._unread = THOUGHT_START if in_thought else ""
         self._deciding, self._thinking, self._after_tag = True, False, False
 
     def take(self, text: str, ended: bool) -> tuple[str, str]:
@@ -22,15 +14,15 @@ class ReasoningReader:
         text, self._unread, reasoning = self._unread + text, "", ""
         if self._deciding:
             start = text.lstrip()
-            if start.startswith(_OPEN):
-                text, self._thinking, self._after_tag = start.removeprefix(_OPEN), True, True
-            elif _OPEN.startswith(start) and not ended:
+            if start.startswith(THOUGHT_START):
+                text, self._thinking, self._after_tag = start.removeprefix(THOUGHT_START), True, True
+            elif THOUGHT_START.startswith(start) and not ended:
                 self._unread = text
                 return "", ""
             self._deciding = False
         if self._thinking:
-            thought, closed, text = self._trimmed(text).partition(_CLOSE)
-            reasoning = (thought if closed or ended else thought[: unfinished(thought, _CLOSE)]).rstrip()
+            thought, closed, text = self._trimmed(text).partition(THOUGHT_END)
+            reasoning = (thought if closed or ended else thought[: unfinished(thought, THOUGHT_END)]).rstrip()
             if not closed:
                 self._unread = thought[len(reasoning) :]
                 return reasoning, ""

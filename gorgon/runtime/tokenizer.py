@@ -82,10 +82,13 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> list[int]:
         """The ids of a chat, ready for the assistant's answer. Only the template can put control tokens in it."""
-        guard, text = self._guard, self.render_chat(messages, **template_variables)
+        return self.encode_rendered(self.render_chat(messages, **template_variables))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The ids of what `render_chat` returned."""
         # As in transformers, BOS is the template's to add: the tokenizer's would be a second one.
-        if guard.is_masked(text):
-            return guard.encode(text)
+        if self._guard.is_masked(text):
+            return self._guard.encode(text)
         return encode_text(self._backend, text, add_special_tokens=False)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> str:

@@ -3,6 +3,8 @@
 import json
 import random
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -55,8 +57,8 @@ class ScriptedModel:
         assert joined_calls(parts) == calls and parts[-1].finish_reason == whole.finish_reason
         return whole.message.content, calls, whole.finish_reason
 
-    def prepare(self, prompt, sink, options, template_variables):
-        self.tokens = self.prompt_ids = self.tokenizer.encode_chat(prompt, **template_variables)
+    def prepare(self, prompt, sink, options):
+        self.prompt_ids = prompt.tokens
         self._sink, self._constraint = sink, self._grammars.compile(options.get("response_format"))
         return self
 
@@ -104,7 +106,7 @@ def test_calls_are_read_in_the_familys_format(model):
 @pytest.fixture(scope="module")
 def reasoner(tiny_folder, tmp_path_factory):
     opening = "{{ '<think>\\n' if opens }}{{ '<think></think>' if enable_thinking is false }}{{ reasoning_effort }}"
-    template = FAMILIES["qwen"].template.removesuffix("assistant: ") + opening
+    template = FAMILIES["qwen"].template.removesuffix("assistant: ") + opening + "{{ '<think>\\n' if always }}"
     return ScriptedModel(replace(FAMILIES["qwen"], template=template), tiny_folder, tmp_path_factory.mktemp("reasoner"))
 
 
@@ -146,6 +148,23 @@ def test_a_bound_answer_turns_thinking_off(reasoner):
     assert not thinks(reasoner.family.two_calls, tool_choice="required")
     assert not thinks("{}", json_schema={}, tools=None)
     assert thinks("{}", json_schema={}, chat_template_kwargs={"enable_thinking": True})
+
+
+@pytest.mark.parametrize(("variables", "ending"), [({}, "</think>\n\n"), ({"enable_thinking": True}, "<s><think>\n")])
+def test_a_bound_answer_closes_the_templates_thought(reasoner, variables, ending):
+    assert reasoner.answer("{}</s>", json_schema={}, chat_template_kwargs={"always": True} | variables)[0] == "{}"
+    assert reasoner.reference.decode(reasoner.prompt_ids).endswith(ending)
+
+
+def test_choices_share_one_rendering_and_one_tokenising(plain):
+    create = partial(plain.chat.completions.create, messages=user(), max_tokens=1)
+    create()  # the first request probes the template
+    with (
+        patch.object(plain.tokenizer, "render_chat", wraps=plain.tokenizer.render_chat) as render,
+        patch.object(plain.tokenizer, "encode_rendered", wraps=plain.tokenizer.encode_rendered) as encode,
+    ):
+        assert len(create(n=3).choices) == 3
+    assert render.call_count == encode.call_count == 1
 
 
 def test_asking_for_text_lifts_a_default_format(reasoner):
