@@ -45,10 +45,14 @@ class ChatExchange(Exchange):
                 required=request.tool_choice != "auto",
                 parallel=request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool),
                 answer_format=answer_format,
+                in_thought=prompt.in_thought,
             )
             self._options["response_format"] = {"type": "grammar", "grammar": grammar}
             stop = self._options.get("stop", ())
-            self._readers = [CallReader(tokenizer, support.format, functions, stop) for _ in range(request.n)]
+            self._readers = [
+                CallReader(tokenizer, support.format, functions, stop, prompt.in_thought, bool(answer_format))
+                for _ in range(request.n)
+            ]
         try:
             for number in range(request.n):
                 self._jobs.append(engine.prepare(prompt, self._new_sink(), self._choice_options(number)))

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gorgon.protocol.requests import Function, InvalidField
 from gorgon.protocol.tool_formats import CallFormat
 from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, parameters_of
+from gorgon.runtime.chat_prompt import THOUGHT_END, THOUGHT_START
 from gorgon.runtime.grammar import JSON_STYLE, json_schema
 from gorgon.runtime.tokenizer import Tokenizer
 
@@ -25,8 +26,9 @@ def tool_grammar(
     required: bool,
     parallel: bool,
     answer_format: Mapping[str, Any] | None,
+    in_thought: bool,
 ) -> str:
-    """Unless a call is `required`, the answer may be text, or JSON in `answer_format`."""
+    """Unless a call is `required`, the answer may be JSON in `answer_format`, or else a thought and text."""
     ids = {text: token for token, text in format_tokens(tokenizer, call_format).items()}
     splitter = re.compile(f"({'|'.join(map(re.escape, ids)) or '(?!)'})")
 
@@ -34,7 +36,7 @@ def tool_grammar(
         pieces = filter(None, splitter.split(text))
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in pieces)
 
-    marker = f"({' | '.join(map(literal, call_format.markers))})"
+    marker = _either(*map(literal, call_format.markers))
     if required:
         rules = [f"start: {marker} calls"]
     elif answer_format:
@@ -42,7 +44,7 @@ def tool_grammar(
             raise InvalidField("response_format", "this model's calls cannot be told from JSON answers; drop one")
         rules = [f"start: {marker} calls | answer", f"answer: {_json_rule(_answer_schema(answer_format))}"]
     else:
-        rules = _text_or_calls(tokenizer, call_format, marker, ids)
+        rules = _text_or_calls(tokenizer, call_format, marker, ids, in_thought)
     more = f"({literal(call_format.separator)} call)*" if parallel and call_format.separator else ""
     rules.append(f"calls: {literal(call_format.opening)} call {more} {literal(call_format.closing)}")
     rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(functions))))
@@ -79,17 +81,52 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _text_or_calls(tokenizer: Tokenizer, call_format: CallFormat, marker: str, ids: Mapping[str, int]) -> list[str]:
-    spelled, anything = f"({' | '.join(map(json.dumps, call_format.markers))})", "ANY: /(?s:.*)/"
+def _text_or_calls(
+    tokenizer: Tokenizer, call_format: CallFormat, marker: str, ids: Mapping[str, int], in_thought: bool
+) -> list[str]:
+    """A `reply` follows a thought. Without a thought it is `direct`, and cannot start as one does."""
+    # No regular expression matches an added token, and text may hold some. Tags and markers come as one, or spelled.
+    added = tokenizer.added_tokens.keys() - tokenizer.stop_ids
+    starts, ends = (
+        {token for token in added if tokenizer.added_tokens[token] == tag and tokenizer.has_text(token)}
+        for tag in (THOUGHT_START, THOUGHT_END)
+    )
+    rules = [
+        "start: thought" if in_thought else f"start: {_either('started', *_then('SPACE?', starts))} thought | direct",
+        f"thought: {_passages(added - ends)} (TEXT | {_either('ended', *_then('TEXT?', ends))} reply)",
+        f"started[lazy]: SPACE {json.dumps(THOUGHT_START)}",
+        f"ended[lazy]: ANY {json.dumps(THOUGHT_END)}",
+        *("TEXT: ANY", "ANY: /(?s:.*)/", r"SPACE: /\s*/"),
+    ]
+    spelled = _either(*map(json.dumps, call_format.markers))
     if call_format.only_after is not None:
         lead = [f"<[{token}]>?" for token, text in tokenizer.added_tokens.items() if text == call_format.only_after]
-        return [f"start: {''.join(lead)} (TEXT | {marker} calls)", f"TEXT: ANY & ~({spelled} ANY)", anything]
-    # No regular expression matches an added token, and text may hold some, such as <think>.
-    others = sorted(tokenizer.added_tokens.keys() - tokenizer.stop_ids - set(ids.values()))
-    passages = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""
-    # A marker opens the calls whether it comes as its own token or spelled out.
-    openings = " | ".join(["opened", *(f"TEXT? <[{ids[text]}]>" for text in call_format.markers if text in ids)])
-    return [f"start: {passages} (TEXT | ({openings}) calls)", f"opened[lazy]: ANY {spelled}", "TEXT: ANY", anything]
+        reply = f"reply: {''.join(lead)} (PROSE | {marker} calls)"
+        return [*rules, reply, "direct: reply", f"PROSE: ANY & ~({spelled} ANY)"]
+    others = added - set(ids.values())
+    firsts = [*_then("TEXT?", others - starts), *_then("WORDS", starts)]
+    openings = _either("opened", *_then("TEXT?", [ids[text] for text in call_format.markers if text in ids]))
+    return [
+        *rules,
+        f"reply: {_passages(others)} ending",
+        "direct: " + _either("ending", *(f"{first} reply" for first in firsts)),
+        f"ending: TEXT | {openings} calls",
+        f"opened[lazy]: ANY {spelled}",
+        r"WORDS: SPACE /\S/ ANY",
+    ]
+
+
+def _either(*rules: str) -> str:
+    return f"({' | '.join(rules)})"
+
+
+def _then(text: str, tokens: Collection[int]) -> list[str]:
+    """The rule for `text` and then one of the tokens, if there are any."""
+    return [f"{text} <[{','.join(map(str, sorted(tokens)))}]>"] if tokens else []
+
+
+def _passages(tokens: Collection[int]) -> str:
+    return "".join(f"({rule})*" for rule in _then("TEXT?", tokens))
 
 
 def _json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:

@@ -9,6 +9,7 @@ from gorgon.protocol.tool_arguments import JsonArguments, TaggedArguments
 from gorgon.protocol.tool_formats import CallFormat
 from gorgon.protocol.tool_grammar import format_tokens
 from gorgon.protocol.tool_parameters import parameters_of
+from gorgon.runtime.chat_prompt import THOUGHT_END, THOUGHT_START
 from gorgon.runtime.results import Delta
 from gorgon.runtime.text_stream import TextStream, unfinished
 from gorgon.runtime.tokenizer import Tokenizer
@@ -16,14 +17,23 @@ from gorgon.runtime.tokenizer import Tokenizer
 
 class CallReader:
     def __init__(
-        self, tokenizer: Tokenizer, call_format: CallFormat, functions: Sequence[Function], stop: Sequence[str]
+        self,
+        tokenizer: Tokenizer,
+        call_format: CallFormat,
+        functions: Sequence[Function],
+        stop: Sequence[str],
+        in_thought: bool,
+        answers_in_json: bool,
     ) -> None:
+        """A marker is only text inside an opening thought, or inside an answer in JSON."""
+        self._only_at_start = answers_in_json or call_format.only_after is not None
         self._format, self._stop_ids = call_format, tokenizer.stop_ids
         self._functions = {function.name: function for function in functions}
         # A delta's own text lacks the special tokens, which some formats are made of.
         self._text = TextStream(tokenizer, (), stop, shown=format_tokens(tokenizer, call_format))
         self._unread = ""
-        self._read: Callable[[], bool] = self._read_text  # the state; returns whether it gave way to another
+        # The state. It returns whether it gave way to another.
+        self._read: Callable[[], bool] = self._read_thought if in_thought else self._read_start
         self._ended = self._in_prose = False
         self._calls = self._whole_calls = 0
         self._arguments: JsonArguments | TaggedArguments = JsonArguments()
@@ -45,12 +55,29 @@ class CallReader:
             pass
         return self._content, list(self._changes.values())
 
+    def _read_start(self) -> bool:
+        start = self._unread.lstrip()
+        if THOUGHT_START.startswith(start) and not self._ended:
+            return False
+        self._read = self._read_thought if start.startswith(THOUGHT_START) else self._read_text
+        return True
+
+    def _read_thought(self) -> bool:
+        text = self._unread
+        if closed := THOUGHT_END in text:
+            safe, self._read = text.index(THOUGHT_END) + len(THOUGHT_END), self._read_text
+        else:
+            safe = len(text) if self._ended else unfinished(text, THOUGHT_END)
+        self._content += text[:safe]
+        self._unread = text[safe:]
+        return closed
+
     def _read_text(self) -> bool:
         text, markers = self._unread, self._format.markers
-        start, marker = min(((text.find(each), each) for each in markers if each in text), default=(-1, markers[0]))
+        start, marker = min(((text.find(each), each) for each in markers if each in text), default=(-1, ""))
         safe = min(unfinished(text, each) for each in markers)
-        if self._format.only_after is not None:
-            self._in_prose = self._in_prose or not marker.startswith(text[: len(marker)])
+        if self._only_at_start:
+            self._in_prose = self._in_prose or not any(each.startswith(text[: len(each)]) for each in markers)
             if self._in_prose:
                 start, safe = -1, len(text)
         if start >= 0:

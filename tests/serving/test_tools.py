@@ -103,11 +103,23 @@ def test_calls_are_read_in_the_familys_format(model):
         assert model.reasoning == "Hm"
 
 
-@pytest.fixture(scope="module")
-def reasoner(tiny_folder, tmp_path_factory):
+def test_a_marker_inside_a_thought_is_text(model):
+    text = model.family.two_calls
+    thought = f"{text[:20]}? No, {text}"
+    _, calls, _ = model.answer(text + "</s>")
+    assert model.answer(f"\n<think>{thought}</think>{text}</s>") == (None, calls, "tool_calls")
+    assert model.reasoning.startswith(thought[:20].removeprefix("<|python_tag|>")) and "? No, " in model.reasoning
+    assert model.answer(f"<think>{thought}</s>") == ("", [], "stop")
+    with pytest.raises(Forbidden):
+        model.answer(f"<think>{thought}</think>{text.replace('get', 'put')}</s>")
+
+
+@pytest.fixture(scope="module", params=[(), ("</think>",)], ids=["spelled end", "end token"])
+def reasoner(request, tiny_folder, tmp_path_factory):
     opening = "{{ '<think>\\n' if opens }}{{ '<think></think>' if enable_thinking is false }}{{ reasoning_effort }}"
     template = FAMILIES["qwen"].template.removesuffix("assistant: ") + opening + "{{ '<think>\\n' if always }}"
-    return ScriptedModel(replace(FAMILIES["qwen"], template=template), tiny_folder, tmp_path_factory.mktemp("reasoner"))
+    family = replace(FAMILIES["qwen"], template=template, ordinary=FAMILIES["qwen"].ordinary + request.param)
+    return ScriptedModel(family, tiny_folder, tmp_path_factory.mktemp("reasoner"))
 
 
 OPENED = {"chat_template_kwargs": {"opens": True}}
@@ -123,6 +135,8 @@ OPENED = {"chat_template_kwargs": {"opens": True}}
         (" <thi", {}, None, " <thi"),
         (" Use <think>A</think></s>", {}, None, " Use <think>A</think>"),
         ("A\n</think>\nYes.</s>", OPENED, "A", "Yes."),
+        ("A <tool_call>?</think>Yes.</s>", OPENED, "A <tool_call>?", "Yes."),
+        ("<think><tool_call></think></s>", {"reasoning_format": "none"}, None, "<think><tool_call></think>"),
         ("{}</s>", OPENED | {"response_format": {"type": "json_object"}}, None, "{}"),
         ("Yes.</s>", {"messages": user("<think>")}, None, "Yes."),
         ("<think>A</think> Yes.</s>", {"reasoning_format": "none"}, None, "<think>A</think> Yes."),
@@ -131,6 +145,15 @@ OPENED = {"chat_template_kwargs": {"opens": True}}
 def test_an_opening_thought_is_reasoning_content(reasoner, tools, text, fields, reasoning, content):
     for _ in range(5):  # each streams in other runs
         assert (reasoner.answer(text, tools=tools, **fields)[0], reasoner.reasoning) == (content, reasoning)
+
+
+def test_a_thought_is_known_by_its_text_and_its_place(reasoner, monkeypatch):
+    with pytest.raises(Forbidden):
+        reasoner.answer("Use <think><tool_call>?</s>")
+    encode = reasoner.reference.encode
+    monkeypatch.setattr(reasoner.reference, "encode", lambda text: [t for part in text.split("|") for t in encode(part)])
+    assert reasoner.answer(" <thi|nk><tool|_call>?</thi|nk>Yes.</s>") == ("Yes.", [], "stop")
+    assert reasoner.reasoning == "<tool_call>?"
 
 
 @pytest.mark.parametrize(("effort", "ending"), [("none", "<s><think></think>"), ("low", "<s>low")])
@@ -203,6 +226,8 @@ def test_a_schema_binds_the_answer_that_is_no_call(model):
             model.answer("</s>", **fields)
         return
     assert model.answer('{"n": 1}</s>', **fields) == ('{"n": 1}', [], "stop")
+    if model.family.two_calls.startswith("<tool_call>") and not model.family.ordinary:
+        assert model.answer('["<tool_call>"]</s>', json_schema={}) == ('["<tool_call>"]', [], "stop")
     assert model.answer(model.family.two_calls + "</s>", **fields)[2] == "tool_calls"
     with pytest.raises(Forbidden):
         model.answer("Hello</s>", **fields)
