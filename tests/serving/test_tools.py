@@ -151,7 +151,9 @@ def test_a_thought_is_known_by_its_text_and_its_place(reasoner, monkeypatch):
     with pytest.raises(Forbidden):
         reasoner.answer("Use <think><tool_call>?</s>")
     encode = reasoner.reference.encode
-    monkeypatch.setattr(reasoner.reference, "encode", lambda text: [t for part in text.split("|") for t in encode(part)])
+    monkeypatch.setattr(
+        reasoner.reference, "encode", lambda text: [t for part in text.split("|") for t in encode(part)]
+    )
     assert reasoner.answer(" <thi|nk><tool|_call>?</thi|nk>Yes.</s>") == ("Yes.", [], "stop")
     assert reasoner.reasoning == "<tool_call>?"
 
