@@ -226,3 +226,8 @@ class _TorchFile:
 
     def read_flat(self, name: str, start: int, count: int) -> np.ndarray:
         return self._arrays[name].flat[start : start + count]
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a multimodal config that describes its language model, or all of any other."""
+    return config.get("text_config") or config

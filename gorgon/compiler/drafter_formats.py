@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.checkpoint import Checkpoint, text_config
 from gorgon.compiler.models import check_family
 from gorgon.compiler.mtp_layouts import LAYOUT_OF_FAMILY, LAYOUTS
 from gorgon.errors import GorgonError
@@ -65,7 +65,7 @@ def own_mtp(target: Checkpoint) -> DrafterShape | None:
     name = LAYOUT_OF_FAMILY.get(target.config.get("model_type", ""))
     if name is None:
         return None
-    layout, config = LAYOUTS[name], target.config.get("text_config") or target.config
+    layout, config = LAYOUTS[name], text_config(target.config)
     present = f"{layout.projection}.weight" in target.shapes if target.has_weights else config.get(layout.count_key)
     # With an embedding of its own the layer would run, but on the wrong inputs.
     if not present or config.get("mtp_use_dedicated_embeddings"):
@@ -117,14 +117,14 @@ def _mismatch(draft: Checkpoint, target: Checkpoint, reason: str) -> GorgonError
 
 def _vocabulary_size(target: Checkpoint) -> int:
     """A config may leave it to the family's default, as Gemma 3's do."""
-    if size := target.config.get("text_config", target.config).get("vocab_size"):
+    if size := text_config(target.config).get("vocab_size"):
         return int(size)
     shapes = target.shapes if target.has_weights else {}
     return max((shape[0] for name, shape in shapes.items() if name.endswith("embed_tokens.weight")), default=2**31 - 1)
 
 
 def _check_width(draft: Checkpoint, target: Checkpoint, name: str, parts: int = 1) -> None:
-    config = target.config.get("text_config", target.config)
+    config = text_config(target.config)
     found, hidden = draft.shapes.get(name, (0,))[-1], config.get("hidden_size") or config.get("n_embd")
     if hidden and found != parts * hidden:
         raise _mismatch(draft, target, f"it reads hidden states of size {found / parts:g}, not {hidden}")
@@ -169,7 +169,7 @@ def _eagle3(draft: Checkpoint, target: Checkpoint, prefix: str) -> dict[str, Any
             raise GorgonError(f"{draft.name} sets {flag}, which Gorgon's EAGLE-3 lacks; use heads without it")
     taps = (config.get("eagle_config") or config).get("eagle_aux_hidden_state_layer_ids")
     _check_width(draft, target, "fc.weight", len(taps) if taps else 3)
-    text = target.config.get("text_config", target.config)
+    text = text_config(target.config)
     layers = text.get("num_hidden_layers") or text.get("n_layer")
     if taps and layers and max(taps) >= layers:
         raise _mismatch(draft, target, f"it reads layers {taps} of a model with {layers}")

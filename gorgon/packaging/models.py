@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from gorgon.compiler.checkpoint import text_config
 from gorgon.compiler.platforms import Platform
 from gorgon.compiler.request import MAX_ROWS, MAX_SEQUENCES, LibraryRequest
 from gorgon.errors import GorgonError
@@ -88,7 +88,7 @@ def _blaming(config: PackageConfig, keys: Keys) -> Iterator[None]:
 
 def _overridden(config: PackageConfig, index: int, request: LibraryRequest) -> LibraryRequest:
     overrides = config.models[index].overrides
-    model: dict[str, Any] = request.config.get("text_config") or request.config
+    model = text_config(request.config)
     window = model.get("sliding_window") if model.get("use_sliding_window", True) else None
     if overrides.sliding_window_size not in (None, window):
         raise config.places.error(

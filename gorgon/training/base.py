@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.checkpoint import Checkpoint, text_config
 from gorgon.errors import GorgonError
 from gorgon.runtime.tokenizer import Tokenizer
 from gorgon.training.heads import Shape
@@ -18,7 +18,7 @@ class Base:
     def __init__(self, model: str) -> None:
         self.checkpoint = Checkpoint.open(model)
         self.name = self.checkpoint.name
-        self.config = self.checkpoint.config.get("text_config", self.checkpoint.config)
+        self.config = text_config(self.checkpoint.config)
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self.fingerprint = self.checkpoint.fingerprint()
         self.logit_scale = 1 / self.config.get("logits_scaling", 1)
