@@ -66,19 +66,22 @@ def _stream_panel(
 ) -> None:
     with k.loop(panel.shape[0]) as group:
         block = panel.window(group)
-        _prefetch_ahead(k, isa, block)
         records = x.window(group, first, shape=(ROW_TILE, x.shape[-1]))
         with k.loop(0, PANEL, isa.lanes * isa.matmul_columns) as column:
+            _prefetch_ahead(k, isa, block, column)
             columns = [column + isa.lanes * index for index in range(isa.matmul_columns)]
             hold = _hold_quantized if format.quantized else _hold_floats
             _for_rows(k, count, isa.matmul_rows, hold(k, isa, format, block, columns, records, sums))
 
 
-def _prefetch_ahead(k: Builder, isa: Isa, block: Array) -> None:
-    size = 2 if block.dtype == "float16" else 4
-    for offset in range(0, block.shape[0] * size, CACHE_LINE):
+def _prefetch_ahead(k: Builder, isa: Isa, block: Array, column: Expr) -> None:
+    """These columns' share of a later block. A whole block at once would stall on the cache's miss buffers."""
+    size, width = 2 if block.dtype == "float16" else 4, isa.lanes * isa.matmul_columns
+    share = block.shape[0] * width // PANEL
+    start = k.let(tirx.truncdiv(column, width) * share)
+    for offset in range(0, share * size, CACHE_LINE):
         for level, distance in isa.prefetches:
-            prefetch(k, block, (distance + offset) // size, level=level)
+            prefetch(k, block, start + (distance + offset) // size, level=level)
 
 
 def _for_rows(k: Builder, count: Expr, interleaved: int, update: RowUpdate) -> None:

@@ -19,7 +19,7 @@ class Isa:
     attention_lanes = 16  # keys, or values' elements, that attention holds at once
     attention_queries = 2  # queries that share them
     many_rows: "tuple[int, Isa] | None" = None  # from this many rows on, another way to the same integer sums
-    prefetches: tuple[tuple[int, int], ...] = ((2, 2304),)  # of weights: the cache level, and how many bytes ahead
+    prefetches: tuple[tuple[int, int], ...] = ((2, 1728),)  # of weights: the cache level, and how many bytes ahead
 
     def decoded_bits(self, format: WeightFormat) -> int:
         """Of the integers that a dot product sees. With fewer than the format's, its low zero bits are left out."""
