@@ -180,7 +180,7 @@ class Builder:
         if isinstance(value, int | float):
             return value
         value = tvm.runtime.convert(value)
-        if str(value.ty.dtype) not in ("bool", "int32", "int64"):
+        if str(value.ty.dtype) != "bool":
             # TVM's analyser expands chains of bindings, in exponential time. It does not look through memory.
             value = self.register(value).live
         return self.bind(value)
