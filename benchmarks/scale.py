@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -22,7 +23,8 @@ from gorgon.tensor_file import write_tensor_file
 HIDDEN, WIDTH, LAYERS, HEADS, KV_HEADS, HEAD_SIZE = 3072, 8192, 34, 24, 8, 128
 
 
-def write_large_model(small: Checkpoint, folder: Path) -> None:
+def write_large_model(folder: Path) -> None:
+    small = Checkpoint.open(DEFAULT_MODEL)
     sizes = {"hidden_size": HIDDEN, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "head_dim": HEAD_SIZE}
     config = {**small.config, **sizes, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
     (folder / "config.json").write_text(json.dumps(config))
@@ -41,7 +43,8 @@ def write_large_model(small: Checkpoint, folder: Path) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as home:
-        write_large_model(Checkpoint.open(DEFAULT_MODEL), Path(folder))
+        with ProcessPoolExecutor(1) as process:  # `chat` would inherit this one's peak memory
+            process.submit(write_large_model, Path(folder)).result()
         for model in (DEFAULT_MODEL, folder):
             for load in ("first", "cached"):
                 print(f"{load:6} load: {chat(home, [model, '--speculation', 'off', '--ignore-eos'])}", flush=True)

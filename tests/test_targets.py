@@ -56,7 +56,7 @@ def check_object(path, platform, entries):
     elif platform.system == "windows":
         allowed |= WINDOWS
     assert symbols("--defined-only") == set(entries)
-    assert POOL <= symbols("--undefined-only") <= allowed
+    assert POOL - {"gorgon_pool_mark"} <= symbols("--undefined-only") <= allowed  # a bare kernel is not marked
 
     header = tool("llvm-readobj", "--file-header", *["--macho-version-min"] * platform.apple, path)
     kind = "Mach-O" if platform.apple else "COFF" if platform.system == "windows" else "elf64"

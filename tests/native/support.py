@@ -15,6 +15,8 @@ from gorgon.packaging.text_export import export_text
 
 SOURCES = Path(gorgon.__file__).parent / "runtime" / "native"
 PROGRAMS = Path(__file__).parent / "c"
+# A child inherits its parent's peak memory, so libFuzzer can limit only single allocations.
+FUZZ_OPTIONS = ["-seed=1", "-rss_limit_mb=0", "-malloc_limit_mb=2048"]
 
 GREEDY = {"max_tokens": 24, "ignore_eos": True, "temperature": 0}
 # A drafter shares the target's sampling noise, so at this heat even a random one is often right.

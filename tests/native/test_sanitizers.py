@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from tests.native.support import PROGRAMS, SOURCES, build, run
+from tests.native.support import FUZZ_OPTIONS, PROGRAMS, SOURCES, build, run
 from tests.native.test_errors import DAMAGES
 
 pytestmark = pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
@@ -76,5 +76,5 @@ def test_fuzzing_finds_no_fault(sanitized, drafting_bundle, tmp_path, target, se
     for index, seed in enumerate(seeds(target, drafting_bundle)):
         (tmp_path / f"seed-{index}").write_bytes(seed)
     environment = {**os.environ, "FUZZ_TARGET": target, "FUZZ_BUNDLE": str(drafting_bundle)}
-    run(sanitized / "fuzz", ".", "-seed=1", f"-max_total_time={seconds}", cwd=tmp_path, env=environment)
+    run(sanitized / "fuzz", ".", *FUZZ_OPTIONS, f"-max_total_time={seconds}", cwd=tmp_path, env=environment)
     assert any(not path.name.startswith("seed") for path in tmp_path.iterdir())  # it reached new code

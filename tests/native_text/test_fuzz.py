@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from gorgon.packaging.text_export import samples, unicode
 from gorgon.packaging.text_export.native import SOURCE_FOLDER
+from tests.native.support import FUZZ_OPTIONS
 from tests.native_text.formats import FORMATS
 from tests.native_text.pipelines import PIPELINES, save, table_of
 from tests.native_text.test_chat import SNIPPETS
@@ -51,7 +52,7 @@ def test_fuzz(fuzzer, seconds, tmp_path, monkeypatch):
     for index, (name, template) in enumerate([*FORMATS.items(), *(("some-bytes", snippet) for snippet in SNIPPETS)]):
         table = table_of(save(shrunk(PIPELINES[name]()), tmp_path / "model", template))
         (corpus / str(index)).write_bytes(table + (text if name in FORMATS else b"a,b"))
-    options = ["-seed=1", f"-max_total_time={seconds}", "-timeout=60", f"-artifact_prefix={tmp_path}/"]
+    options = [*FUZZ_OPTIONS, f"-max_total_time={seconds}", "-timeout=60", f"-artifact_prefix={tmp_path}/"]
     options += ["-entropic_scale_per_exec_time=1"]
     result = subprocess.run([fuzzer, *options, corpus], capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-4000:]
