@@ -65,7 +65,8 @@ def measure_load(
         raise GorgonError(f"cannot use the URL or the API key ({one_line(error)}); correct it") from error
 
     async def run() -> list[_Timing]:
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+        # A new connection each time, since a server may close a kept one just as the next request is sent.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         async with httpx.AsyncClient(base_url=base, headers=headers, timeout=_TIMEOUT, limits=limits) as client:
             body = {"model": model or await _first_model(client), "max_tokens": 128, **options}
             body |= {"stream": True, "stream_options": {"include_usage": True}}
