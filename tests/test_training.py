@@ -291,6 +291,15 @@ def test_a_killed_run_resumes(options, capsys):
     assert not state.parent.exists()
 
 
+def test_a_run_says_when_it_replaces_shipped_heads(options, tmp_path, monkeypatch):
+    first = run.train_heads(options)
+    assert "Gorgon ships" not in str(first)
+    shutil.copytree(first.installed, tmp_path / "shipped" / "heads")
+    monkeypatch.setattr("gorgon.packaging.heads._SHIPPED", tmp_path / "shipped")
+    second = run.train_heads(replace(options, output=tmp_path / "second"))
+    assert "replace the heads that Gorgon ships" in str(second)
+
+
 def test_another_models_folder_is_not_overwritten(options, model):
     with pytest.raises(GorgonError, match="holds another model"):
         run.train_heads(replace(options, output=model))

@@ -43,6 +43,10 @@ def find_drafter(
     raise GorgonError(f"there is no {speculation} drafter for {target.name}; give a draft, or run `gorgon train-heads`")
 
 
+def has_shipped_heads(target: Checkpoint) -> bool:
+    return bool(_heads_by_kind(_SHIPPED, target.fingerprint(), target.name))
+
+
 def _open_drafter(
     target: Checkpoint, speculation: str, draft: str | os.PathLike[str]
 ) -> tuple[Checkpoint, DrafterShape]:
@@ -59,9 +63,14 @@ def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> Iterator[Path]:
     """The folders of heads that were made for the model's weights, in order of preference."""
     fingerprint = target.fingerprint() if target.has_weights else None
     for root in [*([gorgon_home() / "heads" / fingerprint] if fingerprint else []), _SHIPPED]:
-        found = {}
-        for path in sorted(root.glob("[!.]*/config.json")):
-            own = read_json(path).get("gorgon", {})
-            if own.get("base_fingerprint") == fingerprint if fingerprint else own.get("base_model") == target.name:
-                found[own.get("kind")] = path.parent
+        found = _heads_by_kind(root, fingerprint, target.name)
         yield from (found[kind] for kind in kinds if kind in found)
+
+
+def _heads_by_kind(root: Path, fingerprint: str | None, name: str) -> dict[str, Path]:
+    found = {}
+    for path in sorted(root.glob("[!.]*/config.json")):
+        own = read_json(path).get("gorgon", {})
+        if own.get("base_fingerprint") == fingerprint if fingerprint else own.get("base_model") == name:
+            found[own.get("kind")] = path.parent
+    return found

@@ -10,6 +10,7 @@ import torch
 
 from gorgon.errors import GorgonError
 from gorgon.files import one_line
+from gorgon.packaging.heads import has_shipped_heads
 from gorgon.training import stages
 from gorgon.training.base import Base
 from gorgon.training.batches import Batcher, group
@@ -34,6 +35,7 @@ class Report:
     training: dict[str, Any]
     installed: Path | None = None
     speed: Speed | None = None
+    replaces_shipped: bool = False
 
     def __str__(self) -> str:
         lines = [
@@ -54,6 +56,11 @@ class Report:
         lines.append(f"Saved in {self.folder}.")
         if self.installed:
             lines.append(f"Copied to {self.installed}, where automatic speculation finds them.")
+        if self.replaces_shipped:
+            lines.append(
+                "They replace the heads that Gorgon ships for this model, which had a GPU's training and may be "
+                "faster. Delete that copy to go back."
+            )
         return "\n".join(lines)
 
 
@@ -153,6 +160,7 @@ def train_heads(options: Options) -> Report:
             if options.install:
                 weights_file = HEADS[options.kind].weights_file
                 report.installed = install(options.output, weights_file, run.base.fingerprint, options.kind)
+                report.replaces_shipped = has_shipped_heads(run.base.checkpoint)
     except torch.OutOfMemoryError as error:
         raise GorgonError("the GPU ran out of memory; run the command again with a lower --memory-gb") from error
     except OSError as error:
