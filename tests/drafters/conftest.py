@@ -1,19 +1,10 @@
 import functools
 
 import pytest
-import torch
 import tvm  # noqa: F401 - libraries then compile in this process, which is quicker
 
 from tests.drafters.layouts import WRITERS
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """The references make many small calls, which crawl when a second thread has to wait for a core."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+from tests.threads import one_thread  # noqa: F401 - a fixture
 
 
 @pytest.fixture(scope="session")

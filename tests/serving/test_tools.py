@@ -1,89 +1,15 @@
-"""Tool calls and reasoning: each family's format against a scripted model, and the wire against the tiny one."""
+"""Tool calls: each family's format against a scripted model, and the wire against the tiny one."""
 
 import json
-import random
-from dataclasses import replace
-from functools import partial
-from unittest.mock import patch
 
-import numpy as np
 import pytest
 
 from gorgon import GorgonError
-from gorgon.protocol.api import Chat
-from gorgon.protocol.chat import ChatExchange
-from gorgon.runtime.grammar import Grammars
-from gorgon.runtime.results import Delta
-from gorgon.runtime.text_stream import TextStream
-from gorgon.runtime.tokenizer import Tokenizer
-from tests import tiny
 from tests.serving.process import user
+from tests.serving.scripted import TOOLS, Forbidden, ScriptedModel, joined_calls, tool
 from tests.serving.templates import FAMILIES, tagged_call
 
-
-def tool(name, **properties):
-    parameters = {"type": "object", "properties": properties, "required": list(properties)}
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
-
-
-TOOLS = [tool("get", text={"type": "string", "maxLength": 4}), {"type": "function", "function": {"name": "get_more"}}]
 CALLS = [("get", {"text": 'a}"'}), ("get_more", {})]
-
-
-class Forbidden(Exception):
-    pass
-
-
-class ScriptedModel:
-    """An engine that writes a given text, in runs of random length, if the request's grammar allows it."""
-
-    name, context_window_size, cancelled = "scripted", 4096, False
-
-    def __init__(self, family, tiny_folder, folder):
-        self.family, self.reference = family, family.save(tiny_folder, folder)
-        self.tokenizer, self._random = Tokenizer(folder), random.Random(0)
-        self._grammars = Grammars(self.tokenizer, self.tokenizer.size)
-
-    def answer(self, text, **fields):
-        """The content, the calls and the finish reason, which streaming must not change."""
-        self._script = self.reference.encode(text)
-        create, fields = Chat(self).completions.create, {"messages": user(), "tools": TOOLS, **fields}
-        [whole] = create(**fields).choices
-        calls = [(call.function.name, call.function.arguments) for call in whole.message.tool_calls or ()]
-        parts = [chunk.choices[0] for chunk in create(**fields, stream=True)]
-        assert "".join(part.delta.content for part in parts) == (whole.message.content or "")
-        self.reasoning = whole.message.reasoning_content
-        assert "".join(part.delta.reasoning_content or "" for part in parts) == (self.reasoning or "")
-        assert joined_calls(parts) == calls and parts[-1].finish_reason == whole.finish_reason
-        return whole.message.content, calls, whole.finish_reason
-
-    def prepare(self, prompt, sink, options):
-        self.prompt_ids = prompt.tokens
-        self._sink, self._constraint = sink, self._grammars.compile(options.get("response_format"))
-        return self
-
-    def submit(self, job):
-        tokens, text = list(self._script), TextStream(self.tokenizer, ())
-        masks = np.zeros((1, 16), np.int32)
-        for token in tokens if self._constraint else ():
-            self._constraint.fill_masks([0], [-1], masks)
-            if not masks[0, token // 32] >> token % 32 & 1:
-                raise Forbidden
-            self._constraint.advance([token])
-        while tokens:
-            run = [tokens.pop(0) for _ in range(min(len(tokens), self._random.randint(1, 5)))]
-            reason = None if tokens else "stop" if run[-1] == tiny.EOS else "length"
-            self._sink(Delta("".join(map(text.push, run)), run, reason))
-
-
-def joined_calls(parts):
-    calls = []
-    for change in (change for part in parts for change in part.delta.tool_calls or ()):
-        if change.id:
-            assert (change.index, change.type) == (len(calls), "function")
-            calls.append((change.function.name, ""))
-        calls[change.index] = (calls[change.index][0], calls[change.index][1] + change.function.arguments)
-    return calls
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -112,92 +38,6 @@ def test_a_marker_inside_a_thought_is_text(model):
     assert model.answer(f"<think>{thought}</s>") == ("", [], "stop")
     with pytest.raises(Forbidden):
         model.answer(f"<think>{thought}</think>{text.replace('get', 'put')}</s>")
-
-
-@pytest.fixture(scope="module", params=[(), ("</think>",)], ids=["spelled end", "end token"])
-def reasoner(request, tiny_folder, tmp_path_factory):
-    opening = "{{ '<think>\\n' if opens }}{{ '<think></think>' if enable_thinking is false }}{{ reasoning_effort }}"
-    template = FAMILIES["qwen"].template.removesuffix("assistant: ") + opening + "{{ '<think>\\n' if always }}"
-    family = replace(FAMILIES["qwen"], template=template, ordinary=FAMILIES["qwen"].ordinary + request.param)
-    return ScriptedModel(family, tiny_folder, tmp_path_factory.mktemp("reasoner"))
-
-
-OPENED = {"chat_template_kwargs": {"opens": True}}
-
-
-@pytest.mark.parametrize("tools", [TOOLS, None])
-@pytest.mark.parametrize(
-    ("text", "fields", "reasoning", "content"),
-    [
-        ("\n<think>\nA </b>\n\nB\n</think>\n\nYes. </think>\n</s>", {}, "A </b>\n\nB", "Yes. </think>\n"),
-        ("<think>\n\n</think>\n\nYes.</s>", {}, None, "Yes."),
-        ("<think>Cut </thi", {}, "Cut </thi", ""),
-        (" <thi", {}, None, " <thi"),
-        (" Use <think>A</think></s>", {}, None, " Use <think>A</think>"),
-        ("A\n</think>\nYes.</s>", OPENED, "A", "Yes."),
-        ("A <tool_call>?</think>Yes.</s>", OPENED, "A <tool_call>?", "Yes."),
-        ("<think><tool_call></think></s>", {"reasoning_format": "none"}, None, "<think><tool_call></think>"),
-        ("{}</s>", OPENED | {"response_format": {"type": "json_object"}}, None, "{}"),
-        ("Yes.</s>", {"messages": user("<think>")}, None, "Yes."),
-        ("<think>A</think> Yes.</s>", {"reasoning_format": "none"}, None, "<think>A</think> Yes."),
-    ],
-)
-def test_an_opening_thought_is_reasoning_content(reasoner, tools, text, fields, reasoning, content):
-    for _ in range(5):  # each streams in other runs
-        assert (reasoner.answer(text, tools=tools, **fields)[0], reasoner.reasoning) == (content, reasoning)
-
-
-def test_a_thought_is_known_by_its_text_and_its_place(reasoner, monkeypatch):
-    with pytest.raises(Forbidden):
-        reasoner.answer("Use <think><tool_call>?</s>")
-    encode = reasoner.reference.encode
-    monkeypatch.setattr(
-        reasoner.reference, "encode", lambda text: [t for part in text.split("|") for t in encode(part)]
-    )
-    assert reasoner.answer(" <thi|nk><tool|_call>?</thi|nk>Yes.</s>") == ("Yes.", [], "stop")
-    assert reasoner.reasoning == "<tool_call>?"
-
-
-@pytest.mark.parametrize(("effort", "ending"), [("none", "<s><think></think>"), ("low", "<s>low")])
-def test_reasoning_effort_reaches_the_template(reasoner, effort, ending):
-    assert reasoner.answer("Yes.</s>", reasoning_effort=effort)[0] == "Yes."
-    assert reasoner.reference.decode(reasoner.prompt_ids).endswith(ending)
-
-
-def test_a_bound_answer_turns_thinking_off(reasoner):
-    def thinks(text, **fields):
-        reasoner.answer(text + "</s>", **fields)
-        return not reasoner.reference.decode(reasoner.prompt_ids).endswith("</think>")
-
-    assert thinks(reasoner.family.two_calls)
-    assert not thinks(reasoner.family.two_calls, tool_choice="required")
-    assert not thinks("{}", json_schema={}, tools=None)
-    assert thinks("{}", json_schema={}, chat_template_kwargs={"enable_thinking": True})
-
-
-@pytest.mark.parametrize(("variables", "ending"), [({}, "</think>\n\n"), ({"enable_thinking": True}, "<s><think>\n")])
-def test_a_bound_answer_closes_the_templates_thought(reasoner, variables, ending):
-    assert reasoner.answer("{}</s>", json_schema={}, chat_template_kwargs={"always": True} | variables)[0] == "{}"
-    assert reasoner.reference.decode(reasoner.prompt_ids).endswith(ending)
-
-
-def test_choices_share_one_rendering_and_one_tokenising(plain):
-    create = partial(plain.chat.completions.create, messages=user(), max_tokens=1)
-    create()  # the first request probes the template
-    with (
-        patch.object(plain.tokenizer, "render_chat", wraps=plain.tokenizer.render_chat) as render,
-        patch.object(plain.tokenizer, "encode_rendered", wraps=plain.tokenizer.encode_rendered) as encode,
-    ):
-        assert len(create(n=3).choices) == 3
-    assert render.call_count == encode.call_count == 1
-
-
-def test_asking_for_text_lifts_a_default_format(reasoner):
-    for given, is_bound in ((None, True), ({"type": "text"}, False)):
-        ChatExchange(
-            reasoner, {"messages": user(), "response_format": given}, {"response_format": {"type": "json_object"}}
-        )
-        assert (reasoner._constraint is not None) == is_bound
 
 
 def test_text_that_only_resembles_a_call_stays_text(model):
@@ -276,7 +116,9 @@ PROPERTIES = {
     "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}},
     "on": {"type": "boolean"},
 }
+
 SIZE = {"$defs": {"size": {"type": "integer", "maximum": 9}}}
+
 EDIT = [{"function": {"name": "edit", "parameters": {"properties": PROPERTIES, "required": ["code"], **SIZE}}}]
 
 
