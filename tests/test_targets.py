@@ -43,7 +43,7 @@ def tool(name, *arguments):
     return subprocess.check_output([name, *arguments], text=True)
 
 
-def check_object(path, platform, entries):
+def check_object(path, platform, entries, needed=POOL):
     def symbols(which):
         names = tool("llvm-nm", "--extern-only", "--just-symbol-name", which, path).split()
         # COFF shares equal constants between objects by name.
@@ -56,7 +56,7 @@ def check_object(path, platform, entries):
     elif platform.system == "windows":
         allowed |= WINDOWS
     assert symbols("--defined-only") == set(entries)
-    assert POOL - {"gorgon_pool_mark"} <= symbols("--undefined-only") <= allowed  # a bare kernel is not marked
+    assert needed <= symbols("--undefined-only") <= allowed
 
     header = tool("llvm-readobj", "--file-header", *["--macho-version-min"] * platform.apple, path)
     kind = "Mach-O" if platform.apple else "COFF" if platform.system == "windows" else "elf64"
@@ -99,7 +99,7 @@ def demanding_module():
 def test_objects_have_the_format_and_only_the_documented_symbols(demanding_module, platform, tmp_path):
     for isa in platform.isas:
         write_object(demanding_module, platform, isa, path := tmp_path / platform.object_file(isa))
-        check_object(path, platform, ["entry"])
+        check_object(path, platform, ["entry"], POOL - {"gorgon_pool_mark"})  # a bare kernel is not marked
 
 
 def test_two_models_for_a_phone_need_no_tools_and_link_together(tmp_path, monkeypatch):
