@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -59,7 +60,8 @@ def test_history_reset_stats_and_a_prompt_too_long(chat, plain, letters):
 
 def test_ctrl_c_stops_only_the_answer(real_model):
     command = [*GORGON, "chat", real_model, "--ignore-eos", "--speculation", "off"]
-    with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1, bufsize=0) as process:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it as ignored
+    with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1, bufsize=0, preexec_fn=listen) as process:
         process.stdin.write(b"Tell a story.\n")
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT)
