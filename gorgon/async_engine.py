@@ -22,6 +22,7 @@ class AsyncEngine:
         self.engine = engine = Engine(model, *arguments, **options)
         self.name, self.manifest, self.tokenizer = engine.name, engine.manifest, engine.tokenizer
         self.threads, self.context_window_size = engine.threads, engine.context_window_size
+        self.device, self.device_note = engine.device, engine.device_note
         self.chat, self.completions = AsyncChat(engine), AsyncCompletions(engine)
 
     @classmethod

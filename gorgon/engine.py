@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import numpy as np
 
+from gorgon.devices import chosen_device, load_model
 from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.host import available_cores
-from gorgon.loading import device_costs, model_files
+from gorgon.loading import device_costs
 from gorgon.packaging.jit import check_choice
 from gorgon.runtime.chat_prompt import ChatPrompt
 from gorgon.runtime.grammar import Grammars
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
-from gorgon.runtime.library import Library
 from gorgon.runtime.loop import Loop
-from gorgon.runtime.memory import plan_memory
 from gorgon.runtime.options import Options, check_number
 from gorgon.runtime.planner import Planner
 from gorgon.runtime.results import Delta, Output, Statistics
@@ -53,28 +52,28 @@ class Engine:
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
         check_choice("prefill_mode", prefill_mode, ("hybrid", "chunked"))
-        check_choice("device", device, ("auto", "cpu"))
+        device = chosen_device(device)
         draft_rows = _optional_count("draft_rows", draft_rows, 64)
         self.threads = _optional_count("threads", threads, 1024) or available_cores()
         context = _optional_count("context_window_size", context_window_size)
         budget = _optional_count("max_memory", max_memory)
         max_queue = _optional_count("max_queue", max_queue)
 
-        files = model_files(model, quantization, speculation, draft)
-        self.name, self.manifest, self.tokenizer = files.name, files.manifest, Tokenizer(files.text)
+        loaded = load_model(model, quantization, speculation, draft, device, self.threads, context, budget)
+        files, memory, library = loaded.files, loaded.memory, loaded.library
+        self.name, self.manifest, self._library = files.name, files.manifest, library
+        self.device, self.device_note, self.context_window_size = library.device, loaded.note, memory.context
         limits, drafter = self.manifest.limits, self.manifest.drafter
-        memory = plan_memory(self.manifest, context, budget)
-        self.context_window_size = memory.context
-        self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
-        self._grammars = Grammars(self.tokenizer, self._token_limit)
         policy = DraftPolicy(
             lookup=speculation in ("auto", "lookup"),
             drafter=drafter is not None and speculation not in ("off", "lookup"),
             forced=speculation not in ("auto", "off"),
             rows=draft_rows,
         )
-        self._library = library = Library(files, self.threads, memory.units)
         try:
+            self.tokenizer = Tokenizer(files.text)
+            self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
+            self._grammars = Grammars(self.tokenizer, self._token_limit)
             library["token_limit"][0] = self._token_limit
             library["context_size"][0] = memory.context
             planner = None
@@ -85,7 +84,8 @@ class Engine:
         except BaseException:
             library.close()
             raise
-        scheduler = Scheduler(memory.allocator(limits), limits.sequences, limits.rows, cast(PrefillMode, prefill_mode))
+        mode = cast(PrefillMode, prefill_mode)
+        scheduler = Scheduler(memory.allocator(limits), limits.sequences, limits.rows, mode, limits.outputs)
         self._loop = Loop(scheduler, stepper, max_queue)
         self._finalizer = weakref.finalize(self, self._loop.close)
 

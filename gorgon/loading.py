@@ -2,36 +2,46 @@
 
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from gorgon.compiler.platforms import CUDA
 from gorgon.errors import GorgonError
 from gorgon.files import expand_home, read_json
 from gorgon.host import cpu_features
-from gorgon.manifest import LIBRARY_FILE, WEIGHT_FILES, Manifest
+from gorgon.manifest import WEIGHT_FILES, Manifest
 from gorgon.packaging.bundle import is_bundle, open_bundle, weight_origins
 from gorgon.packaging.cache import Cache, JitPolicy, file_sha256
 from gorgon.packaging.jit import Plan, check_tools
 from gorgon.progress import stage
 from gorgon.records import from_known_fields
+from gorgon.runtime.backend import Backend
 from gorgon.runtime.costs import Costs, measure_costs
-from gorgon.runtime.library import Library, ModelFiles
+from gorgon.runtime.cuda.driver import Gpu
+from gorgon.runtime.cuda.library import CudaLibrary
+from gorgon.runtime.library import ModelFiles
 
 _MEASURING_ATTEMPTS = 3
 
 
 def model_files(
-    model: str | os.PathLike[str], quantization: str, speculation: str, draft: str | os.PathLike[str] | None
+    model: str | os.PathLike[str],
+    quantization: str,
+    speculation: str,
+    draft: str | os.PathLike[str] | None,
+    gpu: Gpu | None = None,
 ) -> ModelFiles:
     if is_bundle(model):
         return _bundle_files(expand_home(model), quantization, speculation, draft)
     cache = Cache()
-    check_tools(model, cache)
-    plan = Plan.make(model, quantization, speculation, draft)
+    check_tools(model, cache, gpu.driver_major if gpu else None)
+    plan = Plan.make(model, quantization, speculation, draft, "portable" if gpu else None)
+    if gpu:
+        plan = replace(plan, request=plan.request.for_gpu((gpu.best_variant(CUDA.isas) or "",), gpu.driver_major))
     folder = plan.library(cache)
     manifest = Manifest.read(folder)
     weights = tuple(plan.weights(cache, manifest, origin) for origin in weight_origins(manifest))
-    return ModelFiles(plan.name, manifest, folder / LIBRARY_FILE, weights, plan.text(cache))
+    return ModelFiles(plan.name, manifest, folder / manifest.library_file, weights, plan.text(cache))
 
 
 def _bundle_files(folder: Path, quantization: str, speculation: str, draft: object) -> ModelFiles:
@@ -44,11 +54,11 @@ def _bundle_files(folder: Path, quantization: str, speculation: str, draft: obje
             "leave out quantization, speculation and draft, or run `gorgon compile` with them"
         )
     weights = tuple(folder / WEIGHT_FILES[origin] for origin in weight_origins(manifest))
-    return ModelFiles(manifest.model, manifest, folder / LIBRARY_FILE, weights, folder)
+    return ModelFiles(manifest.model, manifest, folder / manifest.library_file, weights, folder)
 
 
-def device_costs(files: ModelFiles, library: Library, threads: int, context: int) -> Costs:
-    """Measured once per library, variant and thread count, or on every load where the cache cannot be used.
+def device_costs(files: ModelFiles, library: Backend, threads: int, context: int) -> Costs:
+    """Measured once per library, variant and thread count or GPU, or on every load where the cache cannot be used.
 
     A measurement that other work disturbed serves only its own load, unless the machine is never quiet.
     """
@@ -60,8 +70,9 @@ def device_costs(files: ModelFiles, library: Library, threads: int, context: int
             (folder / "costs.json").write_text(json.dumps(asdict(measure_costs(library, context))))
         measured = True
 
-    device = {"isa": library.isa, "threads": threads, "cpu": sorted(cpu_features()), "context": min(context, 2048)}
-    key, label = {"library": file_sha256(files.library), **device}, f"{files.name} ({threads} threads)"
+    runs_on = library.gpu.name if isinstance(library, CudaLibrary) else f"{threads} threads"
+    device = {"isa": library.isa, "on": runs_on, "cpu": sorted(cpu_features()), "context": min(context, 2048)}
+    key, label = {"library": file_sha256(files.library), **device}, f"{files.name} ({runs_on})"
     try:
         for attempt in range(_MEASURING_ATTEMPTS):
             folder = cache.obtain("costs", {**key, "attempt": attempt}, label, build)

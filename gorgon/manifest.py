@@ -13,9 +13,12 @@ from gorgon.records import field_names, from_known_fields
 
 FORMAT_VERSION = 1
 ABI_VERSION = 1
+PLAN_VERSION = 1  # of the launches in a GPU's library
 
 MANIFEST_FILE = "manifest.json"
 LIBRARY_FILE = "model.so"
+GPU_LIBRARY_FILE = "model.cuda"
+GPU_PLATFORM = "cuda"
 
 WEIGHT_FILES: dict[Origin, str] = {"target": "weights.safetensors", "draft": "draft.safetensors"}
 
@@ -52,6 +55,7 @@ class Limits:
     proposals: int
     biases: int
     window: int = 0  # a row reads "window_pages" at this many positions at most, its own included
+    outputs: int = 0  # the most rows that get logits, if not all may
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,14 @@ class Manifest:
     config_digest: str = ""  # of the config that the library was compiled from
     drafter_digest: str = ""  # of its drafter's shape
     files: dict[str, str] = field(default_factory=dict)  # in a bundle: SHA-256 by file name
+
+    @property
+    def for_gpu(self) -> bool:
+        return self.platform == GPU_PLATFORM
+
+    @property
+    def library_file(self) -> str:
+        return GPU_LIBRARY_FILE if self.for_gpu else LIBRARY_FILE
 
     def symbol(self, isa: str, entry: str) -> str:
         return f"{self.symbol_prefix}_{isa}_{entry}"

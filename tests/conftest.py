@@ -10,6 +10,7 @@ def gorgon_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         home = tmp_path_factory.mktemp("home")
         patch.setenv("GORGON_HOME", str(home))
+        patch.setenv("GORGON_DEVICE", "cpu")  # the tests of GPUs ask for one by name
         for name in ("GORGON_JIT_POLICY", "MLC_JIT_POLICY", "GORGON_ISA"):
             patch.delenv(name, raising=False)
         yield home

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from gorgon.runtime.costs import Costs
@@ -60,3 +61,15 @@ def test_rows_get_dearer_with_context_and_with_the_rate_achieved():
     for _ in range(200):
         planner.record_step(4, 0, 3)
     assert planner.prices(1, 1, 0)[1] > 2 * floor
+
+
+def test_cheap_rows_lower_the_price_of_nodes_and_widen_the_search():
+    gpu = Costs([1, 8, 16, 32, 64, 256], [1.0, 1.03, 1.1, 1.2, 1.3, 2.2], attention=0.0, level=0.04)
+    on_gpu, on_cpu = Planner(gpu, 2048, 8), Planner(COSTS, 256, 8)
+    assert (on_gpu.cheap_rows, on_cpu.cheap_rows) == (32, 0)
+    chances = 0.5 / np.arange(1, 64)
+
+    def best_rows(planner):
+        return 2 + np.argmax(chances.cumsum() - planner.prices(1, 1, 0)[0][2:65])
+
+    assert best_rows(on_gpu) > 4 * best_rows(on_cpu)

@@ -127,3 +127,14 @@ def test_the_least_recently_used_unit_goes_first():
     pool.release([pool.share(b"a")])
     pool.take()
     assert [key in pool for key in (b"a", b"b", b"c")] == [True, False, True]
+
+
+def test_rows_that_need_logits_have_a_limit_of_their_own():
+    scheduler = Scheduler(Allocator(PAGE, Pool(200, 4)), 8, 100, outputs=12)
+    decoding, prompt = Sequence([1]), Sequence([2] * 40)
+    scheduler.add(decoding)
+    scheduler.next_batch()
+    scheduler.advance(decoding, 1, [1])
+    for sequence in (prompt, *(Sequence([3] * 20, shares_prefix=False, chunk_limit=7) for _ in range(3))):
+        scheduler.add(sequence)
+    assert [rows for _, rows in scheduler.next_batch()] == [1, 40, 7, 3]

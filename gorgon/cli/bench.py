@@ -1,6 +1,7 @@
 """`gorgon bench`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,17 +41,16 @@ def bench(
         report = measure_load(target, chosen, Load(count, concurrency, rate), request_options, model_name, api_key)
         print(render(report))
     else:
-        from gorgon.engine import Engine
         from gorgon.evaluation.kernels import profile_kernels, render_profile
+        from gorgon.evaluation.pair import engine_pair
         from gorgon.evaluation.speed import compare, render
 
         load = {"concurrency": concurrency, "rate": rate, "requests": requests}
         _refuse(load | {"model_name": model_name, "api_key": api_key}, "a URL, not a model")
-        plain_options: dict[str, Any] = {**engine_options, "speculation": "off"}
-        plain_options |= {"draft": None, "draft_rows": None, "trace": None}
-        with Engine(target, **engine_options) as engine, Engine(target, **plain_options) as plain:
+        with engine_pair(target, engine_options) as (plain, engine):
             [report] = compare(plain, [engine], chosen, request_options)
             profile = report["(all)"]["kernels"] = profile_kernels(plain, engine)
+        print(f"Ran on {engine.device_note}", file=sys.stderr)
         print(render(report), render_profile(profile), sep="\n\n")
     if json_file:
         try:

@@ -32,10 +32,11 @@ def chat(
         conversation = _Conversation(engine, system, request_options)
         if prompt is None:
             conversation.check()
+            print(f"Running on {engine.device_note}", file=sys.stderr)
             _interact(conversation)
         else:
             conversation.answer(prompt)
-            print(conversation.speed, file=sys.stderr)
+            print(f"Ran on {engine.device_note}", conversation.speed, sep="\n", file=sys.stderr)
 
 
 class _Conversation:

@@ -15,11 +15,12 @@ def check(
     tokens: Annotated[int, Option(min=2, help="How many tokens to score.")] = 600,
     dump: Annotated[Path | None, Option(help="A folder for the tokens and both sets of logits.")] = None,
     threads: Annotated[int | None, Option(help="All available cores by default.")] = None,
+    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
 ) -> None:
     """Compare the model's logits with those of transformers in float32."""
     from gorgon.evaluation.agreement import check_model
 
-    result = check_model(model, quantization, text, tokens, dump, threads)
+    result = check_model(model, quantization, text, tokens, dump, threads, device)
     print(f"tokens           {result.tokens}")
     print(f"relative L2      {result.relative_l2:.3g}")
     print(f"mean KL          {result.mean_kl:.3g}")

@@ -10,7 +10,8 @@ from gorgon.cli.flags import Draft, Model, Quantization, Speculation
 
 _TARGET_HELP = (
     "host; linux-x86_64 or linux-aarch64, which hold a variant for each kind of CPU; "
-    "or one instruction set of this machine's architecture, such as avx2 or neon."
+    "one instruction set of this machine's architecture, such as avx2 or neon; "
+    "cuda, for every NVIDIA GPU from sm_80 on; or one generation of those, such as sm_90."
 )
 
 
@@ -24,14 +25,17 @@ def compile_bundle(
     draft: Draft = None,
 ) -> None:
     """Compile a model into a bundle that runs without the compiler or the network."""
-    from gorgon.compiler.platforms import find_target
+    from gorgon.compiler.cuda.toolchain import find_cuda_compiler
+    from gorgon.compiler.platforms import CUDA, find_target
     from gorgon.compiler.toolchain import find_linker
     from gorgon.packaging.bundle import write_bundle
     from gorgon.packaging.jit import Plan
 
     platform, isas = find_target(target)
-    find_linker(platform)  # before any weights are downloaded
+    find_cuda_compiler() if platform is CUDA else find_linker(platform)  # before any weights are downloaded
     plan = Plan.make(model, quantization, speculation, draft, "portable", weights=not library_only)
-    request = replace(plan.request, isas=isas, platform=platform.name)
+    request = (
+        plan.request.for_gpu(isas) if platform is CUDA else replace(plan.request, isas=isas, platform=platform.name)
+    )
     write_bundle(replace(plan, request=request), output, library_only)
     print(f"Wrote {output}")

@@ -3,35 +3,46 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeAlias
 
 from gorgon.compiler import entries, passes
 from gorgon.compiler.codegen import write_object
+from gorgon.compiler.cuda.library import add_variant
+from gorgon.compiler.cuda.toolchain import find_cuda_compiler
 from gorgon.compiler.drafters import build_drafter
 from gorgon.compiler.drafters.eagle3 import usual_taps
 from gorgon.compiler.graph import Program
 from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import build_model, with_defaults
 from gorgon.compiler.passes.driver import ARENA, ARENA_ATTRIBUTE
-from gorgon.compiler.platforms import find_platform
+from gorgon.compiler.platforms import CUDA, find_platform
 from gorgon.compiler.precision import ROUNDED_KEY
 from gorgon.compiler.request import LibraryRequest, config_digest
 from gorgon.compiler.toolchain import link
+from gorgon.errors import GorgonError
 from gorgon.host import ISA_FEATURES
-from gorgon.manifest import LIBRARY_FILE, DrafterInfo, Limits, Manifest, TensorSpec, Variant
+from gorgon.manifest import GPU_LIBRARY_FILE, LIBRARY_FILE, DrafterInfo, Limits, Manifest, TensorSpec, Variant
 from gorgon.tir_kernels import state
 from gorgon.tir_kernels.cpu import ISAS
+from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
+from gorgon.tir_kernels.cuda.builder import DoesNotFit
+from gorgon.tir_kernels.cuda.gpu import Gpu
+from gorgon.tir_kernels.cuda.schedules import Schedules
 
 _LONGEST_CONTEXT = 2**24  # positions are rounded to float32 for RoPE
 
+Imported: TypeAlias = tuple[Program, tuple[int, ...], DrafterInfo | None]
 
-def import_model(request: LibraryRequest, isa: str) -> tuple[Program, tuple[int, ...], DrafterInfo | None]:
+
+def import_model(request: LibraryRequest, isa: str) -> Imported:
     """The entry points in Relax, the layers whose inputs `verify` publishes, and the drafter's description."""
     depth = 0 if request.config.get(ROUNDED_KEY) else with_defaults(request.config).get_text_config().num_hidden_layers
     model = build_model(request.config, Store("target", request.quantization, mixed_layers=depth))
     drafter = request.drafter and build_drafter(request.drafter, model, request.quantization)
     context = min(model.context, request.context or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
-    capacity = state.Capacity(request.sequences, request.rows, context, model.vocabulary)
-    program = Program(ISAS[isa], capacity, request.calibrating)
+    capacity = state.Capacity(request.sequences, request.rows, context, model.vocabulary, request.outputs)
+    target = Schedules(Gpu(ARCHITECTURES[isa], capacity)) if isa in ARCHITECTURES else ISAS[isa]
+    program = Program(target, capacity, request.calibrating)
     tap_layers = (drafter and drafter.tap_layers) or usual_taps(len(model.layers))
     entries.add_loop(program, model, tap_layers, drafter.shift if drafter else 0)
     if not (drafter and request.drafter):
@@ -39,13 +50,21 @@ def import_model(request: LibraryRequest, isa: str) -> tuple[Program, tuple[int,
     return program, tap_layers, entries.add_drafter(program, drafter, request.drafter.kind)
 
 
-def build_library(request: LibraryRequest, folder: Path, report: Callable[[float], None] = lambda done: None) -> None:
-    """Writes the manifest, and the shared library or an object per variant. `report` is told the share done."""
+def build_library(
+    request: LibraryRequest,
+    folder: Path,
+    report: Callable[[float], None] = lambda done: None,
+    importer: Callable[[LibraryRequest, str], Imported] = import_model,
+) -> None:
+    """Writes the manifest, and the library or an object per variant. `report` is told the share done."""
     platform = find_platform(request.platform)
     objects = [folder / platform.object_file(isa) for isa in request.isas]
     manifests, arena_bytes = [], 0
     for done, (isa, path) in enumerate(zip(request.isas, objects, strict=True)):
-        program, tap_layers, drafter = import_model(request, isa)
+        try:
+            program, tap_layers, drafter = importer(request, isa)
+        except DoesNotFit as error:
+            raise GorgonError(f"the model is too wide for {isa}, where {error}; use the CPU") from error
         report((done + 0.3) / len(objects))
         manifest = _describe(request, program, tap_layers, drafter)
         manifests.append(manifest)
@@ -55,7 +74,10 @@ def build_library(request: LibraryRequest, folder: Path, report: Callable[[float
         module = passes.lower(program.builder.get(), program.isa, table, manifest.symbol(isa, ""))
         arena_bytes = max(arena_bytes, int(module.attrs[ARENA_ATTRIBUTE]))
         report((done + 0.5) / len(objects))
-        write_object(module, platform, isa, path)
+        if platform is CUDA:
+            add_variant(module, ARCHITECTURES[isa], find_cuda_compiler(request.cuda_version), folder / GPU_LIBRARY_FILE)
+        else:
+            write_object(module, platform, isa, path)
     if platform.linked:
         link(objects, folder / LIBRARY_FILE, platform)
         for path in [] if request.keep_objects else objects:
@@ -73,7 +95,7 @@ def _describe(
     return Manifest(
         model_type=request.config["model_type"],
         quantization=request.quantization,
-        variants=tuple(Variant(isa, ISA_FEATURES[isa]) for isa in request.isas),
+        variants=tuple(Variant(isa, ISA_FEATURES.get(isa, ())) for isa in request.isas),
         vocabulary=capacity.vocabulary,
         tap_layers=tap_layers,
         limits=Limits(
@@ -85,6 +107,7 @@ def _describe(
             state.MAX_CHILDREN,
             state.MAX_BIASES,
             program.window,
+            capacity.outputs,
         ),
         drafter=drafter,
         entries=tuple(program.entries),

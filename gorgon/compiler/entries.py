@@ -38,11 +38,11 @@ def add_loop(program: Program, model: Decoder, tap_layers: tuple[int, ...], shif
 def add_drafter(program: Program, drafter: Drafter, kind: str) -> DrafterInfo:
     capacity = program.capacity
     for variant in range(drafter.variants):
-        with program.entry(f"expand_{variant}") as g:
+        with program.entry(f"expand_{variant}", all_outputs=not drafter.reads_text) as g:
             logits = drafter.logits(g, variant)
             g.publish("draft_logits", logits)
             options = (capacity, dimensions(logits)[1], drafter.shift)
-            tokens, chances, _ = g.call(
+            tokens, chances, *_ = g.call(
                 drafting.propose, *options, logits=logits, vocabulary=g.weight(drafter.vocabulary)
             )
             g.call(tree.grow, capacity, drafter.shift, proposed=tokens, probabilities=chances)

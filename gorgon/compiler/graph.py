@@ -13,10 +13,12 @@ from gorgon.manifest import SIZES, Role, TensorSpec
 from gorgon.recipes import Recipe
 from gorgon.tir_kernels.builder import Kernel
 from gorgon.tir_kernels.cpu import Isa
+from gorgon.tir_kernels.cuda.schedules import Schedules
 from gorgon.tir_kernels.kv_cache import CacheShape
 from gorgon.tir_kernels.state import MAX_DEPTH, Capacity
 
 Tensor: TypeAlias = Any  # a Relax variable
+Target: TypeAlias = Isa | Schedules
 
 RESULTS_ATTRIBUTE = "gorgon.results"
 
@@ -56,7 +58,7 @@ def call_kernel(builder: Any, function: Any, kernel: Kernel, arguments: Sequence
 class Program:
     """A module under construction, with the host's tensors that its entry points have named so far."""
 
-    def __init__(self, isa: Isa, capacity: Capacity, calibrating: bool = False) -> None:
+    def __init__(self, isa: Target, capacity: Capacity, calibrating: bool = False) -> None:
         self.isa, self.capacity, self.calibrating = isa, capacity, calibrating
         self.builder = relax.BlockBuilder()
         self.tensors: dict[str, TensorSpec] = {}
@@ -69,15 +71,16 @@ class Program:
         """Builds and adds each distinct kernel once."""
         key = (make, *arguments)
         if key not in self._kernels:
-            kernel = make(*arguments)
+            kernel = self.isa.kernel(make, *arguments)
             self._kernels[key] = self.builder.add_func(kernel.function, f"{kernel.name}_kernel"), kernel
         return self._kernels[key]
 
     @contextmanager
-    def entry(self, name: str) -> Iterator["Graph"]:
+    def entry(self, name: str, all_outputs: bool = False) -> Iterator["Graph"]:
+        """With `all_outputs`, every row gets logits, which may bound their number."""
         graph = Graph(self)
-        rows = self.capacity.rows
-        bounds = {"sequences": self.capacity.sequences, "rows": rows, "outputs": rows, "level": MAX_DEPTH}
+        bounds = graph.bounds
+        bounds["rows"] = bounds["outputs" if all_outputs else "rows"]
         with self.builder.function(name, attrs={"tir_var_upper_bound": bounds, "relax.force_pure": True}):
             with self.builder.dataflow():
                 yield graph
@@ -93,6 +96,8 @@ class Graph:
     def __init__(self, program: Program) -> None:
         self.program, self.isa, self.capacity = program, program.isa, program.capacity
         self.sizes = {name: tirx.Var(name, "int64") for name in SIZES}
+        most = self.capacity
+        self.bounds = {"sequences": most.sequences, "rows": most.rows, "outputs": most.most_outputs, "level": MAX_DEPTH}
         self.parameters: dict[str, Tensor] = {}
         self.results: dict[str, Tensor] = {}
         self.shared: dict[str, Tensor] = {}  # values that several layers use
@@ -110,7 +115,7 @@ class Graph:
         """With a `window`, the pages are found through `window_table`, and the host takes back those behind it."""
         self.program.window = max(self.program.window, window)
         role: Role = "window_pages" if window else "pages"
-        return self._host_tensor(TensorSpec(name, role, shape.dtype, shape.page_shape), None)
+        return self._host_tensor(TensorSpec(name, role, shape.dtype, self.isa.page_shape(shape)), None)
 
     def recurrent(self, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
         """States of that shape, found through `state_table`. A row at position 0 must not read its state."""
@@ -122,7 +127,8 @@ class Graph:
 
     def publish(self, name: str, rows: Tensor) -> None:
         """Makes `rows` a result, which the host and later entry points find under `name`."""
-        self.program.tensors[name] = TensorSpec(name, "state", "float32", (self.capacity.rows, dimensions(rows)[1]))
+        count, width = dimensions(rows)
+        self.program.tensors[name] = TensorSpec(name, "state", "float32", (self.bounds[count.name], width))
         self.results[name] = rows
 
     def published(self, name: str) -> Tensor:

@@ -4,7 +4,10 @@ import sys
 from dataclasses import dataclass, replace
 
 from gorgon import host
+from gorgon.compiler.cuda.toolchain import find_cuda_compiler
 from gorgon.errors import GorgonError
+from gorgon.manifest import GPU_PLATFORM
+from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Platform:
     @property
     def isas(self) -> tuple[str, ...]:
         """Best first. The last runs on any CPU of the architecture."""
-        return host.architecture_isas(self.architecture)
+        return tuple(ARCHITECTURES) if self.name == GPU_PLATFORM else host.architecture_isas(self.architecture)
 
     @property
     def linked(self) -> bool:
@@ -57,10 +60,13 @@ def host_platform() -> Platform:
 
 
 HOST = host_platform()
+CUDA = Platform(GPU_PLATFORM, "any", "gpu", "")
 PLATFORMS = {platform.name: platform for platform in (HOST, *_NAMED)}
 
 
 def find_platform(name: str) -> Platform:
+    if name == CUDA.name:
+        return CUDA
     if name not in PLATFORMS:
         raise GorgonError(f"there is no platform {name!r}; give one of {', '.join(PLATFORMS)}")
     return PLATFORMS[name]
@@ -72,10 +78,14 @@ def find_target(target: str) -> tuple[Platform, tuple[str, ...]]:
         return HOST, (host.default_isa(),)
     if target in (*HOST.isas, "portable"):
         return HOST, (target,)
+    if target in CUDA.isas:
+        return CUDA, (target,)
+    if target == CUDA.name:
+        return CUDA, tuple(isa for isa in CUDA.isas if isa in find_cuda_compiler().architectures)
     if target in PLATFORMS and PLATFORMS[target].linked:
         return PLATFORMS[target], PLATFORMS[target].isas
     linked = [name for name, platform in PLATFORMS.items() if platform.linked]
-    known = ", ".join(dict.fromkeys([*linked, *HOST.isas, "portable"]))
+    known = ", ".join(dict.fromkeys([*linked, *HOST.isas, "portable", CUDA.name, *CUDA.isas]))
     raise GorgonError(
         f"there is no target {target!r} on this machine; give {known}, or use `gorgon package` for other systems"
     )

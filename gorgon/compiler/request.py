@@ -3,17 +3,18 @@
 import functools
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gorgon.compiler.drafter_formats import DrafterShape
-from gorgon.compiler.platforms import find_platform
+from gorgon.compiler.platforms import CUDA, find_platform
 from gorgon.errors import GorgonError
 
 QUANTIZATIONS = ("f32", "f16", "q8", "q4")
 MAX_SEQUENCES = 64
 MAX_ROWS = 256
+GPU_ROWS = 2048  # tensor cores need long chunks of a prompt; no more rows than on a CPU get logits
 
 _PACKAGE = Path(__file__).parent.parent
 _SOURCES = (
@@ -41,6 +42,8 @@ class LibraryRequest:
     symbol_prefix: str = "gorgon"
     keep_objects: bool = False  # beside the shared library; a platform that is not linked gets them anyway
     calibrating: bool = False  # sums the squares of each matrix's inputs
+    outputs: int = 0  # the most rows that get logits, if not all may
+    cuda_version: int | None = None  # the newest major version whose code the GPU's driver loads
 
     def __post_init__(self) -> None:
         offered = dict.fromkeys([*find_platform(self.platform).isas, "portable"])
@@ -49,6 +52,11 @@ class LibraryRequest:
             raise GorgonError(f"{self.platform} has the instruction sets {', '.join(offered)}, not {wanted}")
         if not (self.symbol_prefix.isascii() and self.symbol_prefix.isidentifier()):
             raise GorgonError(f"the symbol prefix {self.symbol_prefix!r} is not a C identifier; choose another")
+
+    def for_gpu(self, isas: tuple[str, ...], cuda_version: int | None = None) -> "LibraryRequest":
+        if self.quantization == "f32":
+            raise GorgonError("f32 runs only on the CPU; for a GPU, choose f16, q8 or q4")
+        return replace(self, platform=CUDA.name, isas=isas, rows=GPU_ROWS, outputs=MAX_ROWS, cuda_version=cuda_version)
 
     def cache_key(self) -> dict[str, Any]:
         from importlib.metadata import version

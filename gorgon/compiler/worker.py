@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from gorgon.compiler.platforms import find_platform
+from gorgon.compiler.cuda.toolchain import find_cuda_compiler
+from gorgon.compiler.platforms import CUDA, find_platform
 from gorgon.compiler.request import LibraryRequest
 from gorgon.compiler.toolchain import check_linker
 from gorgon.errors import GorgonError
@@ -19,6 +20,8 @@ _MARK = "gorgon: "
 def compile_library(request: LibraryRequest, folder: Path, report: Callable[[float], None]) -> None:
     if (platform := find_platform(request.platform)).linked:
         check_linker(platform)
+    elif platform is CUDA:
+        find_cuda_compiler(request.cuda_version)
     if "tvm" in sys.modules:  # then there is no memory to save
         from gorgon.compiler.build import build_library
 

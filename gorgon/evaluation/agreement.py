@@ -41,19 +41,27 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def check_model(
-    model: str, quantization: str, text: Path | None, count: int, dump: Path | None, threads: int | None
+    model: str,
+    quantization: str,
+    text: Path | None,
+    count: int,
+    dump: Path | None,
+    threads: int | None,
+    device: str = "auto",
 ) -> Agreement:
     if find_spec("torch") is None:
         raise GorgonError("the reference runs on torch; run `pip install torch`")
     given = None if text is None else read_text(text)
-    with Engine(model, quantization, speculation="off", threads=threads) as engine:
+    with Engine(model, quantization, speculation="off", device=device, threads=threads) as engine:
         count = min(count, engine.context_window_size)
         tokens = engine.tokenizer.encode(_OPENING if given is None else given)[:count]
         if given is None and len(tokens) < count:
             options = {"temperature": 0.8, "seed": 0, "ignore_eos": True}
             tokens += engine.generate(tokens, max_tokens=count - len(tokens), **options).token_ids
     # Longrope's frequencies follow the context here, and the number of tokens in transformers.
-    with Engine(model, quantization, "off", threads=threads, context_window_size=len(tokens) or 1) as engine:
+    with Engine(
+        model, quantization, "off", device=engine.device, threads=threads, context_window_size=len(tokens) or 1
+    ) as engine:
         ours = engine.logits(tokens)
     reference = _reference_logits(Checkpoint.open(engine.name if is_bundle(model) else model), tokens)
     if dump:

@@ -12,7 +12,7 @@ from gorgon.compiler.request import config_digest
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
 from gorgon.files import TEXT_FILES, expand_home
-from gorgon.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
+from gorgon.manifest import GPU_LIBRARY_FILE, LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.cache import Cache, JitPolicy, file_sha256
 from gorgon.packaging.calibrations import find_calibration, read_importance
 from gorgon.packaging.folders import replacing
@@ -21,11 +21,13 @@ from gorgon.packaging.jit import Plan, write_text_files
 from gorgon.progress import stage
 from gorgon.recipes import Origin
 
+_LIBRARIES = (LIBRARY_FILE, GPU_LIBRARY_FILE)
+
 
 def is_bundle(model: str | os.PathLike[str]) -> bool:
     folder = expand_home(model)
     has_manifest = os.path.exists(folder / MANIFEST_FILE)  # noqa: PTH110 - this never raises, whatever the name
-    return has_manifest and any((folder / name).exists() for name in (LIBRARY_FILE, WEIGHT_FILES["target"]))
+    return has_manifest and any((folder / name).exists() for name in (*_LIBRARIES, WEIGHT_FILES["target"]))
 
 
 def weight_origins(manifest: Manifest) -> tuple[Origin, ...]:
@@ -37,7 +39,7 @@ def open_bundle(folder: Path) -> Manifest:
     manifest = Manifest.read(folder)
     if WEIGHT_FILES["target"] not in manifest.files:
         raise GorgonError(f"{folder} holds a library without weights; add them with `gorgon convert MODEL -o {folder}`")
-    if LIBRARY_FILE not in manifest.files:
+    if manifest.library_file not in manifest.files:
         raise GorgonError(
             f"{folder} was packaged for {manifest.platform}, where its code is part of the app; "
             'for Python, package it for the device "host"'
@@ -59,7 +61,7 @@ def write_bundle(plan: Plan, output: Path, library_only: bool = False) -> None:
 def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
     """Adds a model's weights and tokenizer to a library that was compiled from its config."""
     manifest, target = Manifest.read(output), Checkpoint.open(model)
-    _check_files(output, manifest, only=LIBRARY_FILE)
+    _check_files(output, manifest, only=manifest.library_file)
     if config_digest(target.config) != manifest.config_digest:
         raise GorgonError(
             f"{output} was compiled for {manifest.model}, whose config differs from that of {target.name}"
@@ -70,7 +72,7 @@ def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
         if config_digest(asdict(shape)) != manifest.drafter_digest:
             raise GorgonError(f"{output} was compiled for other heads than {drafter[0].name}; name them with --draft")
     with replacing(output, _check_replaceable) as folder:
-        shutil.copyfile(output / LIBRARY_FILE, folder / LIBRARY_FILE)
+        shutil.copyfile(output / manifest.library_file, folder / manifest.library_file)
         _add_weights(folder, manifest, checkpoints)
         seal(folder, replace(manifest, model=target.name))
 
@@ -99,7 +101,8 @@ def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Che
         with stage(f"Converting {checkpoints[origin].name}") as report:
             convert(recipes, checkpoints, folder / WEIGHT_FILES[origin], report, importance)
     write_text_files(checkpoints["target"], folder)
-    _add_text_table(folder, checkpoints["target"])
+    if not manifest.for_gpu:
+        _add_text_table(folder, checkpoints["target"])
 
 
 def _add_text_table(folder: Path, target: Checkpoint) -> None:
@@ -120,6 +123,6 @@ def _add_text_table(folder: Path, target: Checkpoint) -> None:
 def _check_replaceable(output: Path) -> None:
     from gorgon.packaging.text_export import TEXT_TABLE
 
-    own = {MANIFEST_FILE, LIBRARY_FILE, TEXT_TABLE, *WEIGHT_FILES.values(), *TEXT_FILES} if is_bundle(output) else set()
+    own = {MANIFEST_FILE, *_LIBRARIES, TEXT_TABLE, *WEIGHT_FILES.values(), *TEXT_FILES} if is_bundle(output) else set()
     if foreign := sorted({path.name for path in output.iterdir()} - own):
         raise GorgonError(f"{output} holds {foreign[0]}, which is not part of a bundle; choose an empty folder")

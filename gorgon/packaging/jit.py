@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gorgon.compiler.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.compiler.convert import convert
+from gorgon.compiler.cuda.toolchain import find_cuda_compiler
 from gorgon.compiler.models import check_family
 from gorgon.compiler.platforms import HOST
 from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest, source_digest
@@ -60,11 +61,11 @@ def _check_compiler(model: str | os.PathLike[str]) -> None:
         ) from error
 
 
-def check_tools(model: str | os.PathLike[str], cache: Cache) -> None:
+def check_tools(model: str | os.PathLike[str], cache: Cache, cuda_version: int | None = None) -> None:
     """Where compiling is certain, names a missing tool before anything is downloaded."""
     if cache.must_build("library"):
         _check_compiler(model)
-        check_linker(HOST)
+        find_cuda_compiler(cuda_version) if cuda_version else check_linker(HOST)
 
 
 @dataclass(frozen=True)

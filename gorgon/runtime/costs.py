@@ -6,9 +6,9 @@ from statistics import median
 
 import numpy as np
 
-from gorgon.runtime.library import Library
+from gorgon.runtime.backend import Backend
 
-_ROWS = (1, 2, 4, 8, 16, 32)
+_ROWS = {"cpu": (1, 2, 4, 8, 16, 32), "cuda": (1, 2, 4, 8, 16, 32, 64, 128, 256)}
 _DEEP_ROWS, _DEEP_POSITION = 16, 1024
 _ROUNDS, _SECONDS = 9, 2.5
 _STEADY_SPREAD = 1.15  # of a typical time over the best
@@ -25,9 +25,9 @@ class Costs:
     steady: bool = True  # nothing else seemed to be running
 
 
-def measure_costs(library: Library, context: int) -> Costs:
+def measure_costs(library: Backend, context: int) -> Costs:
     """Runs in slot 0 and page 0, so the library must be idle and its pages unused."""
-    rows = [count for count in _ROWS if count <= min(context - 2, library.manifest.limits.rows)] or [1]
+    rows = [count for count in _ROWS[library.device] if count <= min(context - 2, library.manifest.limits.rows)] or [1]
     deep = min(_DEEP_POSITION, context - _DEEP_ROWS - 2)
     cases = [("verify", count, 0) for count in rows]
     if deep > 0 and _DEEP_ROWS in rows:
@@ -35,8 +35,8 @@ def measure_costs(library: Library, context: int) -> Costs:
     if library.manifest.drafter:
         cases.append(("expand_0", 1, 1))
     # Varied tokens, since in a mixture of experts each row may wake other experts.
-    tokens = library["tokens"][0, : max(deep, 0) + rows[-1] + 1]
-    tokens[:] = np.arange(1, len(tokens) + 1) * 7919 % library["token_limit"][0]
+    length = max(max(deep, 0) + min(rows[-1], _DEEP_ROWS), rows[-1]) + 1
+    library["tokens"][0, :length] = np.arange(1, length + 1) * 7919 % library["token_limit"][0]
     times: dict[tuple[str, int, int], list[float]] = {case: [] for case in cases}
     deadline = time.perf_counter() + _SECONDS
     for round_ in range(_ROUNDS):
@@ -54,7 +54,7 @@ def measure_costs(library: Library, context: int) -> Costs:
     return Costs(rows, steps, attention, cost.get(("expand_0", 1, 1), 0.0), steady)
 
 
-def _time_stage(library: Library, entry: str, rows: int, start: int) -> float:
+def _time_stage(library: Backend, entry: str, rows: int, start: int) -> float:
     settings = {"slot": 0, "start": start, "chain": rows, "outputs": rows, "budget": 1, "draft_start": start}
     for name, value in settings.items():
         library[f"batch_{name}"][0] = value
@@ -62,9 +62,16 @@ def _time_stage(library: Library, entry: str, rows: int, start: int) -> float:
     library["node_floor"][0], library["proposals"][0] = 2.0, 4
     if entry == "verify":
         library["batch_draft_start"][0] = -1
-    library.call("plant", 1)
+    laid_out = time.perf_counter()
+    _run(library, "plant")
     if entry == "verify":
-        library.call("choose", 1)
-    began = time.perf_counter()
-    library.call(entry, 1)
+        _run(library, "choose")
+    # On a GPU, the round trips to the host are a fixed part of every step.
+    began = laid_out if (entry, library.device) == ("verify", "cuda") else time.perf_counter()
+    _run(library, entry)
     return time.perf_counter() - began
+
+
+def _run(library: Backend, entry: str) -> None:
+    if wait := library.call(entry, 1):
+        wait()

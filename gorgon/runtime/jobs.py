@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gorgon.runtime.backend import Backend
 from gorgon.runtime.grammar import Constraint
-from gorgon.runtime.library import Library
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
 from gorgon.runtime.sequence import Sequence
@@ -34,7 +34,7 @@ class Job(Sequence):
         """The most tokens that the job may have after the next step."""
         return min(self.length_limit, self.horizon or self.length_limit)
 
-    def configure(self, library: Library) -> None:
+    def configure(self, library: Backend) -> None:
         """Writes the job's settings to its slot."""
         library["tokens"][self.slot, : len(self.tokens)] = self.tokens
         library["prompt_length"][self.slot] = self.prompt_length
@@ -46,7 +46,7 @@ class Job(Sequence):
         """How many of the next `rows` need logits."""
         return 0
 
-    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
+    def collect(self, library: Backend, entry: int, sampled: list[int]) -> None:
         raise NotImplementedError
 
 
@@ -62,7 +62,7 @@ class Scoring(Job):
     def outputs(self, rows: int) -> int:
         return rows if "logits" in self._tensors else 0
 
-    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
+    def collect(self, library: Backend, entry: int, sampled: list[int]) -> None:
         ends = [library["root_output" if name == "logits" else "root_row"][entry] + 1 for name in self._tensors]
         if (fresh := self.computed - self._sent) > 0:
             parts = [library[name][end - fresh : end] for name, end in zip(self._tensors, ends, strict=True)]
@@ -93,7 +93,7 @@ class Generation(Job):
         self._steps = self._cached = 0
         self._first_token = 0.0
 
-    def configure(self, library: Library) -> None:
+    def configure(self, library: Backend) -> None:
         super().configure(library)
         options, slot = self.options, self.slot
         for name in ("temperature", "top_k", "top_p", "min_p"):
@@ -117,7 +117,7 @@ class Generation(Job):
     def outputs(self, rows: int) -> int:
         return int(rows == self.pending)
 
-    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
+    def collect(self, library: Backend, entry: int, sampled: list[int]) -> None:
         if not sampled:
             return
         if self.constraint:
@@ -155,11 +155,11 @@ class Generation(Job):
             return text + self._text.finish(), len(sampled), "length"
         return text, len(sampled), None
 
-    def _logprobs(self, library: Library, entry: int, tokens: list[int]) -> list[TokenLogprobs]:
+    def _logprobs(self, library: Backend, entry: int, tokens: list[int]) -> list[TokenLogprobs]:
         if (wanted := self.options.logprobs) is None:
             return []
         chosen = library["accepted_logprobs"][entry].tolist()
-        top = [library[name][entry, : len(tokens), :wanted].tolist() for name in ("top_tokens", "top_logprobs")]
+        top = [library[name][entry, : len(tokens)][:, :wanted].tolist() for name in ("top_tokens", "top_logprobs")]
         return [
             TokenLogprobs(token, logprob, tuple(zip(ids, values, strict=True)))
             for token, logprob, ids, values in zip(tokens, chosen, *top, strict=False)

@@ -51,6 +51,8 @@ def tensor_bytes(spec: TensorSpec) -> int:
 class Library:
     """`library[name]` is one of the host's tensors. Memory is committed only as it is touched."""
 
+    device = "cpu"
+
     def __init__(self, files: ModelFiles, threads: int, units: Mapping[Role, int]) -> None:
         self.manifest = files.manifest
         self.isa = _best_isa(files)
@@ -60,7 +62,7 @@ class Library:
             self._code = _load(files.library.absolute())
         except OSError as error:
             raise GorgonError(f"cannot load {files.library}: {error}; compile it again on this platform") from error
-        weights = {name: array for path in files.weights for name, array in _map_weights(path).items()}
+        weights = {name: array for path in files.weights for name, array in map_weights(path).items()}
         self._tensors = {spec.name: _provide(spec, weights, units) for spec in self.manifest.tensors}
         self._table = np.array([array.ctypes.data for array in self._tensors.values()], np.uint64)
         self._sizes = np.zeros(len(SIZES), np.int32)
@@ -90,7 +92,7 @@ class Library:
     def time_kernels(self, on: bool) -> list[KernelTime]:
         """Returns the times so far, then starts again from zero or stops. No entry point may be running."""
         table = self._code.gorgon_pool_profile(self._pool, False)
-        times = [KernelTime.from_buffer_copy(time) for time in itertools.takewhile(lambda time: time.name, table)]
+        times = [KernelTime.from_buffer_copy(each) for each in itertools.takewhile(lambda each: each.name, table)]
         self._code.gorgon_pool_profile(self._pool, on)
         return times
 
@@ -123,7 +125,7 @@ def _load(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(f"{path.parent}/{'./' * version}{path.name}")
 
 
-def _map_weights(path: Path) -> dict[str, np.ndarray]:
+def map_weights(path: Path) -> dict[str, np.ndarray]:
     entries = TensorFile(path).entries
     with path.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -133,12 +135,16 @@ def _map_weights(path: Path) -> dict[str, np.ndarray]:
     }
 
 
+def checked_weight(spec: TensorSpec, weights: Mapping[str, np.ndarray]) -> np.ndarray:
+    array = weights.get(spec.name)
+    if array is None or (array.dtype.name, array.shape) != (spec.dtype, spec.shape):
+        raise GorgonError(f"the weights lack {spec.name!r} as the library needs it; run `gorgon convert` again")
+    return array
+
+
 def _provide(spec: TensorSpec, weights: dict[str, np.ndarray], units: Mapping[Role, int]) -> np.ndarray:
     if spec.role == "weight":
-        array = weights.get(spec.name)
-        if array is None or (array.dtype.name, array.shape) != (spec.dtype, spec.shape):
-            raise GorgonError(f"the weights lack {spec.name!r} as the library needs it; run `gorgon convert` again")
-        return array
+        return checked_weight(spec, weights)
     count = units.get(spec.role, 1)
     try:
         memory = mmap.mmap(-1, count * tensor_bytes(spec), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)

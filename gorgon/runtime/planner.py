@@ -13,6 +13,7 @@ _DEEPER_LEVELS = 1.3  # a level is worth more than its own nodes, since it opens
 _PROBE_SHARE = 0.02  # of the time, for a paused draft model's reading
 _PAYBACK_STEPS = 32  # within which a draft model must earn back reading the text so far
 _FIRST_PAUSE, _LONGEST_PAUSE = 8, 64
+_CHEAP_STEP, _WIDEST_SEARCH = 1.5, 32
 
 
 class Planner:
@@ -22,6 +23,9 @@ class Planner:
         self._reading = costs.level * slope  # what a draft model spends per token of text
         beyond = np.maximum(self._rows - costs.rows[-1], 0) * slope
         self._step_cost = np.interp(self._rows, costs.rows, costs.steps) + beyond
+        # Where whole trees of rows cost little, as on a GPU, the drafter should search wider.
+        cheap = [rows for rows, cost in zip(costs.rows, costs.steps, strict=True) if cost <= _CHEAP_STEP]
+        self.cheap_rows = min(max(cheap, default=0), _WIDEST_SEARCH) if costs.rows[-1] > _WIDEST_SEARCH else 0
         self._row_cost = 0.0
         self._tokens = self._time = 1.0  # moving averages per step, for the current batch size
         self._sequences = 1

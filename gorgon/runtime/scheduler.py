@@ -12,8 +12,11 @@ PrefillMode: TypeAlias = Literal["hybrid", "chunked"]
 class Scheduler:
     """First come, first served. When pages run out the newest sequence gives up its own, and is recomputed later."""
 
-    def __init__(self, allocator: Allocator, slots: int, rows: int, mode: PrefillMode = "hybrid") -> None:
-        self.allocator, self._rows, self._mode = allocator, rows, mode
+    def __init__(
+        self, allocator: Allocator, slots: int, rows: int, mode: PrefillMode = "hybrid", outputs: int = 0
+    ) -> None:
+        """At most `outputs` of the rows may need logits, if that is fewer."""
+        self.allocator, self._rows, self._mode, self._outputs = allocator, rows, mode, outputs or rows
         self._free_slots = list(reversed(range(min(slots, rows))))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -40,12 +43,14 @@ class Scheduler:
         decodes = [(sequence, 1) for sequence in self.running if sequence.decoding]
         prefills = deque(sequence for sequence in self.running if not sequence.decoding)
         room = self._rows - (len(decodes) if self._mode == "hybrid" else 0)
-        chunks = []
-        while room > 0 and (prefills or self._admit(prefills)):
+        outputs, chunks = self._outputs - (self._rows - room), []
+        while min(room, outputs) > 0 and (prefills or self._admit(prefills)):
             sequence = prefills.popleft()
             end = sequence.checkpoints[0] if sequence.checkpoints else len(sequence.tokens)
-            chunks.append((sequence, min(end - sequence.computed, room, sequence.chunk_limit or room)))
-            room -= chunks[-1][1]
+            limit = min(sequence.chunk_limit, outputs) if sequence.chunk_limit else room
+            rows = min(end - sequence.computed, room, limit)
+            chunks.append((sequence, rows))
+            room, outputs = room - rows, outputs - (rows if sequence.chunk_limit else 1)
         return chunks if chunks and self._mode == "chunked" else decodes + chunks
 
     def advance(self, sequence: Sequence, rows: int, sampled: list[int]) -> None:

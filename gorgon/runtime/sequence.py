@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 class Sequence:
     tokens: list[int]
     shares_prefix: bool = True
-    chunk_limit: int | None = None
+    chunk_limit: int | None = None  # set if every row needs logits
     slot: int = -1
     computed: int = 0  # tokens that its pages and state cover
     reused: int = 0  # how many of those came from the prefix cache

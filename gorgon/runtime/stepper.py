@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from gorgon.runtime.backend import Backend
 from gorgon.runtime.grammar import Constraint
 from gorgon.runtime.jobs import Generation, Hints, Job
-from gorgon.runtime.library import Library
 from gorgon.runtime.planner import Planner
 from gorgon.runtime.trace import Trace
 
@@ -25,13 +27,14 @@ class DraftPolicy:
 
 
 class Stepper:
-    def __init__(self, library: Library, policy: DraftPolicy, planner: Planner | None, trace: Trace | None) -> None:
+    def __init__(self, library: Backend, policy: DraftPolicy, planner: Planner | None, trace: Trace | None) -> None:
         self.library, self.policy, self._planner, self.trace = library, policy, planner, trace
         self._limits, self._drafter = library.manifest.limits, library.manifest.drafter
         self.hints: Callable[[Job], Hints] | None = None  # lets the host draft in place of the drafter
         self.stage_seconds: dict[str, float] = defaultdict(float)  # of steps that only decode
         self.steps = self.drafted_tokens = self.accepted_tokens = 0
         self._decoding_only = False
+        self._calls: list[tuple[str, str, float, Callable[[], float]]] = []  # of this step, which a GPU may still be on
 
     def step(self, batch: Batch) -> list[list[int]]:
         """Returns each job's new tokens."""
@@ -41,14 +44,19 @@ class Stepper:
             self._write_slot(job)
         levels = self._draft(batch)
         rows = int(library["row_count"][0])
+        # A GPU verifies while the host computes the masks.
+        bound = {
+            entry: job.constraint for entry, (job, chain) in enumerate(batch) if job.constraint and job.outputs(chain)
+        }
+        trees = {entry: self._tree(entry) for entry in bound}
         self._call("verify", count)
-        for entry, (job, chain) in enumerate(batch):
-            if job.constraint and job.outputs(chain):
-                self._write_masks(entry, job.constraint)
+        for entry, constraint in bound.items():
+            self._write_masks(entry, constraint, *trees[entry])
         self._call("accept", count)
         self._call("commit", count)
         if self.policy.drafter and self._drafter and not self._drafter.reads_text:
             self._call("observe", count, "draft")
+        self._record_calls()
         lengths = library["accepted_count"][:count].tolist()
         if self._planner and self._decoding_only:
             self._planner.record_step(rows, levels, sum(lengths))
@@ -57,7 +65,8 @@ class Stepper:
         self.accepted_tokens += sum(length - 1 for length in lengths if length)
         if self.trace:
             self.trace.span("step", began, sequences=count, rows=rows, draft_levels=levels, tokens=sum(lengths))
-        return [library["accepted_tokens"][entry, :length].tolist() for entry, length in enumerate(lengths)]
+        accepted = library["accepted_tokens"]
+        return [accepted[entry, :length].tolist() for entry, length in enumerate(lengths)]
 
     def _write_slot(self, job: Job) -> None:
         library = self.library
@@ -69,24 +78,40 @@ class Stepper:
         if pages := job.window_pages:
             library["window_table"][job.slot, job.window_start : job.window_start + len(pages)] = pages
 
-    def _write_masks(self, entry: int, constraint: Constraint) -> None:
-        library, began = self.library, time.perf_counter()
+    def _tree(self, entry: int) -> tuple[int, list[int], list[int]]:
+        """The root's output, and the nodes' tokens and parents."""
+        library = self.library
         root, output, size = (int(library[name][entry]) for name in ("root_row", "root_output", "tree_size"))
         tokens, parents = library["row_token"][root : root + size], library["row_parent"][root : root + size] - root
-        if not constraint.fill_masks(tokens.tolist(), parents.tolist(), library["token_mask"][output:]):
+        return output, tokens.tolist(), parents.tolist()
+
+    def _write_masks(
+        self, entry: int, constraint: Constraint, output: int, tokens: list[int], parents: list[int]
+    ) -> None:
+        library, began = self.library, time.perf_counter()
+        masks = np.zeros((len(tokens), library["token_mask"].shape[1]), np.int32)
+        if not constraint.fill_masks(tokens, parents, masks):
             library["tree_size"][entry] = 1
-        self._record("masks", "accept", began)
+        seconds = time.perf_counter() - began
+        library["token_mask"][output : output + len(tokens)] = masks
+        self._calls.append(("masks", "accept", began, lambda: seconds))
 
     def _call(self, entry: str, count: int, stage: str | None = None, level: int = 0) -> None:
         began = time.perf_counter()
-        self.library.call(entry, count, level)
-        self._record(entry, stage or entry, began)
+        wait = self.library.call(entry, count, level)
+        seconds = time.perf_counter() - began
+        self._calls.append((entry, stage or entry, began, wait or (lambda: seconds)))
 
-    def _record(self, name: str, stage: str, began: float) -> None:
-        if self._decoding_only:
-            self.stage_seconds[stage] += time.perf_counter() - began
-        if self.trace:
-            self.trace.span(name, began)
+    def _record_calls(self) -> None:
+        ended = 0.0
+        for name, stage, called, wait in self._calls:
+            began, seconds = max(called, ended), wait()
+            ended = began + seconds
+            if self._decoding_only:
+                self.stage_seconds[stage] += seconds
+            if self.trace:
+                self.trace.span(name, began, ended=min(ended, time.perf_counter()))
+        self._calls.clear()
 
     def _hints(self, job: Job) -> Hints:
         if self.hints:
@@ -143,17 +168,18 @@ class Stepper:
         library, rows = self.library, sum(rows for _, rows in batch)
         widest = max((path[-1] + 1 for paths in choices for path in paths), default=0)
         library["use_lookup"][0] = self.policy.lookup
-        library["proposals"][0] = min(max(widest, _PROPOSALS, (self.policy.rows or 0) // 2), self._limits.proposals)
-        library["beam_width"][0] = max(_BEAM_WIDTH, (self.policy.rows or 0) // 4)
+        breadth = self.policy.rows or (self._planner.cheap_rows // len(batch) if self._planner else 0)
+        library["proposals"][0] = min(max(widest, _PROPOSALS, breadth // 2), self._limits.proposals)
+        library["beam_width"][0] = max(_BEAM_WIDTH, breadth // 4)
         floor = 0.0
         if self._planner and not self.policy.rows:
             context = sum(job.computed for job, _ in batch) / len(batch)
-            library["row_price"][:], floor = self._planner.prices(len(batch), rows, context)
+            prices, floor = self._planner.prices(len(batch), rows, context)
             if any(choices):  # a fixed tree's nodes score 1, and must outbid every price
-                prices = library["row_price"]
                 prices[1:], floor = prices[0] + (prices[1:] - prices[:-1]).clip(max=0.9).cumsum(), min(floor, 0.45)
             if self.policy.forced:  # one node is verified even at a loss
-                library["row_price"][rows] = 1e9
+                prices[rows] = 1e9
+            library["row_price"][:] = prices
         else:
             library["row_price"][:] = 0
         library["node_floor"][0] = 0.0 if self.policy.forced else floor
@@ -189,4 +215,5 @@ class Stepper:
                 self._write_entry(0, job, job.drafted, rows, 0)
                 for entry in ("plant", "choose", "catch_up"):
                     self._call(entry, 1, "draft")
+                self._record_calls()
                 job.drafted += rows

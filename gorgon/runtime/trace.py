@@ -21,9 +21,9 @@ class Trace:
         self._origin = time.perf_counter()
         self._write("[" + json.dumps({"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "gorgon"}}))
 
-    def span(self, name: str, began: float, **details: Any) -> None:
-        """Work of the loop that ends now."""
-        self._event(ph="X", name=name, ts=self._time(began), dur=self._time() - self._time(began), args=details)
+    def span(self, name: str, began: float, *, ended: float | None = None, **details: Any) -> None:
+        """Work of the loop, which ends now unless it has `ended`."""
+        self._event(ph="X", name=name, ts=self._time(began), dur=self._time(ended) - self._time(began), args=details)
 
     def request(self, number: int, began: float, **details: Any) -> None:
         """A request that ends now."""

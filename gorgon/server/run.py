@@ -43,6 +43,7 @@ def serve(model: str, settings: Settings, engine_options: Mapping[str, Any]) -> 
             print("warning: anyone who can reach this port can use the model; set --api-key", file=sys.stderr)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         address = f"http://{host}:{listener.getsockname()[1]}"
+        print(f"Running on {engine.device_note}", file=sys.stderr)
         print(f"Serving {settings.model_name or engine.name} at {address}", file=sys.stderr, flush=True)
         server.run([listener])
 

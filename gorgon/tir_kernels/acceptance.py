@@ -1,9 +1,11 @@
 """Accept and commit: sample down each tree, then record what was kept."""
 
+from typing import Protocol
+
 from tvm import tirx
 
 from gorgon.tir_kernels import calibration
-from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel
+from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, Make
 from gorgon.tir_kernels.logprobs import record_logprobs
 from gorgon.tir_kernels.sampling import Sampler
 from gorgon.tir_kernels.state import PAGE, Capacity, Node, Place, State
@@ -22,19 +24,34 @@ def accept(capacity: Capacity) -> Kernel:
         s.accepted_count[entry] = 0
         with k.when(s.batch_samples[entry] > 0):
             slot = k.let(s.batch_slot[entry])
-            sampled = k.scratch("int32", PAGE)
             sampler = Sampler(k, s, slot, work.window(entry, 0), work.window(entry, 1))
-            _record_path(k, s, entry, _descend(k, s, entry, sampler, logits, sampled), sampled)
+            accept_path(k, s, entry, sampler, logits)
             record_logprobs(k, s, entry, logits, sampler.spare)
     return k.finish()
 
 
-def _descend(k: Builder, s: State, entry: Expr, sampler: Sampler, logits: Array, sampled: Array) -> Expr:
+class Draws(Protocol):
+    """What accepting asks of a sampler. `scores` and the floor are those of the last draw."""
+
+    slot: Expr
+    scores: Array
+
+    def sample(self, logits: Array, row: Expr, output: Expr) -> Expr: ...
+
+    def typical_floor(self) -> Expr: ...
+
+
+def accept_path(k: Builder, s: State, entry: Expr, sampler: Draws, logits: Array) -> None:
+    sampled = k.scratch("int32", PAGE)
+    _record_path(k, s, entry, _descend(k, s, entry, sampler, logits, sampled), sampled)
+
+
+def _descend(k: Builder, s: State, entry: Expr, sampler: Draws, logits: Array, sampled: Array) -> Expr:
     """Returns the last row of the accepted path: the deepest one reached, and among those the likeliest."""
     slot, root, size = sampler.slot, k.let(s.root_row[entry]), k.let(s.tree_size[entry])
     typical = k.let(tirx.all(s.typical[slot] > 0, s.temperature[slot] > 0.0))
     merit = k.scratch("float32", PAGE)  # LOWEST until reached
-    with k.loop(size) as rank:
+    with k.spread(size) as rank:
         merit[rank] = select(rank > 0, LOWEST, 0.0)
     last = k.register(0)
     with k.loop(size) as rank, k.when(merit[rank] > LOWEST):
@@ -44,7 +61,7 @@ def _descend(k: Builder, s: State, entry: Expr, sampler: Sampler, logits: Array,
         floor = k.register(0.0, "float32")
         with k.when(typical):
             floor.value = sampler.typical_floor()
-        with k.loop(rank + 1, size) as child, k.when(equal(s.row_parent[root + child], root + rank)):
+        with k.spread(rank + 1, size) as child, k.when(equal(s.row_parent[root + child], root + rank)):
             token = k.let(s.row_token[root + child])
             taken = tirx.any(equal(token, sampled[rank]), tirx.all(typical, sampler.scores[token] > floor.value))
             with k.when(taken, tirx.Not(_is_stop(k, s, slot, token))):
@@ -74,9 +91,9 @@ def _record_path(k: Builder, s: State, entry: Expr, last: Expr, sampled: Array) 
         row.value = s.row_parent[row.value]
 
 
-def record_accepted(capacity: Capacity) -> Kernel:
+def record_accepted(capacity: Capacity, builder: Make = Builder) -> Kernel:
     """Appends the new tokens, and scores every candidate whose outcome they reveal, verified or not."""
-    k = Builder("record_accepted")
+    k = builder("record_accepted")
     s, sequences = State(k, capacity), k.scalar("sequences")
     with k.loop(sequences) as entry, k.loop(s.accepted_count[entry]) as depth:
         row, token = k.let(s.accepted_rows[entry, depth]), k.let(s.accepted_tokens[entry, depth])

@@ -4,7 +4,7 @@ Kernels come out flat, vectorised and unrolled, so no TVM pass has to simplify t
 leaves every floating-point operation in the order written, which batch invariance depends on.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -65,10 +65,11 @@ class Array:
     def __setitem__(self, index: Any, value: Expr) -> None:
         """Stores a scalar, or a vector over consecutive elements."""
         value = constant(value, self.dtype)
-        self._builder.store(self._buffer, _ramp(self._flat(index), lanes_of(value)), value)
+        self._builder.store(self._buffer, self._flat(index), value)
 
     def load(self, index: Any, lanes: int) -> Expr:
-        return tirx.BufferLoad(self._buffer, [_ramp(self._flat(index), lanes)])
+        buffer, flat = self._builder.access(self._buffer, self._flat(index), lanes)
+        return tirx.BufferLoad(buffer, [flat])
 
     def window(self, *index: Expr, shape: Sequence[Expr] | None = None) -> "Array":
         offset = self._builder.let(self._flat(index))
@@ -80,10 +81,6 @@ class Array:
 
 def _wide(index: Expr) -> Expr:
     return index if isinstance(index, int) else cast(index, "int64")
-
-
-def _ramp(start: Expr, lanes: int) -> Expr:
-    return start if lanes == 1 else tirx.Ramp(start, tirx.const(1, "int64"), lanes)
 
 
 class Register:
@@ -124,6 +121,13 @@ class Kernel:
 
 
 class Builder:
+    """On a GPU, a team of threads runs what one thread does here. `spread` and `across` say what they may share."""
+
+    lanes = 16  # of a logical vector; LLVM splits it for narrower hardware, so reductions keep one order everywhere
+    rows_per_task = 8  # of light work
+    team = 1
+    member: Expr = 0
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._parameters: dict[str, tuple[Parameter, Any]] = {}
@@ -142,7 +146,7 @@ class Builder:
         pointer = tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
         named = tuple(next((key for key, value in self._sizes.items() if value is size), size) for size in shape)
         self._parameters[name] = (Parameter(name, dtype, "output" if output else "read", named), pointer)
-        buffer = _flat_buffer(name, dtype, tirx.const(2**40, "int64"), "global")
+        buffer = flat_buffer(name, dtype, tirx.const(2**40, "int64"), "global")
         self._declarations.append(tirx.DeclBuffer(buffer, data=pointer))
         return Array(self, buffer, dtype, shape)
 
@@ -151,13 +155,13 @@ class Builder:
         size = 1
         for extent in shape:
             size *= extent
-        buffer = _flat_buffer("scratch", dtype, size, "local")
+        buffer = flat_buffer("scratch", dtype, size, "local")
         self.emit(tirx.AllocBuffer(buffer))
         return Array(self, buffer, dtype, shape)
 
     def register(self, initial: Expr, dtype: str | None = None) -> Register:
         dtype = dtype or ("int32" if isinstance(initial, int) else str(tvm.runtime.convert(initial).ty.dtype))
-        buffer = _flat_buffer("register", dtype, 1, "local")
+        buffer = flat_buffer("register", dtype, 1, "local")
         self.emit(tirx.AllocBuffer(buffer))
         register = Register(self, buffer, dtype)
         register.value = initial
@@ -170,7 +174,12 @@ class Builder:
         parameter, variable = self._parameters.get(buffer.name, (None, None))
         if parameter and parameter.access == "read":
             self._parameters[buffer.name] = (replace(parameter, access="update"), variable)
+        buffer, index = self.access(buffer, index, lanes_of(value))
         self.emit(tirx.BufferStore(buffer, value, [index]))
+
+    def access(self, buffer: Any, start: Expr, lanes: int) -> tuple[Any, Expr]:
+        """The buffer and the index that stand for `lanes` elements from `start` on."""
+        return buffer, start if lanes == 1 else tirx.Ramp(start, tirx.const(1, "int64"), lanes)
 
     def evaluate(self, call: Expr) -> None:
         self.emit(tirx.Evaluate(call))
@@ -197,16 +206,31 @@ class Builder:
         self._scopes.pop()
 
     @contextmanager
-    def loop(self, start: Expr, stop: Expr | None = None, step: int = 1) -> Iterator[Expr]:
+    def loop(self, start: Expr, stop: Expr | None = None, step: Expr = 1) -> Iterator[Expr]:
         """Like `range`, with a positive step."""
         if stop is None:
             start, stop = 0, start
         start = self.let(start)
-        count = self.let(stop - start if step == 1 else (stop - start + (step - 1)) // step)
+        single = isinstance(step, int) and step == 1
+        count = self.let(stop - start if single else (stop - start + (step - 1)) // step)
         index = tirx.Var("i", "int32")
         with self._scope() as body:
             yield self.let(index * step + start)
-        self.emit(tirx.For(index, 0, count, tirx.ForKind.SERIAL, _sequence(body)))
+        self.emit(tirx.For(index, 0, count, tirx.ForKind.SERIAL, sequence(body)))
+
+    @contextmanager
+    def spread(self, start: Expr, stop: Expr | None = None) -> Iterator[Expr]:
+        """A loop whose iterations a team divides. A register written in it is each member's own until `across`."""
+        with self.loop(start, stop) as index:
+            yield index
+
+    def across(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Folds the members' values."""
+        return value
+
+    def first_best(self, index: Expr, score: Expr) -> tuple[Expr, Expr]:
+        """Among the members' pairs, that with the highest score, and then the lowest index."""
+        return index, score
 
     @contextmanager
     def parallel(self, tasks: Expr) -> Iterator[Expr]:
@@ -216,20 +240,20 @@ class Builder:
         index = tirx.Var("task", "int32")
         with self._scope() as body:
             yield index
-        self.emit(tirx.For(index, 0, tasks, tirx.ForKind.PARALLEL, _sequence(body)))
+        self.emit(tirx.For(index, 0, tasks, tirx.ForKind.PARALLEL, sequence(body)))
 
     @contextmanager
     def repeat_while(self, condition: Expr) -> Iterator[None]:
         with self._scope() as body:
             yield
-        self.emit(tirx.While(condition, _sequence(body)))
+        self.emit(tirx.While(condition, sequence(body)))
 
     @contextmanager
     def when(self, *conditions: Expr) -> Iterator[None]:
         """Runs the body if all conditions hold. All are evaluated: there is no short circuit."""
         with self._scope() as body:
             yield
-        self.emit(tirx.IfThenElse(constant(tirx.all(*conditions), "bool"), _sequence(body), None))
+        self.emit(tirx.IfThenElse(constant(tirx.all(*conditions), "bool"), sequence(body), None))
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
@@ -237,22 +261,25 @@ class Builder:
         branch = self._scopes[-1].pop()
         with self._scope() as body:
             yield
-        self.emit(tirx.IfThenElse(branch.condition, branch.then_case, _sequence(body)))
+        self.emit(tirx.IfThenElse(branch.condition, branch.then_case, sequence(body)))
 
     def finish(self) -> Kernel:
         ordered = sorted(self._parameters.values(), key=lambda entry: entry[0].access == "output")
         # LLVM rejects a function with a parallel loop unless it returns int32.
-        body = _sequence([*self._declarations, *self._scopes[0], tirx.Return(tirx.const(0, "int32"))])
+        body = sequence([*self._declarations, *self._scopes[0], tirx.Return(tirx.const(0, "int32"))])
         function = tirx.PrimFunc([variable for _, variable in ordered], body, tvm.ir.PrimType("int32"))
         function = function.with_attr({"tirx.is_scheduled": True, "op_pattern": 8})
         return Kernel(self._name, function, tuple(parameter for parameter, _ in ordered))
 
 
-def _flat_buffer(name: str, dtype: str, size: Expr, scope: str) -> Any:
+Make: TypeAlias = Callable[[str], Builder]  # a kernel that takes one of these serves GPUs too
+
+
+def flat_buffer(name: str, dtype: str, size: Expr, scope: str) -> Any:
     return tirx.decl_buffer((size,), dtype, name, scope=scope, layout=None)
 
 
-def _sequence(statements: list[Any]) -> Any:
+def sequence(statements: list[Any]) -> Any:
     if len(statements) > 1:
         return tirx.SeqStmt(statements)
     return statements[0] if statements else tirx.Evaluate(0)

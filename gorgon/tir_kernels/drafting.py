@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Builder, Kernel
+from gorgon.tir_kernels.builder import Array, Builder, Kernel, Make
 from gorgon.tir_kernels.packing import each_row
 from gorgon.tir_kernels.sampling import Noise
 from gorgon.tir_kernels.state import MAX_CHILDREN, PAGE, Capacity, Node, Place, State
@@ -22,7 +22,7 @@ from gorgon.tir_kernels.vector import (
     vectors,
 )
 
-_SHARPNESS = 1.5  # a token is likelier to be the target's best than to be drawn from its distribution
+SHARPNESS = 1.5  # a token is likelier to be the target's best than to be drawn from its distribution
 
 
 def _states(k: Builder, capacity: Capacity, size: int) -> Array:
@@ -30,20 +30,20 @@ def _states(k: Builder, capacity: Capacity, size: int) -> Array:
     return k.tensor("draft_states", "float32", (capacity.sequences, 1 + PAGE, size))
 
 
-def keep_root_states(capacity: Capacity, size: int) -> Kernel:
+def keep_root_states(capacity: Capacity, size: int, builder: Make = Builder) -> Kernel:
     """Saves the row of `x` that produced each sequence's newest token."""
-    k = Builder("keep_root_states")
+    k = builder("keep_root_states")
     s, sequences = State(k, capacity), k.scalar("sequences")
     x, states = k.tensor("x", "float32", (capacity.rows, size)), _states(k, capacity, size)
-    with k.loop(sequences) as entry, k.when(s.accepted_count[entry] > 0):
+    with each_row(k, sequences) as entry, k.when(s.accepted_count[entry] > 0):
         row = s.accepted_rows[entry, s.accepted_count[entry] - 1]
         copy(k, x.window(row), states.window(s.batch_slot[entry], 0), size)
     return k.finish()
 
 
-def load_states(capacity: Capacity, size: int) -> Kernel:
+def load_states(capacity: Capacity, size: int, builder: Make = Builder) -> Kernel:
     """For each row, the state that its parent left."""
-    k = Builder("load_states")
+    k = builder("load_states")
     s, rows, states = State(k, capacity), k.scalar("rows"), _states(k, capacity, size)
     result = k.tensor("result", "float32", (rows, size), output=True)
     with each_row(k, rows) as row:
@@ -54,8 +54,8 @@ def load_states(capacity: Capacity, size: int) -> Kernel:
     return k.finish()
 
 
-def store_states(capacity: Capacity, size: int) -> Kernel:
-    k = Builder("store_states")
+def store_states(capacity: Capacity, size: int, builder: Make = Builder) -> Kernel:
+    k = builder("store_states")
     s, rows = State(k, capacity), k.scalar("rows")
     x, states = k.tensor("x", "float32", (rows, size)), _states(k, capacity, size)
     with each_row(k, rows) as row:
@@ -65,16 +65,16 @@ def store_states(capacity: Capacity, size: int) -> Kernel:
     return k.finish()
 
 
-def follow_accepted(capacity: Capacity) -> Kernel:
+def follow_accepted(capacity: Capacity, builder: Make = Builder) -> Kernel:
     """After a commit, pairs each kept row with the token that follows it, and drops the other rows' cells."""
-    k = Builder("follow_accepted")
+    k = builder("follow_accepted")
     s, rows, sequences = State(k, capacity), k.scalar("rows"), k.scalar("sequences")
-    with k.loop(rows) as row, k.when(s.row_parent[row] >= 0):
+    with k.spread(rows) as row, k.when(s.row_parent[row] >= 0):
         s.row_place[row, Place.CELL] = -1
-    with k.loop(sequences) as entry, k.loop(s.accepted_count[entry]) as depth:
+    with k.spread(sequences) as entry, k.loop(s.accepted_count[entry]) as depth:
         place = s.row_place.window(s.accepted_rows[entry, depth])
         place[Place.CELL] = place[Place.POSITION]
-    with k.loop(rows) as row, k.when(s.row_place[row, Place.CELL] >= 0):
+    with k.spread(rows) as row, k.when(s.row_place[row, Place.CELL] >= 0):
         s.row_token[row] = s.tokens[s.row_place[row, Place.SLOT], s.row_place[row, Place.POSITION] + 1]
     return k.finish()
 
@@ -102,11 +102,11 @@ def propose(capacity: Capacity, size: int, shift: int) -> Kernel:
 
         peak, lanes_total = argmax(k, scores)[1], k.register(splat(0.0))
         with k.loop(0, scores.shape[0], LANES) as start:
-            lanes_total.value = lanes_total.value + exp(k, (scores.load(start, LANES) - peak) * _SHARPNESS)
+            lanes_total.value = lanes_total.value + exp(k, (scores.load(start, LANES) - peak) * SHARPNESS)
         total = sum_lanes(k, lanes_total.value)
         with k.loop(s.proposals[0]) as rank:
             index, score = argmax(k, scores)
             tokens[output, rank] = select(score > LOWEST, vocabulary[index], -1)
-            probabilities[output, rank] = exp(k, (score - peak) * _SHARPNESS) / total
+            probabilities[output, rank] = exp(k, (score - peak) * SHARPNESS) / total
             scores[index] = LOWEST
     return k.finish()

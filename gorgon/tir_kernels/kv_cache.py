@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast
+from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, Make, cast
 from gorgon.tir_kernels.packing import each_row
 from gorgon.tir_kernels.state import PAGE, Capacity, Place, State
 from gorgon.tir_kernels.vector import ceil_div, copy, fma, like, padded, select, sigmoid, splat, sum_lanes, vectors
@@ -67,12 +67,14 @@ def page_pool(k: Builder, shape: CacheShape) -> Array:
     return k.tensor("pool", shape.dtype, (1, *shape.page_shape))  # the host chooses the number of pages
 
 
-def rotation(capacity: Capacity, rotated: int, magnitude: float, long_after: int = 0) -> Kernel:
+def rotation(
+    capacity: Capacity, rotated: int, magnitude: float, long_after: int = 0, builder: Make = Builder
+) -> Kernel:
     """The cosines and sines of each row's position, once for all layers.
 
     With `long_after`, a second set of frequencies follows the first and serves contexts larger than that.
     """
-    k = Builder(f"rotation_{rotated}")
+    k = builder(f"rotation_{rotated}")
     s, rows, half = State(k, capacity), k.scalar("rows"), rotated // 2
     frequencies = k.tensor("frequencies", "float32", (2 * half if long_after else half,))
     if long_after:
@@ -143,9 +145,9 @@ def rotate_and_store(capacity: Capacity, shape: CacheShape, steps: HeadSteps = P
     return k.finish()
 
 
-def gate_heads(shape: CacheShape) -> Kernel:
+def gate_heads(shape: CacheShape, builder: Make = Builder) -> Kernel:
     """Scales attention's result by the sigmoid of the gates that follow the queries in `projected`."""
-    k = Builder(f"gate_heads_{shape.heads}x{shape.head_size}")
+    k = builder(f"gate_heads_{shape.heads}x{shape.head_size}")
     rows, size = k.scalar("rows"), shape.head_size
     x = k.tensor("x", "float32", (rows, shape.heads * size))
     projected = k.tensor("projected", "float32", (rows, shape.heads + shape.kv_heads, 2, size))

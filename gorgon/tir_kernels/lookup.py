@@ -22,7 +22,7 @@ def continuation(k: Builder, history: Array, length: Expr, nodes: Array, node: E
             suffix[index] = tirx.if_then_else(position.value >= 0, history[position.value], -1)
             position.value = position.value - 1
 
-    token, best, end = k.register(-1), k.register(0), k.register(length - 2)
+    found, best, end = k.register(0), k.register(0), k.register(length - 2 - k.member)
     newest, oldest = k.let(suffix[0]), k.let(tirx.max(length - WINDOW, 0))
     with k.repeat_while(tirx.all(end.live >= oldest, best.live < LONGEST_MATCH)):
         at = end.value
@@ -32,6 +32,7 @@ def continuation(k: Builder, history: Array, length: Expr, nodes: Array, node: E
             with k.repeat_while(tirx.if_then_else(matched.live < most, same, False)):
                 matched.value = matched.value + 1
             with k.when(matched.value > best.value):
-                token.value, best.value = history[at + 1], matched.value
-        end.value = at - 1
-    return token.value, best.value
+                found.value, best.value = at, matched.value
+        end.value = at - k.team
+    back, longest = k.first_best(length - found.value, best.value)
+    return k.let(tirx.if_then_else(longest > 0, history[length - back + 1], -1)), longest

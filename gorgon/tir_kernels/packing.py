@@ -9,8 +9,6 @@ from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast
 from gorgon.tir_kernels.layout import FORMATS, RECORD_OFFSET, RECORD_SCALE, RECORD_VALUES, RECORD_WORDS
 from gorgon.tir_kernels.vector import absolute, bits, ceil_div, max_lanes, padded, round_to_int, select, sum_lanes
 
-ROWS_PER_TASK = 8
-
 
 def packed_type(rows: Expr, size: int, quantized: bool) -> tuple[str, tuple[Expr, ...]]:
     dtype, record = ("int32", RECORD_WORDS) if quantized else ("float32", _group(quantized))
@@ -28,10 +26,8 @@ def _group(quantized: bool) -> int:
 @contextmanager
 def each_row(k: Builder, rows: Expr) -> Iterator[Expr]:
     """For work so light that a few rows are not worth a second thread."""
-    with (
-        k.parallel(ceil_div(rows, ROWS_PER_TASK)) as task,
-        k.loop(task * ROWS_PER_TASK, tirx.min(rows, (task + 1) * ROWS_PER_TASK)) as row,
-    ):
+    run = k.rows_per_task
+    with k.parallel(ceil_div(rows, run)) as task, k.loop(task * run, tirx.min(rows, (task + 1) * run)) as row:
         yield row
 
 

@@ -215,7 +215,7 @@ def _total(sums: list[Register]) -> Expr:
 
 
 def sum_of_squares(k: Builder, values: Array) -> Expr:
-    squares = k.register(splat(0.0))
+    squares = k.register(splat(0.0, k.lanes))
     for start, lanes in vectors(k, values.shape[0]):
         value = padded(k, k.let(values.load(start, lanes)), 0.0)
         squares.value = fma(value, value, squares.value)

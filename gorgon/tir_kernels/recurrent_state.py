@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel
+from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, Make
 from gorgon.tir_kernels.packing import each_row
 from gorgon.tir_kernels.recurrence import (
     Arrays,
@@ -34,16 +34,16 @@ def unit_shape(rule: Rule) -> tuple[int, int, int]:
     return rule.tiles, rule.depth, rule.lanes
 
 
-def plan_drafts(capacity: Capacity) -> Kernel:
+def plan_drafts(capacity: Capacity, builder: Make = Builder) -> Kernel:
     """For all layers: the walk over each tree, from its root's row on; and each row's line in a journal, or -1."""
-    k = Builder("plan_drafts")
+    k = builder("plan_drafts")
     s, sequences = State(k, capacity), k.scalar("sequences")
-    visits, lines = _plan(k, capacity, output=True)
+    visits, lines = declare_plan(k, capacity, output=True)
     work, used = k.scratch("int32", 5, PAGE), k.register(0)
     with k.loop(sequences) as entry:
         root, size = k.let(s.root_row[entry]), k.let(s.tree_size[entry])
         plan_walk(k, s.row_parent.window(root, shape=(PAGE,)), root, size, _from_root(visits, root), work)
-        with k.loop(root + 1 - s.batch_chain[entry], root + size) as row:
+        with k.spread(root + 1 - s.batch_chain[entry], root + size) as row:
             lines[row] = select(row > root, used.value + row - root - 1, -1)
         used.value = used.value + size - 1
     return k.finish()
@@ -55,7 +55,11 @@ def scan(capacity: Capacity, rule: Rule, placements: tuple[Placement, ...]) -> K
     s, sequences, rows = State(k, capacity), k.scalar("sequences"), k.scalar("rows")
     places = dict(zip(rule.inputs, placements, strict=True))
     holders = {name: k.tensor(name, "float32", (rows, width)) for name, (_, width) in places.items()}
-    weights, (visits, lines), (units, journal) = declare_weights(k, rule), _plan(k, capacity), _memory(k, s, rule)
+    weights, (visits, lines), (units, journal) = (
+        declare_weights(k, rule),
+        declare_plan(k, capacity),
+        declare_memory(k, s, rule),
+    )
     result = k.tensor("result", "float32", (rows, rule.columns), output=True)
     records = k.tensor("records", "float32", (rows, rule.record_size), output=True)
 
@@ -92,7 +96,11 @@ def replay(capacity: Capacity, rule: Rule) -> Kernel:
     """Moves each unit from the root to the end of the accepted path."""
     k = Builder(f"replay_{rule.name}_{rule.columns}x{rule.depth}")
     s, sequences = State(k, capacity), k.scalar("sequences")
-    weights, (_, lines), (units, journal) = declare_weights(k, rule), _plan(k, capacity), _memory(k, s, rule)
+    weights, (_, lines), (units, journal) = (
+        declare_weights(k, rule),
+        declare_plan(k, capacity),
+        declare_memory(k, s, rule),
+    )
     accepted = k.register(0)
     with k.loop(sequences) as entry:
         accepted.value = select(s.accepted_count[entry] > 1, 1, accepted.value)
@@ -119,14 +127,14 @@ def _fetcher(k: Builder, tile: Array, steps: Expr) -> Callable[[], None]:
     return fetch
 
 
-def _plan(k: Builder, capacity: Capacity, output: bool = False) -> tuple[Array, Array]:
+def declare_plan(k: Builder, capacity: Capacity, output: bool = False) -> tuple[Array, Array]:
     visits = k.tensor("visits", "int32", (capacity.rows, len(Visit)), output)
     return visits, k.tensor("lines", "int32", (capacity.rows,), output)
 
 
-def _memory(k: Builder, s: State, rule: Rule) -> tuple[Array, Array]:
+def declare_memory(k: Builder, s: State, rule: Rule) -> tuple[Array, Array]:
     units = k.tensor("units", "float32", (1, *unit_shape(rule)))  # the host chooses their number
-    return units, k.tensor("journal", "float32", (s.capacity.rows, rule.kept_size))
+    return units, k.tensor("journal", "float32", (s.capacity.most_outputs, rule.kept_size))
 
 
 def _from_root(visits: Array, root: Expr) -> Array:

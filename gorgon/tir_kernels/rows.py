@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Builder, Kernel, cast
+from gorgon.tir_kernels.builder import Builder, Kernel, Make, cast
 from gorgon.tir_kernels.cpu import Isa
 from gorgon.tir_kernels.layout import PANEL, RECORD_VALUES, WeightFormat
 from gorgon.tir_kernels.packing import each_row
@@ -39,9 +39,9 @@ def embed(capacity: Capacity, format: WeightFormat, tokens: int, size: int, by_p
     return k.finish()
 
 
-def gather_outputs(capacity: Capacity, size: int) -> Kernel:
+def gather_outputs(capacity: Capacity, size: int, builder: Make = Builder) -> Kernel:
     """Keeps the rows that need logits."""
-    k = Builder(f"gather_outputs_{size}")
+    k = builder(f"gather_outputs_{size}")
     s, outputs = State(k, capacity), k.scalar("outputs")
     x = k.tensor("x", "float32", (capacity.rows, size))
     result = k.tensor("result", "float32", (outputs, size), output=True)
@@ -50,8 +50,8 @@ def gather_outputs(capacity: Capacity, size: int) -> Kernel:
     return k.finish()
 
 
-def concat(sizes: Sequence[int]) -> Kernel:
-    k = Builder("concat_" + "_".join(map(str, sizes)))
+def concat(sizes: Sequence[int], builder: Make = Builder) -> Kernel:
+    k = builder("concat_" + "_".join(map(str, sizes)))
     rows = k.scalar("rows")
     parts = [k.tensor(f"part{index}", "float32", (rows, size)) for index, size in enumerate(sizes)]
     result = k.tensor("result", "float32", (rows, sum(sizes)), output=True)
@@ -61,9 +61,9 @@ def concat(sizes: Sequence[int]) -> Kernel:
     return k.finish()
 
 
-def add(size: int, scale: float = 1.0) -> Kernel:
+def add(size: int, scale: float = 1.0, builder: Make = Builder) -> Kernel:
     """x + scale * addend."""
-    k = Builder(f"add_{size}")
+    k = builder(f"add_{size}")
     rows = k.scalar("rows")
     x, addend = (k.tensor(name, "float32", (rows, size)) for name in ("x", "addend"))
     result = k.tensor("result", "float32", (rows, size), output=True)

@@ -28,8 +28,8 @@ from gorgon.tir_kernels.vector import (
     vectors,
 )
 
-_LARGEST_LOGIT = 1e30
-_FAR = 1e4  # no noise lifts a token from this far below the best
+LARGEST_LOGIT = 1e30
+FAR = 1e4  # no noise lifts a token from this far below the best
 
 
 def _mix(k: Builder, word: Expr) -> Expr:
@@ -56,15 +56,18 @@ class Noise:
         return log(k, exponential) * -1.0
 
 
+def finite(logit: Expr) -> Expr:
+    is_number = (bits(logit, "int32") & 0x7FFFFFFF) <= 0x7F800000
+    bounded = tirx.min(tirx.max(logit, like(-LARGEST_LOGIT, logit)), like(LARGEST_LOGIT, logit))
+    return select(is_number, bounded, -LARGEST_LOGIT)
+
+
 def load_logits(k: Builder, s: State, logits: Array, scores: Array) -> None:
     """Makes them finite, and LOWEST for the rows that have no token."""
     limit = k.let(s.token_limit[0])
     for start, lanes in vectors(k, logits.shape[0]):
         value = k.let(padded(k, logits.load(start, lanes), LOWEST))
-        is_number = (bits(value, "int32") & 0x7FFFFFFF) <= 0x7F800000
-        value = tirx.min(tirx.max(value, splat(-_LARGEST_LOGIT)), splat(_LARGEST_LOGIT))
-        value = select(is_number, value, -_LARGEST_LOGIT)
-        scores[start] = select(iota(start) < limit, value, LOWEST)
+        scores[start] = select(iota(start) < limit, finite(value), LOWEST)
 
 
 class Sampler:
@@ -93,7 +96,7 @@ class Sampler:
         """The log-weight above which Medusa's rule takes a token: p > min(0.09, 0.3 exp(-entropy))."""
         k = self.k
         total = self._sum(lambda score, _: exp(k, score))
-        mean = self._sum(lambda score, _: exp(k, score) * tirx.max(score, like(-_FAR, score))) / total
+        mean = self._sum(lambda score, _: exp(k, score) * tirx.max(score, like(-FAR, score))) / total
         return k.let(log(k, tirx.min(total * 0.09, exp(k, mean) * 0.3)))
 
     def _load(self, logits: Array, output: Expr) -> None:
@@ -146,10 +149,8 @@ class Sampler:
         temperature = k.let(s.temperature[slot])
         with k.loop(0, self.size, LANES) as start:
             score = k.let(self.scores.load(start, LANES))
-            self.scores[start] = select(
-                score > LOWEST, tirx.max((score - peak) / temperature, splat(-2 * _FAR)), LOWEST
-            )
-        floor = k.register(-_FAR, "float32")
+            self.scores[start] = select(score > LOWEST, tirx.max((score - peak) / temperature, splat(-2 * FAR)), LOWEST)
+        floor = k.register(-FAR, "float32")
         with k.when(s.top_k[slot] > 0):
             floor.value = self._threshold(lambda _: splat(1.0), cast(s.top_k[slot], "float32"))
         with k.when(s.top_p[slot] < 1.0):
@@ -170,7 +171,7 @@ class Sampler:
         """The highest floor that keeps `wanted` weight, by bisecting the bits of its distance below the best score."""
         k = self.k
         wanted = k.let(wanted)
-        near, far = k.register(0), k.register(bits(tirx.const(_FAR, "float32"), "int32"))
+        near, far = k.register(0), k.register(bits(tirx.const(FAR, "float32"), "int32"))
         with k.repeat_while(near.live < far.live):
             middle = k.let(near.value + ((far.value - near.value) >> 1))
             floor = k.let(bits(middle, "float32") * -1.0)

@@ -26,6 +26,11 @@ class Capacity:
     rows: int
     context: int
     vocabulary: int
+    outputs: int = 0  # if fewer than all rows may get logits
+
+    @property
+    def most_outputs(self) -> int:
+        return self.outputs or self.rows
 
 
 class Place(IntEnum):
@@ -100,7 +105,7 @@ def tensors(capacity: Capacity) -> dict[str, tuple[str, tuple[int, ...]]]:
         "beam_floor": ("float32", (1,)),  # nodes less likely than this are not given to the drafter
         "node_floor": ("float32", (1,)),  # nor, below this, to the target
         "row_price": ("float32", (rows + 1,)),  # the cost of a step by its row count, in tokens
-        "token_mask": ("int32", (rows, -(-capacity.vocabulary // 32))),  # by output; a set bit allows a token
+        "token_mask": ("int32", (capacity.most_outputs, -(-capacity.vocabulary // 32))),  # set bits allow tokens
         # Written by the library.
         "row_count": ("int32", (1,)),
         "output_count": ("int32", (1,)),

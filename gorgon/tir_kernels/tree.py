@@ -1,19 +1,22 @@
 """The draft stage: plant each sequence's root, let the drafter grow it level by level, choose the rows to verify."""
 
+import operator
+
 from tvm import tirx
 
 from gorgon.tir_kernels.batch import BatchWriter
-from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, Register
+from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, Make, Register
 from gorgon.tir_kernels.candidates import Candidates
-from gorgon.tir_kernels.state import MAX_CHILDREN, PAGE, Capacity, Node, State
+from gorgon.tir_kernels.state import MAX_CHILDREN, MAX_NODES, PAGE, Capacity, Node, State
 from gorgon.tir_kernels.vector import equal, select
 
 _LIKELY_CHILD = 0.6  # the chance of a drafter's best proposal, typically
+_FEW_SEQUENCES = 8
 
 
-def plant(capacity: Capacity, shift: int) -> Kernel:
+def plant(capacity: Capacity, shift: int, builder: Make = Builder) -> Kernel:
     """Starts the trees, and lays out the drafter's first pass over the sequences that take part in it."""
-    k = Builder("plant")
+    k = builder("plant")
     s, sequences = State(k, capacity), k.scalar("sequences")
     batch = BatchWriter(k, s, shift)
     with k.loop(sequences) as entry:
@@ -26,9 +29,9 @@ def plant(capacity: Capacity, shift: int) -> Kernel:
     return k.finish()
 
 
-def grow(capacity: Capacity, shift: int) -> Kernel:
+def grow(capacity: Capacity, shift: int, builder: Make = Builder) -> Kernel:
     """Adds the drafter's proposals, and lays out its next pass over the likeliest nodes at depth `level` + 1."""
-    k = Builder("grow")
+    k = builder("grow")
     s, sequences, outputs, level = State(k, capacity), *(k.scalar(name) for name in ("sequences", "outputs", "level"))
     tokens = k.tensor("proposed", "int32", (outputs, MAX_CHILDREN))
     probabilities = k.tensor("probabilities", "float32", (outputs, MAX_CHILDREN))
@@ -43,7 +46,7 @@ def grow(capacity: Capacity, shift: int) -> Kernel:
         tree = Candidates(k, s, entry)
         with k.loop(select(tree.fixed, PAGE, s.beam_width[0])):
             best = _next_in_beam(k, s, tree, level + 1)
-            with k.when(best > 0, s.expansion_count[entry] < PAGE, s.row_count[0] < capacity.rows):
+            with k.when(best > 0, s.expansion_count[entry] < PAGE, s.row_count[0] < capacity.most_outputs):
                 tree.nodes[best, Node.EXPANSION] = s.expansion_count[entry]
                 s.expansion_count[entry] = s.expansion_count[entry] + 1
                 s.beam_mass[0] = s.beam_mass[0] + tree.scores[best]
@@ -53,22 +56,24 @@ def grow(capacity: Capacity, shift: int) -> Kernel:
 
 def _next_in_beam(k: Builder, s: State, tree: Candidates, depth: Expr) -> Expr:
     best, best_score = k.register(0), k.register(s.beam_floor[0])
-    with k.loop(1, tree.count) as node:
+    with k.spread(1, tree.count) as node:
         waiting = tirx.all(equal(tree.nodes[node, Node.DEPTH], depth), tree.nodes[node, Node.EXPANSION] < 0)
         with k.when(waiting, tree.can_grow(node), tree.scores[node] > best_score.value), k.when(tree.has_choices(node)):
             best.value, best_score.value = node, tree.scores[node]
+    best.value, best_score.value = k.first_best(best.value, best_score.value)
     # A node is not worth a pass if enough others already outscore the child that it can expect.
     rivals, child = k.register(0), k.let(best_score.value * _LIKELY_CHILD)
-    with k.loop(1, tree.count) as node:
+    with k.spread(1, tree.count) as node:
         rivals.value = rivals.value + select(tree.scores[node] > child, 1, 0)
+    rivals.value = k.across(rivals.value, operator.add)
     return k.let(select(tirx.any(tree.fixed, rivals.value < s.batch_budget[tree.entry]), best.value, 0))
 
 
-def choose(capacity: Capacity) -> Kernel:
+def choose(capacity: Capacity, builder: Make = Builder) -> Kernel:
     """Takes the batch's likeliest nodes while their expected tokens outweigh `row_price`, and lays out their rows."""
-    k = Builder("choose")
+    k = builder("choose")
     s, sequences = State(k, capacity), k.scalar("sequences")
-    picks = k.scratch("int32", capacity.rows, 2)  # (entry, node), likeliest first
+    picks = k.scratch("int32", capacity.most_outputs, 2)  # (entry, node), likeliest first
     kept = _rank(k, s, sequences, picks)
     batch = BatchWriter(k, s)
     with k.loop(sequences) as entry:
@@ -85,15 +90,17 @@ def choose(capacity: Capacity) -> Kernel:
 
 def _rank(k: Builder, s: State, sequences: Expr, picks: Array) -> Expr:
     """Fills `picks` and returns how many of them pay. Lookup extends a node only once it is picked."""
-    chained = k.register(0)
+    chained, outputs = k.register(0), k.register(0)
     with k.loop(sequences) as entry:
         chained.value = chained.value + s.batch_chain[entry]
+        outputs.value = outputs.value + s.batch_outputs[entry]
         s.tree_size[entry] = 0
         _pick(k, s, entry, 0)
     base = chained.value
+    room = k.let(tirx.min(s.capacity.rows - base, s.capacity.most_outputs - outputs.value))
     count, kept, expected = k.register(0), k.register(0), k.register(0.0, "float32")
     best_profit, node = k.register(s.row_price[base] * -1.0), k.register(1)
-    with k.repeat_while(tirx.all(node.live > 0, base + count.live < s.capacity.rows)):
+    with k.repeat_while(tirx.all(node.live > 0, count.live < room)):
         entry = _likeliest(k, s, sequences, node)
         with k.when(node.value > 0):
             picks[count.value, 0], picks[count.value, 1] = entry, node.value
@@ -116,10 +123,15 @@ def _pick(k: Builder, s: State, entry: Expr, node: Expr) -> None:
 
 def _likeliest(k: Builder, s: State, sequences: Expr, best: Register) -> Expr:
     """Sets `best` to the likeliest node left, or 0; returns its entry. No node outscores or precedes its parent."""
-    best.value = 0
-    best_entry, best_score = k.register(0), k.register(s.node_floor[0])
-    with k.loop(sequences) as entry, k.when(s.tree_size[entry] <= tirx.min(s.batch_budget[entry], PAGE - 1)):
-        with k.loop(1, s.node_count[entry]) as node:
-            with k.when(s.nodes[entry, node, Node.RANK] < 0, s.node_score[entry, node] > best_score.value):
-                best.value, best_entry.value, best_score.value = node, entry, s.node_score[entry, node]
-    return best_entry.value
+    place, best_score = k.register(0), k.register(s.node_floor[0])
+    # A team divides the sequences if there are many, and else their nodes.
+    sharers = k.let(select(sequences > _FEW_SEQUENCES, 1, k.team))
+    turn, share = k.let(k.member // sharers), k.let(k.member % sharers)
+    with k.loop(turn, sequences, k.team // sharers) as entry:
+        with k.when(s.tree_size[entry] <= tirx.min(s.batch_budget[entry], PAGE - 1)):
+            with k.loop(1 + share, s.node_count[entry], sharers) as node:
+                with k.when(s.nodes[entry, node, Node.RANK] < 0, s.node_score[entry, node] > best_score.value):
+                    place.value, best_score.value = entry * MAX_NODES + node, s.node_score[entry, node]
+    found, _ = k.first_best(place.value, best_score.value)
+    best.value = found % MAX_NODES
+    return k.let(found // MAX_NODES)

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from gorgon.tir_kernels.builder import Array, Builder, Expr, cast, constant, lanes_of, vector_type
 
-LANES = 16  # of a logical vector; LLVM splits it for narrower hardware, so reductions keep one order everywhere
+LANES = Builder.lanes
 LOWEST = -3.0e38  # stands for minus infinity, whose differences are NaN
 _ROUNDER = 12582912.0  # adding 1.5 * 2**23 rounds to an integer and leaves it in the low bits
 _ROUNDER_BITS = 0x4B400000
@@ -79,7 +79,7 @@ def reduce_lanes(k: Builder, vector: Expr, combine: Callable[[Expr, Expr], Expr]
     vector = k.let(vector)
     while (half := lanes_of(vector) // 2) >= 1:
         vector = k.let(combine(shuffle(vector, range(half)), shuffle(vector, range(half, 2 * half))))
-    return vector
+    return k.across(vector, combine)
 
 
 def sum_lanes(k: Builder, vector: Expr) -> Expr:
@@ -154,6 +154,10 @@ def prefetch(k: Builder, array: Array, *index: Expr, level: int = 2) -> None:
 
 def vectors(k: Builder, size: int, lanes: int = LANES) -> Iterator[tuple[Expr, int]]:
     """Covers `size` elements: yields (start, lanes) once inside a loop over whole vectors, and once for the rest."""
+    if k.team > 1:
+        with k.spread(size) as index:
+            yield index, 1
+        return
     whole = size - size % lanes
     if whole:
         with k.loop(0, whole, lanes) as start:
@@ -162,8 +166,9 @@ def vectors(k: Builder, size: int, lanes: int = LANES) -> Iterator[tuple[Expr, i
         yield whole, size - whole
 
 
-def padded(k: Builder, value: Expr, fill: Expr, lanes: int = LANES) -> Expr:
+def padded(k: Builder, value: Expr, fill: Expr, lanes: int | None = None) -> Expr:
     """Widens a short vector with `fill`."""
+    lanes = lanes or k.lanes
     if lanes_of(value) == lanes:
         return value
     dtype = str(value.ty.dtype).partition("x")[0]

@@ -23,7 +23,7 @@ def calibrate(model: str, tokens: int, threads: int | None = None) -> Path:
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch) / "bundle"
         write_bundle(replace(plan, request=replace(plan.request, calibrating=True)), bundle)
-        with Engine(bundle, speculation="off", threads=threads) as engine:
+        with Engine(bundle, speculation="off", device="cpu", threads=threads) as engine:
             seen = _write_text(engine, tokens)
             names = [spec.name for spec in engine.manifest.tensors if spec.name.endswith(SQUARES_SUFFIX)]
             squares = {name.removesuffix(SQUARES_SUFFIX): engine._library[name] / seen for name in names}

@@ -26,6 +26,7 @@ class Hardware:
     learning_rate: float
     depth: int
     draft_vocab: int
+    engine_device: str = "auto"  # the engine may have a GPU that torch lacks
 
 
 def choose_hardware(options: Options) -> Hardware:
@@ -57,6 +58,7 @@ def choose_hardware(options: Options) -> Hardware:
         learning_rate=3e-3,
         depth=3,
         draft_vocab=12288,
+        engine_device="cpu" if options.device == "cpu" else "auto",
     )
 
 
@@ -72,4 +74,4 @@ def open_teacher(base: Base, hardware: Hardware, model: str, context: int) -> Te
         if TorchTeacher.supports(base.checkpoint.config):
             folder, stop_ids = base.checkpoint.folder, base.tokenizer.stop_ids
             return TorchTeacher(folder, stop_ids, base.logit_scale, hardware.device, hardware.dtype, hardware.memory)
-    return EngineTeacher(model, context)
+    return EngineTeacher(model, context, hardware.engine_device)

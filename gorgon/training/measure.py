@@ -19,16 +19,21 @@ class Speed:
     plain_tokens_per_second: float
     tokens_per_second: float
     tokens_per_step: float
+    device: str = "cpu"
 
 
-def measure(model: str, heads: Path, kind: str, held_out: Sequence[Example], context: int) -> Speed | None:
+def measure(
+    model: str, heads: Path, kind: str, held_out: Sequence[Example], context: int, device: str = "auto"
+) -> Speed | None:
     """Greedy decoding without and with the heads, in turns so that both meet the same load on the machine."""
     prompts = list(dict.fromkeys(tuple(example.prompt.tolist()) for example in held_out))[:PROMPTS]
     speculation = "eagle3" if kind == "eagle3" else "medusa"
     plain, drafted = [], []
     with (
-        open_engine(model, speculation="off", context_window_size=context) as plain_engine,
-        open_engine(model, speculation=speculation, draft=str(heads), context_window_size=context) as engine,
+        open_engine(
+            model, speculation=speculation, draft=str(heads), device=device, context_window_size=context
+        ) as engine,
+        open_engine(model, speculation="off", device=engine.device, context_window_size=context) as plain_engine,
     ):
         start = time.monotonic()
         for prompt in prompts:
@@ -46,4 +51,5 @@ def measure(model: str, heads: Path, kind: str, held_out: Sequence[Example], con
         plain_tokens_per_second=tokens / sum(output.decode_seconds for output in plain),
         tokens_per_second=tokens / sum(output.decode_seconds for output in drafted),
         tokens_per_step=tokens / sum(output.steps for output in drafted),
+        device=engine.device,
     )

@@ -48,7 +48,7 @@ class Report:
             lines.append(f"  {head:4}  {top1:6.1%}  {top4:6.1%}")
         if speed := self.speed:
             lines.append(
-                f"Speed-up on {speed.prompts} held-out prompts (q8, greedy): "
+                f"Speed-up on {speed.prompts} held-out prompts (q8, greedy, {speed.device}): "
                 f"{speed.tokens_per_second / speed.plain_tokens_per_second:.2f}x, from "
                 f"{speed.plain_tokens_per_second:.0f} to {speed.tokens_per_second:.0f} tokens/s, "
                 f"{speed.tokens_per_step:.2f} tokens/step."
@@ -169,8 +169,11 @@ def train_heads(options: Options) -> Report:
         raise GorgonError(f"cannot use {where}: {reason}; check the path, its permissions and free space") from error
     if options.measure:
         say("measuring the speed-up")
+        torch.cuda.empty_cache()  # the engine needs the memory that training had
         try:
-            report.speed = measure(options.model, options.output, options.kind, held_out, run.context)
+            report.speed = measure(
+                options.model, options.output, options.kind, held_out, run.context, run.hardware.engine_device
+            )
         except (GorgonError, ImportError) as error:
             # The heads are sound and saved, and may be meant for another machine.
             say(f"the speed-up could not be measured: {one_line(error)}")

@@ -28,10 +28,10 @@ def open_engine(model: str, **options: Any) -> Any:
 
 
 class EngineTeacher:
-    """Gorgon's own engine on the CPU."""
+    """Gorgon's own engine."""
 
-    def __init__(self, model: str, context: int) -> None:
-        self.engine = open_engine(model, speculation="off", context_window_size=context)
+    def __init__(self, model: str, context: int, device: str = "auto") -> None:
+        self.engine = open_engine(model, speculation="off", device=device, context_window_size=context)
 
     def generate(
         self, prompts: Sequence[list[int]], temperatures: Sequence[float], max_tokens: int, seed: int

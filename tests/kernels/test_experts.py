@@ -9,7 +9,7 @@ from gorgon.tir_kernels.experts import Mixture
 from gorgon.tir_kernels.gating import top_k
 from gorgon.tir_kernels.layout import FORMATS
 from tests.kernels.harness import Library, assert_close, assert_same_bits, normal
-from tests.kernels.test_matmul import decode_weights
+from tests.packed_weights import decode_weights
 
 GATES = [(1, 1, True), (5, 5, False), (17, 1, False), (32, 8, True), (60, 4, False), (300, 37, True)]
 # An odd and an even number of gate-and-up panels, and sizes that fill no group.

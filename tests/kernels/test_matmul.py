@@ -10,6 +10,7 @@ from gorgon.tir_kernels.packing import pack
 from gorgon.tir_kernels.rows import embed
 from gorgon.tir_kernels.state import Capacity
 from tests.kernels.harness import Library, Loop, assert_close, assert_same_bits, normal
+from tests.packed_weights import decode_weights
 
 INPUTS, EPSILON = 77, 1e-2
 CAPACITY = Capacity(1, 80, 64, 70)
@@ -34,24 +35,6 @@ def run(matmul_isa):
     kernels |= {f"embed_{name}": embed(CAPACITY, format, 70, INPUTS) for name, format in FORMATS.items()}
     kernels |= {f"norm_{add}_{quantized}": rms_norm(INPUTS, EPSILON, add, quantized) for add, quantized in NORMS}
     return Library(matmul_isa, kernels)
-
-
-def decode_weights(packed, name):
-    """Follows the description in layout.py, and shares no code with the packer."""
-    panels, groups, _ = packed.shape
-    if name.startswith("f"):
-        return packed.reshape(panels, groups, 8, 32).transpose(0, 3, 1, 2).reshape(panels * 32, -1).astype(float)
-    raw = packed.view(np.uint8)
-    scales = raw[..., -64:].copy().view(np.float16).astype(float)
-    words = raw[..., :-64].reshape(panels, groups, -1, 32, 4).astype(int)
-    if name != "q8":
-        below = np.unpackbits(words[:, :, 4:, None].astype(np.uint8), axis=3, bitorder="little")
-        words = np.stack([words[:, :, :4] & 15, words[:, :, :4] >> 4], 3).reshape(panels, groups, 8, 32, 4)
-    if name in ("q5", "q6"):
-        below = below.reshape(panels, groups, 8, -1, 32, 4)
-        words = words * 16 + (below[:, :, :, 0] * 8 if name == "q5" else below[:, :, :, 0] * 4 + below[:, :, :, 1] * 8)
-    values = (words - (8 if name == "q4" else 128)) * scales[:, :, None, :, None]
-    return values.transpose(0, 3, 1, 2, 4).reshape(panels * 32, -1)
 
 
 def decode_rows(packed):

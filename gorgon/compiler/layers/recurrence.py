@@ -71,13 +71,13 @@ class Recurrence:
         if "draft_plan" not in g.shared:
             g.shared["draft_plan"] = g.call(recurrent_state.plan_drafts, g.capacity)
         visits, lines = g.shared["draft_plan"]
-        journal = TensorSpec(f"{self.name}.journal", "state", "float32", (g.capacity.rows, self.rule.kept_size))
+        journal = TensorSpec(f"{self.name}.journal", "state", "float32", (g.capacity.most_outputs, self.rule.kept_size))
         g.program.tensors.setdefault(journal.name, journal)
         return {
             "visits": visits,
             "lines": lines,
             "journal": g.published(journal.name),
-            "units": g.recurrent(f"{self.name}.state", "float32", recurrent_state.unit_shape(self.rule)),
+            "units": g.recurrent(f"{self.name}.state", "float32", g.isa.unit_shape(self.rule)),
             **{name: g.weight(recipe) for name, recipe in self.weights.items()},
         }
 

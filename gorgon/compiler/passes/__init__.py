@@ -6,16 +6,18 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from gorgon.compiler.graph import Target
 from gorgon.compiler.passes.driver import lower_to_driver
 from gorgon.compiler.passes.fusion import fuse_add_rms_norm, fuse_dequantize_matmul_epilogue, fuse_rms_norm_packing
 from gorgon.compiler.passes.kernels import select_kernels
-from gorgon.tir_kernels.cpu import Isa
+from gorgon.compiler.passes.launches import lower_to_launches
+from gorgon.tir_kernels.cuda.schedules import Schedules
 
 
-def pipeline(isa: Isa, table: Mapping[str, int], prefix: str = "") -> list[Any]:
+def pipeline(isa: Target, table: Mapping[str, int], prefix: str = "") -> list[Any]:
     """`table` gives each of the host's tensors its place in the pointer table; `prefix` starts each symbol."""
     return [
-        fuse_dequantize_matmul_epilogue(),
+        fuse_dequantize_matmul_epilogue(isa.packed_type),
         fuse_rms_norm_packing(),
         fuse_add_rms_norm(),
         select_kernels(isa),
@@ -23,9 +25,9 @@ def pipeline(isa: Isa, table: Mapping[str, int], prefix: str = "") -> list[Any]:
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),
         relax.transform.StaticPlanBlockMemory(),
-        lower_to_driver(table, prefix),
+        lower_to_launches(isa.gpu.capacity) if isinstance(isa, Schedules) else lower_to_driver(table, prefix),
     ]
 
 
-def lower(module: Any, isa: Isa, table: Mapping[str, int], prefix: str = "") -> Any:
+def lower(module: Any, isa: Target, table: Mapping[str, int], prefix: str = "") -> Any:
     return tvm.transform.Sequential(pipeline(isa, table, prefix))(module)

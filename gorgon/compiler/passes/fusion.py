@@ -1,5 +1,6 @@
 """Fusions, which merge operators so that one kernel does their work in one pass over memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -14,7 +15,7 @@ from gorgon.tir_kernels.packing import packed_type
 _ACTIVATIONS = {"relax.nn.silu": "silu", **{f"gorgon.{name}": name for name in FUNCTIONS}}
 
 
-def fuse_dequantize_matmul_epilogue() -> Any:
+def fuse_dequantize_matmul_epilogue(packed_type: Callable[..., Any] = packed_type) -> Any:
     """activation(x @ dequantize(w) + bias) becomes one matmul of pack(x), and the weights are never expanded."""
 
     def rule(sweep: Sweep, operation: Operation) -> None:

@@ -6,18 +6,17 @@ from typing import Any
 
 from tvm import relax
 
-from gorgon.compiler.graph import call_kernel, dimensions
+from gorgon.compiler.graph import Target, call_kernel, dimensions
 from gorgon.compiler.passes.rewriting import Operation, Sweep, sweep_pass
 from gorgon.tir_kernels import rows
 from gorgon.tir_kernels.builder import Kernel
-from gorgon.tir_kernels.cpu import Isa
 from gorgon.tir_kernels.layout import FORMATS
 from gorgon.tir_kernels.matmul import matmul
 from gorgon.tir_kernels.norm import layer_norm, rms_norm
 from gorgon.tir_kernels.packing import pack
 
 
-def _kernel_for(operation: Operation, isa: Isa) -> tuple[Any, ...]:
+def _kernel_for(operation: Operation, isa: Target) -> tuple[Any, ...]:
     """A kernel's maker, then its options."""
     options, size = operation.attributes, dimensions(operation.arguments[0])[1]
     match operation.name:
@@ -34,10 +33,10 @@ def _kernel_for(operation: Operation, isa: Isa) -> tuple[Any, ...]:
     raise NotImplementedError(f"no kernel for {operation.name}")
 
 
-def select_kernels(isa: Isa) -> Any:
+def select_kernels(isa: Target) -> Any:
     @functools.cache
     def add_kernel(builder: Any, make: Callable[..., Kernel], *options: Any) -> tuple[Any, Kernel]:
-        kernel = make(*options)
+        kernel = isa.kernel(make, *options)
         return builder.add_func(kernel.function, f"{kernel.name}_kernel"), kernel
 
     def rule(sweep: Sweep, operation: Operation) -> None:

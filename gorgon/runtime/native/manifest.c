@@ -151,6 +151,11 @@ gorgon_status gorgon_manifest_parse(const char *text, size_t size, const char *p
     const Json *root = manifest->document.root;
     TRY(check_version(root, "format_version", FORMAT_VERSION, path));
     TRY(check_version(root, "abi_version", ABI_VERSION, path));
+    const char *platform = string_at(root, "platform");
+    if (platform && !strcmp(platform, "cuda")) {
+        return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is compiled for GPUs and this runtime uses the CPU; %s", path,
+                           "make the bundle with `gorgon package`");
+    }
     const char *fault = !(manifest->model = string_at(root, "model"))                             ? "model"
                         : !(manifest->quantization = string_at(root, "quantization"))             ? "quantization"
                         : !(manifest->symbol_prefix = string_at(root, "symbol_prefix"))           ? "symbol_prefix"

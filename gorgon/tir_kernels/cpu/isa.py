@@ -1,13 +1,17 @@
 """What a kernel asks of an instruction set, with answers in plain vector arithmetic that suit any CPU."""
 
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from tvm import tirx
 
 from gorgon.tir_kernels import vector
-from gorgon.tir_kernels.builder import Array, Builder, Expr, cast, lanes_of, vector_type
+from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast, lanes_of, vector_type
+from gorgon.tir_kernels.kv_cache import CacheShape
 from gorgon.tir_kernels.layout import RECORD_OFFSET, RECORD_VALUES, WeightFormat
+from gorgon.tir_kernels.packing import packed_type
+from gorgon.tir_kernels.recurrence import Rule
+from gorgon.tir_kernels.recurrent_state import unit_shape
 
 Held: TypeAlias = list[list[Sequence[Expr]]]  # a block's weights in registers, by word and then by column
 
@@ -20,6 +24,19 @@ class Isa:
     attention_queries = 2  # queries that share them
     many_rows: "tuple[int, Isa] | None" = None  # from this many rows on, another way to the same integer sums
     prefetches: tuple[tuple[int, int], ...] = ((2, 1728),)  # of weights: the cache level, and how many bytes ahead
+
+    def kernel(self, make: Callable[..., Kernel], *options: Any) -> Kernel:
+        """A GPU answers this and the next three with schedules and layouts of its own."""
+        return make(*options)
+
+    def packed_type(self, rows: Expr, size: int, quantized: bool) -> tuple[str, tuple[Expr, ...]]:
+        return packed_type(rows, size, quantized)
+
+    def unit_shape(self, rule: Rule) -> tuple[int, ...]:
+        return unit_shape(rule)
+
+    def page_shape(self, shape: CacheShape) -> tuple[int, ...]:
+        return shape.page_shape
 
     def decoded_bits(self, format: WeightFormat) -> int:
         """Of the integers that a dot product sees. With fewer than the format's, its low zero bits are left out."""

@@ -1,0 +1,1 @@
+"""The benchmarks of the CUDA back end. See `__main__.py`."""

@@ -1,0 +1,1 @@
+"""Runs a library on an NVIDIA GPU, through the driver alone."""

@@ -1,0 +1,95 @@
+"""A matmul's input on a GPU: float16, in the order that tensor cores read it.
+
+Each row is first scaled by a power of two that brings its largest value near 2**14, so that no activation overflows.
+Eight rows make a tile, [group of 32 inputs][4 chunks][8 rows][4 words], followed by the rows' scales. Which inputs
+share a word depends on the weights' format: see `fragments.py`.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from tvm import tirx
+
+from gorgon.tir_kernels.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.cuda import ptx
+from gorgon.tir_kernels.cuda.builder import GpuBuilder, block_size
+from gorgon.tir_kernels.cuda.gpu import Gpu
+from gorgon.tir_kernels.cuda.layout import GROUP, GROUP_WORDS, TILE, row_words
+from gorgon.tir_kernels.cuda.scalars import join, load_four, store_four
+from gorgon.tir_kernels.vector import absolute, bits, ceil_div, round_up
+
+_RUN = 8  # consecutive values that a thread holds
+
+
+class Row:
+    """A row of floats, held in the registers of a block."""
+
+    def __init__(self, k: GpuBuilder, size: int) -> None:
+        self._k, self.size = k, size
+        turns = ceil_div(round_up(size, GROUP) // _RUN, k.team)
+        self.starts = [k.let((k.member + turn * k.team) * _RUN) for turn in range(turns)]
+
+    @staticmethod
+    def threads(size: int) -> int:
+        runs = round_up(size, GROUP) // _RUN
+        return block_size(ceil_div(runs, ceil_div(runs, 1024)))
+
+    @property
+    def columns(self) -> list[Expr]:
+        return [start + index for start in self.starts for index in range(_RUN)]
+
+    def load(self, row: Array) -> list[Expr]:
+        """With zeros past the end."""
+        return [value for start in self.columns[::4] for value in load_four(self._k, row, start)]
+
+    def store(self, row: Array, values: Sequence[Expr]) -> None:
+        for index, start in enumerate(self.columns[::4]):
+            store_four(self._k, row, start, values[4 * index : 4 * index + 4])
+
+    def pack(self, values: Sequence[Expr], packed: Array, rows: Iterable[Expr], quantized: bool) -> None:
+        """Writes `values` as each of those rows."""
+        k, peak = self._k, tirx.const(0.0, "float32")
+        for value in values:
+            peak = k.let(tirx.max(peak, absolute(value)))
+        exponent = k.let(tirx.min(tirx.max(bits(k.across(peak, tirx.max), "int32") >> 23, 14), 254))
+        factor = k.let(bits((267 - exponent) << 23, "float32"))
+        pairs = [(0, 2), (1, 3), (4, 6), (5, 7)] if quantized else [(index, index + 4) for index in range(4)]
+        runs = [
+            [ptx.to_halves(k, values[first + low] * factor, values[first + high] * factor)[0] for low, high in pairs]
+            for first in range(0, len(values), _RUN)
+        ]
+        groups = ceil_div(self.size, GROUP)
+        for row in rows:
+            tile, line = tiles_of(packed, self.size).window(row >> 3), k.let(row & (TILE - 1))
+            for start, words in zip(self.starts, runs, strict=True):
+                base, quarter = k.let((start >> 5) * GROUP_WORDS + line * 4), k.let((start >> 3) & 3)
+                with k.when(start < groups * GROUP):
+                    if quantized:
+                        for chunk, word in enumerate(words):
+                            tile[base + quarter + chunk * 32] = word
+                    else:
+                        tile[base + quarter * 32] = join(words)
+            with k.when(k.member < 1):
+                tile[groups * GROUP_WORDS + line] = (exponent - 13) << 23
+
+
+def tiles_of(packed: Array, size: int) -> Array:
+    return packed.window(0, shape=(1, TILE * row_words(size)))
+
+
+def row_scale(tiles: Array, row: Expr) -> Expr:
+    """What undoes the scaling of that row."""
+    return bits(tiles[row >> 3, tiles.shape[1] - 4 * TILE + (row & (TILE - 1))], "float32")
+
+
+def packed_rows(k: GpuBuilder, name: str, rows: Expr, size: int, output: bool = False) -> Array:
+    return k.tensor(name, "int32", (1, rows, row_words(size)), output)
+
+
+def pack(gpu: Gpu, size: int, quantized: bool) -> Kernel:
+    k = gpu.builder(f"pack_{size}")
+    rows = k.scalar("rows")
+    x, packed = k.tensor("x", "float32", (rows, size)), packed_rows(k, "packed", rows, size, output=True)
+    with k.launch(lambda rows: (rows,), Row.threads(size)), k.when(k.block[0] < rows):
+        row = Row(k, size)
+        row.pack(row.load(x.window(k.block[0])), packed, [k.block[0]], quantized)
+    return k.finish()

@@ -1,0 +1,193 @@
+// CUDA's driver for one emulated GPU, checked against NVIDIA's header. A "cubin" is a shared library for this CPU.
+#include <cuda.h>
+#include <dlfcn.h>
+#include <elf.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+void run_grid(void* function, const unsigned* grid, int threads, int shared, bool overlaps, const uint64_t* values);
+
+struct Node { std::function<void(bool)> run; size_t after; bool overlaps; };  // handles count from 1
+struct CUgraph_st { std::vector<Node> nodes; };
+struct CUstream_st {};
+struct CUfunc_st { void* code; int arguments, shared; };
+struct CUevent_st { std::chrono::steady_clock::time_point time; };
+
+// Tests set and read these.
+extern "C" {
+int emulated_major = 9, emulated_minor = 0, emulated_graphs;
+size_t emulated_memory = 4ul << 30, emulated_hidden, emulated_used, emulated_downloads;
+}
+
+namespace {
+constexpr size_t PAGE = 4096, GRAPH_BYTES = 1 << 16;
+std::recursive_mutex lock;
+std::map<CUdeviceptr, size_t> allocations;
+thread_local int contexts;
+
+#define ENTER                                           \
+    std::lock_guard<std::recursive_mutex> guard(lock); \
+    if (!contexts) return CUDA_ERROR_INVALID_CONTEXT
+
+bool inside(CUdeviceptr start, size_t size) {
+    auto after = allocations.upper_bound(start);
+    return after != allocations.begin() && (--after, start + size <= after->first + after->second);
+}
+
+CUresult copy(CUstream stream, CUdeviceptr checked, void* target, const void* source, size_t size) {
+    ENTER;
+    if (!inside(checked, size)) return CUDA_ERROR_INVALID_VALUE;
+    return memcpy(target, source, size), CUDA_SUCCESS;
+}
+
+bool take(size_t size) { return emulated_used + emulated_hidden + size <= emulated_memory && (emulated_used += size); }
+
+CUresult add(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count, std::function<void(bool)> run) {
+    graph->nodes.push_back({run, count ? (size_t)*before : 0, false});
+    return *node = (CUgraphNode)graph->nodes.size(), CUDA_SUCCESS;
+}
+
+size_t mapped(size_t size) { return (size + 2 * PAGE - 1) / PAGE * PAGE; }
+}  // namespace
+
+CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice* device, int) { return *device = 0, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) { return strncpy(name, "Emulated GPU", size), CUDA_SUCCESS; }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return *value = emulated_major, CUDA_SUCCESS;
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return *value = emulated_minor, CUDA_SUCCESS;
+    return CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuGetErrorString(CUresult error, const char** text) {
+    return *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "invalid argument", CUDA_SUCCESS;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *context = (CUcontext)1, CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)(long)(contexts > 0), CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext) { return contexts++, CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext*) { return contexts--, CUDA_SUCCESS; }
+
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+    ENTER;
+    return *total = emulated_memory, *free = emulated_memory - emulated_used, CUDA_SUCCESS;
+}
+// An allocation ends at a page that cannot be touched, and starts out as NaNs.
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+    ENTER;
+    if (!take(size)) return CUDA_ERROR_OUT_OF_MEMORY;
+    char* start = (char*)mmap(0, mapped(size), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char* end = start + mapped(size) - PAGE;
+    mprotect(end, PAGE, PROT_NONE);
+    *address = (CUdeviceptr)(end - (size + 15) / 16 * 16);
+    memset((void*)*address, 0xFF, size);
+    return allocations[*address] = size, CUDA_SUCCESS;
+}
+CUresult cuMemFree(CUdeviceptr address) {
+    ENTER;
+    size_t size = allocations.at(address);
+    munmap((void*)(address / PAGE * PAGE), mapped(size));
+    return allocations.erase(address), emulated_used -= size, CUDA_SUCCESS;
+}
+CUresult cuMemAllocHost(void** address, size_t size) { return *address = malloc(size), CUDA_SUCCESS; }
+CUresult cuMemFreeHost(void* address) { return free(address), CUDA_SUCCESS; }
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream) {
+    ENTER;
+    return inside(address, size) ? (memset((void*)address, value, size), CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t size, CUstream stream) {
+    return copy(stream, target, (void*)target, source, size);
+}
+CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstream stream) {
+    return emulated_downloads += size, copy(stream, source, target, (void*)source, size);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
+    return copy(stream, target, (void*)target, (void*)source, size);
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) { ENTER; return *stream = new CUstream_st{}, CUDA_SUCCESS; }
+CUresult cuStreamDestroy(CUstream stream) { ENTER; return delete stream, CUDA_SUCCESS; }
+CUresult cuStreamSynchronize(CUstream) { ENTER; return CUDA_SUCCESS; }
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned) { return *graph = new CUgraph_st, CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS* given) {
+    ENTER;
+    CUDA_KERNEL_NODE_PARAMS p = *given;
+    bool fits = p.gridDimX && p.gridDimY - 1 < 65535 && p.gridDimZ - 1 < 65535 && p.blockDimX <= 1024;
+    if (!fits || p.extra || p.kern || p.ctx || (int)p.sharedMemBytes > p.func->shared) return CUDA_ERROR_INVALID_VALUE;
+    std::vector<uint64_t> values(64);
+    for (int index = 0; index < p.func->arguments; index++) values.at(index) = *(uint64_t*)p.kernelParams[index];
+    return add(node, graph, before, count, [=](bool overlaps) {
+        run_grid(p.func->code, &p.gridDimX, p.blockDimX, p.sharedMemBytes, overlaps, values.data());
+    });
+}
+CUresult cuGraphAddEventRecordNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count,
+                                   CUevent event) {
+    return add(node, graph, before, count, [=](bool) { cuEventRecord(event, 0); });
+}
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                const CUgraphEdgeData* edge, size_t count) {
+    bool overlaps = edge->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC &&
+                    edge->from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC && !edge->to_port;
+    if (count != 1 || !overlaps || emulated_major < 9) return CUDA_ERROR_INVALID_VALUE;
+    Node& node = graph->nodes.at((size_t)*to - 1);
+    return node.after = (size_t)*from, node.overlaps = true, CUDA_SUCCESS;
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* runnable, CUgraph graph, unsigned long long) {
+    ENTER;
+    for (size_t index = 0; index < graph->nodes.size(); index++)
+        if (graph->nodes[index].after != index) return CUDA_ERROR_INVALID_VALUE;  // only chains are emulated
+    if (!take(GRAPH_BYTES)) return CUDA_ERROR_OUT_OF_MEMORY;
+    return emulated_graphs++, *runnable = (CUgraphExec) new CUgraph_st(*graph), CUDA_SUCCESS;
+}
+CUresult cuGraphExecDestroy(CUgraphExec graph) {
+    ENTER;
+    return emulated_used -= GRAPH_BYTES, cuGraphDestroy((CUgraph)graph);
+}
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
+    ENTER;
+    for (Node& node : ((CUgraph)graph)->nodes) node.run(node.overlaps);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+    ENTER;
+    auto header = (const Elf64_Ehdr*)image;
+    if (memcmp(image, ELFMAG, SELFMAG) || header->e_machine != EM_X86_64) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    static std::map<std::string, void*> loaded;
+    std::string content((const char*)image, header->e_shoff + header->e_shnum * header->e_shentsize);
+    if (!loaded[content]) {
+        int file = memfd_create("kernels", MFD_CLOEXEC);  // stays open, since the loader knows libraries by path
+        if (write(file, content.data(), content.size()) < 0) return CUDA_ERROR_UNKNOWN;
+        loaded[content] = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
+    }
+    return (*module = (CUmodule)loaded[content]) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+}
+CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    auto count = (int*)dlsym(module, (std::string(name) + "_arguments").c_str());
+    return count ? (*function = new CUfunc_st{dlsym(module, name), *count, 48 << 10}, CUDA_SUCCESS) : CUDA_ERROR_NOT_FOUND;
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    int most = (emulated_major == 9 || emulated_major == 10 ? 227 : 99) << 10;
+    if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > most) return CUDA_ERROR_INVALID_VALUE;
+    return function->shared = value, CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned) { ENTER; return *event = new CUevent_st, CUDA_SUCCESS; }
+CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
+CUresult cuEventRecord(CUevent event, CUstream) { return event->time = std::chrono::steady_clock::now(), CUDA_SUCCESS; }
+CUresult cuEventSynchronize(CUevent) { return CUDA_SUCCESS; }
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    return *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count(), CUDA_SUCCESS;
+}
