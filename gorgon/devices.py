@@ -71,7 +71,8 @@ def _load_bundle(files: ModelFiles, device: str, threads: int, context: int | No
     if device == ("cpu" if for_gpu else "cuda"):
         kind, target = ("GPUs", "host") if for_gpu else ("CPUs", "cuda")
         raise GorgonError(
-            f"the bundle {folder} is compiled for {kind}; make one with `gorgon compile --target {target}`"
+            f"the bundle {folder} is compiled for {kind}, and the device asked for is {device}; "
+            f"ask for the other, or make a bundle with `gorgon compile --target {target}`"
         )
     if not for_gpu:
         loaded = _on_cpu(files, threads, context, budget)
