@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 
 import pytest
 
@@ -26,7 +27,8 @@ def pytest_collection_modifyitems(items):
 def emulator(tmp_path_factory):
     if not importlib.util.find_spec("tvm"):
         pytest.skip("the emulated GPU needs TVM")
-    return Emulator(tmp_path_factory.mktemp("emulator"))
+    own = tmp_path_factory.getbasetemp()
+    return Emulator((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "emulator")  # workers share it
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,11 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from gorgon.host import runnable_isas
 from gorgon.runtime.cuda import driver
@@ -30,11 +32,14 @@ class Emulator:
         if not (headers and shutil.which("g++") and "avx2" in runnable_isas()):
             pytest.skip("the emulated GPU needs g++, cuda.h and AVX2")
         self._folder, self.path = folder, folder / "libemulated.so"
-        _run("-O2", f"-I{headers[0]}", _HERE / "driver.cpp", _HERE / "fibers.cpp", "-o", self.path)
-        shutil.copy(_HERE / "fibers.h", folder)
-        header = shutil.copy(_HERE / "device.h", folder)
         self._options = ["-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        _run(*self._options, "-c", "-x", "c++-header", header, "-o", f"{header}.gch")
+        folder.mkdir(exist_ok=True)
+        with FileLock(folder / "lock"):
+            if not self.path.exists():
+                shutil.copy(_HERE / "fibers.h", folder)
+                header = shutil.copy(_HERE / "device.h", folder)
+                _run(*self._options, "-c", "-x", "c++-header", header, "-o", f"{header}.gch")
+                _run("-O2", f"-I{headers[0]}", _HERE / "driver.cpp", _HERE / "fibers.cpp", "-o", self.path)
         self._library = ctypes.CDLL(str(self.path))
 
     def compile(self, source, architecture):
@@ -46,13 +51,14 @@ class Emulator:
         for kernel in filter(None, _KERNEL.split(source.partition(KERNELS_START)[2])):
             name, parameters = re.search(r"(\w+)\(([^()]*)\) \{", kernel).groups()
             objects.append(self._folder / f"{hashlib.sha256(kernel.encode()).hexdigest()}.o")
-            if not objects[-1].exists():
-                text = f'#include "device.h"\n{kernel}extern "C" int {name}_arguments = {parameters.count(",") + 1};\n'
-                objects[-1].with_suffix(".cpp").write_text(text)
-                _run(*self._options, "-c", objects[-1].with_suffix(".cpp"), "-o", objects[-1])
-        library = objects[0].with_suffix(".so")
-        _run(*objects, self.path, "-o", library)
-        return Compiled(library.read_bytes(), b"")
+            with FileLock(objects[-1].with_suffix(".lock")):
+                if not objects[-1].exists():
+                    count = f'extern "C" int {name}_arguments = {parameters.count(",") + 1};\n'
+                    objects[-1].with_suffix(".cpp").write_text(f'#include "device.h"\n{kernel}{count}')
+                    _run(*self._options, "-c", objects[-1].with_suffix(".cpp"), "-o", objects[-1])
+        with tempfile.TemporaryDirectory() as folder:
+            _run(*objects, self.path, "-o", library := Path(folder) / "kernels.so")
+            return Compiled(library.read_bytes(), b"")
 
     def variable(self, name, kind=ctypes.c_size_t):
         return kind.in_dll(self._library, f"emulated_{name}")

@@ -39,18 +39,22 @@ def compile_library(name, folder, target):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize(("name", "target"), [("q4", "sm_90"), ("moe", "sm_80"), ("hybrid", "sm_90")])
+@pytest.mark.parametrize(("name", "target"), [("dense", "sm_90"), ("moe", "sm_80"), ("hybrid", "sm_90")])
 def test_nvcc(name, target, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDACXX", "nvcc")
     assert compile_library(name, tmp_path, target) == [target]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="needs NVRTC's package")
-def test_nvrtc_and_every_generation(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("target", "variants"),
+    [("sm_120", ["sm_120"]), pytest.param("cuda", ["sm_120", "sm_100", "sm_90", "sm_80"], marks=pytest.mark.slow)],
+)
+def test_nvrtc(target, variants, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDACXX", raising=False)
     compiler = toolchain.find_cuda_compiler()
     assert isinstance(compiler, toolchain.Nvrtc)
-    assert compile_library("bf16", tmp_path, "cuda") == ["sm_120", "sm_100", "sm_90", "sm_80"]
+    assert compile_library("bf16", tmp_path, target) == variants
     with pytest.raises(GorgonError, match=r"NVRTC failed: .*error"):
         compiler.compile("not C", "sm_80")
 
