@@ -171,10 +171,12 @@ def _normed(k: Builder, head: Array, weight: Array, epsilon: float) -> Array:
     return result
 
 
+def within_float16(value: Expr) -> Expr:
+    return tirx.min(tirx.max(value, like(-_FLOAT16_MAX, value)), like(_FLOAT16_MAX, value))
+
+
 def _narrow(value: Expr, dtype: str) -> Expr:
-    if dtype == "float16":
-        value = tirx.min(tirx.max(value, like(-_FLOAT16_MAX, value)), like(_FLOAT16_MAX, value))
-    return cast(value, dtype)
+    return cast(within_float16(value) if dtype == "float16" else value, dtype)
 
 
 def keep_accepted(capacity: Capacity, shape: CacheShape) -> Kernel:

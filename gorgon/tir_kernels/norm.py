@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Builder, Kernel
+from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel
 from gorgon.tir_kernels.packing import each_row, pack_row, packed_rows
 from gorgon.tir_kernels.vector import fma, padded, splat, sum_lanes, vectors
 
@@ -19,15 +19,22 @@ def layer_norm(
     return _norm(size, epsilon, add, quantized, scale, centred=True)
 
 
-def _norm(size: int, epsilon: float, add: bool, quantized: bool | None, scale: float, centred: bool) -> Kernel:
-    packing = {None: "", False: "_pack", True: "_quantize"}[quantized]
-    k = Builder(f"{'add_' * add}{'layer' if centred else 'rms'}_norm{packing}_{size}")
-    rows = k.scalar("rows")
+def declare_rows(
+    k: Builder, rows: Expr, size: int, add: bool, centred: bool
+) -> tuple[Array, Array | None, Array, Array | None, Array]:
+    """x, the addend, the weight, the bias, and the rows to norm: their sum if `add`, which is then the first output."""
     x = k.tensor("x", "float32", (rows, size))
     addend = k.tensor("addend", "float32", (rows, size)) if add else None
     weight = k.tensor("weight", "float32", (size,))
     bias = k.tensor("bias", "float32", (size,)) if centred else None
-    total = k.tensor("total", "float32", (rows, size), output=True) if add else x
+    return x, addend, weight, bias, k.tensor("total", "float32", (rows, size), output=True) if add else x
+
+
+def _norm(size: int, epsilon: float, add: bool, quantized: bool | None, scale: float, centred: bool) -> Kernel:
+    packing = {None: "", False: "_pack", True: "_quantize"}[quantized]
+    k = Builder(f"{'add_' * add}{'layer' if centred else 'rms'}_norm{packing}_{size}")
+    rows = k.scalar("rows")
+    x, addend, weight, bias, total = declare_rows(k, rows, size, add, centred)
     if quantized is None:
         result = k.tensor("result", "float32", (rows, size), output=True)
     else:

@@ -52,6 +52,15 @@ class SelectiveUpdate(Rule):
     def passing(self) -> dict[str, int]:
         return {"C": self.groups * self.depth}
 
+    def time_step(self, k: Builder, step: Expr) -> Expr:
+        """From dt with its bias."""
+        if self.softplus:
+            step = softplus(k, step)
+        for bound, clamp in zip(self.step_limits, (tirx.max, tirx.min), strict=True):
+            if math.isfinite(bound):
+                step = clamp(step, like(bound, step))
+        return k.let(step)
+
     def prepare(self, k: Builder, inputs: Arrays, weights: Arrays, record: Arrays) -> None:
         for name in ("x", "B", "C"):
             copy(k, inputs[name], record[name], self.inputs[name])
@@ -59,12 +68,7 @@ class SelectiveUpdate(Rule):
             step = inputs["dt"].load(start, lanes)
             if self.biased:
                 step = step + weights["dt_bias"].load(start, lanes)
-            if self.softplus:
-                step = softplus(k, step)
-            for bound, clamp in zip(self.step_limits, (tirx.max, tirx.min), strict=True):
-                if math.isfinite(bound):
-                    step = clamp(step, like(bound, step))
-            record["step"][start] = step = k.let(step)
+            record["step"][start] = step = self.time_step(k, step)
             if self.tied:
                 record["decay"][start] = exp(k, step * weights["A"].load(start, lanes))
 

@@ -28,7 +28,7 @@ from gorgon.tir_kernels.vector import (
     vectors,
 )
 
-LARGEST_LOGIT = 1e30
+_LARGEST_LOGIT = 1e30
 FAR = 1e4  # no noise lifts a token from this far below the best
 
 
@@ -58,8 +58,8 @@ class Noise:
 
 def finite(logit: Expr) -> Expr:
     is_number = (bits(logit, "int32") & 0x7FFFFFFF) <= 0x7F800000
-    bounded = tirx.min(tirx.max(logit, like(-LARGEST_LOGIT, logit)), like(LARGEST_LOGIT, logit))
-    return select(is_number, bounded, -LARGEST_LOGIT)
+    bounded = tirx.min(tirx.max(logit, like(-_LARGEST_LOGIT, logit)), like(_LARGEST_LOGIT, logit))
+    return select(is_number, bounded, -_LARGEST_LOGIT)
 
 
 def load_logits(k: Builder, s: State, logits: Array, scores: Array) -> None:
@@ -68,6 +68,16 @@ def load_logits(k: Builder, s: State, logits: Array, scores: Array) -> None:
     for start, lanes in vectors(k, logits.shape[0]):
         value = k.let(padded(k, logits.load(start, lanes), LOWEST))
         scores[start] = select(iota(start) < limit, finite(value), LOWEST)
+
+
+def for_seen(k: Builder, s: State, slot: Expr, row: Expr, visit: Callable[[Expr, Expr], None]) -> None:
+    """Each token of the text and of the row's ancestors, with whether it was generated."""
+    with k.spread(s.row_place[row, Place.SHARED]) as position:
+        visit(k.let(s.tokens[slot, position]), position >= s.prompt_length[slot])
+    node = k.register(row)
+    with k.when(k.member < 1), k.repeat_while(s.row_parent[node.live] >= 0):
+        visit(k.let(s.row_token[node.value]), True)
+        node.value = s.row_parent[node.value]
 
 
 class Sampler:
@@ -132,16 +142,7 @@ class Sampler:
 
         with k.when(tirx.Not(tirx.all(equal(repetition, 1.0), equal(presence, 0.0), equal(frequency, 0.0)))):
             for visit in (clear, count, apply_once):
-                self._for_seen(row, visit)
-
-    def _for_seen(self, row: Expr, visit: Callable[[Expr, Expr], None]) -> None:
-        k, s = self.k, self.s
-        with k.loop(s.row_place[row, Place.SHARED]) as position:
-            visit(k.let(s.tokens[self.slot, position]), position >= s.prompt_length[self.slot])
-        node = k.register(row)
-        with k.repeat_while(s.row_parent[node.live] >= 0):
-            visit(k.let(s.row_token[node.value]), True)
-            node.value = s.row_parent[node.value]
+                for_seen(k, s, self.slot, row, visit)
 
     def _filter(self, peak: Expr) -> None:
         """Temperature, top-k, top-p and min-p, in that order. Ties at a threshold stay."""

@@ -17,13 +17,13 @@ from gorgon.tir_kernels.cuda.kv_cache import page_pool
 from gorgon.tir_kernels.cuda.layout import cell_size
 from gorgon.tir_kernels.cuda.scalars import LOG2_E, exp2, saturated_halves
 from gorgon.tir_kernels.kv_cache import CacheShape
+from gorgon.tir_kernels.segments import PEAK, TOTAL
 from gorgon.tir_kernels.state import PAGE, Capacity, Place, State
 from gorgon.tir_kernels.vector import LOWEST, ceil_div, equal, select, soft_cap
 
 _WARPS, _WARP_QUERIES = 4, 16
 _QUERIES = _WARPS * _WARP_QUERIES
 _MOST_SPLITS = WARP
-PEAK, TOTAL = range(2)
 
 
 def attention(gpu: Gpu, capacity: Capacity, shape: CacheShape, cap: float | None) -> Kernel:

@@ -40,9 +40,9 @@ def buckets(most: int) -> list[int]:
     return [size for size in (*(2**power for power in range(7)), *range(128, most, 128)) if size < most] + [most]
 
 
-def block_size(work: int, most: int = 1024) -> int:
-    """Enough whole warps for that many threads."""
-    return min(round_up(work, WARP), most)
+def block_size(work: int) -> int:
+    """Enough whole warps for that many threads, as far as a block has them."""
+    return min(round_up(work, WARP), 1024)
 
 
 class GpuBuilder(Builder):

@@ -19,7 +19,7 @@ from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.held_state import HeldState, Share, Stack
 from gorgon.tir_kernels.cuda.scalars import exp, silu
 from gorgon.tir_kernels.recurrence import Arrays, Visit, declare_weights
-from gorgon.tir_kernels.recurrence_rules import SelectiveUpdate, softplus
+from gorgon.tir_kernels.recurrence_rules import SelectiveUpdate
 from gorgon.tir_kernels.recurrent_state import Placement, declare_plan
 from gorgon.tir_kernels.state import MAX_DEPTH, Capacity, State
 from gorgon.tir_kernels.vector import LANES, bits, ceil_div, equal, round_up, select
@@ -217,7 +217,7 @@ def scan(gpu: Gpu, capacity: Capacity, rule: SelectiveUpdate, placements: tuple[
         with turns.chunks() as (first, size):
             with k.when(first < 1):
                 backlog.apply(state)
-            steps = _time_step(k, rule, turns.token(first + tirx.min(k.lane, size - 1))["dt"][0] + bias)
+            steps = rule.time_step(k, turns.token(first + tirx.min(k.lane, size - 1))["dt"][0] + bias)
             decays = exp(k, steps * rate)
             with k.loop(k.warp, size, threads // WARP) as index:
                 line, step, decay = (k.from_lane(each, index) for each in (turns.line, steps, decays))
@@ -239,13 +239,6 @@ def scan(gpu: Gpu, capacity: Capacity, rule: SelectiveUpdate, placements: tuple[
                     state.normalize()
                     held.store(unit.state)
     return k.finish()
-
-
-def _time_step(k: GpuBuilder, rule: SelectiveUpdate, step: Expr) -> Expr:
-    step = softplus(k, step) if rule.softplus else step
-    for bound, clamp in zip(rule.step_limits, (tirx.max, tirx.min), strict=True):
-        step = clamp(step, tirx.const(bound, "float32")) if math.isfinite(bound) else step
-    return k.let(step)
 
 
 def replay(gpu: Gpu, capacity: Capacity, rule: SelectiveUpdate) -> Kernel:

@@ -10,6 +10,7 @@ from gorgon.tir_kernels.cuda.builder import GpuBuilder, block_size
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.packing import Row, packed_rows
 from gorgon.tir_kernels.cuda.scalars import silu
+from gorgon.tir_kernels.norm import declare_rows
 from gorgon.tir_kernels.recurrence_rules import sum_of_squares
 from gorgon.tir_kernels.recurrent_state import Placement
 from gorgon.tir_kernels.vector import select
@@ -18,11 +19,7 @@ from gorgon.tir_kernels.vector import select
 def norm(gpu: Gpu, size: int, epsilon: float, add: bool, quantized: bool | None, scale: float, centred: bool) -> Kernel:
     k = gpu.builder(f"{'add_' * add}{'layer' if centred else 'rms'}_norm{'_pack' * (quantized is not None)}_{size}")
     rows = k.scalar("rows")
-    x = k.tensor("x", "float32", (rows, size))
-    addend = k.tensor("addend", "float32", (rows, size)) if add else None
-    weight = k.tensor("weight", "float32", (size,))
-    bias = k.tensor("bias", "float32", (size,)) if centred else None
-    total = k.tensor("total", "float32", (rows, size), output=True) if add else x
+    x, addend, weight, bias, total = declare_rows(k, rows, size, add, centred)
     if quantized is None:
         result = k.tensor("result", "float32", (rows, size), output=True)
     else:

@@ -1,14 +1,12 @@
 """From one row of logits to one token, by a block. The rules and the noise are those of the CPU's sampler."""
 
-from collections.abc import Callable
-
 from tvm import tirx
 
 from gorgon.tir_kernels.builder import Array, Expr, cast
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.scalars import exp
 from gorgon.tir_kernels.cuda.scores import Scores
-from gorgon.tir_kernels.sampling import FAR, Noise, finite
+from gorgon.tir_kernels.sampling import FAR, Noise, finite, for_seen
 from gorgon.tir_kernels.state import Place, State
 from gorgon.tir_kernels.vector import LOWEST, equal, log, select
 
@@ -97,16 +95,7 @@ class Sampler:
 
         for visit in (clear, count, apply_once):
             k.barrier()
-            self._for_seen(row, visit)
-
-    def _for_seen(self, row: Expr, visit: Callable[[Expr, Expr], None]) -> None:
-        k, s = self._k, self._s
-        with k.spread(s.row_place[row, Place.SHARED]) as position:
-            visit(k.let(s.tokens[self._slot, position]), position >= s.prompt_length[self._slot])
-        node = k.register(row)
-        with k.when(k.member < 1), k.repeat_while(s.row_parent[node.live] >= 0):
-            visit(k.let(s.row_token[node.value]), True)
-            node.value = s.row_parent[node.value]
+            for_seen(k, self._s, self._slot, row, visit)
 
     def _filter(self, peak: Expr, temperature: Expr) -> None:
         k, s, slot, scores, floor = self._k, self._s, self._slot, self._scores, self._floor

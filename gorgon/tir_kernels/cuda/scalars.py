@@ -7,10 +7,10 @@ from tvm import tirx
 
 from gorgon.tir_kernels.builder import Array, Builder, Expr, constant
 from gorgon.tir_kernels.cuda import ptx
+from gorgon.tir_kernels.kv_cache import within_float16
 from gorgon.tir_kernels.vector import shuffle
 
 LOG2_E = math.log2(math.e)
-_FLOAT16_MAX = 65504.0
 
 
 def exp2(k: Builder, x: Expr) -> Expr:
@@ -27,8 +27,7 @@ def silu(k: Builder, x: Expr) -> Expr:
 
 
 def saturated_halves(k: Builder, first: Expr, second: Expr) -> Expr:
-    bounds = [constant(sign * _FLOAT16_MAX, "float32") for sign in (-1, 1)]
-    return ptx.to_halves(k, *(tirx.min(tirx.max(value, bounds[0]), bounds[1]) for value in (first, second)))[0]
+    return ptx.to_halves(k, within_float16(first), within_float16(second))[0]
 
 
 def split(k: Builder, vector: Expr, lanes: int) -> list[Expr]:
