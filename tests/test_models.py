@@ -8,7 +8,7 @@ import pytest
 import torch
 import tvm  # noqa: F401 - libraries then compile in this process, without a start-up each
 from safetensors.torch import load_file, save_file
-from transformers import LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from gorgon import Engine, GorgonError
@@ -16,7 +16,10 @@ from gorgon.compiler.layers.rope import Rope
 from gorgon.compiler.models import with_defaults
 from gorgon.evaluation.agreement import Agreement
 from gorgon.host import runnable_isas
+from gorgon.packaging.bundle import complete_bundle, write_bundle
+from gorgon.packaging.jit import Plan
 from tests import tiny
+from tests.families.case import SIZES, Case
 
 TOKENS = tiny.prompt(300)  # several pages, and more than one prefill chunk
 SCALINGS = [
@@ -93,6 +96,26 @@ def test_yarn_with_tied_embeddings_in_any_saved_form(tmp_path):
     assert error_of(folder, model) < 1e-4
     edit_weights(folder, lambda tensors: tensors.pop("model.embed_tokens.weight"))
     assert error_of(folder, model) < 1e-4
+
+
+@pytest.mark.parametrize("stated", [True, False])
+def test_a_tied_config_with_an_output_layer_of_its_own(tmp_path, stated):
+    """Gemma 2 ties by default, so its config need not say so. Only the last token's row differs."""
+    model = Case("gemma2", {**SIZES, "num_hidden_layers": 1}).make()
+    folder = tiny.save(model, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    assert config.pop("tie_word_embeddings")
+    (folder / "config.json").write_text(json.dumps(config | ({"tie_word_embeddings": True} if stated else {})))
+    head = model.lm_head.weight.detach().clone()
+    head[-1] *= -20
+    edit_weights(folder, lambda tensors: tensors.update({"lm_head.weight": head}))
+    reference = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    assert error_of(folder, reference) < 1e-4
+    assert error_of(folder, model) > 0.1
+
+    write_bundle(Plan.make(folder, "f32", "off", weights=False), tmp_path / "bundle", library_only=True)
+    with pytest.raises(GorgonError, match="set tie_word_embeddings to false"):
+        complete_bundle(str(folder), tmp_path / "bundle")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

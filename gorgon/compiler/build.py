@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from gorgon.compiler import entries, passes
 from gorgon.compiler.codegen import write_object
@@ -34,11 +34,19 @@ _LONGEST_CONTEXT = 2**24  # positions are rounded to float32 for RoPE
 Imported: TypeAlias = tuple[Program, tuple[int, ...], DrafterInfo | None]
 
 
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    return {**config, "tie_word_embeddings": False}
+
+
 def import_model(request: LibraryRequest, isa: str) -> Imported:
     """The entry points in Relax, the layers whose inputs `verify` publishes, and the drafter's description."""
     depth = 0 if request.config.get(ROUNDED_KEY) else with_defaults(request.config).get_text_config().num_hidden_layers
-    model = build_model(request.config, Store("target", request.quantization, mixed_layers=depth))
-    drafter = request.drafter and build_drafter(request.drafter, model, request.quantization)
+    config = _untied(request.config) if "target" in request.untied else request.config
+    model = build_model(config, Store("target", request.quantization, mixed_layers=depth))
+    shape = request.drafter
+    if shape and "draft" in request.untied:
+        shape = replace(shape, options={**shape.options, "config": _untied(shape.options["config"])})
+    drafter = shape and build_drafter(shape, model, request.quantization)
     context = min(model.context, request.context or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
     capacity = state.Capacity(request.sequences, request.rows, context, model.vocabulary, request.outputs)
     target = Schedules(Gpu(ARCHITECTURES[isa], capacity)) if isa in ARCHITECTURES else ISAS[isa]

@@ -23,6 +23,9 @@ from gorgon.tensor_file import TensorEntry, TensorFile, raw_dtype
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SCALE_SUFFIX = "_scale"
 _FINGERPRINT_VALUES = 64
+_COMPARED_VALUES = 1 << 20  # at a time, which bounds the memory
+OUTPUT_SUFFIX = "lm_head.weight"
+_EMBEDDING_SUFFIXES = ("embed_tokens.weight", "embeddings.weight", "backbone.embedding.weight", "wte.weight")
 _USE_UNQUANTISED = "use the original bf16, f16 or f32 checkpoint, which Gorgon quantises itself"
 
 _File: TypeAlias = "TensorFile | _TorchFile | MlcTensors"
@@ -69,6 +72,24 @@ class Checkpoint:
             scales = self._widen(scale, self._files[scale].read_raw(scale, rows))
             return values * scales.reshape(len(values), *[1] * (values.ndim - 1))
         return values
+
+    @property
+    def embedding_name(self) -> str | None:
+        return self._shortest_name(_EMBEDDING_SUFFIXES)
+
+    @property
+    def output_name(self) -> str | None:
+        """Names the output layer, which a model with tied embeddings need not store."""
+        return self._shortest_name((OUTPUT_SUFFIX,))
+
+    def differ(self, first: str, second: str) -> bool:
+        """Returns whether two matrices differ anywhere. Fine-tuning may change only the rows of a few tokens."""
+        shape = self.shapes[first]
+        if shape != self.shapes[second] or len(shape) != 2:
+            return True
+        step = max(_COMPARED_VALUES // max(shape[1], 1), 1)
+        runs = (slice(start, start + step) for start in range(0, shape[0], step))
+        return not all(np.array_equal(self.read(first, rows), self.read(second, rows)) for rows in runs)
 
     def text_files(self) -> dict[str, bytes]:
         """The contents of those `TEXT_FILES` that the model has."""
@@ -128,6 +149,9 @@ class Checkpoint:
                     raise GorgonError(f"{name!r} is in both {files[name].path} and {path}; download both again")
                 files[name] = file
         return files
+
+    def _shortest_name(self, suffixes: tuple[str, ...]) -> str | None:
+        return min((name for name in self.shapes if name.endswith(suffixes)), key=len, default=None)
 
     def _entry(self, name: str) -> TensorEntry:
         return self._files[name].entries[name]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gorgon.compiler.checkpoint import Checkpoint
+from gorgon.compiler.checkpoint import OUTPUT_SUFFIX, Checkpoint
 from gorgon.compiler.drafter_formats import draft_vocabulary
 from gorgon.compiler.quantization import interleave, pack_matrix, pad, stored_type
 from gorgon.errors import GorgonError
@@ -32,6 +32,7 @@ def convert(
     for recipe in recipes:
         for source, expert in product(recipe.sources, _experts(recipe)):
             reader.find(source, expert)
+            _check_tie(source, checkpoints[source.origin])
     sizes = np.cumsum([np.prod(recipe.shape) * len(_experts(recipe)) for recipe in recipes])
 
     def chunks() -> Iterator[np.ndarray]:
@@ -41,6 +42,17 @@ def convert(
 
     specs = [(recipe.name, *stored_type(recipe)) for recipe in recipes]
     write_tensor_file(path, specs, chunks(), {"gorgon_format_version": str(FORMAT_VERSION)})
+
+
+def _check_tie(source: Source, checkpoint: Checkpoint) -> None:
+    """A library that was compiled from the config alone may tie two matrices that turn out to differ."""
+    stored = [name for name in source.names if name in checkpoint.shapes]
+    for name in stored[1:]:
+        if name.endswith(OUTPUT_SUFFIX) and checkpoint.differ(stored[0], name):
+            raise GorgonError(
+                f"the library ties {name!r} to {stored[0]!r}, but they differ in {checkpoint.name}; "
+                "set tie_word_embeddings to false in its config.json, and compile it again"
+            )
 
 
 def _experts(recipe: Recipe) -> range:

@@ -43,6 +43,7 @@ class LibraryRequest:
     keep_objects: bool = False  # beside the shared library; a platform that is not linked gets them anyway
     calibrating: bool = False  # sums the squares of each matrix's inputs
     outputs: int = 0  # the most rows that get logits, if not all may
+    untied: tuple[str, ...] = ()  # the checkpoints whose output layer is their own, whatever the config says
     cuda_version: int | None = None  # the newest major version whose code the GPU's driver loads
 
     def __post_init__(self) -> None:
@@ -71,7 +72,7 @@ class LibraryRequest:
     def from_json(cls, text: str) -> "LibraryRequest":
         fields = json.loads(text)
         drafter = fields["drafter"] and DrafterShape(**fields["drafter"])
-        return cls(**{**fields, "isas": tuple(fields["isas"]), "drafter": drafter})
+        return cls(**{**fields, "isas": tuple(fields["isas"]), "untied": tuple(fields["untied"]), "drafter": drafter})
 
 
 def config_digest(config: dict[str, Any]) -> str:

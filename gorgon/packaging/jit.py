@@ -19,6 +19,7 @@ from gorgon.manifest import WEIGHT_FILES, Manifest
 from gorgon.packaging.cache import Cache, file_sha256
 from gorgon.packaging.calibrations import find_calibration, read_importance
 from gorgon.packaging.heads import SPECULATIONS, find_drafter
+from gorgon.packaging.ties import breaks_its_tie
 from gorgon.progress import stage
 from gorgon.recipes import Origin
 
@@ -96,8 +97,13 @@ class Plan:
         drafter = find_drafter(target, speculation, draft)
         quantization = target.default_quantization if quantization == "auto" else quantization
         isas = (isa or default_isa(),)
-        request = LibraryRequest(target.config, quantization, isas, drafter[1] if drafter else None)
-        return cls({"target": target, "draft": drafter[0]} if drafter else {"target": target}, request)
+        checkpoints: dict[Origin, Checkpoint] = {"target": target}
+        shape = None
+        if drafter:
+            checkpoints["draft"], shape = drafter
+        models = checkpoints if shape and shape.kind == "model" else {"target": target}
+        untied = tuple(origin for origin, checkpoint in models.items() if breaks_its_tie(checkpoint))
+        return cls(checkpoints, LibraryRequest(target.config, quantization, isas, shape, untied=untied))
 
     @property
     def name(self) -> str:

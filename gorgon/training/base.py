@@ -10,7 +10,6 @@ from gorgon.errors import GorgonError
 from gorgon.runtime.tokenizer import Tokenizer
 from gorgon.training.heads import Shape
 
-EMBEDDING_NAMES = ("embed_tokens.weight", "embeddings.weight", "backbone.embedding.weight", "wte.weight")
 EAGLE3_MIN_LAYERS = 7
 
 
@@ -23,20 +22,18 @@ class Base:
         self.fingerprint = self.checkpoint.fingerprint()
         self.logit_scale = 1 / self.config.get("logits_scaling", 1)
 
-    def _find(self, *endings: str) -> str | None:
-        return min((name for name in self.checkpoint.shapes if name.endswith(endings)), key=len, default=None)
-
     @cached_property
     def _embedding_name(self) -> str:
         # A tied model may be saved with its output layer alone.
-        if name := self._find(*EMBEDDING_NAMES) or self._find("lm_head.weight"):
+        if name := self.checkpoint.embedding_name or self.checkpoint.output_name:
             return name
         raise GorgonError(f"{self.name} has no token embedding; give a causal language model that Gorgon runs")
 
     def matrices(self, device: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The embedding and the output layer."""
         embedding = torch.tensor(self.checkpoint.read(self._embedding_name), dtype=dtype, device=device)
-        if self.config.get("tie_word_embeddings") or not (name := self._find("lm_head.weight")):
+        name = self.checkpoint.output_name
+        if not (name and self.checkpoint.differ(name, self._embedding_name)):
             return embedding, embedding
         return embedding, torch.tensor(self.checkpoint.read(name), dtype=dtype, device=device)
 
