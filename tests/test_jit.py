@@ -49,6 +49,11 @@ def test_the_key_covers_what_a_library_depends_on(monkeypatch):
     assert len(set(map(json.dumps, keys))) == len(keys)
 
 
+def test_a_key_whose_sources_have_moved_is_an_error():
+    with pytest.raises(RuntimeError, match="matches no file"):
+        request_module.source_digest(("manifest.py", "moved/*.py"))
+
+
 def test_the_key_of_weights_covers_the_code_that_reads_and_writes_them():
     imported = {getattr(value, "__module__", "") for value in vars(convert).values()} - {"gorgon.errors"}
     files = {name.removeprefix("gorgon.").replace(".", "/") + ".py" for name in imported if name.startswith("gorgon.")}

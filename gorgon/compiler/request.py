@@ -83,6 +83,10 @@ def config_digest(config: dict[str, Any]) -> str:
 @functools.cache
 def source_digest(patterns: tuple[str, ...] = _SOURCES) -> str:
     digest = hashlib.sha256()
-    for path in sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern)):
-        digest.update(path.relative_to(_PACKAGE).as_posix().encode() + b"\0" + path.read_bytes())
+    for pattern in patterns:
+        paths = sorted(_PACKAGE.glob(pattern))
+        if not paths:  # the key would outlive changes to the code that it stands for
+            raise RuntimeError(f"the cache key's pattern {pattern!r} matches no file")
+        for path in paths:
+            digest.update(path.relative_to(_PACKAGE).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()
