@@ -1,0 +1,38 @@
+"""Finds the releases' files and runs Gorgon as a user would. The tests and `make` share this."""
+
+import hashlib
+import json
+import platform
+from pathlib import Path
+
+import pytest
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/checkpoints"))
+
+# The flags in /proc/cpuinfo that each x86-64 variant needs, best variant first.
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512_VNNI = _AVX2 | {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
+VARIANTS = {"avx512_vnni": _AVX512_VNNI, "avx2": _AVX2, "portable": set()}
+
+x86_64_linux = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"),
+    reason="the releases' code and logits are for x86-64 Linux",
+)
+
+
+def runnable_variants():
+    """Returns the variants that this CPU runs, best first."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return [variant for variant, needed in VARIANTS.items() if needed <= flags]
+
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+
+
+def sha256(array):
+    return hashlib.sha256(array.tobytes()).hexdigest()

@@ -1,0 +1,44 @@
+"""The JIT gives the logits that each release gave, bit for bit."""
+
+import pytest
+
+from gorgon import Engine
+from tests.release.logits import PROMPT, assert_recorded_logits
+from tests.release.support import runnable_variants, x86_64_linux
+
+pytestmark = x86_64_linux
+
+# Each library takes seconds to compile, so the default run has every model and precision, but not every pair.
+QUICK = [
+    ("llama", "f32"),
+    ("llama", "q4"),
+    ("qwen2_moe", "q4"),
+    ("qwen3_5_text", "q4"),
+    ("granitemoehybrid", "f16"),
+    ("granitemoehybrid", "q8"),
+]
+ALL = [
+    *(("llama", precision) for precision in ("f32", "f16", "q8", "q4")),
+    *(("qwen2_moe", precision) for precision in ("f32", "f16", "q8", "q4")),
+    *(("qwen3_5_text", precision) for precision in ("f32", "f16", "q8", "q4")),
+    # Which of this family's matrices get more bits at q4 is not pinned.
+    *(("granitemoehybrid", precision) for precision in ("f32", "f16", "q8")),
+]
+
+
+def check(release, model, precision, variant, monkeypatch):
+    monkeypatch.setenv("GORGON_ISA", variant)
+    with Engine(release / "checkpoints" / model, precision, speculation="off", device="cpu") as engine:
+        assert_recorded_logits(release, f"{model} {precision} {variant}", engine.logits(PROMPT))
+
+
+@pytest.mark.parametrize(("model", "precision"), QUICK)
+def test_the_best_variant_gives_the_recorded_logits(release, model, precision, monkeypatch):
+    check(release, model, precision, runnable_variants()[0], monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "precision"), ALL)
+def test_every_variant_gives_the_recorded_logits(release, model, precision, monkeypatch):
+    for variant in runnable_variants():
+        check(release, model, precision, variant, monkeypatch)
