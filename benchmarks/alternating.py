@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from gorgon import Engine
-from gorgon.host import available_cores
+from gorgon.support.host import available_cores
 
 PREFILL, DECODE = 512, 64
 STAGES = (f"prefill {PREFILL}", f"decode {DECODE}")

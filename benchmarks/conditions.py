@@ -15,7 +15,7 @@ from benchmarks.llama_cpp import FORMATS, LlamaCpp
 from gorgon import Engine
 from gorgon.cli.chat import DEFAULT_MODEL
 from gorgon.evaluation.prompts import read_prompts
-from gorgon.runtime.memory import Footprint
+from gorgon.runtime.scheduling.memory import Footprint
 
 DEPTH, DEPTHS = 2048, (1, 1024, 2048, 4096, 8000)
 

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.llama_cpp import LlamaCpp
 from gorgon import Engine
 from gorgon.cli.chat import DEFAULT_MODEL
-from gorgon.host import available_cores
+from gorgon.support.host import available_cores
 
 DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 128

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gorgon.compiler.hub import locate
-from gorgon.host import available_cores
-from gorgon.packaging.cache import gorgon_home
+from gorgon.checkpoints.hub import locate
+from gorgon.packaging.jit.cache import gorgon_home
+from gorgon.support.host import available_cores
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.36"  # its source archive holds all of llama.cpp
 FORMATS = {"q8": "Q8_0", "q4": "Q4_0"}

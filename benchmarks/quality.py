@@ -12,8 +12,8 @@ from benchmarks.llama_cpp import LlamaCpp
 from gorgon import Engine
 from gorgon.cli.chat import DEFAULT_MODEL
 from gorgon.evaluation.agreement import Agreement
-from gorgon.files import read_text
-from gorgon.runtime.memory import Footprint
+from gorgon.runtime.scheduling.memory import Footprint
+from gorgon.support.files import read_text
 from gorgon.training.calibration import calibrate
 
 CHUNKS, CHUNK = 8, 512

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import transformers
 
-from gorgon.host import available_cores, default_isa
-from gorgon.tir_kernels.acceptance import accept
-from gorgon.tir_kernels.state import Capacity
-from gorgon.tir_kernels.vector import LOWEST
-from tests.kernels.harness import Library, Loop, lay_out
+from gorgon.formats.state import Capacity
+from gorgon.support.host import available_cores, default_isa
+from gorgon.tir_kernels.cpu.acceptance import accept
+from gorgon.tir_kernels.dsl.vector import LOWEST
+from tests.tir_kernels.harness import Library, Loop, lay_out
 
 BATCH, VOCABULARY, HISTORY, ROUNDS = 40, 152064, 1024, 15
 TEMPERATURE, TOP_K, TOP_P, PENALTY = 0.3, 100, 0.9, 1.01

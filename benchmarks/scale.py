@@ -15,10 +15,10 @@ import numpy as np
 from benchmarks.alternating import speeds
 from benchmarks.start_up import chat
 from gorgon import Engine
+from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.cli.chat import DEFAULT_MODEL
-from gorgon.compiler.checkpoint import Checkpoint
-from gorgon.runtime.memory import Footprint
-from gorgon.tensor_file import write_tensor_file
+from gorgon.formats.tensor_file import write_tensor_file
+from gorgon.runtime.scheduling.memory import Footprint
 
 HIDDEN, WIDTH, LAYERS, HEADS, KV_HEADS, HEAD_SIZE = 3072, 8192, 34, 24, 8, 128
 

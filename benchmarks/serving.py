@@ -19,7 +19,7 @@ from gorgon import Engine
 from gorgon.cli.chat import DEFAULT_MODEL
 from gorgon.evaluation.load import Load, measure_load
 from gorgon.evaluation.prompts import Prompt
-from gorgon.host import available_cores
+from gorgon.support.host import available_cores
 
 _SUBJECTS = (
     "rivers",

@@ -10,11 +10,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from gorgon import Engine
+from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.cli.chat import DEFAULT_MODEL
-from gorgon.compiler.checkpoint import Checkpoint
 from gorgon.evaluation.prompts import read_prompts
 from gorgon.evaluation.speed import compare, render
-from gorgon.packaging.heads import find_drafter
+from gorgon.packaging.jit.heads import find_drafter
 
 
 def write_random_heads(model: str, folder: Path) -> None:

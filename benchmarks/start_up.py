@@ -6,8 +6,8 @@ import sys
 import tempfile
 import time
 
+from gorgon.checkpoints.hub import locate
 from gorgon.cli.chat import DEFAULT_MODEL
-from gorgon.compiler.hub import locate
 
 
 def chat(home: str, flags: list[str]) -> str:

@@ -10,8 +10,8 @@ from benchmarks.alternating import DECODE, PREFILL, alternate, peer_flags, speed
 from benchmarks.llama_cpp import FORMATS, LlamaCpp
 from gorgon import Engine
 from gorgon.cli.chat import DEFAULT_MODEL
-from gorgon.compiler.toolchain import find_c_compiler
-from gorgon.runtime.memory import Footprint
+from gorgon.compiler.backends.cpu.toolchain import find_c_compiler
+from gorgon.runtime.scheduling.memory import Footprint
 
 
 def read_bandwidth(threads: int) -> float:

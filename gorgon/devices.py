@@ -5,14 +5,14 @@ import sys
 from dataclasses import dataclass, replace
 
 from gorgon.errors import GorgonError
-from gorgon.loading import model_files
 from gorgon.packaging.bundle import is_bundle
-from gorgon.packaging.jit import check_choice
-from gorgon.runtime.backend import Backend
-from gorgon.runtime.cuda.driver import CudaError, Gpu, NoDriver, find_gpu
-from gorgon.runtime.cuda.library import CudaLibrary
-from gorgon.runtime.library import Library, ModelFiles
-from gorgon.runtime.memory import Footprint, MemoryPlan, plan_memory
+from gorgon.packaging.jit.build import check_choice
+from gorgon.packaging.jit.loading import model_files
+from gorgon.runtime.backends.base import Backend
+from gorgon.runtime.backends.cpu.library import Library, ModelFiles
+from gorgon.runtime.backends.cuda.driver import CudaError, Gpu, NoDriver, find_gpu
+from gorgon.runtime.backends.cuda.library import CudaLibrary
+from gorgon.runtime.scheduling.memory import Footprint, MemoryPlan, plan_memory
 
 DEVICES = ("auto", "cpu", "cuda")
 _USEFUL_CONTEXT = 4096  # unasked, a GPU with room for less is left unused

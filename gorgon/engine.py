@@ -11,21 +11,21 @@ import numpy as np
 
 from gorgon.devices import chosen_device, load_model
 from gorgon.errors import GorgonError, PromptTooLong
-from gorgon.host import available_cores
-from gorgon.loading import device_costs
-from gorgon.packaging.jit import check_choice
-from gorgon.runtime.chat_prompt import ChatPrompt
-from gorgon.runtime.grammar import Grammars
+from gorgon.packaging.jit.build import check_choice
+from gorgon.packaging.jit.loading import device_costs
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.loop import Loop
 from gorgon.runtime.options import Options, check_number
-from gorgon.runtime.planner import Planner
 from gorgon.runtime.results import Delta, Output, Statistics
-from gorgon.runtime.scheduler import PrefillMode, Scheduler
-from gorgon.runtime.stepper import DraftPolicy, Stepper
-from gorgon.runtime.text_stream import TextStream
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.scheduling.scheduler import PrefillMode, Scheduler
+from gorgon.runtime.speculation.planner import Planner
+from gorgon.runtime.speculation.stepper import DraftPolicy, Stepper
+from gorgon.runtime.text.chat_prompt import ChatPrompt
+from gorgon.runtime.text.grammar import Grammars
+from gorgon.runtime.text.text_stream import TextStream
+from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.runtime.trace import Trace
+from gorgon.support.host import available_cores
 
 if TYPE_CHECKING:
     from gorgon.protocol.api import Chat, Completions

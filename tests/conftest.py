@@ -1,7 +1,7 @@
 import pytest
 
 from gorgon import Engine
-from tests import tiny
+from tests.support import tiny
 
 
 @pytest.fixture(scope="session", autouse=True)

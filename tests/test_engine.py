@@ -13,8 +13,8 @@ import torch
 
 from gorgon import Engine, GorgonError
 from gorgon.errors import QueueFull
-from gorgon.runtime.library import tensor_bytes
-from tests import tiny
+from gorgon.runtime.backends.cpu.library import tensor_bytes
+from tests.support import tiny
 
 PROMPT = tiny.prompt(20)
 SEEDED = {"temperature": 1.0, "max_tokens": 80, "ignore_eos": True}

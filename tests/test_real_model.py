@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gorgon import Engine
-from gorgon.compiler.hub import locate
+from gorgon.checkpoints.hub import locate
 from gorgon.evaluation.agreement import Agreement
-from tests import tiny
+from tests.support import tiny
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Describe it in a paragraph."}]
 

@@ -17,12 +17,12 @@ import torch
 from tokenizers import Tokenizer, models
 
 from gorgon import Engine
-from gorgon.compiler.quantization import pad, stored_type
 from gorgon.compiler.request import LibraryRequest
-from gorgon.manifest import WEIGHT_FILES, Manifest
+from gorgon.formats.manifest import WEIGHT_FILES, Manifest
+from gorgon.formats.recipes import Recipe
+from gorgon.formats.weights.layout import FORMATS, PANEL
+from gorgon.formats.weights.quantization import pad, stored_type
 from gorgon.packaging.bundle import seal, weight_origins
-from gorgon.recipes import Recipe
-from gorgon.tir_kernels.layout import FORMATS, PANEL
 
 _DEVIATION = 0.02
 _POOL = 2**22
@@ -71,7 +71,7 @@ def random_engine(library: Path, speculation: str = "off", **options: Any) -> It
         for origin in weight_origins(manifest):
             (bundle / WEIGHT_FILES[origin]).touch()
         seal(bundle, manifest)
-        with mock.patch("gorgon.runtime.cuda.library.map_weights", return_value=weights):
+        with mock.patch("gorgon.runtime.backends.cuda.library.map_weights", return_value=weights):
             engine = Engine(bundle, speculation=speculation, device="cuda", **options)
     with engine:
         yield engine

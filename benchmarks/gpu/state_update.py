@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.common import alternate, compile_library, copy_bandwidth, lay_out, random_weight, ratio
-from gorgon.manifest import Manifest, TensorSpec
-from gorgon.runtime.cuda.driver import find_gpu
-from gorgon.runtime.cuda.library import CudaLibrary
-from gorgon.runtime.library import ModelFiles
-from gorgon.tensor_file import write_tensor_file
+from gorgon.formats.manifest import Manifest, TensorSpec
+from gorgon.formats.tensor_file import write_tensor_file
+from gorgon.runtime.backends.cpu.library import ModelFiles
+from gorgon.runtime.backends.cuda.driver import find_gpu
+from gorgon.runtime.backends.cuda.library import CudaLibrary
 
 HEADS, WIDTH, DEPTH, LAYERS, ROUNDS = 64, 64, 128, 32, 5
 BATCHES, TOKENS = (1, 4, 16, 64, 256), (4, 8)
@@ -37,12 +37,12 @@ def _import(request: Any, isa: str) -> Any:
     from gorgon.compiler.graph import Program
     from gorgon.compiler.layers.recurrence import Columns, Recurrence
     from gorgon.compiler.layers.weights import Store
-    from gorgon.tir_kernels import tree
+    from gorgon.formats.state import Capacity
+    from gorgon.tir_kernels.cpu.recurrence_rules import SelectiveUpdate
     from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
     from gorgon.tir_kernels.cuda.gpu import Gpu
     from gorgon.tir_kernels.cuda.schedules import Schedules
-    from gorgon.tir_kernels.recurrence_rules import SelectiveUpdate
-    from gorgon.tir_kernels.state import Capacity
+    from gorgon.tir_kernels.portable import tree
 
     capacity = Capacity(request.sequences, ROWS, 256, 32)
     program, store = Program(Schedules(Gpu(ARCHITECTURES[isa], capacity)), capacity), Store("target", "f16")

@@ -25,11 +25,11 @@ def compile_bundle(
     draft: Draft = None,
 ) -> None:
     """Compile a model into a bundle that runs without the compiler or the network."""
-    from gorgon.compiler.cuda.toolchain import find_cuda_compiler
-    from gorgon.compiler.platforms import CUDA, find_target
-    from gorgon.compiler.toolchain import find_linker
+    from gorgon.compiler.backends.cpu.platforms import CUDA, find_target
+    from gorgon.compiler.backends.cpu.toolchain import find_linker
+    from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
     from gorgon.packaging.bundle import write_bundle
-    from gorgon.packaging.jit import Plan
+    from gorgon.packaging.jit.build import Plan
 
     platform, isas = find_target(target)
     find_cuda_compiler() if platform is CUDA else find_linker(platform)  # before any weights are downloaded

@@ -12,7 +12,7 @@ def package(
     sdk: Annotated[bool, Option(help="Finish the build with the NDK, Xcode or MSVC, where one is found.")] = True,
 ) -> None:
     """Build the libraries, bundles and embedded runtime that an app links."""
-    from gorgon.packaging.package import build_package
+    from gorgon.packaging.apps.package import build_package
 
     result = build_package(package_config, output, sdk)
     print(f"Wrote {output} for {result.device}")

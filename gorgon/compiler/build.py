@@ -5,25 +5,25 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from gorgon.checkpoints.mlc.config import ROUNDED_KEY
 from gorgon.compiler import entries, passes
-from gorgon.compiler.codegen import write_object
-from gorgon.compiler.cuda.library import add_variant
-from gorgon.compiler.cuda.toolchain import find_cuda_compiler
+from gorgon.compiler.backends.cpu.codegen import write_object
+from gorgon.compiler.backends.cpu.driver import ARENA, ARENA_ATTRIBUTE
+from gorgon.compiler.backends.cpu.platforms import CUDA, find_platform
+from gorgon.compiler.backends.cpu.toolchain import link
+from gorgon.compiler.backends.cuda.library import add_variant
+from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
 from gorgon.compiler.drafters import build_drafter
 from gorgon.compiler.drafters.eagle3 import usual_taps
 from gorgon.compiler.graph import Program
 from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import build_model, with_defaults
-from gorgon.compiler.passes.driver import ARENA, ARENA_ATTRIBUTE
-from gorgon.compiler.platforms import CUDA, find_platform
-from gorgon.compiler.precision import ROUNDED_KEY
 from gorgon.compiler.request import LibraryRequest, config_digest
-from gorgon.compiler.toolchain import link
 from gorgon.errors import GorgonError
-from gorgon.host import ISA_FEATURES
-from gorgon.manifest import GPU_LIBRARY_FILE, LIBRARY_FILE, DrafterInfo, Limits, Manifest, TensorSpec, Variant
-from gorgon.tir_kernels import state
-from gorgon.tir_kernels.cpu import ISAS
+from gorgon.formats import state
+from gorgon.formats.manifest import GPU_LIBRARY_FILE, LIBRARY_FILE, DrafterInfo, Limits, Manifest, TensorSpec, Variant
+from gorgon.support.host import ISA_FEATURES
+from gorgon.tir_kernels.cpu.isa import ISAS
 from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
 from gorgon.tir_kernels.cuda.builder import DoesNotFit
 from gorgon.tir_kernels.cuda.gpu import Gpu

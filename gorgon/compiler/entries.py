@@ -12,8 +12,9 @@ from gorgon.compiler.drafters.base import Drafter
 from gorgon.compiler.graph import Program, dimensions
 from gorgon.compiler.layers.basic import concat, output_rows
 from gorgon.compiler.layers.decoder import Decoder
-from gorgon.manifest import DrafterInfo
-from gorgon.tir_kernels import acceptance, drafting, tree
+from gorgon.formats.manifest import DrafterInfo
+from gorgon.tir_kernels.cpu import acceptance, drafting
+from gorgon.tir_kernels.portable import tree
 
 
 def add_loop(program: Program, model: Decoder, tap_layers: tuple[int, ...], shift: int) -> None:

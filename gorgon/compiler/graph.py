@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import relax, tirx
 
-from gorgon.compiler.quantization import stored_type
-from gorgon.manifest import SIZES, Role, TensorSpec
-from gorgon.recipes import Recipe
-from gorgon.tir_kernels.builder import Kernel
-from gorgon.tir_kernels.cpu import Isa
+from gorgon.formats.manifest import SIZES, Role, TensorSpec
+from gorgon.formats.recipes import Recipe
+from gorgon.formats.state import MAX_DEPTH, Capacity
+from gorgon.formats.weights.quantization import stored_type
+from gorgon.tir_kernels.cpu.isa import Isa
+from gorgon.tir_kernels.cpu.kv_cache import CacheShape
 from gorgon.tir_kernels.cuda.schedules import Schedules
-from gorgon.tir_kernels.kv_cache import CacheShape
-from gorgon.tir_kernels.state import MAX_DEPTH, Capacity
+from gorgon.tir_kernels.dsl.builder import Kernel
 
 Tensor: TypeAlias = Any  # a Relax variable
 Target: TypeAlias = Isa | Schedules

@@ -7,9 +7,6 @@ _ATTENTION_INPUTS = re.compile(r"\b(v_proj|qkv_proj|c_attn)\.weight")
 _MLP_OUTPUT = re.compile(r"\b(down_proj|mlp\.c_proj)\.weight")
 _MLP_INPUT = re.compile(r"\b(up_proj|gate_up_proj|c_fc)\.weight")
 
-# Set in the config of a checkpoint that was 4-bit already, which more bits cannot improve.
-ROUNDED_KEY = "weights_rounded_to_4_bits"
-
 
 def mixed_format(name: str, layers: int) -> str:
     """The format of the matrix `name` in a model of that depth."""

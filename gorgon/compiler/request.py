@@ -1,31 +1,21 @@
 """Everything that a library depends on. Weight values are not part of it. Needs no TVM."""
 
-import functools
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from gorgon.compiler.drafter_formats import DrafterShape
-from gorgon.compiler.platforms import CUDA, find_platform
+from gorgon.checkpoints.drafters import DrafterShape
+from gorgon.compiler.backends.cpu.platforms import CUDA, find_platform
 from gorgon.errors import GorgonError
+from gorgon.support.sources import source_digest
 
 QUANTIZATIONS = ("f32", "f16", "q8", "q4")
 MAX_SEQUENCES = 64
 MAX_ROWS = 256
 GPU_ROWS = 2048  # tensor cores need long chunks of a prompt; no more rows than on a CPU get logits
 
-_PACKAGE = Path(__file__).parent.parent
-_SOURCES = (
-    "compiler/**/*.py",
-    "tir_kernels/**/*.py",
-    "runtime/native/pool.*",
-    "runtime/native/threading.h",
-    "manifest.py",
-    "recipes.py",
-    "host.py",
-)
+SOURCE_PACKAGES = ("checkpoints", "compiler", "formats", "runtime/native", "support", "tir_kernels")
 _BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
 
 
@@ -62,7 +52,7 @@ class LibraryRequest:
     def cache_key(self) -> dict[str, Any]:
         from importlib.metadata import version
 
-        toolchain = {"tvm": version("apache-tvm"), "source": source_digest()}
+        toolchain = {"tvm": version("apache-tvm"), "source": source_digest(*SOURCE_PACKAGES)}
         return {**asdict(self), "config": config_digest(self.config), **toolchain}
 
     def to_json(self) -> str:
@@ -78,15 +68,3 @@ class LibraryRequest:
 def config_digest(config: dict[str, Any]) -> str:
     relevant = {key: value for key, value in config.items() if key not in _BOOKKEEPING_KEYS}
     return hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()
-
-
-@functools.cache
-def source_digest(patterns: tuple[str, ...] = _SOURCES) -> str:
-    digest = hashlib.sha256()
-    for pattern in patterns:
-        paths = sorted(_PACKAGE.glob(pattern))
-        if not paths:  # the key would outlive changes to the code that it stands for
-            raise RuntimeError(f"the cache key's pattern {pattern!r} matches no file")
-        for path in paths:
-            digest.update(path.relative_to(_PACKAGE).as_posix().encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()

@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from gorgon.compiler.cuda.toolchain import find_cuda_compiler
-from gorgon.compiler.platforms import CUDA, find_platform
+from gorgon.compiler.backends.cpu.platforms import CUDA, find_platform
+from gorgon.compiler.backends.cpu.toolchain import check_linker
+from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
 from gorgon.compiler.request import LibraryRequest
-from gorgon.compiler.toolchain import check_linker
 from gorgon.errors import GorgonError
 
 _MARK = "gorgon: "

@@ -14,7 +14,7 @@ import numpy as np
 
 from gorgon.errors import GorgonError
 from gorgon.evaluation.prompts import Prompt
-from gorgon.files import one_line
+from gorgon.support.files import one_line
 
 _PERCENTILES = (50, 90, 99)
 _TIMEOUT = httpx.Timeout(600, connect=10)

@@ -9,7 +9,7 @@ from gorgon.devices import chosen_device
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
 from gorgon.packaging.bundle import is_bundle
-from gorgon.runtime.cuda.driver import find_gpu
+from gorgon.runtime.backends.cuda.driver import find_gpu
 
 _PLAIN = {"speculation": "off", "draft": None, "draft_rows": None, "trace": None}
 _GPU_SHARE = 0.45  # of the free memory, which one engine would otherwise take whole

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.files import read_lines
+from gorgon.support.files import read_lines
 
 _BUILT_IN = {
     "writing": "Write a short letter thanking a neighbour for watering your plants.",

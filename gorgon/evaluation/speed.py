@@ -9,8 +9,8 @@ from typing import Any
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
 from gorgon.evaluation.prompts import Prompt
-from gorgon.progress import stage
 from gorgon.runtime.results import Output
+from gorgon.support.progress import stage
 
 _LOOP_LENGTH, _LOOP_REPEATS = 10, 3
 _DEPTHS = 8

@@ -13,14 +13,15 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from gorgon.compiler.codegen import write_object
-from gorgon.compiler.platforms import HOST
-from gorgon.compiler.request import source_digest
-from gorgon.compiler.toolchain import link
+from gorgon.compiler.backends.cpu.codegen import write_object
+from gorgon.compiler.backends.cpu.platforms import HOST
+from gorgon.compiler.backends.cpu.toolchain import link
+from gorgon.compiler.request import SOURCE_PACKAGES
 from gorgon.errors import GorgonError
-from gorgon.host import available_cores, default_isa
-from gorgon.packaging.cache import Cache
-from gorgon.tir_kernels.builder import Builder, Kernel, cast
+from gorgon.packaging.jit.cache import Cache
+from gorgon.support.host import available_cores, default_isa
+from gorgon.support.sources import source_digest
+from gorgon.tir_kernels.dsl.builder import Builder, Kernel, cast
 
 _SYMBOL = "gorgon_operator"
 _LIBRARY = "operator.so"
@@ -37,7 +38,7 @@ def load(make: Callable[..., Kernel], *options: Any, threads: int | None) -> "Co
 @functools.lru_cache(_MOST_LOADED)
 def _load(make: Callable[..., Kernel], options: tuple[Any, ...], isa: str, threads: int | None) -> "Compiled":
     kernel = make(*options)
-    sources = [source_digest(), source_digest(("ops/compiled.py",))]
+    sources = source_digest("ops", *SOURCE_PACKAGES)
     key = {"kernel": kernel.name, "options": repr(options), "isa": isa, "tvm": version("apache-tvm"), "source": sources}
     folder = Cache().obtain("operator", key, f"{kernel.name} ({isa})", lambda folder: _build(kernel, isa, folder))
     return Compiled(kernel, folder / _LIBRARY, threads or available_cores())

@@ -7,7 +7,7 @@ import numpy as np
 import tvm_ffi
 
 from gorgon.errors import GorgonError
-from gorgon.files import one_line
+from gorgon.support.files import one_line
 
 Tensor: TypeAlias = Any  # a numpy array, or anything else with `__dlpack__`
 

@@ -6,20 +6,20 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from gorgon.compiler.checkpoint import Checkpoint
-from gorgon.compiler.convert import convert
+from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.convert import convert
 from gorgon.compiler.request import config_digest
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
-from gorgon.files import TEXT_FILES, expand_home
-from gorgon.manifest import GPU_LIBRARY_FILE, LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
-from gorgon.packaging.cache import Cache, JitPolicy, file_sha256
-from gorgon.packaging.calibrations import find_calibration, read_importance
+from gorgon.formats.manifest import GPU_LIBRARY_FILE, LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
+from gorgon.formats.recipes import Origin
 from gorgon.packaging.folders import replacing
-from gorgon.packaging.heads import find_drafter
-from gorgon.packaging.jit import Plan, write_text_files
-from gorgon.progress import stage
-from gorgon.recipes import Origin
+from gorgon.packaging.jit.build import Plan, write_text_files
+from gorgon.packaging.jit.cache import Cache, JitPolicy, file_sha256
+from gorgon.packaging.jit.calibrations import find_calibration, read_importance
+from gorgon.packaging.jit.heads import find_drafter
+from gorgon.support.files import TEXT_FILES, expand_home
+from gorgon.support.progress import stage
 
 _LIBRARIES = (LIBRARY_FILE, GPU_LIBRARY_FILE)
 
@@ -107,8 +107,8 @@ def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Che
 
 def _add_text_table(folder: Path, target: Checkpoint) -> None:
     """Only the embedded runtime needs it, so a bundle without it is still of use."""
-    from gorgon.packaging.text_export import export_text  # not needed to load a bundle
-    from gorgon.packaging.text_table import cached_text_table
+    from gorgon.packaging.apps.text_export import export_text  # not needed to load a bundle
+    from gorgon.packaging.apps.text_table import cached_text_table
 
     try:
         if (cache := Cache()).policy is JitPolicy.ON:
@@ -121,7 +121,7 @@ def _add_text_table(folder: Path, target: Checkpoint) -> None:
 
 
 def _check_replaceable(output: Path) -> None:
-    from gorgon.packaging.text_export import TEXT_TABLE
+    from gorgon.packaging.apps.text_export import TEXT_TABLE
 
     own = {MANIFEST_FILE, *_LIBRARIES, TEXT_TABLE, *WEIGHT_FILES.values(), *TEXT_FILES} if is_bundle(output) else set()
     if foreign := sorted({path.name for path in output.iterdir()} - own):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gorgon.errors import GorgonError
-from gorgon.files import expand_home, one_line
+from gorgon.support.files import expand_home, one_line
 
 _AT_FDCWD, _EXCHANGE = -100, 2
 

@@ -12,9 +12,9 @@ from gorgon.protocol.tool_formats import tool_support
 from gorgon.protocol.tool_grammar import tool_grammar
 from gorgon.protocol.tool_prompt import template_input
 from gorgon.protocol.tool_reader import CallReader
-from gorgon.runtime.chat_prompt import ChatPrompt
-from gorgon.runtime.grammar import UnenforceableFormat
 from gorgon.runtime.results import Delta, Output
+from gorgon.runtime.text.chat_prompt import ChatPrompt
+from gorgon.runtime.text.grammar import UnenforceableFormat
 
 
 class ChatExchange(Exchange):

@@ -12,7 +12,7 @@ from gorgon.protocol.responses import Completion
 from gorgon.protocol.tokens import Token, TokenLog, completion_logprobs, token_sources
 from gorgon.runtime.jobs import Scoring, Sink
 from gorgon.runtime.results import Delta, TokenLogprobs
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.tokenizer import Tokenizer
 
 
 class CompletionExchange(Exchange):

@@ -12,7 +12,7 @@ from gorgon.protocol.requests import Request
 from gorgon.protocol.responses import Response
 from gorgon.runtime.jobs import Job, Sink
 from gorgon.runtime.results import Delta, Output
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.tokenizer import Tokenizer
 
 Json: TypeAlias = dict[str, Any]
 

@@ -1,7 +1,7 @@
 """Splits the `<think>` passage that opens a reasoning model's answer from the rest, as it arrives."""
 
-from gorgon.runtime.chat_prompt import THOUGHT_END, THOUGHT_START
-from gorgon.runtime.text_stream import unfinished
+from gorgon.runtime.text.chat_prompt import THOUGHT_END, THOUGHT_START
+from gorgon.runtime.text.text_stream import unfinished
 
 
 class ReasoningReader:

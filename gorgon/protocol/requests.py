@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from gorgon.errors import GorgonError
-from gorgon.files import one_line
+from gorgon.support.files import one_line
 
 MAX_CHOICES = 64  # n, times the prompts of a completion
 MAX_TOOLS = 128

@@ -8,8 +8,8 @@ from itertools import repeat
 from typing import Any
 
 from gorgon.runtime.results import Delta, TokenLogprobs
-from gorgon.runtime.text_stream import TextStream
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.text_stream import TextStream
+from gorgon.runtime.text.tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 

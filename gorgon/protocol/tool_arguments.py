@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, Parameter
-from gorgon.runtime.text_stream import unfinished
+from gorgon.runtime.text.text_stream import unfinished
 
 _NULLS = ("null" + AFTER_VALUE, "None" + AFTER_VALUE)  # Qwen's templates write Python's
 

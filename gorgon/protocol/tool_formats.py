@@ -11,7 +11,7 @@ from typing import Any
 from gorgon.errors import GorgonError
 from gorgon.protocol.requests import Tool
 from gorgon.protocol.tool_parameters import parameters_of, spell_parameters
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

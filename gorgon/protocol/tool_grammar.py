@@ -8,9 +8,9 @@ from typing import Any
 from gorgon.protocol.requests import Function, InvalidField
 from gorgon.protocol.tool_formats import CallFormat
 from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, parameters_of
-from gorgon.runtime.chat_prompt import THOUGHT_END, THOUGHT_START
-from gorgon.runtime.grammar import JSON_STYLE, json_schema
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.chat_prompt import THOUGHT_END, THOUGHT_START
+from gorgon.runtime.text.grammar import JSON_STYLE, json_schema
+from gorgon.runtime.text.tokenizer import Tokenizer
 
 
 def format_tokens(tokenizer: Tokenizer, call_format: CallFormat) -> dict[int, str]:

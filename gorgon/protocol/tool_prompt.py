@@ -7,8 +7,8 @@ from typing import Any
 
 from gorgon.protocol.requests import Message, PastToolCall, Tool
 from gorgon.protocol.tool_formats import ToolSupport
-from gorgon.runtime.chat_template import check_messages
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.chat_template import check_messages
+from gorgon.runtime.text.tokenizer import Tokenizer
 
 Chat = list[dict[str, Any]]
 

@@ -9,10 +9,10 @@ from gorgon.protocol.tool_arguments import JsonArguments, TaggedArguments
 from gorgon.protocol.tool_formats import CallFormat
 from gorgon.protocol.tool_grammar import format_tokens
 from gorgon.protocol.tool_parameters import parameters_of
-from gorgon.runtime.chat_prompt import THOUGHT_END, THOUGHT_START
 from gorgon.runtime.results import Delta
-from gorgon.runtime.text_stream import TextStream, unfinished
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.chat_prompt import THOUGHT_END, THOUGHT_START
+from gorgon.runtime.text.text_stream import TextStream, unfinished
+from gorgon.runtime.text.tokenizer import Tokenizer
 
 
 class CallReader:

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gorgon.runtime.backend import Backend
-from gorgon.runtime.grammar import Constraint
+from gorgon.runtime.backends.base import Backend
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
-from gorgon.runtime.sequence import Sequence
-from gorgon.runtime.text_stream import TextStream
+from gorgon.runtime.scheduling.sequence import Sequence
+from gorgon.runtime.text.grammar import Constraint
+from gorgon.runtime.text.text_stream import TextStream
 
 Sink: TypeAlias = Callable[[Any], None]  # takes results or an exception, on the loop's thread
 Hints: TypeAlias = list[tuple[int, int]]  # token and parent; the root is node 0, hint i is node i + 1

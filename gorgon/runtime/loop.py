@@ -12,8 +12,8 @@ from typing import cast
 from gorgon.errors import GorgonError, QueueFull
 from gorgon.runtime.jobs import Job
 from gorgon.runtime.results import Statistics
-from gorgon.runtime.scheduler import Scheduler
-from gorgon.runtime.stepper import Batch, Stepper
+from gorgon.runtime.scheduling.scheduler import Scheduler
+from gorgon.runtime.speculation.stepper import Batch, Stepper
 
 
 class Loop:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.manifest import Limits
+from gorgon.formats.manifest import Limits
 
 _GREEDY_BELOW = 1e-6
 _RANGES: dict[str, tuple[type, float, float]] = {

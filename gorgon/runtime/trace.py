@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.files import expand_home
+from gorgon.support.files import expand_home
 
 
 class Trace:

@@ -5,9 +5,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gorgon.compiler.checkpoint import Checkpoint, text_config
+from gorgon.checkpoints.checkpoint import Checkpoint, text_config
 from gorgon.errors import GorgonError
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.training.heads import Shape
 
 EAGLE3_MIN_LAYERS = 7

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
+from gorgon.formats.recipes import SQUARES_SUFFIX
 from gorgon.packaging.bundle import write_bundle
-from gorgon.packaging.calibrations import save_calibration
-from gorgon.packaging.jit import Plan
-from gorgon.progress import stage
-from gorgon.recipes import SQUARES_SUFFIX
+from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.calibrations import save_calibration
+from gorgon.support.progress import stage
 from gorgon.training import seeds
 
 _BATCH, _ANSWER_TOKENS, _TEMPERATURE = 16, 256, 0.9

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.files import read_lines
+from gorgon.support.files import read_lines
 
 Chat = list[dict[str, str]]
 

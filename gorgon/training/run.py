@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from gorgon.errors import GorgonError
-from gorgon.files import one_line
-from gorgon.packaging.heads import has_shipped_heads
+from gorgon.packaging.jit.heads import has_shipped_heads
+from gorgon.support.files import one_line
 from gorgon.training import stages
 from gorgon.training.base import Base
 from gorgon.training.batches import Batcher, group

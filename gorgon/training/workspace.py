@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from gorgon.errors import GorgonError
-from gorgon.files import read_json
+from gorgon.support.files import read_json
 
 
 class Workspace:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gorgon.errors import GorgonError
-from gorgon.runtime.tokenizer import Tokenizer
+from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.training import seeds
 from gorgon.training.corpus import Example
 from gorgon.training.data import Chat, UserData, user

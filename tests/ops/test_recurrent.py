@@ -10,10 +10,10 @@ import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from gorgon import GorgonError
-from gorgon.host import runnable_isas
 from gorgon.ops import causal_conv1d_update, compiled, gated_delta_rule_update, selective_state_update
-from tests.kernels.harness import assert_close, assert_same_bits, normal
+from gorgon.support.host import runnable_isas
 from tests.ops import references
+from tests.tir_kernels.harness import assert_close, assert_same_bits, normal
 
 HEADS, DIM, DEPTH, GROUPS = 4, 32, 37, 2  # two whole squares of state to transpose, and a rest
 SLOTS, BATCH = 5, 3

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from gorgon.training.base import Base
-from tests.threads import one_thread  # noqa: F401 - a fixture
+from tests.support.threads import one_thread  # noqa: F401 - a fixture
 from tests.training.support import HIDDEN, VOCAB, torch_teacher
 
 TEMPLATE = (

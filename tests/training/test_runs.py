@@ -84,7 +84,7 @@ def test_a_run_says_when_it_replaces_shipped_heads(options, tmp_path, monkeypatc
     first = run.train_heads(options)
     assert "Gorgon ships" not in str(first)
     shutil.copytree(first.installed, tmp_path / "shipped" / "heads")
-    monkeypatch.setattr("gorgon.packaging.heads._SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr("gorgon.packaging.jit.heads._SHIPPED", tmp_path / "shipped")
     second = run.train_heads(replace(options, output=tmp_path / "second"))
     assert "replace the heads that Gorgon ships" in str(second)
 

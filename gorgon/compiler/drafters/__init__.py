@@ -1,6 +1,6 @@
 """Neural drafters, one module per kind. Lookup needs no weights and is part of every library."""
 
-from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.drafters.base import Drafter
 from gorgon.compiler.drafters.chained import ChainedHeads
 from gorgon.compiler.drafters.eagle3 import Eagle3

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Any
 
-from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.drafters.base import FeatureDrafter
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.assembly import FULL, Assembly
@@ -12,7 +12,7 @@ from gorgon.compiler.layers.basic import GatedMlp, add
 from gorgon.compiler.layers.decoder import Block, Decoder
 from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import with_defaults
-from gorgon.tir_kernels import drafting
+from gorgon.tir_kernels.cpu import drafting
 
 
 class _HeadBlocks(Assembly):

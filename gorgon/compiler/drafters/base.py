@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
-from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.graph import Graph, Tensor, dimensions
 from gorgon.compiler.layers.basic import Linear
 from gorgon.compiler.layers.decoder import Decoder
 from gorgon.compiler.layers.weights import Store
-from gorgon.recipes import Recipe
-from gorgon.tir_kernels import drafting
-from gorgon.tir_kernels.state import MAX_DEPTH
+from gorgon.formats.recipes import Recipe
+from gorgon.formats.state import MAX_DEPTH
+from gorgon.tir_kernels.cpu import drafting
 
 
 class Drafter(ABC):

@@ -1,6 +1,6 @@
 """Chained heads: Medusa heads that each see the token before theirs, and the state of the head before."""
 
-from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.drafters.base import FeatureDrafter
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import GatedMlp, Linear, RmsNorm, add, concat

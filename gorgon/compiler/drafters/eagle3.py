@@ -1,6 +1,6 @@
 """EAGLE-3: one layer over three depths of the target's residual stream and the next token's embedding."""
 
-from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.drafters.attending import AttendingDrafter
 from gorgon.compiler.graph import Graph, Tensor, dimensions
 from gorgon.compiler.layers.basic import Embedding, Linear, concat

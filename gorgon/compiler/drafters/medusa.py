@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from gorgon.compiler.drafter_formats import DrafterShape
+from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.drafters.base import FeatureDrafter
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Linear, add

@@ -1,5 +1,6 @@
 """A multi-token-prediction layer: one block over the target's last hidden state and the next token's embedding."""
 
+from gorgon.checkpoints.mtp_layouts import LAYOUTS, MtpLayout
 from gorgon.compiler.drafters.attending import AttendingDrafter
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.assembly import Assembly
@@ -7,7 +8,6 @@ from gorgon.compiler.layers.basic import Linear, concat
 from gorgon.compiler.models import with_defaults
 from gorgon.compiler.models.qwen2 import Qwen2
 from gorgon.compiler.models.qwen3_5_text import Qwen35
-from gorgon.compiler.mtp_layouts import LAYOUTS, MtpLayout
 
 _FAMILIES = {"mimo": Qwen2, "qwen3_5": Qwen35}
 

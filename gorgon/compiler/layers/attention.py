@@ -8,10 +8,10 @@ from gorgon.compiler.layers.basic import Linear, RmsNorm
 from gorgon.compiler.layers.rope import Rope
 from gorgon.compiler.layers.weights import Store
 from gorgon.errors import GorgonError
-from gorgon.recipes import Recipe
-from gorgon.tir_kernels import kv_cache
-from gorgon.tir_kernels.attention import attention
-from gorgon.tir_kernels.kv_cache import CacheShape, HeadSteps
+from gorgon.formats.recipes import Recipe
+from gorgon.tir_kernels.cpu import kv_cache
+from gorgon.tir_kernels.cpu.attention import attention
+from gorgon.tir_kernels.cpu.kv_cache import CacheShape, HeadSteps
 
 
 def head_size(config: Any) -> int:

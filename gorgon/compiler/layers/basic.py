@@ -8,10 +8,10 @@ from tvm import relax
 from gorgon.compiler.graph import Graph, Tensor, dimensions, floats, operator
 from gorgon.compiler.layers.weights import Parts, Store
 from gorgon.errors import GorgonError
-from gorgon.recipes import SQUARES_SUFFIX, Recipe
-from gorgon.tir_kernels import rows
-from gorgon.tir_kernels.epilogue import Activation, result_width
-from gorgon.tir_kernels.layout import FORMATS
+from gorgon.formats.recipes import SQUARES_SUFFIX, Recipe
+from gorgon.formats.weights.layout import FORMATS
+from gorgon.tir_kernels.cpu import rows
+from gorgon.tir_kernels.cpu.epilogue import Activation, result_width
 
 # By a config's name for it: the activation alone, and as a gate.
 _ACTIVATIONS: dict[str, tuple[Activation, Activation]] = {

@@ -7,7 +7,7 @@ from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Linear
 from gorgon.compiler.layers.recurrence import GroupNorm, Recurrence, check_heads, split
 from gorgon.compiler.layers.weights import Store
-from gorgon.tir_kernels.recurrence_rules import DeltaRule
+from gorgon.tir_kernels.cpu.recurrence_rules import DeltaRule
 
 
 @dataclass(frozen=True)

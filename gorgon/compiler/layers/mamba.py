@@ -10,7 +10,7 @@ from gorgon.compiler.layers.decoder import Decoder
 from gorgon.compiler.layers.recurrence import Columns, GroupNorm, Recurrence, check_heads, split
 from gorgon.compiler.layers.weights import Rows, Store
 from gorgon.errors import GorgonError
-from gorgon.tir_kernels.recurrence_rules import SelectiveUpdate
+from gorgon.tir_kernels.cpu.recurrence_rules import SelectiveUpdate
 
 _CONTEXT = 2**17  # state has no limit of its own; this one only sizes the buffer of a sequence's tokens
 

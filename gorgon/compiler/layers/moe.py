@@ -7,11 +7,11 @@ from gorgon.compiler.layers.basic import Linear, activation_of
 from gorgon.compiler.layers.decoder import Block
 from gorgon.compiler.layers.weights import Store
 from gorgon.errors import GorgonError
-from gorgon.recipes import EXPERT, Recipe, Source
-from gorgon.tir_kernels import experts, gating
-from gorgon.tir_kernels.epilogue import Activation
-from gorgon.tir_kernels.experts import Mixture
-from gorgon.tir_kernels.layout import FORMATS
+from gorgon.formats.recipes import EXPERT, Recipe, Source
+from gorgon.formats.weights.layout import FORMATS
+from gorgon.tir_kernels.cpu import experts, gating
+from gorgon.tir_kernels.cpu.epilogue import Activation
+from gorgon.tir_kernels.cpu.experts import Mixture
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from gorgon.compiler.graph import Graph, Tensor, dimensions
 from gorgon.compiler.layers.weights import Store
 from gorgon.errors import GorgonError
-from gorgon.manifest import TensorSpec
-from gorgon.recipes import Recipe
-from gorgon.tir_kernels import recurrent_state
-from gorgon.tir_kernels.group_norm import group_norm
-from gorgon.tir_kernels.recurrence import MAX_STATE_DEPTH, Rule
-from gorgon.tir_kernels.recurrence_rules import CausalConvolution
-from gorgon.tir_kernels.recurrent_state import Placement
+from gorgon.formats.manifest import TensorSpec
+from gorgon.formats.recipes import Recipe
+from gorgon.tir_kernels.cpu import recurrent_state
+from gorgon.tir_kernels.cpu.group_norm import group_norm
+from gorgon.tir_kernels.cpu.recurrence import MAX_STATE_DEPTH, Rule
+from gorgon.tir_kernels.cpu.recurrence_rules import CausalConvolution
+from gorgon.tir_kernels.cpu.recurrent_state import Placement
 
 
 class Columns(NamedTuple):

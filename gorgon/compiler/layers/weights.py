@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from gorgon.compiler.precision import mixed_format
 from gorgon.errors import GorgonError
-from gorgon.recipes import Origin, Recipe, Run, Source
+from gorgon.formats.recipes import Origin, Recipe, Run, Source
 
 
 @dataclass(frozen=True)

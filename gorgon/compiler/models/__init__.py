@@ -6,7 +6,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from gorgon.errors import GorgonError
-from gorgon.files import one_line
+from gorgon.support.files import one_line
 
 if TYPE_CHECKING:
     from gorgon.compiler.layers.decoder import Decoder

@@ -4,7 +4,7 @@ from gorgon.compiler.layers.decoder import Block
 from gorgon.compiler.layers.moe import ExpertNames, Experts
 from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models.mistral import Mistral
-from gorgon.recipes import EXPERT
+from gorgon.formats.recipes import EXPERT
 
 _NAMES = ExpertNames(
     router=("block_sparse_moe.gate.weight", "mlp.gate.weight"),

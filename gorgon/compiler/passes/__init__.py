@@ -6,11 +6,11 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from gorgon.compiler.backends.cpu.driver import lower_to_driver
+from gorgon.compiler.backends.cuda.launches import lower_to_launches
 from gorgon.compiler.graph import Target
-from gorgon.compiler.passes.driver import lower_to_driver
 from gorgon.compiler.passes.fusion import fuse_add_rms_norm, fuse_dequantize_matmul_epilogue, fuse_rms_norm_packing
 from gorgon.compiler.passes.kernels import select_kernels
-from gorgon.compiler.passes.launches import lower_to_launches
 from gorgon.tir_kernels.cuda.schedules import Schedules
 
 

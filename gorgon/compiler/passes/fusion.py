@@ -8,9 +8,9 @@ from tvm import relax
 
 from gorgon.compiler.graph import dimensions, operator
 from gorgon.compiler.passes.rewriting import Operation, Sweep, sweep_pass
-from gorgon.tir_kernels.epilogue import FUNCTIONS
-from gorgon.tir_kernels.layout import FORMATS
-from gorgon.tir_kernels.packing import packed_type
+from gorgon.formats.weights.layout import FORMATS
+from gorgon.tir_kernels.cpu.epilogue import FUNCTIONS
+from gorgon.tir_kernels.cpu.packing import packed_type
 
 _ACTIVATIONS = {"relax.nn.silu": "silu", **{f"gorgon.{name}": name for name in FUNCTIONS}}
 

@@ -8,12 +8,12 @@ from tvm import relax
 
 from gorgon.compiler.graph import Target, call_kernel, dimensions
 from gorgon.compiler.passes.rewriting import Operation, Sweep, sweep_pass
-from gorgon.tir_kernels import rows
-from gorgon.tir_kernels.builder import Kernel
-from gorgon.tir_kernels.layout import FORMATS
-from gorgon.tir_kernels.matmul import matmul
-from gorgon.tir_kernels.norm import layer_norm, rms_norm
-from gorgon.tir_kernels.packing import pack
+from gorgon.formats.weights.layout import FORMATS
+from gorgon.tir_kernels.cpu import rows
+from gorgon.tir_kernels.cpu.matmul import matmul
+from gorgon.tir_kernels.cpu.norm import layer_norm, rms_norm
+from gorgon.tir_kernels.cpu.packing import pack
+from gorgon.tir_kernels.dsl.builder import Kernel
 
 
 def _kernel_for(operation: Operation, isa: Target) -> tuple[Any, ...]:

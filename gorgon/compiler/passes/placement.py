@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 
 from gorgon.compiler.graph import RESULTS_ATTRIBUTE
-from gorgon.tir_kernels.vector import round_up
+from gorgon.tir_kernels.dsl.vector import round_up
 
 ARENA = "arena"
 ARENA_ATTRIBUTE = "gorgon.arena_bytes"

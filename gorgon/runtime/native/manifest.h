@@ -1,4 +1,4 @@
-/* A bundle's manifest.json; see gorgon/manifest.py. */
+/* A bundle's manifest.json; see gorgon/formats/manifest.py. */
 #ifndef GORGON_MANIFEST_H
 #define GORGON_MANIFEST_H
 

@@ -1,4 +1,4 @@
-/* Decides how deep to draft and what a row may cost: gorgon/runtime/planner.py, for one sequence per step. */
+/* Decides how deep to draft and what a row may cost: gorgon/runtime/speculation/planner.py, for one sequence per step. */
 #ifndef GORGON_PLANNER_H
 #define GORGON_PLANNER_H
 

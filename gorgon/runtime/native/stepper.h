@@ -1,4 +1,4 @@
-/* One step of the one loop, for one sequence: gorgon/runtime/stepper.py. Callers hold the model's lock. */
+/* One step of the one loop, for one sequence: gorgon/runtime/speculation/stepper.py. Callers hold the model's lock. */
 #ifndef GORGON_STEPPER_H
 #define GORGON_STEPPER_H
 

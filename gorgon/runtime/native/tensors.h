@@ -1,4 +1,4 @@
-/* The table of tensors that entry points take, and the host's view of those in gorgon/tir_kernels/state.py. */
+/* The table of tensors that entry points take, and the host's view of those in gorgon/formats/state.py. */
 #ifndef GORGON_TENSORS_H
 #define GORGON_TENSORS_H
 

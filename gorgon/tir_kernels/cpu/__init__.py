@@ -1,14 +1,1 @@
-"""Micro-kernels, one small class per instruction set."""
-
-from gorgon.tir_kernels.cpu.arm import DotProduct, I8mm, Neon
-from gorgon.tir_kernels.cpu.isa import Isa
-from gorgon.tir_kernels.cpu.x86 import Avx2, Avx512Vnni
-
-ISAS: dict[str, Isa] = {
-    "avx512_vnni": Avx512Vnni(),
-    "avx2": Avx2(),
-    "i8mm": I8mm(),
-    "dotprod": DotProduct(),
-    "neon": Neon(),
-    "portable": Isa(),
-}
+"""Kernels for CPUs. What differs between instruction sets lives in `isa`."""

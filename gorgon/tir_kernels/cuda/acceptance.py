@@ -2,15 +2,16 @@
 
 from tvm import tirx
 
-from gorgon.tir_kernels.acceptance import accept_path
-from gorgon.tir_kernels.builder import Array, Expr, Kernel
+from gorgon.formats.state import Capacity
+from gorgon.tir_kernels.cpu.acceptance import accept_path
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.sampling import Sampler, load_logits
 from gorgon.tir_kernels.cuda.scalars import exp
 from gorgon.tir_kernels.cuda.scores import Scores, padded_size, threads_for
-from gorgon.tir_kernels.state import Capacity, State
-from gorgon.tir_kernels.vector import log
+from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import log
 
 
 class _Drawn:

@@ -9,17 +9,18 @@ import operator
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, Kernel, cast
+from gorgon.formats.state import PAGE, Capacity, Place
+from gorgon.tir_kernels.cpu.kv_cache import CacheShape
+from gorgon.tir_kernels.cpu.segments import PEAK, TOTAL
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder, block_size
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.kv_cache import page_pool
 from gorgon.tir_kernels.cuda.layout import cell_size
 from gorgon.tir_kernels.cuda.scalars import LOG2_E, exp2, saturated_halves
-from gorgon.tir_kernels.kv_cache import CacheShape
-from gorgon.tir_kernels.segments import PEAK, TOTAL
-from gorgon.tir_kernels.state import PAGE, Capacity, Place, State
-from gorgon.tir_kernels.vector import LOWEST, ceil_div, equal, select, soft_cap
+from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel, cast
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import LOWEST, ceil_div, equal, select, soft_cap
 
 _WARPS, _WARP_QUERIES = 4, 16
 _QUERIES = _WARPS * _WARP_QUERIES

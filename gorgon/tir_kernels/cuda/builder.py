@@ -15,11 +15,11 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel, cast, constant, flat_buffer, sequence
+from gorgon.formats.state import Capacity
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.architectures import Architecture
-from gorgon.tir_kernels.state import Capacity
-from gorgon.tir_kernels.vector import equal, round_up, select
+from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, Kernel, cast, constant, flat_buffer, sequence
+from gorgon.tir_kernels.dsl.vector import equal, round_up, select
 
 # Takes the bounds of some sizes, by name. Gives the blocks along x, y and z and then a `setting`, or None to stay out.
 Grid: TypeAlias = Callable[..., Sequence[int] | None]

@@ -4,15 +4,16 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, Kernel
+from gorgon.formats.state import Capacity, Place
+from gorgon.tir_kernels.cpu.recurrence import declare_weights
+from gorgon.tir_kernels.cpu.recurrence_rules import CausalConvolution
+from gorgon.tir_kernels.cpu.recurrent_state import Placement, declare_memory, declare_plan
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.scalars import silu
-from gorgon.tir_kernels.recurrence import declare_weights
-from gorgon.tir_kernels.recurrence_rules import CausalConvolution
-from gorgon.tir_kernels.recurrent_state import Placement, declare_memory, declare_plan
-from gorgon.tir_kernels.state import Capacity, Place, State
-from gorgon.tir_kernels.vector import ceil_div, equal, select
+from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import ceil_div, equal, select
 
 _THREADS = 256
 

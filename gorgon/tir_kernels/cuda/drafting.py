@@ -2,14 +2,15 @@
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Expr, Kernel
+from gorgon.formats.state import MAX_CHILDREN, Capacity, Place
+from gorgon.tir_kernels.cpu.drafting import SHARPNESS
+from gorgon.tir_kernels.cpu.sampling import FAR, Noise
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.scalars import exp
 from gorgon.tir_kernels.cuda.scores import Scores, padded_size, threads_for
-from gorgon.tir_kernels.drafting import SHARPNESS
-from gorgon.tir_kernels.sampling import FAR, Noise
-from gorgon.tir_kernels.state import MAX_CHILDREN, Capacity, Place, State
-from gorgon.tir_kernels.vector import LOWEST, bits, select
+from gorgon.tir_kernels.dsl.builder import Expr, Kernel
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import LOWEST, bits, select
 
 
 def propose(gpu: Gpu, capacity: Capacity, size: int, shift: int) -> Kernel:

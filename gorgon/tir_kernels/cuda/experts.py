@@ -8,17 +8,17 @@ from enum import IntEnum
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, Kernel
+from gorgon.formats.weights.layout import PANEL
+from gorgon.tir_kernels.cpu.epilogue import Activation
+from gorgon.tir_kernels.cpu.experts import Mixture
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.fragments import panel_words
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.layout import TILE, row_words
 from gorgon.tir_kernels.cuda.packing import Row, tiles_of
 from gorgon.tir_kernels.cuda.product import Product, choose_tiling, store_tile
-from gorgon.tir_kernels.epilogue import Activation
-from gorgon.tir_kernels.experts import Mixture
-from gorgon.tir_kernels.layout import PANEL
-from gorgon.tir_kernels.vector import ceil_div, round_up, sigmoid
+from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.dsl.vector import ceil_div, round_up, sigmoid
 
 _HEIGHTS = (16, 64)
 _THREADS = 256

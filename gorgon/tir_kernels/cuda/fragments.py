@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr
+from gorgon.formats.weights.layout import PANEL, WeightFormat
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.layout import GROUP
 from gorgon.tir_kernels.cuda.scalars import split
-from gorgon.tir_kernels.layout import PANEL, WeightFormat
-from gorgon.tir_kernels.vector import select
+from gorgon.tir_kernels.dsl.builder import Array, Expr
+from gorgon.tir_kernels.dsl.vector import select
 
 Fragments: TypeAlias = list[list[Expr]]  # by the lane's output, then by chunk
 

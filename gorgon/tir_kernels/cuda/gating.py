@@ -5,10 +5,10 @@ import operator
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Kernel
 from gorgon.tir_kernels.cuda.builder import WARP
 from gorgon.tir_kernels.cuda.gpu import Gpu
-from gorgon.tir_kernels.vector import LOWEST, equal, exp, select
+from gorgon.tir_kernels.dsl.builder import Kernel
+from gorgon.tir_kernels.dsl.vector import LOWEST, equal, exp, select
 
 
 def top_k(gpu: Gpu, experts: int, count: int, renormalize: bool, spare_columns: int) -> Kernel:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from gorgon.formats.state import Capacity
 from gorgon.tir_kernels.cuda.architectures import Architecture
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
-from gorgon.tir_kernels.state import Capacity
 
 
 @dataclass(frozen=True)

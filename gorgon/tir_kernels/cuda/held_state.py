@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, Register
+from gorgon.formats.state import PAGE
+from gorgon.tir_kernels.cpu.recurrence import Rule
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.scalars import join, split
-from gorgon.tir_kernels.recurrence import Rule
-from gorgon.tir_kernels.state import PAGE
-from gorgon.tir_kernels.vector import ceil_div, equal, select
+from gorgon.tir_kernels.dsl.builder import Array, Expr, Register
+from gorgon.tir_kernels.dsl.vector import ceil_div, equal, select
 
 _LEVELS = 16  # of each column, that a lane holds if the state is deep
 

@@ -4,14 +4,15 @@ import operator
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Builder, Expr, Kernel
+from gorgon.formats.state import PAGE, Capacity, Place
+from gorgon.tir_kernels.cpu.kv_cache import CacheShape, HeadSteps
 from gorgon.tir_kernels.cuda.builder import WARP, block_size
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.layout import cell_size
 from gorgon.tir_kernels.cuda.scalars import saturated_halves
-from gorgon.tir_kernels.kv_cache import CacheShape, HeadSteps
-from gorgon.tir_kernels.state import PAGE, Capacity, Place, State
-from gorgon.tir_kernels.vector import ceil_div, select
+from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, Kernel
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import ceil_div, select
 
 _WARPS = 4
 

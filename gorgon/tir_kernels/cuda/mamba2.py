@@ -12,17 +12,18 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, Kernel
+from gorgon.formats.state import MAX_DEPTH, Capacity
+from gorgon.tir_kernels.cpu.recurrence import Arrays, Visit, declare_weights
+from gorgon.tir_kernels.cpu.recurrence_rules import SelectiveUpdate
+from gorgon.tir_kernels.cpu.recurrent_state import Placement, declare_plan
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder, block_size
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.held_state import HeldState, Share, Stack
 from gorgon.tir_kernels.cuda.scalars import exp, silu
-from gorgon.tir_kernels.recurrence import Arrays, Visit, declare_weights
-from gorgon.tir_kernels.recurrence_rules import SelectiveUpdate
-from gorgon.tir_kernels.recurrent_state import Placement, declare_plan
-from gorgon.tir_kernels.state import MAX_DEPTH, Capacity, State
-from gorgon.tir_kernels.vector import LANES, bits, ceil_div, equal, round_up, select
+from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import LANES, bits, ceil_div, equal, round_up, select
 
 _THREADS = 128
 _CHUNK = 8  # tokens that are fetched together

@@ -2,7 +2,8 @@
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, Kernel
+from gorgon.formats.weights.layout import PANEL, WeightFormat
+from gorgon.tir_kernels.cpu.epilogue import Activation, result_width
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.fragments import panel_words
 from gorgon.tir_kernels.cuda.gpu import Gpu
@@ -10,9 +11,8 @@ from gorgon.tir_kernels.cuda.layout import TILE
 from gorgon.tir_kernels.cuda.packing import packed_rows, tiles_of
 from gorgon.tir_kernels.cuda.product import Product, choose_tiling, store_tile
 from gorgon.tir_kernels.cuda.scalars import join, split
-from gorgon.tir_kernels.epilogue import Activation, result_width
-from gorgon.tir_kernels.layout import PANEL, WeightFormat
-from gorgon.tir_kernels.vector import ceil_div, splat
+from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.dsl.vector import ceil_div, splat
 
 _HEIGHTS = (8, 16, 32, 64, 128)  # of a block, in rows
 _SPLIT_HEIGHT = 64

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Expr, Kernel
+from gorgon.tir_kernels.cpu.norm import declare_rows
+from gorgon.tir_kernels.cpu.recurrence_rules import sum_of_squares
+from gorgon.tir_kernels.cpu.recurrent_state import Placement
 from gorgon.tir_kernels.cuda.builder import GpuBuilder, block_size
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.packing import Row, packed_rows
 from gorgon.tir_kernels.cuda.scalars import silu
-from gorgon.tir_kernels.norm import declare_rows
-from gorgon.tir_kernels.recurrence_rules import sum_of_squares
-from gorgon.tir_kernels.recurrent_state import Placement
-from gorgon.tir_kernels.vector import select
+from gorgon.tir_kernels.dsl.builder import Expr, Kernel
+from gorgon.tir_kernels.dsl.vector import select
 
 
 def norm(gpu: Gpu, size: int, epsilon: float, add: bool, quantized: bool | None, scale: float, centred: bool) -> Kernel:

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Sequence
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, Kernel
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import GpuBuilder, block_size
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.layout import GROUP, GROUP_WORDS, TILE, row_words
 from gorgon.tir_kernels.cuda.scalars import join, load_four, store_four
-from gorgon.tir_kernels.vector import absolute, bits, ceil_div, round_up
+from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.dsl.vector import absolute, bits, ceil_div, round_up
 
 _RUN = 8  # consecutive values that a thread holds
 

@@ -10,16 +10,16 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, cast
+from gorgon.formats.weights.layout import PANEL, WeightFormat
+from gorgon.tir_kernels.cpu.epilogue import FUNCTIONS, GATED, Activation
 from gorgon.tir_kernels.cuda import fragments, ptx
 from gorgon.tir_kernels.cuda.architectures import Architecture
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.layout import GROUP, GROUP_WORDS, TILE
 from gorgon.tir_kernels.cuda.packing import row_scale
 from gorgon.tir_kernels.cuda.scalars import join, silu, split, store_four
-from gorgon.tir_kernels.epilogue import FUNCTIONS, GATED, Activation
-from gorgon.tir_kernels.layout import PANEL, WeightFormat
-from gorgon.tir_kernels.vector import ceil_div, equal, select
+from gorgon.tir_kernels.dsl.builder import Array, Expr, cast
+from gorgon.tir_kernels.dsl.vector import ceil_div, equal, select
 
 # What lane 4 g + t has of a tile: for rows 2 t and 2 t + 1, outputs 4 g to 4 g + 3.
 TileSums: TypeAlias = list[list[Expr]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Builder, Expr, Register
+from gorgon.tir_kernels.dsl.builder import Builder, Expr, Register
 
 # By operand code: the C type and the constraint. "s" is a pointer into shared memory.
 _OPERANDS = {"r": ("int", "r"), "f": ("float", "f"), "l": ("const void*", "l"), "s": ("const void*", "r")}

@@ -4,12 +4,12 @@ import operator
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Expr
+from gorgon.tir_kernels.cpu.recurrence import Arrays, Rule
+from gorgon.tir_kernels.cpu.recurrence_rules import DeltaRule, SelectiveUpdate
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.held_state import HeldState
 from gorgon.tir_kernels.cuda.scalars import exp, silu
-from gorgon.tir_kernels.recurrence import Arrays, Rule
-from gorgon.tir_kernels.recurrence_rules import DeltaRule, SelectiveUpdate
+from gorgon.tir_kernels.dsl.builder import Expr
 
 
 def advance(

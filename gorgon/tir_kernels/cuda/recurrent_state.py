@@ -2,17 +2,18 @@
 
 from contextlib import AbstractContextManager
 
-from gorgon.tir_kernels.builder import Expr, Kernel
+from gorgon.formats.state import Capacity
+from gorgon.tir_kernels.cpu.recurrence import Arrays, Rule, Visit, declare_weights
+from gorgon.tir_kernels.cpu.recurrence_rules import CausalConvolution, SelectiveUpdate
+from gorgon.tir_kernels.cpu.recurrent_state import Placement, declare_memory, declare_plan
 from gorgon.tir_kernels.cuda import convolution, mamba2
 from gorgon.tir_kernels.cuda.builder import GpuBuilder, block_size
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.held_state import HeldState, Share, Stack
 from gorgon.tir_kernels.cuda.recurrence_rules import advance
-from gorgon.tir_kernels.recurrence import Arrays, Rule, Visit, declare_weights
-from gorgon.tir_kernels.recurrence_rules import CausalConvolution, SelectiveUpdate
-from gorgon.tir_kernels.recurrent_state import Placement, declare_memory, declare_plan
-from gorgon.tir_kernels.state import Capacity, State
-from gorgon.tir_kernels.vector import ceil_div, copy
+from gorgon.tir_kernels.dsl.builder import Expr, Kernel
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import ceil_div, copy
 
 _THREADS = 128
 

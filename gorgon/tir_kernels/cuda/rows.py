@@ -2,16 +2,17 @@
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Kernel, cast
-from gorgon.tir_kernels.cpu import Isa
+from gorgon.formats.state import Capacity, Place
+from gorgon.formats.weights.layout import PANEL, RECORD_VALUES, WeightFormat
+from gorgon.tir_kernels.cpu.isa import Isa
+from gorgon.tir_kernels.cpu.unpacking import weight_word
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.fragments import panel_words
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.layout import GROUP
-from gorgon.tir_kernels.layout import PANEL, RECORD_VALUES, WeightFormat
-from gorgon.tir_kernels.state import Capacity, Place, State
-from gorgon.tir_kernels.unpacking import weight_word
-from gorgon.tir_kernels.vector import ceil_div, equal, select, soft_cap
+from gorgon.tir_kernels.dsl.builder import Kernel, cast
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import ceil_div, equal, select, soft_cap
 
 _THREADS = 256
 

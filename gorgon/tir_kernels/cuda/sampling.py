@@ -2,13 +2,14 @@
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr, cast
+from gorgon.formats.state import Place
+from gorgon.tir_kernels.cpu.sampling import FAR, Noise, finite, for_seen
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.scalars import exp
 from gorgon.tir_kernels.cuda.scores import Scores
-from gorgon.tir_kernels.sampling import FAR, Noise, finite, for_seen
-from gorgon.tir_kernels.state import Place, State
-from gorgon.tir_kernels.vector import LOWEST, equal, log, select
+from gorgon.tir_kernels.dsl.builder import Array, Expr, cast
+from gorgon.tir_kernels.dsl.state import State
+from gorgon.tir_kernels.dsl.vector import LOWEST, equal, log, select
 
 _WHOLE = 2.0**30  # all the probability, as an integer weight
 _NOISE_RANGE = 26.0  # no token from further below the best can win

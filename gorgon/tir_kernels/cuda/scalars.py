@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Builder, Expr, constant
+from gorgon.tir_kernels.cpu.kv_cache import within_float16
 from gorgon.tir_kernels.cuda import ptx
-from gorgon.tir_kernels.kv_cache import within_float16
-from gorgon.tir_kernels.vector import shuffle
+from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, constant
+from gorgon.tir_kernels.dsl.vector import shuffle
 
 LOG2_E = math.log2(math.e)
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gorgon.tir_kernels import (
+from gorgon.formats.state import PAGE
+from gorgon.tir_kernels.cpu import (
     acceptance,
     attention,
     drafting,
@@ -18,9 +19,8 @@ from gorgon.tir_kernels import (
     packing,
     recurrent_state,
     rows,
-    tree,
 )
-from gorgon.tir_kernels.builder import Expr, Kernel
+from gorgon.tir_kernels.cpu.recurrence import Rule
 from gorgon.tir_kernels.cuda import acceptance as gpu_acceptance
 from gorgon.tir_kernels.cuda import attention as gpu_attention
 from gorgon.tir_kernels.cuda import drafting as gpu_drafting
@@ -35,8 +35,8 @@ from gorgon.tir_kernels.cuda import rows as gpu_rows
 from gorgon.tir_kernels.cuda.builder import WARP
 from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.layout import cell_size, row_words
-from gorgon.tir_kernels.recurrence import Rule
-from gorgon.tir_kernels.state import PAGE
+from gorgon.tir_kernels.dsl.builder import Expr, Kernel
+from gorgon.tir_kernels.portable import tree
 
 # These take the GPU, and then the same options.
 _OWN: dict[Callable[..., Kernel], Callable[..., Kernel]] = {

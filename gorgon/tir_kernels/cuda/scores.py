@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.tir_kernels.builder import Array, Expr
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.scalars import join, load_four, split
-from gorgon.tir_kernels.vector import LOWEST, bits, equal, round_up, select
+from gorgon.tir_kernels.dsl.builder import Array, Expr
+from gorgon.tir_kernels.dsl.vector import LOWEST, bits, equal, round_up, select
 
 Term: TypeAlias = Callable[[Expr, Expr], Expr]  # of a token and its score
 

@@ -1,4 +1,4 @@
-/* The table's layout, which gorgon/packaging/text_export/table.py writes.
+/* The table's layout, which gorgon/packaging/apps/text_export/table.py writes.
  *
  * All of it is little-endian 32-bit words: the magic (two words), the version, the size in words, the checksum, each
  * section's number of rows, then the sections' rows. Rows that are searched are sorted by their first columns. */

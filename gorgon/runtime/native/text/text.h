@@ -1,4 +1,4 @@
-/* Text to token ids and back, from the table that gorgon.packaging.text_export writes into a bundle.
+/* Text to token ids and back, from the table that gorgon.packaging.apps.text_export writes into a bundle.
  *
  * A function that can fail returns false or NULL, and describes the failure in `error`. An open table never changes,
  * so any number of threads may use it at once; a stream belongs to one thread at a time. */

@@ -1,0 +1,1 @@
+"""Finds, reads and converts checkpoints. It needs no TVM."""

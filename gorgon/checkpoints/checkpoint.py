@@ -1,0 +1,257 @@
+"""A checkpoint: its config, its tensors as numpy arrays, and digests that identify it."""
+
+import hashlib
+import json
+import math
+import os
+import zipfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gorgon.checkpoints import mlc
+from gorgon.checkpoints.hub import hub_id, is_mlc, locate, main_weight_file, weight_files
+from gorgon.checkpoints.mlc.config import QUANTIZATIONS, ChatConfig
+from gorgon.checkpoints.mlc.tensors import MlcTensors
+from gorgon.errors import GorgonError
+from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES
+from gorgon.formats.tensor_file import TensorEntry, TensorFile, raw_dtype
+from gorgon.support.files import LFS_POINTER, TEXT_FILES, lfs_pointer, read_json, unreadable
+
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+_SCALE_SUFFIX = "_scale"
+_FINGERPRINT_VALUES = 64
+_COMPARED_VALUES = 1 << 20  # at a time, which bounds the memory
+OUTPUT_SUFFIX = "lm_head.weight"
+_EMBEDDING_SUFFIXES = ("embed_tokens.weight", "embeddings.weight", "backbone.embedding.weight", "wte.weight")
+_USE_UNQUANTISED = "use the original bf16, f16 or f32 checkpoint, which Gorgon quantises itself"
+
+_File: TypeAlias = "TensorFile | _TorchFile | MlcTensors"
+
+
+class Checkpoint:
+    """Opening one reads only config.json; the weight files are opened when first needed."""
+
+    default_quantization = "q8"
+
+    def __init__(self, name: str, folder: Path, has_weights: bool = True) -> None:
+        self.name = name
+        self.has_weights = has_weights
+        self.folder = folder
+        self.config = self._read_config()
+        if scheme := self.config.get("quantization_config"):
+            method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
+            raise GorgonError(f"{name} is already quantised with {method!r} (quantization_config); {_USE_UNQUANTISED}")
+
+    @staticmethod
+    def open(model: str | os.PathLike[str], weights: bool = True) -> "Checkpoint":
+        """Opens a folder or a hub id. With `weights` off, only the config and the tokenizer are downloaded."""
+        repo = hub_id(model)
+        folder = locate(model, weights=False)
+        if all(os.path.lexists(folder / name) for name in (MANIFEST_FILE, WEIGHT_FILES["target"])):
+            raise GorgonError(f"{folder} is a bundle, whose weights are converted already; give its checkpoint")
+        # Built before the weights are fetched, so that a refused config costs no large download.
+        kind = MlcCheckpoint if is_mlc(folder) else Checkpoint
+        checkpoint = kind(repo or folder.name, folder, weights)
+        return kind(repo, locate(model)) if repo and weights else checkpoint
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        scales = {name + _SCALE_SUFFIX for name in self._files if self._is_scaled(name)}
+        return {name: self._entry(name).shape for name in self._files if name not in scales}
+
+    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
+        """A tensor, or `tensor[rows]`. Floats and scaled int8 come as float32, other integers and bools as stored."""
+        if name not in self.shapes:
+            raise GorgonError(f"{self.name} has no tensor {name!r}; check that its weights belong to its config.json")
+        values = self._widen(name, self._files[name].read_raw(name, rows))
+        if self._is_scaled(name):
+            scale = name + _SCALE_SUFFIX
+            scales = self._widen(scale, self._files[scale].read_raw(scale, rows))
+            return values * scales.reshape(len(values), *[1] * (values.ndim - 1))
+        return values
+
+    @property
+    def embedding_name(self) -> str | None:
+        return self._shortest_name(_EMBEDDING_SUFFIXES)
+
+    @property
+    def output_name(self) -> str | None:
+        """Names the output layer, which a model with tied embeddings need not store."""
+        return self._shortest_name((OUTPUT_SUFFIX,))
+
+    def differ(self, first: str, second: str) -> bool:
+        """Returns whether two matrices differ anywhere. Fine-tuning may change only the rows of a few tokens."""
+        shape = self.shapes[first]
+        if shape != self.shapes[second] or len(shape) != 2:
+            return True
+        step = max(_COMPARED_VALUES // max(shape[1], 1), 1)
+        runs = (slice(start, start + step) for start in range(0, shape[0], step))
+        return not all(np.array_equal(self.read(first, rows), self.read(second, rows)) for rows in runs)
+
+    def text_files(self) -> dict[str, bytes]:
+        """The contents of those `TEXT_FILES` that the model has."""
+        try:
+            return {name: (self.folder / name).read_bytes() for name in TEXT_FILES if (self.folder / name).is_file()}
+        except OSError as error:
+            raise unreadable(Path(error.filename or self.folder), error) from error
+
+    def stamp(self) -> str:
+        """A cheap digest that changes whenever a weight file is edited, replaced or moved."""
+        identities = []
+        for path in dict.fromkeys([main_weight_file(self.folder), *weight_files(self.folder)]):
+            try:
+                stat = path.stat()
+            except OSError as error:
+                raise unreadable(path, error) from error
+            identities.append((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+        return hashlib.sha256(json.dumps(identities).encode()).hexdigest()
+
+    def fingerprint(self) -> str:
+        """Identifies the weights wherever they live, however they are sharded, and whether stored as bf16 or wider."""
+        digest = hashlib.sha256()
+        # A tied model is the same model with or without a saved copy of its embedding.
+        for name in sorted(self.shapes.keys() - {"lm_head.weight"}):
+            digest.update(json.dumps([name, self.shapes[name]]).encode())
+            digest.update(_bfloat16_bits(self._first_values(name)).tobytes())
+        return digest.hexdigest()[:16]
+
+    def tokenizer_fingerprint(self) -> str:
+        """Identifies the map from tokens to ids, added tokens included."""
+        path = self.folder / "tokenizer.json"
+        tokenizer = read_json(path)
+        try:
+            vocab = tokenizer["model"]["vocab"]
+            # Unigram models list (token, score) pairs in id order.
+            ids = dict(vocab) if isinstance(vocab, dict) else {pair[0]: index for index, pair in enumerate(vocab)}
+            ids.update((token["content"], token["id"]) for token in tokenizer.get("added_tokens") or ())
+            return hashlib.sha256(json.dumps(ids, sort_keys=True).encode()).hexdigest()[:16]
+        except (LookupError, TypeError) as error:
+            raise GorgonError(f"{path} holds no valid vocabulary; download it again") from error
+
+    def _read_config(self) -> dict[str, Any]:
+        if not os.path.lexists(self.folder / "config.json"):
+            raise GorgonError(f"{self.folder} has no config.json; give the folder of a Hugging Face checkpoint")
+        return read_json(self.folder / "config.json")
+
+    @cached_property
+    def _files(self) -> dict[str, _File]:
+        """The file that holds each stored tensor."""
+        files: dict[str, _File] = {}
+        for path in weight_files(self.folder):
+            file = TensorFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
+            for name, entry in file.entries.items():
+                if entry.dtype_name.startswith("float8"):
+                    raise GorgonError(f"{path} stores {name!r} as fp8 ({entry.dtype_name}); {_USE_UNQUANTISED}")
+                if name in files:
+                    raise GorgonError(f"{name!r} is in both {files[name].path} and {path}; download both again")
+                files[name] = file
+        return files
+
+    def _shortest_name(self, suffixes: tuple[str, ...]) -> str | None:
+        return min((name for name in self.shapes if name.endswith(suffixes)), key=len, default=None)
+
+    def _entry(self, name: str) -> TensorEntry:
+        return self._files[name].entries[name]
+
+    def _is_scaled(self, name: str) -> bool:
+        """Whether the tensor is int8 with a float scale for each row."""
+        entry = self._entry(name)
+        if entry.dtype_name != "int8" or name + _SCALE_SUFFIX not in self._files:
+            return False
+        scale = self._entry(name + _SCALE_SUFFIX)
+        if entry.shape and scale.dtype_name in _FLOATS and scale.shape in (entry.shape[:1], (entry.shape[0], 1)):
+            return True
+        raise GorgonError(f"{self.name} stores {name!r} as int8 without one float scale per row; {_USE_UNQUANTISED}")
+
+    def _widen(self, name: str, raw: np.ndarray) -> np.ndarray:
+        stored = self._entry(name).dtype_name
+        if stored == "bfloat16":  # the upper half of a float32; done by hand because ml_dtypes is slow to import
+            return np.asarray(np.left_shift(raw, 16, dtype=np.uint32)).view(np.float32)
+        return raw.astype(np.float32, copy=False) if stored in _FLOATS else raw
+
+    def _first_values(self, name: str) -> np.ndarray:
+        values = self._widen(name, self._files[name].read_flat(name, 0, _FINGERPRINT_VALUES)).astype(np.float32)
+        if self._is_scaled(name):
+            row_of_value = np.arange(len(values)) // math.prod(self.shapes[name][1:])
+            values *= self._first_values(name + _SCALE_SUFFIX)[row_of_value]
+        return values
+
+
+class MlcCheckpoint(Checkpoint):
+    """One that MLC LLM converted, with the config, tensors and text files that it would have in transformers' form."""
+
+    def __init__(self, name: str, folder: Path, has_weights: bool = True) -> None:
+        self._chat = ChatConfig(folder / mlc.CONFIG_FILE)
+        self.default_quantization = QUANTIZATIONS[self._chat.quantization]
+        super().__init__(name, folder, has_weights)
+
+    def text_files(self) -> dict[str, bytes]:
+        files = super().text_files()
+        files["config.json"] = json.dumps(self.config, indent=2).encode()
+        files.setdefault("generation_config.json", json.dumps(self._chat.generation_config(), indent=2).encode())
+        settings = read_json(self.folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
+        has_template = settings.get("chat_template") or files.keys() & {"chat_template.jinja", "chat_template.json"}
+        if not has_template and (template := self._chat.chat_template()):
+            files["chat_template.jinja"] = template.encode()
+        return files
+
+    def _read_config(self) -> dict[str, Any]:
+        return self._chat.model
+
+    @cached_property
+    def _files(self) -> dict[str, _File]:
+        weight_files(self.folder)  # checks that the shards exist, inside the folder
+        tensors = MlcTensors(main_weight_file(self.folder), self._chat)
+        return dict.fromkeys(tensors.entries, tensors)
+
+
+def _bfloat16_bits(values: np.ndarray) -> np.ndarray:
+    """Rounds float32 to nearest, ties to even."""
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")
+
+
+class _TorchFile:
+    """A pickled state dict with the reading interface of TensorFile. Only tensors are unpickled, never code."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER.encode():
+                    raise lfs_pointer(path)
+        except OSError as error:
+            raise unreadable(path, error) from error
+        try:
+            import torch
+        except ImportError as error:
+            raise GorgonError(f"reading {path} needs torch; run `pip install torch`, or use safetensors") from error
+
+        self.entries: dict[str, TensorEntry] = {}
+        self._arrays: dict[str, np.ndarray] = {}
+        try:
+            # torch cannot map files in its older, unzipped format.
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            for name, tensor in state.items():
+                if torch.is_tensor(tensor):
+                    stored = str(tensor.dtype).removeprefix("torch.")
+                    self._arrays[name] = tensor.detach().view(getattr(torch, raw_dtype(stored).name)).numpy()
+                    self.entries[name] = TensorEntry(stored, tuple(tensor.shape), 0, tensor.nbytes)
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise GorgonError(
+                f"{path} is damaged or holds more than plain tensors; download it again, or use safetensors"
+            ) from error
+
+    def read_raw(self, name: str, rows: slice | None = None) -> np.ndarray:
+        return self._arrays[name][... if rows is None else rows].copy()
+
+    def read_flat(self, name: str, start: int, count: int) -> np.ndarray:
+        return self._arrays[name].flat[start : start + count]
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a multimodal config that describes its language model, or all of any other."""
+    return config.get("text_config") or config

@@ -1,0 +1,259 @@
+"""Turns a model's name into a local folder, downloading only the files that Gorgon reads.
+
+A complete snapshot is recognised from the Hugging Face cache's own layout, because importing huggingface_hub and
+asking the Hub would take much of a cached start's time.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from gorgon.checkpoints import mlc
+from gorgon.errors import GorgonError
+from gorgon.support.files import TEXT_FILES, expand_home, one_line, read_json
+
+# Both in order of preference.
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "medusa_lm_head.safetensors")
+_PICKLES = ("medusa_lm_head.pt", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+_SCHEME = "hf://"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_LISTING_TIMEOUT_S = 10
+
+
+def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
+    """The folder of a local checkpoint, of `org/name` or of `HF://org/name`. Weights are fetched only if `weights`."""
+    repo = hub_id(model)
+    if repo is None:
+        return expand_home(model).resolve()
+    snapshot = _cached_snapshot(repo)
+    if snapshot is None or (weights and not _has_weights(snapshot)):
+        return _download(repo, weights)
+    if all((snapshot / name).is_file() or _known_absent(snapshot, name) for name in TEXT_FILES):
+        return snapshot
+    try:
+        return _download(repo, weights)
+    except GorgonError:
+        # Another tool may have fetched all there is without noting what the repository lacks.
+        listing = _cached_listing(snapshot) or ("tokenizer.json", "tokenizer_config.json")
+        if all((snapshot / name).is_file() for name in TEXT_FILES if name in listing):
+            return snapshot
+        raise
+
+
+def hub_id(model: str | os.PathLike[str]) -> str | None:
+    """The `org/name` that `model` stands for, or None if it is a local folder."""
+    text = os.fspath(model)
+    explicit = text.lower().startswith(_SCHEME)
+    if text and not explicit:
+        try:
+            if expand_home(text).is_dir():
+                return None
+            if expand_home(text).exists():
+                raise GorgonError(f"{text!r} is a file; give the checkpoint folder, the one that holds config.json")
+        except OSError as error:
+            raise GorgonError(f"cannot open {one_line(text)!r}: {one_line(error)}; check the path") from error
+    repo = text[len(_SCHEME) :].rstrip("/") if explicit else text
+    if not _HUB_ID.fullmatch(repo) or "--" in repo or ".." in repo:
+        raise GorgonError(
+            f"{text!r} is neither a folder nor a Hugging Face id of the form org/name; check the spelling"
+        )
+    return repo
+
+
+def is_mlc(folder: Path) -> bool:
+    """Whether the folder holds a checkpoint that MLC LLM converted."""
+    return _config_name(_file_names(folder)) == mlc.CONFIG_FILE
+
+
+def main_weight_file(folder: Path) -> Path:
+    """The file that holds a folder's weights or lists their shards."""
+    main = _choose_weights(_file_names(folder))
+    if main is None:
+        needed = mlc.INDEX_FILES[0] if is_mlc(folder) else f"model.safetensors, or its shards and {_SAFETENSORS[1]}"
+        raise GorgonError(f"{folder} has no weights; it needs {needed}")
+    return folder / main
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that hold a folder's weights, without their index. All exist."""
+    main = main_weight_file(folder)
+    paths = [folder / name for name in _shard_names(main)]
+    for path in paths:
+        if not path.is_file():
+            raise GorgonError(f"{path} is missing, though {main.name} lists it; download the checkpoint again")
+    return paths
+
+
+def _file_names(folder: Path) -> list[str]:
+    try:
+        return [path.name for path in folder.iterdir() if path.is_file()]
+    except OSError as error:
+        raise GorgonError(f"cannot list {folder}: {error.strerror}; check the path and its permissions") from error
+
+
+def _config_name(names: Collection[str]) -> str:
+    converted = mlc.CONFIG_FILE in names and _choose_weights(names) in (None, *mlc.INDEX_FILES)
+    return mlc.CONFIG_FILE if converted else "config.json"
+
+
+def _choose_weights(names: Collection[str]) -> str | None:
+    """Of a folder's or repository's files, the one that holds the weights or lists their shards."""
+    others = [name for name in names if re.fullmatch(r"[^/.][^/]*\.safetensors", name) and "-of-" not in name]
+    candidates = (*_SAFETENSORS, *(others if len(others) == 1 else ()), *_PICKLES, *mlc.INDEX_FILES)
+    return next((name for name in candidates if name in names), None)
+
+
+def _shard_names(main: Path) -> list[str]:
+    if main.suffix != ".json":
+        return [main.name]
+    key, suffix = ("records", ".bin") if main.name in mlc.INDEX_FILES else ("weight_map", main.suffixes[0])
+    match read_json(main).get(key):
+        case dict(weight_map) if key == "weight_map":
+            listed = list(weight_map.values())
+        case list(shards) if key == "records":
+            listed = [shard.get("dataPath") if isinstance(shard, dict) else None for shard in shards]
+        case _:
+            listed = []
+    if not listed or not all(isinstance(name, str) for name in listed):
+        raise GorgonError(f"{main} has no {key} from tensors to files; download it again")
+    names = sorted(set(listed))
+    for name in names:
+        # Judged by name, not by resolving: the Hugging Face cache links every file out of its folder.
+        if name.startswith("/") or ".." in PurePosixPath(name).parts or re.search(r"[\\:\x00-\x1f]", name):
+            raise GorgonError(f"{main} points outside its folder, at {name!r}; get the checkpoint from a sound source")
+        if not name.endswith(suffix):
+            raise GorgonError(f"{main} lists {name!r}, which is not a {suffix} file; correct it or download it again")
+    return names
+
+
+def _cache_folder() -> Path:
+    """Where huggingface_hub keeps its cache."""
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return expand_home(os.path.expandvars(folder)).absolute()
+
+
+def _repo_folder(repo: str) -> Path:
+    return _cache_folder() / f"models--{repo.replace('/', '--')}"
+
+
+def _cached_snapshot(repo: str) -> Path | None:
+    try:
+        commit = (_repo_folder(repo) / "refs" / "main").read_text().strip()
+        snapshot = _repo_folder(repo) / "snapshots" / commit
+        has_config = any((snapshot / name).is_file() for name in ("config.json", mlc.CONFIG_FILE))
+        return snapshot if _COMMIT.fullmatch(commit) and has_config else None
+    except (OSError, ValueError):
+        return None
+
+
+def _has_weights(snapshot: Path) -> bool:
+    try:
+        weight_files(snapshot)
+    except GorgonError:
+        return False
+    return True
+
+
+def _cached_listing(snapshot: Path) -> Collection[str]:
+    """The repository's files as `snapshot_download` recorded them; empty if it did not."""
+    try:
+        files = read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files")
+    except GorgonError:
+        return ()
+    return files if isinstance(files, dict) else ()
+
+
+def _absence_marker(snapshot: Path, name: str) -> Path:
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
+
+
+def _known_absent(snapshot: Path, name: str) -> bool:
+    if _absence_marker(snapshot, name).exists():
+        return True
+    listing = _cached_listing(snapshot)
+    return bool(listing) and name not in listing
+
+
+def _download(repo: str, weights: bool) -> Path:
+    import huggingface_hub
+
+    try:
+        info = huggingface_hub.HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_S)
+        commit, names = info.sha or "", {file.rfilename for file in info.siblings or ()}
+        config = _config_name(names)
+        if config not in names or not _COMMIT.fullmatch(commit):
+            raise GorgonError(f"{repo} has no config.json; choose a repository in the transformers format, not GGUF")
+        main = _choose_weights(names)
+        if weights and main is None:
+            raise GorgonError(f"{repo} has no safetensors or PyTorch weights; choose a repository that has them")
+        snapshot = _repo_folder(repo) / "snapshots" / commit
+
+        def fetch(name: str) -> None:
+            huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=_cache_folder())
+
+        for name in dict.fromkeys([config, *TEXT_FILES]):
+            if name in names:
+                fetch(name)
+        if weights and main is not None:
+            fetch(main)
+            for name in _shard_names(snapshot / main):
+                if name not in names:
+                    raise GorgonError(f"{repo} lacks {name}, though {main} lists it; choose another repository")
+                fetch(name)
+        _record(snapshot, absent=[name for name in TEXT_FILES if name not in names])
+    except GorgonError:
+        raise
+    except Exception as error:  # the HTTP library, and so the error types, differ between huggingface_hub releases
+        raise _explain(repo, error) from error
+    return snapshot
+
+
+def _record(snapshot: Path, absent: list[str]) -> None:
+    """Leaves the notes, in huggingface_hub's format, from which the next start knows that nothing is missing."""
+    for name in absent:
+        _absence_marker(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
+        _absence_marker(snapshot, name).touch()
+    refs = snapshot.parents[1] / "refs"
+    refs.mkdir(exist_ok=True)
+    partial = snapshot.parents[1] / "blobs" / f"{os.urandom(8).hex()}.incomplete"
+    partial.parent.mkdir(exist_ok=True)
+    partial.write_text(snapshot.name)
+    partial.replace(refs / "main")
+
+
+def _explain(repo: str, error: BaseException) -> GorgonError:
+    from huggingface_hub import errors
+
+    # A failed download is reported as a miss in the local cache, with the real reason as its cause.
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return GorgonError(
+            f"{repo} is gated; accept its terms at https://huggingface.co/{repo} and run `hf auth login`"
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return GorgonError(
+            f"{repo} is not a folder or fully downloaded, and HF_HUB_OFFLINE is set; unset it to download"
+        )
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return GorgonError(f"the Hugging Face Hub lacks a file of {repo} ({one_line(error)}); try again later")
+    if status in (401, 403, 404):
+        return GorgonError(
+            f"{repo} is neither a folder nor a model that you can access on the Hugging Face Hub (HTTP {status}); "
+            "check the spelling, or run `hf auth login` if it is private"
+        )
+    if status is not None:
+        return GorgonError(f"the Hugging Face Hub answered HTTP {status} for {repo}; try again later")
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        return GorgonError(
+            f"cannot save {repo} in {_cache_folder()}: {error.strerror}; free some space or set HF_HOME elsewhere"
+        )
+    return GorgonError(
+        f"{repo} is not a folder and cannot be downloaded from the Hugging Face Hub "
+        f"({one_line(error, 120) or type(error).__name__}); check the network connection, or give a local folder"
+    )

@@ -1,0 +1,149 @@
+"""What a compiled library says about itself: its tensors, entry points and limits, and how to make its weights."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from gorgon.errors import GorgonError
+from gorgon.formats.recipes import Origin, Recipe
+from gorgon.formats.records import field_names, from_known_fields
+from gorgon.support.files import read_json
+
+FORMAT_VERSION = 1
+ABI_VERSION = 1
+PLAN_VERSION = 1  # of the launches in a GPU's library
+
+MANIFEST_FILE = "manifest.json"
+LIBRARY_FILE = "model.so"
+GPU_LIBRARY_FILE = "model.cuda"
+GPU_PLATFORM = "cuda"
+
+WEIGHT_FILES: dict[Origin, str] = {"target": "weights.safetensors", "draft": "draft.safetensors"}
+
+Role: TypeAlias = Literal["weight", "state", "arena", "pages", "window_pages", "recurrent"]
+# The host chooses how many units these have, and lists each sequence's in page_table, window_table and state_table.
+POOLED: tuple[Role, ...] = ("pages", "window_pages", "recurrent")
+
+# Every entry point takes these sizes, in this order, and uses those it needs.
+SIZES = ("sequences", "rows", "outputs", "level")
+
+
+def speculation_of(kind: str) -> str:
+    """The `speculation` setting that selects a kind of drafter."""
+    return "medusa" if kind == "chained" else kind
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One pointer of the table that entry points take. One of the `POOLED` roles has the shape of one unit."""
+
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    rows: int
+    context: int
+    page: int  # cells in a page, and the most nodes in a tree
+    depth: int
+    proposals: int
+    biases: int
+    window: int = 0  # a row reads "window_pages" at this many positions at most, its own included
+    outputs: int = 0  # the most rows that get logits, if not all may
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The entry points compiled for one instruction set. All variants read the same tensors."""
+
+    isa: str
+    cpu_features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DrafterInfo:
+    kind: str
+    levels: tuple[str, ...]  # the entry point that grows the tree from each depth
+    reads_text: bool  # it runs on tokens, through `catch_up`; other drafters `observe` the target's hidden states
+
+    @property
+    def speculation(self) -> str:
+        return speculation_of(self.kind)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model_type: str
+    quantization: str
+    variants: tuple[Variant, ...]  # best first
+    vocabulary: int
+    tap_layers: tuple[int, ...]
+    limits: Limits
+    drafter: DrafterInfo | None
+    entries: tuple[str, ...]
+    tensors: tuple[TensorSpec, ...]
+    recipes: tuple[Recipe, ...]
+    platform: str = "host"
+    symbol_prefix: str = "gorgon"
+    model: str = ""
+    config_digest: str = ""  # of the config that the library was compiled from
+    drafter_digest: str = ""  # of its drafter's shape
+    files: dict[str, str] = field(default_factory=dict)  # in a bundle: SHA-256 by file name
+
+    @property
+    def for_gpu(self) -> bool:
+        return self.platform == GPU_PLATFORM
+
+    @property
+    def library_file(self) -> str:
+        return GPU_LIBRARY_FILE if self.for_gpu else LIBRARY_FILE
+
+    def symbol(self, isa: str, entry: str) -> str:
+        return f"{self.symbol_prefix}_{isa}_{entry}"
+
+    def write(self, folder: Path) -> None:
+        fields = {"format_version": FORMAT_VERSION, "abi_version": ABI_VERSION, **asdict(self)}
+        (folder / MANIFEST_FILE).write_text(json.dumps({**fields, "checksum": _checksum(fields)}), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST_FILE
+        fields = _frozen(read_json(path))
+        if "checksum" in fields:
+            intact = fields.pop("checksum") == _checksum(fields)
+        else:  # an unknown key may be what damage has left of that one
+            intact = fields.keys() <= {"format_version", "abi_version", *field_names(cls)}
+        for name, supported in (("format_version", FORMAT_VERSION), ("abi_version", ABI_VERSION)):
+            if (found := fields.pop(name, None)) != supported:
+                raise GorgonError(
+                    f"{path} has {name} {found} and this Gorgon reads {supported}; "
+                    "upgrade Gorgon, or make the bundle again with `gorgon compile`"
+                )
+        if not intact:
+            raise GorgonError(f"{path} is damaged (its checksum differs); make the bundle again with `gorgon compile`")
+        try:
+            fields["limits"] = from_known_fields(Limits, fields["limits"])
+            fields["variants"] = tuple(from_known_fields(Variant, variant) for variant in fields["variants"])
+            fields["drafter"] = fields["drafter"] and from_known_fields(DrafterInfo, fields["drafter"])
+            fields["tensors"] = tuple(from_known_fields(TensorSpec, tensor) for tensor in fields["tensors"])
+            fields["recipes"] = tuple(map(Recipe.from_fields, fields["recipes"]))
+            return from_known_fields(cls, fields)
+        except (KeyError, TypeError) as error:
+            raise GorgonError(f"{path} is damaged ({error}); make the bundle again with `gorgon compile`") from error
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the file's text before this last field, which lets the embedded runtime check it without writing JSON."""
+    return hashlib.sha256(json.dumps(fields)[:-1].encode()).hexdigest()
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_frozen, value))
+    return {key: _frozen(item) for key, item in value.items()} if isinstance(value, dict) else value

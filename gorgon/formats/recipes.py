@@ -1,0 +1,60 @@
+"""How a library's weights are made from a checkpoint's tensors."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from gorgon.formats.records import from_known_fields
+
+Origin: TypeAlias = Literal["target", "draft"]
+Run: TypeAlias = tuple[int, int]  # start and stop
+
+EXPERT = "{expert}"  # in a tensor's name, stands for the expert's number
+SQUARES_SUFFIX = ".squares"  # after a weight's name, names the summed squares of its inputs in a calibrating library
+
+
+@dataclass(frozen=True)
+class Source:
+    """Values from one tensor of a checkpoint. The steps after `shape` apply in the order listed."""
+
+    origin: Origin
+    names: tuple[str, ...]  # the first that the checkpoint has
+    shape: tuple[int, ...]  # as stored
+    stacked: bool = False  # the first axis picks the expert
+    transposed: bool = False  # the last axis comes first
+    runs: tuple[Run, ...] = ()  # the rows to keep, if not all
+    negative_exp: bool = False
+    scale: float = 1.0
+    offset: float = 0.0
+    otherwise: "Source | None" = None  # for a checkpoint that has none of the names
+
+    @property
+    def kept_runs(self) -> tuple[Run, ...]:
+        return self.runs or ((0, self.shape[-1 if self.transposed else int(self.stacked)]),)
+
+    @property
+    def rows(self) -> int:
+        return sum(stop - start for start, stop in self.kept_runs)
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Source":
+        otherwise = fields["otherwise"] and cls.from_fields(fields["otherwise"])
+        return from_known_fields(cls, {**fields, "otherwise": otherwise})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one weight is made from checkpoint tensors, which are joined along their first axis."""
+
+    name: str
+    file: Origin
+    format: str  # of a packed matrix; or "vector"; or "vocabulary", the drafter's token ids
+    shape: tuple[int, ...]  # before packing
+    sources: tuple[Source, ...] = ()
+    gated: bool = False  # interleaves the two halves of the rows, half a panel at a time
+    draft_rows: bool = False  # keeps only the rows of the drafter's vocabulary
+    values: tuple[float, ...] = ()  # for a vector that follows from the config
+    experts: int = 0  # stacks this many matrices of that shape
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Recipe":
+        return from_known_fields(cls, {**fields, "sources": tuple(map(Source.from_fields, fields["sources"]))})

@@ -1,0 +1,114 @@
+"""One entry of a package config: checked without compiling anything, then written as a bundle."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gorgon.checkpoints.checkpoint import text_config
+from gorgon.compiler.backends.cpu.platforms import Platform
+from gorgon.compiler.request import MAX_ROWS, MAX_SEQUENCES, LibraryRequest
+from gorgon.errors import GorgonError
+from gorgon.formats.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
+from gorgon.packaging.apps.config import ModelEntry, PackageConfig
+from gorgon.packaging.apps.config_places import Keys
+from gorgon.packaging.apps.libraries import Library
+from gorgon.packaging.apps.text_table import cached_text_table
+from gorgon.packaging.bundle import is_bundle, seal, weight_origins
+from gorgon.packaging.jit.build import Plan, write_text_files
+from gorgon.packaging.jit.cache import Cache, file_sha256
+
+CHECKSUMS_FILE = "SHA256SUMS"
+_FEWEST_ROWS = 64  # the largest draft tree
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    config: PackageConfig
+    index: int
+    plan: Plan
+    text_table: Path
+    prebuilt: Library | None
+
+    @classmethod
+    def check(cls, config: PackageConfig, index: int, platforms: tuple[Platform, ...], cache: Cache) -> "PlannedModel":
+        entry, keys = config.models[index], ("model_list", index)
+        name = config.model_name(entry.model)
+        with _blaming(config, keys):
+            if is_bundle(name):
+                raise GorgonError(f"{name} is a compiled bundle; give the checkpoint that it was made from")
+            draft = entry.draft and config.model_name(entry.draft)
+            plan = Plan.make(name, entry.quantization, entry.speculation, draft, "portable")
+        plan = replace(plan, request=_overridden(config, index, plan.request))
+        prebuilt = None
+        if entry.model_lib in config.libraries:
+            with _blaming(config, ("model_lib_path_for_prepare_libs", entry.model_lib)):
+                prebuilt = Library.open(config.path(config.libraries[entry.model_lib]), plan.request, platforms)
+        with _blaming(config, keys):
+            return cls(config, index, plan, cached_text_table(plan.checkpoints["target"], cache), prebuilt)
+
+    @property
+    def entry(self) -> ModelEntry:
+        return self.config.models[self.index]
+
+    def library(self, platforms: tuple[Platform, ...], cache: Cache) -> Library:
+        with _blaming(self.config, ("model_list", self.index)):
+            library = self.prebuilt or Library.compile(self.plan, platforms, cache)
+            context = library.manifest(self.config.device).limits.context
+        _check_context(self.config, self.index, context)
+        return library
+
+    def write_bundle(self, library: Library, folder: Path, cache: Cache) -> Manifest:
+        manifest = replace(library.manifest(self.config.device), model=self.entry.model_id)
+        with _blaming(self.config, ("model_list", self.index)):
+            files = {WEIGHT_FILES[file]: self.plan.weights(cache, manifest, file) for file in weight_origins(manifest)}
+        files[self.text_table.name] = self.text_table
+        for platform, code in library.folders.items():
+            if platform.linked:
+                files[LIBRARY_FILE] = code / LIBRARY_FILE
+        folder.mkdir(parents=True)
+        for name, source in files.items():
+            shutil.copyfile(source, folder / name)
+        write_text_files(self.plan.checkpoints["target"], folder)
+        manifest = seal(folder, manifest)
+        # Tells an app which files to download, in a form that needs no JSON parser.
+        digests = {**manifest.files, MANIFEST_FILE: file_sha256(folder / MANIFEST_FILE)}
+        (folder / CHECKSUMS_FILE).write_bytes("".join(f"{sum}  {name}\n" for name, sum in digests.items()).encode())
+        return manifest
+
+
+@contextmanager
+def _blaming(config: PackageConfig, keys: Keys) -> Iterator[None]:
+    try:
+        yield
+    except GorgonError as error:
+        raise config.places.error(keys, f"cannot be packaged: {error}") from error
+
+
+def _overridden(config: PackageConfig, index: int, request: LibraryRequest) -> LibraryRequest:
+    overrides = config.models[index].overrides
+    model = text_config(request.config)
+    window = model.get("sliding_window") if model.get("use_sliding_window", True) else None
+    if overrides.sliding_window_size not in (None, window):
+        raise config.places.error(
+            ("model_list", index, "overrides", "sliding_window_size"),
+            f"is {overrides.sliding_window_size} where the model has {window or 'no window'}, which would change its "
+            "answers; to save memory, give context_window_size instead",
+        )
+    # YaRN stretches the declared context, by as much as only the compiler works out.
+    stretched = "yarn" in str([model.get("rope_scaling"), model.get("rope_parameters")])
+    if isinstance(declared := model.get("max_position_embeddings"), int) and not stretched:
+        _check_context(config, index, declared)
+    return replace(
+        request,
+        context=overrides.context_window_size,
+        rows=min(max(overrides.prefill_chunk_size or MAX_ROWS, _FEWEST_ROWS), MAX_ROWS),
+        sequences=min(overrides.max_batch_size or MAX_SEQUENCES, MAX_SEQUENCES),
+    )
+
+
+def _check_context(config: PackageConfig, index: int, longest: int) -> None:
+    if (wanted := config.models[index].overrides.context_window_size or 0) > longest:
+        keys = ("model_list", index, "overrides", "context_window_size")
+        raise config.places.error(keys, f"is {wanted}, but the model has {longest}; ask for no more")

@@ -1,0 +1,28 @@
+"""What each `device` of a package config gets beside its bundles."""
+
+from pathlib import Path
+from typing import Protocol
+
+from gorgon.compiler.backends.cpu.platforms import Platform
+from gorgon.packaging.apps.libraries import Library
+from gorgon.packaging.apps.platforms.android import Android
+from gorgon.packaging.apps.platforms.desktop import LinkedDesktop, SdkDesktop
+from gorgon.packaging.apps.platforms.ios import Ios
+from gorgon.packaging.jit.cache import Cache
+
+
+class Device(Protocol):
+    """Making one finds its tools, and fails if one that it cannot do without is missing."""
+
+    platforms: tuple[Platform, ...]
+
+    def write(self, libraries: list[Library], folder: Path, output: Path, cache: Cache) -> list[str]:
+        """Fills `folder`, which will become `output`, and returns the steps that remain for the developer."""
+
+
+def find_device(name: str, use_sdk: bool) -> Device:
+    if name == "android":
+        return Android(use_sdk)
+    if name in ("iphone", "macabi"):
+        return Ios(name, use_sdk)
+    return SdkDesktop(name, use_sdk) if name in ("macos", "windows") else LinkedDesktop(name)

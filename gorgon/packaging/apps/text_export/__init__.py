@@ -1,0 +1,56 @@
+"""Exports a model's tokenizer and chat format as the table that the embedded runtime reads."""
+
+import os
+from pathlib import Path
+
+from gorgon.errors import GorgonError
+from gorgon.packaging.apps.text_export.chat_format import write_chat_format
+from gorgon.packaging.apps.text_export.pipeline import write_pipeline
+from gorgon.packaging.apps.text_export.source import Source
+from gorgon.packaging.apps.text_export.table import NotExportable, Table
+from gorgon.packaging.apps.text_export.verify import verify
+from gorgon.packaging.apps.text_export.vocabulary import write_vocabulary
+from gorgon.support.files import one_line
+
+TEXT_TABLE = "text.bin"
+
+
+def export_text(
+    source_folder: str | os.PathLike[str], output_folder: str | os.PathLike[str], check: bool = True
+) -> Path:
+    """Writes `TEXT_TABLE` and returns its path, or refuses what the embedded runtime cannot reproduce exactly.
+
+    With `check`, the runtime's C code is compiled for this machine and compared with the Python engine first.
+    """
+    source = Source(Path(source_folder))
+    table = Table()
+    try:
+        write_pipeline(table, source)
+        write_vocabulary(table, source)
+        write_chat_format(table, source)
+        data = table.to_bytes()
+        if check:
+            verify(data, source)
+    except (NotExportable, RecursionError) as error:
+        cause = error if isinstance(error, NotExportable) else "a pattern or the chat template is nested too deeply"
+        raise GorgonError(
+            f"the embedded runtime cannot reproduce the text handling of {source_folder}: {cause}; "
+            "run this model with the Python engine, or package another"
+        ) from error
+    path = Path(output_folder) / TEXT_TABLE
+    _write_whole(path, data)
+    return path
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        cause = error.strerror or one_line(error)
+        raise GorgonError(f"cannot write {path}: {cause}; check the folder's permissions and free space") from error

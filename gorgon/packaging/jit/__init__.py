@@ -1,0 +1,1 @@
+"""Compiles and converts a model on its first load, and keeps the results."""

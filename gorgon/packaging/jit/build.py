@@ -1,0 +1,140 @@
+"""Compiles and converts a model on its first load, and finds the results in the cache on later ones."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
+from gorgon.checkpoints.convert import convert
+from gorgon.compiler.backends.cpu.platforms import HOST
+from gorgon.compiler.backends.cpu.toolchain import check_linker
+from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
+from gorgon.compiler.models import check_family
+from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest
+from gorgon.compiler.worker import compile_library
+from gorgon.errors import GorgonError
+from gorgon.formats.manifest import WEIGHT_FILES, Manifest
+from gorgon.formats.recipes import Origin
+from gorgon.packaging.jit.cache import Cache, file_sha256
+from gorgon.packaging.jit.calibrations import find_calibration, read_importance
+from gorgon.packaging.jit.heads import SPECULATIONS, find_drafter
+from gorgon.packaging.jit.ties import breaks_its_tie
+from gorgon.support.host import default_isa
+from gorgon.support.progress import stage
+from gorgon.support.sources import source_digest
+
+_CONVERTER_PACKAGES = ("checkpoints", "formats", "packaging/jit", "support")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise GorgonError(f"{name} is {value!r}; give one of {', '.join(choices)}")
+
+
+def text_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in checkpoint.text_files().items()}
+
+
+def write_text_files(checkpoint: Checkpoint, folder: Path) -> None:
+    for name, content in checkpoint.text_files().items():
+        (folder / name).write_bytes(content)
+
+
+def _check_compiler(model: str | os.PathLike[str]) -> None:
+    from importlib.metadata import PackageNotFoundError, version  # slow to import, and a bundle does not need it
+
+    try:
+        version("apache-tvm")
+    except PackageNotFoundError as error:
+        raise GorgonError(
+            f"{os.fspath(model)} is not a bundle, and this installation has no compiler; "
+            "give a bundle's folder, or install the whole of Gorgon"
+        ) from error
+
+
+def check_tools(model: str | os.PathLike[str], cache: Cache, cuda_version: int | None = None) -> None:
+    """Where compiling is certain, names a missing tool before anything is downloaded."""
+    if cache.must_build("library"):
+        _check_compiler(model)
+        find_cuda_compiler(cuda_version) if cuda_version else check_linker(HOST)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model's checkpoints, and the library that they need."""
+
+    checkpoints: dict[Origin, Checkpoint]
+    request: LibraryRequest
+
+    @classmethod
+    def make(
+        cls,
+        model: str | os.PathLike[str],
+        quantization: str = "auto",
+        speculation: str = "auto",
+        draft: str | os.PathLike[str] | None = None,
+        isa: str | None = None,
+        weights: bool = True,
+    ) -> "Plan":
+        check_choice("quantization", quantization, ("auto", *QUANTIZATIONS))
+        check_choice("speculation", speculation, SPECULATIONS)
+        _check_compiler(model)
+        target = Checkpoint.open(model, weights=False)
+        check_family(target.config, target.name)
+        if weights:
+            target = Checkpoint.open(model)
+            target.shapes  # noqa: B018 - checks the files before any time is spent on compiling
+        drafter = find_drafter(target, speculation, draft)
+        quantization = target.default_quantization if quantization == "auto" else quantization
+        isas = (isa or default_isa(),)
+        checkpoints: dict[Origin, Checkpoint] = {"target": target}
+        shape = None
+        if drafter:
+            checkpoints["draft"], shape = drafter
+        models = checkpoints if shape and shape.kind == "model" else {"target": target}
+        untied = tuple(origin for origin, checkpoint in models.items() if breaks_its_tie(checkpoint))
+        return cls(checkpoints, LibraryRequest(target.config, quantization, isas, shape, untied=untied))
+
+    @property
+    def name(self) -> str:
+        return self.checkpoints["target"].name
+
+    def library(self, cache: Cache) -> Path:
+        """The cache entry that holds the library and its manifest."""
+        request = self.request
+        details = [request.quantization, *request.isas, *([request.drafter.kind] if request.drafter else [])]
+        label = f"{self.name} ({', '.join(details)})"
+
+        def build(folder: Path) -> None:
+            with stage(f"Compiling {label}") as report:
+                compile_library(request, folder, report)
+
+        return cache.obtain("library", request.cache_key(), label, build)
+
+    def text(self, cache: Cache) -> Path:
+        """The folder of the tokenizer, the chat template and the generation defaults."""
+        target = self.checkpoints["target"]
+        if not isinstance(target, MlcCheckpoint):
+            return target.folder
+        return cache.obtain("text", text_digests(target), target.name, lambda folder: write_text_files(target, folder))
+
+    def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:
+        recipes = [recipe for recipe in manifest.recipes if recipe.file == file]
+        used = [self.checkpoints["target"], *([self.checkpoints["draft"]] if file == "draft" else [])]
+        calibration = find_calibration(used[0], manifest, file)
+        key = {
+            "calibration": calibration and file_sha256(calibration),
+            "recipes": repr(recipes),
+            "stamps": [checkpoint.stamp() for checkpoint in used],
+            "vocabulary": (used[-1].config.get("gorgon") or {}).get("token_map"),
+            "converter": source_digest(*_CONVERTER_PACKAGES),
+        }
+        label = f"{used[-1].name} ({manifest.quantization}{', calibrated' if calibration else ''})"
+
+        def build(folder: Path) -> None:
+            with stage(f"Converting {label}") as report:
+                importance = read_importance(calibration, manifest)
+                convert(recipes, self.checkpoints, folder / WEIGHT_FILES[file], report, importance)
+
+        return cache.obtain("weights", key, label, build) / WEIGHT_FILES[file]

@@ -1,0 +1,282 @@
+"""The JIT cache: folders built once per key, published whole or not at all, and checked before each use.
+
+<home>/jit/<kind>-<hash>/                 an entry: the built files and their record
+<home>/jit/.<kind>-<hash>.<random>.tmp/   an entry being built or removed; garbage unless its lock is held
+<home>/jit/.locks/<kind>-<hash>           never deleted, since two processes could then lock different files
+"""
+
+import contextlib
+import enum
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from gorgon.errors import GorgonError
+from gorgon.support.files import expand_home, one_line
+
+RECORD_NAME = ".entry.json"
+_RECORD_VERSION = 1
+_ALWAYS_HASH_BYTES = 32 * 2**20
+_ENTRY_NAME = re.compile(r"(?P<kind>\w[\w.-]*)-[0-9a-f]{32}")
+_TEMPORARY_NAME = re.compile(rf"\.(?P<entry>{_ENTRY_NAME.pattern})\.[0-9a-f]+\.tmp")
+# What reading a record that is missing, or damaged in any way, can raise.
+_BAD_RECORD = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+def gorgon_home() -> Path:
+    """The folder for everything that Gorgon keeps between runs."""
+    if home := os.environ.get("GORGON_HOME"):
+        return expand_home(home).absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("gorgon", appauthor=False)
+
+
+def file_sha256(path: str | os.PathLike[str]) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class JitPolicy(enum.Enum):
+    ON = "ON"  # build on a miss
+    OFF = "OFF"  # neither build nor look
+    REDO = "REDO"  # build even on a hit
+    READONLY = "READONLY"  # use hits and write nothing
+
+    @classmethod
+    def from_environment(cls) -> "JitPolicy":
+        for variable in ("GORGON_JIT_POLICY", "MLC_JIT_POLICY"):
+            if value := os.environ.get(variable, "").strip():
+                if value.upper() not in cls.__members__:
+                    raise GorgonError(f"{variable} is {value!r}; set it to ON, OFF, REDO or READONLY")
+                return cls[value.upper()]
+        return cls.ON
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    kind: str
+    label: str
+    path: Path
+    size_bytes: int
+    created: datetime
+
+
+class Cache:
+    """`root` stands in for `gorgon_home()`; the entries are in its `jit` folder."""
+
+    def __init__(self, root: str | os.PathLike[str] | None = None, policy: JitPolicy | None = None) -> None:
+        self.root = gorgon_home() if root is None else Path(root).absolute()
+        self.folder = self.root / "jit"
+        self.policy = policy or JitPolicy.from_environment()
+
+    def obtain(self, kind: str, key: Mapping[str, Any], label: str, build: Callable[[Path], None]) -> Path:
+        """The entry's folder. If it must be made, `build` fills an empty folder that is then moved into place."""
+        if self.policy is JitPolicy.OFF:
+            raise GorgonError(
+                f"the JIT policy is OFF, so {label} cannot be compiled on load; "
+                "make a bundle with `gorgon compile MODEL -o DIR` and load that, or set GORGON_JIT_POLICY=ON"
+            )
+        entry = self.folder / _entry_name(kind, key)
+        # A hit takes no lock, so it works on a read-only disk.
+        if self.policy is not JitPolicy.REDO and self._is_sound(entry):
+            return entry
+        if self.policy is JitPolicy.READONLY:
+            raise GorgonError(
+                f"the JIT policy is READONLY and the {kind} entry for {label} is "
+                f"{'damaged in' if os.path.lexists(entry) else 'missing from'} {self.folder}; "
+                "run once with GORGON_JIT_POLICY=ON, or load a bundle made by `gorgon compile`"
+            )
+        try:
+            self._sweep()
+            with self._lock(entry.name, wait=True):
+                # Another process may have built it while this one waited.
+                if self.policy is JitPolicy.REDO or not self._is_sound(entry):
+                    self._build(entry, label, build)
+        except OSError as error:
+            raise GorgonError(
+                f"cannot build {label} in {self.folder}: {one_line(error)}; "
+                "free some space (`gorgon cache clear`), or set GORGON_HOME to a writable folder"
+            ) from error
+        return entry
+
+    def must_build(self, kind: str) -> bool:
+        """Whether an entry of that kind is sure to be built, whatever its key."""
+        holds_one = any(name["kind"] == kind for _, name in self._matching(_ENTRY_NAME))
+        return self.policy is JitPolicy.REDO or (self.policy is JitPolicy.ON and not holds_one)
+
+    def entries(self) -> list[CacheEntry]:
+        """Every entry, oldest first. Those with an unreadable record are listed too, since they take up space."""
+        entries = []
+        for path, name in self._matching(_ENTRY_NAME):
+            try:
+                record = _read_record(path)
+                label, created = str(record["label"]), datetime.fromtimestamp(record["created"], UTC)
+            except _BAD_RECORD:
+                try:
+                    label, created = "(damaged)", datetime.fromtimestamp(path.lstat().st_mtime, UTC)
+                except OSError:
+                    continue  # removed meanwhile
+            entries.append(CacheEntry(name["kind"], label, path, _size(path), created.astimezone()))
+        return sorted(entries, key=lambda entry: entry.created)
+
+    def clear(self) -> int:
+        """Removes every entry that is not being built, and returns the number of bytes freed."""
+        try:
+            freed = self._sweep()
+            for path, _ in self._matching(_ENTRY_NAME):
+                with self._lock(path.name, wait=False) as locked:
+                    if locked and os.path.lexists(path):
+                        freed += _remove(path.rename(_temporary(path)))
+        except OSError as error:
+            raise GorgonError(f"cannot clear {self.folder}: {one_line(error)}; check its permissions") from error
+        return freed
+
+    def _is_sound(self, entry: Path) -> bool:
+        try:
+            record = _read_record(entry)
+            refresh = False
+            for name, recorded in record["files"].items():
+                state = _file_state(entry / name)
+                if state["size"] != recorded["size"]:
+                    return False
+                large = state["size"] > _ALWAYS_HASH_BYTES
+                if large and state.items() <= recorded.items():
+                    continue
+                if file_sha256(entry / name) != recorded["sha256"]:
+                    return False
+                refresh |= large
+                recorded.update(state)
+        except _BAD_RECORD:
+            return False
+        if refresh and self.policy is not JitPolicy.READONLY:
+            self._refresh(entry, record)
+        return True
+
+    def _refresh(self, entry: Path, record: dict[str, Any]) -> None:
+        """Notes the new times of files that were copied or touched, so that they are not hashed on every start."""
+        with contextlib.suppress(*_BAD_RECORD), self._lock(entry.name, wait=False) as locked:
+            if locked and _read_record(entry)["created"] == record["created"]:
+                temporary = _temporary(entry)
+                _write_record(temporary, record)
+                temporary.replace(entry / RECORD_NAME)
+
+    def _build(self, entry: Path, label: str, build: Callable[[Path], None]) -> None:
+        # The lock's last holder may have been killed while this process waited for it.
+        for path, name in self._matching(_TEMPORARY_NAME):
+            if name["entry"] == entry.name:
+                _remove(path)
+        fresh, old = _temporary(entry), _temporary(entry)
+        try:
+            fresh.mkdir()
+            build(fresh)
+            files = {}
+            for path in sorted(fresh.rglob("*")):
+                _sync(path)
+                if path.is_file():
+                    files[path.relative_to(fresh).as_posix()] = {**_file_state(path), "sha256": file_sha256(path)}
+            created = datetime.now(UTC).timestamp()
+            record = {"version": _RECORD_VERSION, "name": entry.name, "label": label, "created": created}
+            _write_record(fresh / RECORD_NAME, {**record, "files": files})
+            _sync(fresh)
+            if os.path.lexists(entry):
+                entry.rename(old)
+            fresh.rename(entry)
+            _sync(self.folder)
+        finally:
+            _remove(fresh)
+            _remove(old)
+
+    def _sweep(self) -> int:
+        """Removes what killed processes left behind, and returns its size."""
+        freed = 0
+        for path, name in self._matching(_TEMPORARY_NAME):
+            with self._lock(name["entry"], wait=False) as locked:
+                freed += _remove(path) if locked else 0
+        return freed
+
+    def _matching(self, pattern: re.Pattern[str]) -> list[tuple[Path, re.Match[str]]]:
+        try:
+            return [(path, name) for path in self.folder.iterdir() if (name := pattern.fullmatch(path.name))]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise GorgonError(f"cannot list {self.folder}: {error.strerror}; check its permissions") from error
+
+    @contextlib.contextmanager
+    def _lock(self, name: str, wait: bool) -> Iterator[bool]:
+        """Yields whether the entry's lock was taken, as it always is with `wait`."""
+        import filelock  # slow to import, and a hit does not need it
+
+        locks = self.folder / ".locks"
+        locks.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(locks / name)
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=wait)
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+
+def _entry_name(kind: str, key: Mapping[str, Any]) -> str:
+    canonical = json.dumps(dict(key), sort_keys=True, separators=(",", ":"))
+    name = f"{kind}-{hashlib.sha256(canonical.encode()).hexdigest()[:32]}"
+    if not _ENTRY_NAME.fullmatch(name):
+        raise ValueError(f"the cache kind {kind!r} is not a plain name")
+    return name
+
+
+def _temporary(entry: Path) -> Path:
+    return entry.with_name(f".{entry.name}.{os.urandom(6).hex()}.tmp")
+
+
+def _file_state(path: Path) -> dict[str, int]:
+    stat = path.stat()
+    return {"size": stat.st_size, "mtime_ns": stat.st_mtime_ns, "ctime_ns": stat.st_ctime_ns}
+
+
+def _read_record(entry: Path) -> dict[str, Any]:
+    record = json.loads((entry / RECORD_NAME).read_bytes())
+    if record["version"] != _RECORD_VERSION or record["name"] != entry.name:
+        raise ValueError("the record is of another version or entry")
+    return record
+
+
+def _write_record(path: Path, record: dict[str, Any]) -> None:
+    path.write_text(json.dumps(record, indent=1))
+    _sync(path)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _size(path: Path) -> int:
+    total = 0
+    with contextlib.suppress(OSError):
+        for file in path.rglob("*") if path.is_dir() and not path.is_symlink() else [path]:
+            total += 0 if file.is_dir() else file.lstat().st_size
+    return total
+
+
+def _remove(path: Path) -> int:
+    """Removes a file or folder as far as it can, never following links, and returns the number of bytes freed."""
+    size = _size(path)
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
+    return size - _size(path)

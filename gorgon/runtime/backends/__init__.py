@@ -1,0 +1,1 @@
+"""The devices that a library can be loaded on."""

@@ -1,0 +1,1 @@
+"""Runs a library on the CPU."""

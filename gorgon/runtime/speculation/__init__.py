@@ -1,0 +1,1 @@
+"""One step of the loop: draft, verify, accept and commit."""

@@ -1,0 +1,1 @@
+"""Turns chats into tokens, and tokens into text."""

@@ -1,0 +1,139 @@
+"""Only a chat template may put control tokens in a prompt; a message's text stays text."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from gorgon.errors import GorgonError
+from gorgon.runtime.text.chat_template import ChatTemplate
+
+_LONG_TEXT = 1 << 14
+
+
+class ControlTokenGuard:
+    """Keeps the text of control tokens inside messages from being encoded as those tokens.
+
+    Such text is masked while the template runs. Then the template's own control tokens are renamed to aliases that a
+    copy of the tokenizer knows, and the text is put back. Encoding the prompt in pieces instead would change the
+    spaces that SentencePiece vocabularies add and strip around them.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, tokens: dict[int, tokenizers.AddedToken]) -> None:
+        self._backend = backend
+        self._tokens = tokens
+        self._ids = {token.content: token_id for token_id, token in tokens.items()}
+        # Digits pass unchanged through tojson, trim and upper.
+        self._secret = str(int.from_bytes(os.urandom(12)) | 1 << 96)
+        controls = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        # A template's error may quote a mask, so what would give a control token has secrets of its own.
+        self._voucher, self._alias_secret = os.urandom(16).hex(), int.from_bytes(os.urandom(12))
+        self._renamed: dict[ChatTemplate, ChatTemplate] = {}
+        # With anything optional before them, `re` would try every token at every character, and hold the GIL.
+        self._control = re.compile(f"({controls})({self._voucher})?")
+        self._mask_or_control = re.compile(rf"{self._secret}(\d{{10}})|{controls}")
+
+    def render(self, template: ChatTemplate, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The template's text for a chat whose own control-token text is masked."""
+        try:
+            masked = _map_strings([chat, variables], lambda text: self._control.sub(self._mask_of, text))
+        except RecursionError as error:
+            raise GorgonError("the messages or template variables are nested too deeply; flatten them") from error
+        text = template.render(*masked)
+        # A template that cuts or joins text can make a control token of harmless halves. Some make them of roles.
+        if assembled := self._assembled(template, *masked):
+            roles = [{"role": message["role"], "content": "x"} for message in chat]
+            for token in assembled - self._assembled(template, roles, {}):
+                raise GorgonError(f"the chat template joins parts of the messages into {token}; reword them")
+        return text
+
+    def vouch(self, text: str) -> str:
+        return self._control.sub(lambda match: match[1] + self._voucher, text)
+
+    def is_masked(self, text: str) -> bool:
+        return self._secret in text
+
+    def encode(self, text: str) -> list[int]:
+        def rewrite(match: re.Match[str]) -> str:
+            if match[1] is None:
+                return self._alias(self._ids[match[0]])
+            return self._tokens[int(match[1])].content if int(match[1]) in self._tokens else ""
+
+        plain, real_ids = self._plain_backend
+        ids = []
+        for token_id in encode_text(plain, self._mask_or_control.sub(rewrite, text), add_special_tokens=False):
+            if token_id in self._tokens and token_id != self._unknown_id:
+                # Unigram vocabularies hold their control tokens as ordinary pieces too.
+                spelling = self._tokens[token_id].content
+                ids += [piece.id for character in spelling for piece in plain.model.tokenize(character)]
+            else:
+                ids.append(real_ids.get(token_id, token_id))
+        return ids
+
+    def _assembled(self, template: ChatTemplate, chat: list[Any], variables: Mapping[str, Any]) -> Counter[str]:
+        """The control tokens that still appear once all that were written whole are renamed."""
+
+        def rename(text: str) -> str:
+            return self._control.sub(lambda match: f"{self._secret}:{self._ids[match[1]]}:", text)
+
+        if template not in self._renamed:
+            self._renamed[template] = template.rewritten(rename)
+        text = self._renamed[template].render(*_map_strings([chat, variables], rename))
+        return Counter(match[1] for match in self._control.finditer(text))
+
+    def _mask_of(self, match: re.Match[str]) -> str:
+        return match[1] if match[2] else f"{self._secret}{self._ids[match[1]]:010d}"
+
+    def _alias(self, token_id: int) -> str:
+        return f"<{self._alias_secret}:{token_id}>"
+
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        pieces = self._backend.model.tokenize("\U0010fffd") if self._tokens else []
+        return pieces[0].id if pieces else None
+
+    @cached_property
+    def _plain_backend(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
+        """The copy that reads special tokens as text, and the real id of each alias."""
+        plain = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        plain.encode_special_tokens = True
+        plain.add_tokens(
+            [
+                tokenizers.AddedToken(self._alias(i), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
+                for i, t in self._tokens.items()
+            ]
+        )
+        return plain, {plain.token_to_id(self._alias(token_id)): token_id for token_id in self._tokens}
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    # A template could call an object's methods, and the sandbox does not know which are harmless.
+    raise GorgonError(
+        f"a chat template cannot be given a {type(value).__name__}; use strings, numbers, lists and dicts"
+    )
+
+
+def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    if not isinstance(text, str):
+        raise GorgonError(f"cannot tokenise a {type(text).__name__}; give a string")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise GorgonError(
+            f"the text holds the lone surrogate U+{ord(text[error.start]):04X}; send valid Unicode"
+        ) from error
+    if len(text) > _LONG_TEXT:  # only the batch call lets other threads, such as the loop's, run meanwhile
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return backend.encode(text, add_special_tokens=add_special_tokens).ids

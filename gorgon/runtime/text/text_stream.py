@@ -1,0 +1,73 @@
+"""Turns tokens into text as they arrive, holding back only what a later token could still change."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from gorgon.runtime.text.tokenizer import Tokenizer
+
+_MAX_PENDING_BYTES = 3  # of an incomplete UTF-8 character
+
+
+class TextStream:
+    """The text of one answer. The work per token depends on neither the prompt's length nor the answer's.
+
+    With `continues_prompt`, the pieces join up to what the answer adds to the prompt's text, leading space included.
+    Without, they join up to `tokenizer.decode` of the answer. Either way they end before the first stop string.
+    Special tokens have no text, except that given in `shown`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        continues_prompt: bool = True,
+        shown: Mapping[int, str] | None = None,
+    ) -> None:
+        self.stopped = False
+        self._tokenizer, self._shown = tokenizer, shown or {}
+        self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._first = True
+        self._held = ""
+        if continues_prompt:
+            # The prompt may end inside a character that the answer completes.
+            tail = list(islice(filter(tokenizer.has_text, reversed(prompt_ids)), _MAX_PENDING_BYTES))
+            for token_id in reversed(tail):
+                self._decode(token_id)
+
+    def push(self, token_id: int) -> str:
+        """Takes the next token and returns the text that is now safe to send."""
+        return "" if self.stopped else self._release(self._decode(token_id), final=False)
+
+    def finish(self) -> str:
+        """Ends the answer and returns the text that was held back."""
+        return "" if self.stopped else self._release(self._utf8.decode(b"", final=True), final=True)
+
+    def _decode(self, token_id: int) -> str:
+        if self._tokenizer.has_text(token_id):
+            piece = self._tokenizer.token_bytes(token_id, self._first)
+        elif token_id in self._shown:
+            piece = self._shown[token_id].encode()
+        else:
+            return ""
+        self._first = False
+        return self._utf8.decode(piece)
+
+    def _release(self, new_text: str, final: bool) -> str:
+        text = self._held + new_text
+        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(matches)]
+        safe = len(text) if final else min((unfinished(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def unfinished(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that could grow into `stop` starts; the text's length if there is none."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,238 @@
+"""A checkpoint's tokenizer and its text settings: chat template, stop tokens and sampling defaults."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from gorgon.errors import GorgonError
+from gorgon.runtime.text.chat_template import ChatTemplate, check_messages
+from gorgon.runtime.text.control_tokens import ControlTokenGuard, encode_text
+from gorgon.support.files import one_line, read_json, read_text
+
+_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_END_OF_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
+_TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """Text to token ids and back, from the `TEXT_FILES` of a checkpoint or bundle folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = Path(folder)
+        self._backend = _load_backend(self._folder / "tokenizer.json")
+        self._config = self._optional_json("tokenizer_config.json")
+        self._named_tokens = self._read_named_tokens()
+        self._add_configured_tokens()
+        self._added = self._backend.get_added_tokens_decoder()
+        self._pieces: dict[tuple[int, bool], bytes] = {}
+        self._generation_config = self._optional_json("generation_config.json")
+        self.generation_defaults = self._read_generation_defaults()
+
+    @cached_property
+    def size(self) -> int:
+        """The highest token id plus one."""
+        count = self._backend.get_vocab_size(with_added_tokens=False)
+        # Listing a vocabulary is slow, and needed only when its ids have gaps.
+        if None in map(self._backend.model.id_to_token, range(count)):
+            count = max(self._backend.get_vocab(with_added_tokens=False).values()) + 1
+        return max(count, max(self._added, default=-1) + 1)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """Every token that ends an answer."""
+        config = self._optional_json("config.json")
+        ids: list[Any] = []
+        for settings in (self._generation_config, config, config.get("text_config")):
+            declared = settings.get("eos_token_id") if isinstance(settings, dict) else None
+            ids += declared if isinstance(declared, list) else [declared]
+        names = [self._named_tokens[key] for key in ("eos_token", "eot_token") if key in self._named_tokens]
+        ids += [self._backend.token_to_id(name) for name in names]
+        ids += self._end_of_turn_ids()
+        return frozenset(token_id for token_id in ids if type(token_id) is int and token_id >= 0)
+
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of each token that is matched whole, special or not."""
+        return {token_id: token.content for token_id, token in self._added.items()}
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    def to_json(self) -> str:
+        """As tokenizer.json, with the tokens that only the config declares."""
+        return self._backend.to_str()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of raw text, with the special tokens that the tokenizer adds around it."""
+        return encode_text(self._backend, text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> list[int]:
+        """The ids of a chat, ready for the assistant's answer. Only the template can put control tokens in it."""
+        return self.encode_rendered(self.render_chat(messages, **template_variables))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The ids of what `render_chat` returned."""
+        # As in transformers, BOS is the template's to add: the tokenizer's would be a second one.
+        if self._guard.is_masked(text):
+            return self._guard.encode(text)
+        return encode_text(self._backend, text, add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> str:
+        """The template's text for a chat, in which the messages' own control-token text is masked."""
+        chat = check_messages(messages)
+        if self._template is None:
+            raise GorgonError(
+                f"{self._folder} has no chat template; send raw text, use an instruction-tuned model, "
+                "or add a chat_template.jinja"
+            )
+        return self._guard.render(self._template, chat, template_variables)
+
+    def trusted(self, text: str) -> str:
+        """Text of our own for a message, marked so that the control tokens in it stay control tokens."""
+        return self._guard.vouch(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of the ids, without special tokens. Bytes that are not UTF-8 become U+FFFD."""
+        with_text = filter(self.has_text, ids)
+        pieces = (self.token_bytes(token_id, first=index == 0) for index, token_id in enumerate(with_text))
+        return b"".join(pieces).decode("utf-8", "replace")
+
+    def has_text(self, token_id: int) -> bool:
+        """False for special tokens, and for a model's spare rows that have no token."""
+        if token_id in self._added:
+            return not self._added[token_id].special
+        return 0 <= token_id < 2**32 and self._backend.id_to_token(token_id) is not None
+
+    def token_bytes(self, token_id: int, first: bool = False) -> bytes:
+        """The UTF-8, maybe part of a character, that a token adds. The `first` of a text may lose a leading space."""
+        key = (int(token_id), first)
+        if key not in self._pieces:
+            token = self._backend.id_to_token(key[0]) if self.has_text(key[0]) else None
+            self._pieces[key] = b"" if token is None else self._spell(token, first)
+        return self._pieces[key]
+
+    def _spell(self, token: str, first: bool) -> bytes:
+        decoder = self._backend.decoder
+        decode = decoder.decode if decoder is not None else " ".join
+        text = decode([token]) if first else decode(["a", token])[1:]
+        if "\ufffd" in text:  # the decoder hides the bytes of an incomplete character
+            if byte := _BYTE_TOKEN.fullmatch(token):
+                return bytes.fromhex(byte[1])
+            byte_level = decode(["Ã©"]) == "é"
+            if byte_level and all(character in _BYTE_OF_CHARACTER for character in token):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+        return text.encode()
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        path = self._folder / name
+        return read_json(path) if os.path.lexists(path) else {}
+
+    def _read_named_tokens(self) -> dict[str, str]:
+        """bos_token, eos_token and the like."""
+        older, extra = self._optional_json("special_tokens_map.json"), self._config.get("extra_special_tokens")
+        # As in transformers, the older file has the last word only for configs from before it was superseded.
+        settings = older | self._config if "added_tokens_decoder" in self._config else self._config | older
+        settings |= extra if isinstance(extra, dict) else {}
+        contents = {key: _token_content(value) for key, value in settings.items() if key.endswith("_token")}
+        return {key: content for key, content in contents.items() if content}
+
+    def _add_configured_tokens(self) -> None:
+        """Adds the tokens that only the config declares, and makes those it names special, as transformers does."""
+        backend = self._backend
+        added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+        declared = self._config.get("added_tokens_decoder")
+        declared = declared if isinstance(declared, dict) else {}
+        for _, fields in sorted(declared.items(), key=lambda item: item[0].zfill(10)):
+            if isinstance(fields, dict) and (content := _token_content(fields)) and content not in added:
+                flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+                added[content] = tokenizers.AddedToken(content, **{f: bool(fields[f]) for f in flags if f in fields})
+                backend.add_tokens([added[content]])
+        names: list[str | None] = [*self._named_tokens.values()]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            if isinstance(self._config.get(key), list):
+                names += map(_token_content, self._config[key])
+        for name in names:
+            if name and backend.token_to_id(name) is not None and not (name in added and added[name].special):
+                backend.add_special_tokens([added.get(name, name)])
+
+    def _read_generation_defaults(self) -> dict[str, Any]:
+        defaults = {}
+        for name in _SAMPLING_OPTIONS:
+            value = self._generation_config.get(name)
+            if value is None:
+                continue
+            if type(value) not in (int, float) or not math.isfinite(value):
+                path = self._folder / "generation_config.json"
+                raise GorgonError(f"{name} in {path} is {value!r}; make it a number, or remove it")
+            defaults[name] = int(value) if name == "top_k" else float(value)
+        if self._generation_config.get("do_sample") is False:
+            defaults["temperature"] = 0.0
+        return defaults
+
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        path = self._folder / "chat_template.jinja"
+        if os.path.lexists(path):
+            return ChatTemplate(read_text(path), str(path), self._named_tokens)
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            if templates := self._optional_json(name).get("chat_template"):
+                return ChatTemplate(templates, str(self._folder / name), self._named_tokens)
+        return None
+
+    @cached_property
+    def _guard(self) -> ControlTokenGuard:
+        def is_control(token: tokenizers.AddedToken) -> bool:
+            # Some families leave their turn markers unflagged.
+            marker = _TURN_MARKER.fullmatch(token.content)
+            return token.special or bool(marker and self._template and self._template.mentions(token.content))
+
+        return ControlTokenGuard(self._backend, {i: token for i, token in self._added.items() if is_control(token)})
+
+    def _end_of_turn_ids(self) -> list[int]:
+        """The added token that the template puts after an answer, or failing that, those known to play this part."""
+        answer = "Gorgon0answer"
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
+        # Some templates end an answer only by opening the next turn.
+        for messages in (chat, [*chat, chat[0]]):
+            try:
+                text = self._template.render(messages, {"add_generation_prompt": False}) if self._template else ""
+            except GorgonError:
+                break  # a broken template must not stop raw completion
+            ending = text.partition(answer)[2].lstrip()
+            found = [i for i, token in self._added.items() if token.content and ending.startswith(token.content)]
+            if found:
+                return [max(found, key=lambda i: len(self._added[i].content))]
+        return [i for i, token in self._added.items() if token.content in _END_OF_TURN_TOKENS]
+
+
+def _token_content(value: Any) -> str | None:
+    content = value.get("content") if isinstance(value, dict) else value
+    return content if isinstance(content, str) else None
+
+
+def _load_backend(path: Path) -> tokenizers.Tokenizer:
+    if not os.path.lexists(path):
+        raise GorgonError(f"{path} is missing; download it, or write it with transformers' tokenizer.save_pretrained")
+    text = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises no narrower type
+        read_json(path)  # words it better if the file is not even JSON
+        raise GorgonError(f"{path} is not a valid tokenizer ({one_line(error)}); download it again") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend

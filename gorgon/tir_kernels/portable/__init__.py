@@ -1,0 +1,1 @@
+"""Kernels that are written once, and built by any back end's builder."""

@@ -1,0 +1,193 @@
+"""Finding and downloading checkpoints, with the real huggingface_hub client against a mock hub."""
+
+import hashlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.hub import locate
+from gorgon.errors import GorgonError
+
+COMMIT = "ab" * 20
+TEXT = dict.fromkeys(["config.json", "tokenizer.json", "tokenizer_config.json"], "{}") | {"chat_template.jinja": "hi"}
+CLUTTER = dict.fromkeys(["onnx/model.onnx", "onnx/config.json", "modeling.py", "training_args.bin"], "clutter")
+SHARDS = {
+    "model.safetensors.index.json": json.dumps({"weight_map": {n: f"model-{n}-of-2.safetensors" for n in "12"}}),
+    "model-1-of-2.safetensors": "one",
+    "model-2-of-2.safetensors": "two",
+}
+MLC = {
+    "mlc-chat-config.json": json.dumps({"model_type": "llama", "quantization": "q4f16_1", "model_config": {}}),
+    "tokenizer.json": "{}",
+}
+MLC_SHARDS = {
+    "ndarray-cache.json": json.dumps({"records": [{"dataPath": "params_shard_0.bin"}]}),
+    "params_shard_0.bin": "shard",
+}
+REPOS = {
+    "org/converted-MLC": MLC | MLC_SHARDS | {"logs.txt": "clutter", "ndarray-cache-b16.json": "clutter"},
+    "org/sharded": TEXT | CLUTTER | SHARDS | {"consolidated.safetensors": "all", "pytorch_model.bin": "old"},
+    "org/heads": {"config.json": "{}", "medusa_lm_head.pt": "heads"} | CLUTTER,
+    "org/gated": TEXT | SHARDS,
+    "org/gguf": {"model.gguf": "gguf"},
+    "org/onnx": TEXT | CLUTTER,
+    "org/awq": SHARDS | {"config.json": '{"quantization_config": {"quant_method": "awq"}}'},
+}
+
+
+class MockHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        listing = self.path.startswith("/api/models/")
+        repo, _, name = self.path.split("?")[0].removeprefix("/api/models").lstrip("/").partition(f"/resolve/{COMMIT}/")
+        if repo not in REPOS:
+            self.reply({"org/forbidden": 403, "org/down": 500}.get(repo, 404))
+        elif listing:
+            files = [{"rfilename": name} for name in REPOS[repo]]
+            self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}))
+        elif repo == "org/gated":
+            self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            body = REPOS[repo][name]
+            self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body.encode()).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body="", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+def point_at(monkeypatch, port):
+    endpoint = f"http://127.0.0.1:{port}"
+    monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        point_at(monkeypatch, server.server_port)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def disconnect(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield lambda: point_at(monkeypatch, closed.getsockname()[1])
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def refusal(model):
+    with pytest.raises(GorgonError) as caught:
+        Checkpoint.open(model)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_downloads_only_what_is_used():
+    assert contents(locate("org/sharded", weights=False)) == TEXT
+    assert contents(locate("HF://org/sharded")) == TEXT | SHARDS
+    assert contents(locate("org/heads")).keys() == {"config.json", "medusa_lm_head.pt"}
+    assert Checkpoint.open("hf://org/heads").name == "org/heads"
+
+
+def test_an_mlc_repository_is_downloaded_once(hub):
+    assert contents(locate("org/converted-MLC", weights=False)) == MLC
+    assert contents(Checkpoint.open("HF://org/converted-MLC").folder) == MLC | MLC_SHARDS
+    hub.requests.clear()
+    assert Checkpoint.open("HF://org/converted-MLC").default_quantization == "q4"
+    assert hub.requests == []
+
+
+def test_complete_snapshot_needs_no_request_and_no_heavy_import(hub):
+    folder = locate("org/sharded")
+    hub.requests.clear()
+    script = (
+        "import sys; from gorgon.checkpoints.checkpoint import Checkpoint;"
+        "print(Checkpoint.open('org/sharded').folder);"
+        "assert not {'huggingface_hub', 'torch', 'transformers', 'tvm'} & set(sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(folder)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("name", ["config.json", "chat_template.jinja", "model-2-of-2.safetensors"])
+def test_incomplete_snapshot_is_completed(name):
+    (locate("org/sharded") / name).resolve().unlink()
+    assert contents(locate("org/sharded")) == TEXT | SHARDS
+
+
+def test_no_network(disconnect):
+    folder = locate("org/sharded")
+    disconnect()
+    assert "network" in refusal("org/heads")
+    shutil.rmtree(folder.parents[1] / ".no_exist")  # as if another tool had downloaded it
+    assert locate("org/sharded") == folder
+    (folder / "model-1-of-2.safetensors").unlink()
+    assert "network" in refusal("org/sharded")
+
+
+def test_offline_mode(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in refusal("org/sharded")
+
+
+@pytest.mark.parametrize(
+    ("repo", "words"),
+    [
+        ("org/absent", "404"),
+        ("org/forbidden", "403"),
+        ("org/down", "500"),
+        ("org/gated", "accept its terms"),
+        ("org/gguf", "no config.json"),
+        ("org/onnx", "no safetensors"),
+        ("org/awq", "already quantised"),
+    ],
+)
+def test_refusals_come_before_any_weights(hub, repo, words):
+    message = refusal(repo)
+    assert repo in message and words in message
+    assert not any("safetensors" in path for path in hub.requests)
+
+
+def test_unwritable_cache(tmp_path):
+    (tmp_path / "hub").write_text("a file in the way")
+    assert "HF_HOME" in refusal("org/sharded")
+
+
+def test_folders_never_reach_the_hub(tmp_path, monkeypatch, hub):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "org/sharded").mkdir(parents=True)
+    (tmp_path / "org/model.gguf").touch()
+    assert locate("org/sharded") == tmp_path / "org/sharded"
+    assert "is a file" in refusal("org/model.gguf")
+    for mistake in ("./org/shraded", tmp_path / "absent", "name", "", "a/b/c", "HF://../x", "a\nb"):
+        assert "neither a folder" in refusal(mistake)
+    assert hub.requests == []

@@ -1,0 +1,60 @@
+"""A test that takes `gpu` runs twice: on the emulator, and under the marker `gpu` on a real one."""
+
+import functools
+import importlib.util
+import os
+
+import pytest
+
+from gorgon import GorgonError
+from gorgon.compiler.backends.cpu.platforms import CUDA
+from gorgon.runtime.backends.cuda.driver import find_gpu
+from tests.runtime.backends.cuda import models
+from tests.runtime.backends.cuda.emulator import Emulator
+
+
+def pytest_collection_modifyitems(items):
+    """The emulator takes only the small models."""
+
+    def too_slow(item):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        return given.get("gpu") == "emulated" and given.get("name", "dense") not in models.EMULATED
+
+    items[:] = [item for item in items if not too_slow(item)]
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    if not importlib.util.find_spec("tvm"):
+        pytest.skip("the emulated GPU needs TVM")
+    own = tmp_path_factory.getbasetemp()
+    return Emulator((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "emulator")  # workers share it
+
+
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory):
+    @functools.cache
+    def made(name, kind, architecture):
+        return models.make(name, tmp_path_factory.mktemp(f"{kind}-{name}"), (architecture,))
+
+    return made
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request, bundles, monkeypatch):
+    """Takes a model's name, and gives its bundle for a GPU that is then plugged in."""
+    monkeypatch.delenv("GORGON_DEVICE")
+    if request.param == "real":
+        try:
+            find_gpu()
+        except GorgonError as error:
+            pytest.skip(str(error))
+        return lambda name: bundles(name, "real", find_gpu().best_variant(CUDA.isas))
+    emulator = request.getfixturevalue("emulator")
+
+    def made(name):
+        emulator.become(models.MODELS[name].capability)
+        return bundles(name, "emulated", find_gpu().best_variant(CUDA.isas))
+
+    emulator.plug_in(monkeypatch)
+    return made

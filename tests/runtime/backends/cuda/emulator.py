@@ -1,0 +1,84 @@
+"""A GPU for machines that have none: g++ stands in for NVIDIA's compiler, and driver.cpp for its driver.
+
+It runs the very source that a GPU would, so it finds wrong indices and missing barriers. It knows nothing of speed.
+"""
+
+import ctypes
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from gorgon.runtime.backends.cuda import driver
+from gorgon.support.host import runnable_isas
+
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-mavx2", "-mf16c", "-mfma", "-fno-strict-aliasing", "-fwrapv", "-w"]
+_KERNEL = re.compile(r'(?=extern "C" __global__)')
+
+
+class Emulator:
+    major, architectures = 13, frozenset({"sm_80", "sm_90", "sm_100", "sm_120"})
+
+    def __init__(self, folder):
+        toolkits = [os.environ.get("CUDA_HOME", ""), "/usr/local/cuda", "/usr"]
+        headers = [Path(each, "include") for each in toolkits if Path(each, "include", "cuda.h").exists()]
+        if not (headers and shutil.which("g++") and "avx2" in runnable_isas()):
+            pytest.skip("the emulated GPU needs g++, cuda.h and AVX2")
+        self._folder, self.path = folder, folder / "libemulated.so"
+        self._options = ["-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        folder.mkdir(exist_ok=True)
+        with FileLock(folder / "lock"):
+            if not self.path.exists():
+                shutil.copy(_HERE / "fibers.h", folder)
+                header = shutil.copy(_HERE / "device.h", folder)
+                _run(*self._options, "-c", "-x", "c++-header", header, "-o", f"{header}.gch")
+                _run("-O2", f"-I{headers[0]}", _HERE / "driver.cpp", _HERE / "fibers.cpp", "-o", self.path)
+        self._library = ctypes.CDLL(str(self.path))
+
+    def compile(self, source, architecture):
+        """Models share many kernels, so each is compiled once."""
+        from gorgon.compiler.backends.cuda.codegen import KERNELS_START
+        from gorgon.compiler.backends.cuda.toolchain import Compiled
+
+        objects = []
+        for kernel in filter(None, _KERNEL.split(source.partition(KERNELS_START)[2])):
+            name, parameters = re.search(r"(\w+)\(([^()]*)\) \{", kernel).groups()
+            objects.append(self._folder / f"{hashlib.sha256(kernel.encode()).hexdigest()}.o")
+            with FileLock(objects[-1].with_suffix(".lock")):
+                if not objects[-1].exists():
+                    count = f'extern "C" int {name}_arguments = {parameters.count(",") + 1};\n'
+                    objects[-1].with_suffix(".cpp").write_text(f'#include "device.h"\n{kernel}{count}')
+                    _run(*self._options, "-c", objects[-1].with_suffix(".cpp"), "-o", objects[-1])
+        with tempfile.TemporaryDirectory() as folder:
+            _run(*objects, self.path, "-o", library := Path(folder) / "kernels.so")
+            return Compiled(library.read_bytes(), b"")
+
+    def variable(self, name, kind=ctypes.c_size_t):
+        return kind.in_dll(self._library, f"emulated_{name}")
+
+    def become(self, capability):
+        self.variable("major", ctypes.c_int).value, self.variable("minor", ctypes.c_int).value = capability
+        driver.open_gpu.cache_clear()
+
+    def plug_in(self, monkeypatch):
+        import gorgon.compiler.build  # noqa: F401 - with TVM loaded, the compiler runs in this process
+
+        self.become((9, 0))
+        self.variable("memory").value, self.variable("hidden").value = 2**32, 0
+        monkeypatch.setattr(driver, "DRIVER_LIBRARY", str(self.path))
+        monkeypatch.setattr("gorgon.compiler.backends.cuda.toolchain._compilers", lambda: iter([self]))
+        monkeypatch.setenv("GORGON_HOME", str(self._folder / "home"))
+        for name in ("CUDACXX", "GORGON_DEVICE"):
+            monkeypatch.delenv(name, raising=False)
+
+
+def _run(*arguments):
+    result = subprocess.run(["g++", *_FLAGS, *map(str, arguments)], capture_output=True, text=True)
+    assert not result.returncode, result.stderr[:1500]

@@ -1,0 +1,224 @@
+"""The models that the tests of GPUs run, and their bundles.
+
+A machine without TVM takes its libraries from GORGON_TEST_LIBRARIES, which is filled by
+`python -m tests.runtime.backends.cuda.models DIR`.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from gorgon.formats.manifest import Manifest
+from gorgon.formats.recipes import EXPERT
+from gorgon.formats.weights.layout import FORMATS
+from gorgon.formats.weights.quantization import pack_matrix
+from gorgon.packaging.bundle import complete_bundle, write_bundle
+from gorgon.packaging.jit.build import Plan
+from tests.compiler.drafters import layouts
+from tests.compiler.models.case import TOKENS, Case, all_cases
+from tests.support import tiny
+from tests.support.packed_weights import decode_weights
+
+FAMILIES = {case.name: case for case in all_cases()}
+LLAMA = Case("llama", {**tiny.CONFIG, "num_hidden_layers": 4})
+
+
+@dataclass(frozen=True)
+class Model:
+    case: Case
+    quantization: str = "f16"
+    drafter: Callable | None = None  # a writer of tests.compiler.drafters.layouts
+    capability: tuple[int, int] = (9, 0)  # of the emulated GPU
+    dtype: torch.dtype = torch.float32
+
+
+class Usual(Case):
+    """With the weights that training starts from."""
+
+    def make(self):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(self.model_type, **self.config), dtype=torch.float32
+        )
+        return model.eval()
+
+
+def _huge_activations(model):
+    """The MLPs' inner values, and the residual stream, go far past float16's largest number."""
+    for layer in model.model.layers:
+        layer.mlp.up_proj.weight.mul_(3e4)
+        layer.mlp.gate_proj.weight.mul_(30)
+
+
+def _wide(model_type, **config):
+    return Usual(model_type, {**TOKENS, "vocab_size": 8192, "max_position_embeddings": 8192, **config})
+
+
+SMALL = {
+    "dense": Model(LLAMA, drafter=partial(layouts.eagle3, own=("lm_head",))),
+    # Long enough in its inputs for blocks to divide them, and deep enough to have 4, 5 and 6 bits.
+    "q4": Model(
+        Case("llama", {**LLAMA.config, "intermediate_size": 530, "num_hidden_layers": 3}),
+        "q4",
+        partial(layouts.target_copy, noise=0.05),
+        (8, 6),
+    ),
+    "moe": Model(FAMILIES["qwen2_moe"], "q8"),
+    "hybrid": Model(FAMILIES["granitemoehybrid"], capability=(12, 0)),
+    "delta": Model(FAMILIES["qwen3_5_text"]),
+    "mamba": Model(FAMILIES["mamba"]),
+    "mamba2": Model(FAMILIES["mamba2"]),
+    "window": Model(FAMILIES["gemma2"]),
+    "bf16": Model(
+        Case("llama", {**LLAMA.config, "num_hidden_layers": 2}, adjust=_huge_activations), dtype=torch.bfloat16
+    ),
+}
+EVERY_FAMILY = {f"family-{name}": Model(case) for name, case in FAMILIES.items()}
+_ATTENTION = {"num_attention_heads": 32, "num_key_value_heads": 8}
+# Layers of real models: Llama 3.1 8B and 3.2 1B, Gemma 2 2B, Granite 3.1 1B and Granite 4 H Micro.
+WIDE = {
+    "wide-dense": Model(_wide("llama", hidden_size=4096, intermediate_size=14336, num_hidden_layers=2, **_ATTENTION)),
+    "wide-q4": Model(
+        _wide(
+            "llama",
+            hidden_size=2048,
+            intermediate_size=8192,
+            num_hidden_layers=1,
+            weights_rounded_to_4_bits=True,
+            **_ATTENTION,
+        ),
+        "q4",
+    ),
+    "wide-heads": Model(_wide("gemma2", num_hidden_layers=2, sliding_window=512), "q8"),
+    "wide-moe": Model(
+        _wide(
+            "granitemoe",
+            hidden_size=1024,
+            intermediate_size=512,
+            num_hidden_layers=4,
+            num_attention_heads=16,
+            num_key_value_heads=8,
+            num_local_experts=32,
+            num_experts_per_tok=8,
+            embedding_multiplier=12,
+            residual_multiplier=0.22,
+            attention_multiplier=0.015625,
+        )
+    ),
+    "wide-hybrid": Model(
+        _wide(
+            "granitemoehybrid",
+            hidden_size=2048,
+            shared_intermediate_size=8192,
+            num_local_experts=0,
+            num_hidden_layers=3,
+            layer_types=["mamba", "attention", "mamba"],
+            mamba_n_heads=64,
+            mamba_d_head=64,
+            mamba_d_state=128,
+            mamba_chunk_size=32,
+            **_ATTENTION,
+        )
+    ),
+}
+_SAMPLING = {**LLAMA.config, "num_hidden_layers": 1}
+VOCABULARIES = {
+    f"vocabulary-{size}": Model(Case("llama", {**_SAMPLING, "vocab_size": size})) for size in (2501, 152064)
+}
+MODELS = {**SMALL, **EVERY_FAMILY, **WIDE, **VOCABULARIES}
+EMULATED = {*SMALL, "vocabulary-2501"}
+
+
+@dataclass(frozen=True)
+class Made:
+    bundle: Path
+    checkpoint: Path
+    reference: torch.nn.Module  # with the weights that the bundle holds
+    drafter: layouts.Saved | None
+
+
+def make(name, folder, architectures):
+    model, libraries = MODELS[name], os.environ.get("GORGON_TEST_LIBRARIES")
+    reference, drafter = _save(model, folder)
+    bundle, draft = folder / "bundle", str(folder / "draft") if drafter else None
+    if libraries:
+        # The configs come too, since another release of transformers may write them otherwise.
+        shutil.copytree(Path(libraries, name), folder, dirs_exist_ok=True)
+    else:
+        _compile(model, folder, architectures)
+    complete_bundle(str(folder / "target"), bundle, draft)
+    if model.quantization != "f16":
+        reference = _rounded(folder, Manifest.read(bundle))
+    return Made(bundle, folder / "target", reference, drafter)
+
+
+def _save(model, folder):
+    reference = model.case.make()
+    for dtype in (model.dtype, torch.float32):
+        for parameter in reference.parameters():  # the rotary frequencies stay as they are
+            parameter.data = parameter.data.to(dtype)
+        if not (folder / "target").exists():
+            model.case.save(reference, folder / "target")
+    _group_norms(reference)
+    return reference, model.drafter and model.drafter(reference, folder / "draft")
+
+
+def _group_norms(reference):
+    """Older releases of transformers, such as 5.17, norm a Mamba-2 block across all its groups at once."""
+    for mixer in (each for each in reference.modules() if getattr(each, "n_groups", 1) > 1):
+        if not hasattr(mixer.norm, "group_size"):
+            mixer.norm.forward = partial(_gated_norm, mixer.norm, mixer.n_groups)
+
+
+def _gated_norm(norm, groups, hidden_states, gate):
+    x = (hidden_states * torch.nn.functional.silu(gate)).unflatten(-1, (groups, -1))
+    return norm.weight * torch.nn.functional.rms_norm(x, x.shape[-1:], eps=norm.variance_epsilon).flatten(-2)
+
+
+def _compile(model, folder, architectures):
+    plan = Plan.make(folder / "target", model.quantization, draft=folder / "draft" if model.drafter else None)
+    write_bundle(replace(plan, request=plan.request.for_gpu(architectures)), folder / "bundle", library_only=True)
+
+
+def _rounded(folder, manifest):
+    rounded = shutil.copytree(folder / "target", folder / "rounded")
+    tensors = load_file(rounded / "model.safetensors")
+    for recipe in (each for each in manifest.recipes if each.file == "target" and each.format[0] == "q"):
+        names = {
+            name.replace(EXPERT, str(expert))
+            for source in recipe.sources
+            for name in source.names
+            for expert in range(recipe.experts or 1)
+        }
+        assert names & set(tensors)
+        for name in names & set(tensors):
+            rows, columns = tensors[name].shape
+            values = decode_weights(pack_matrix(tensors[name].numpy(), FORMATS[recipe.format]), recipe.format)
+            tensors[name] = torch.tensor(values[:rows, :columns], dtype=torch.float32).contiguous()
+    save_file(tensors, rounded / "model.safetensors", {"format": "pt"})
+    model = AutoModelForCausalLM.from_pretrained(rounded, attn_implementation="eager", dtype=torch.float32)
+    if hasattr(model.config, "num_experts"):
+        model.set_experts_implementation("eager")
+    return model.eval()
+
+
+def write_libraries(output, architectures, names=MODELS):
+    for name in names:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            _save(MODELS[name], folder)
+            _compile(MODELS[name], folder, architectures)
+            shutil.copytree(folder, output / name, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+
+
+if __name__ == "__main__":
+    write_libraries(Path(sys.argv[1]), tuple(sys.argv[2:]) or ("sm_90", "sm_80"))

@@ -1,0 +1,69 @@
+"""NVIDIA's own compilers make machine code of the kernels. That needs no GPU."""
+
+import importlib.util
+import json
+import shutil
+import struct
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from gorgon import GorgonError
+from gorgon.compiler.backends.cuda import toolchain
+from gorgon.formats.manifest import Manifest
+from tests.runtime.backends.cuda import models
+
+_EM_CUDA = 190
+
+
+def compile_library(name, folder, target):
+    case = models.MODELS[name].case
+    case.save(case.make(), folder / "model")
+    flags = ["--target", target, "--library-only", "--quantization", models.MODELS[name].quantization]
+    command = [sys.executable, "-m", "gorgon", "compile", folder / "model", "-o", folder / "bundle", *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert not result.returncode, result.stderr
+    variants = [variant.isa for variant in Manifest.read(folder / "bundle").variants]
+    with zipfile.ZipFile(folder / "bundle" / "model.cuda") as archive:
+        for variant in variants:
+            plan = json.loads(archive.read(f"{variant}/plan.json"))
+            assert sorted(name for part in plan["parts"] for name in part) == sorted(plan["launches"])
+            for index, names in enumerate(plan["parts"]):
+                code = archive.read(f"{variant}/{index}.cubin")
+                assert (code[:4], *struct.unpack_from("<H", code, 18)) == (b"\x7fELF", _EM_CUDA)
+                assert all(f".text.{name}".encode() in code for name in names)
+        assert ("sm_80/0.ptx" in archive.namelist()) == ("sm_80" in variants)
+    return variants
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize(("name", "target"), [("dense", "sm_90"), ("moe", "sm_80"), ("hybrid", "sm_90")])
+def test_nvcc(name, target, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDACXX", "nvcc")
+    assert compile_library(name, tmp_path, target) == [target]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="needs NVRTC's package")
+@pytest.mark.parametrize(
+    ("target", "variants"),
+    [("sm_120", ["sm_120"]), pytest.param("cuda", ["sm_120", "sm_100", "sm_90", "sm_80"], marks=pytest.mark.slow)],
+)
+def test_nvrtc(target, variants, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDACXX", raising=False)
+    compiler = toolchain.find_cuda_compiler()
+    assert isinstance(compiler, toolchain.Nvrtc)
+    assert compile_library("bf16", tmp_path, target) == variants
+    with pytest.raises(GorgonError, match=r"NVRTC failed: .*error"):
+        compiler.compile("not C", "sm_80")
+
+
+def test_a_compiler_that_is_missing_or_newer_than_the_driver(monkeypatch):
+    monkeypatch.setenv("CUDACXX", "/no/such/nvcc")
+    with pytest.raises(GorgonError, match="correct or unset CUDACXX"):
+        toolchain.find_cuda_compiler()
+    monkeypatch.delenv("CUDACXX")
+    monkeypatch.setattr(toolchain, "_compilers", lambda: iter([type("Compiler", (), {"major": 13})]))
+    with pytest.raises(GorgonError, match="pip install nvidia-cuda-nvrtc-cu12"):
+        toolchain.find_cuda_compiler(12)

@@ -1,0 +1,189 @@
+"""Choosing a device, the JIT, and what crosses to the host. The emulator stands in for GPUs of every kind and size."""
+
+import ctypes
+import shutil
+import zipfile
+from dataclasses import replace
+
+import pytest
+
+from gorgon import Engine, GorgonError
+from gorgon.evaluation.pair import engine_pair
+from gorgon.formats.manifest import Manifest
+from gorgon.packaging.bundle import seal, write_bundle
+from gorgon.packaging.jit.build import Plan
+from gorgon.runtime.backends.cuda import driver
+from gorgon.runtime.scheduling.memory import Footprint
+from tests.runtime.backends.cuda import reference
+from tests.support import tiny
+
+PLAIN = {"quantization": "f16", "speculation": "off"}
+
+
+@pytest.fixture
+def plugged(emulator, monkeypatch):
+    emulator.plug_in(monkeypatch)
+    return emulator
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    made = tiny.make_model(num_hidden_layers=1, max_position_embeddings=128)
+    return made, tiny.save(made, tmp_path_factory.mktemp("one-layer"))
+
+
+def test_auto_compiles_for_the_gpu_and_its_planner_measures_it(plugged, model, capsys):
+    prompt = tiny.prompt(10) * 3
+    with Engine(model[1], "f16") as engine:
+        assert (engine.device, engine.device_note) == ("cuda", "Emulated GPU")
+        assert engine._loop.stepper._planner._costs.rows[-1] == 64  # as many as this context has room for
+        answer = engine.generate(prompt, max_tokens=6, ignore_eos=True)
+    assert reference.shortfalls(model[0], prompt, answer.token_ids).max() < reference.NEAR_TIE
+    assert "(f16, sm_90)" in capsys.readouterr().err
+    Engine(model[1], "f16").close()
+    assert "Compiling" not in capsys.readouterr().err
+    assert plugged.variable("used").value == 0
+
+
+def test_steps_replay_graphs_and_bring_back_only_tokens_and_counts(plugged, model):
+    graphs, downloads = plugged.variable("graphs", ctypes.c_int), plugged.variable("downloads")
+    with Engine(model[1], **PLAIN) as engine:
+        engine.generate(tiny.prompt(9), max_tokens=2)
+        captured, downloads.value = graphs.value, 0
+        engine.generate(tiny.prompt(15), max_tokens=10, ignore_eos=True, temperature=1.0, top_p=0.5)
+        reports = sum(engine._library[name].nbytes for name in ("accepted_tokens", "accepted_sources")) + 1024
+    assert graphs.value == captured  # 9 rows and 15 share a bucket
+    assert 0 < downloads.value <= 10 * 2 * reports
+
+
+def test_without_a_driver_auto_says_so_and_cuda_is_refused(model, monkeypatch, capsys):
+    monkeypatch.delenv("GORGON_DEVICE")
+    monkeypatch.setattr(driver, "DRIVER_LIBRARY", "libno-such-driver.so")
+    with Engine(model[1], **PLAIN) as engine:
+        assert (engine.device, engine.device_note) == (
+            "cpu",
+            "the CPU, since there is no NVIDIA driver on this machine",
+        )
+    assert "note" not in capsys.readouterr().err
+    with pytest.raises(GorgonError, match="no NVIDIA driver"):
+        Engine(model[1], device="cuda")
+    monkeypatch.setenv("GORGON_DEVICE", "gpu")
+    with pytest.raises(GorgonError, match="GORGON_DEVICE is 'gpu'; give one of auto, cpu, cuda"):
+        Engine(model[1])
+
+
+def _no_compiler(emulator, monkeypatch, tmp_path):
+    monkeypatch.setattr("gorgon.compiler.backends.cuda.toolchain._compilers", lambda: iter([]))
+    monkeypatch.setenv("GORGON_JIT_POLICY", "REDO")
+
+
+OBSTACLES = {
+    "compute capability 7.5": lambda emulator, *_: emulator.become((7, 5)),
+    "needs NVRTC or nvcc": _no_compiler,
+    "f32 runs only on the CPU": lambda *_: {"quantization": "f32"},
+    "0 MB of GPU memory are available": lambda emulator, *_: setattr(emulator.variable("memory"), "value", 10**8),
+    # Another process takes the memory after it was counted.
+    "ran out of memory while loading": lambda emulator, *_: setattr(
+        emulator.variable("hidden"), "value", 2**32 - 10**6
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_an_unusable_gpu_is_an_error_or_a_reason(plugged, model, reason, monkeypatch, tmp_path, capsys):
+    options = {**PLAIN, **(OBSTACLES[reason](plugged, monkeypatch, tmp_path) or {})}
+    with pytest.raises(GorgonError, match=reason):
+        Engine(model[1], device="cuda", **options)
+    with Engine(model[1], **options) as engine:
+        assert engine.device == "cpu"
+        assert reason in engine.device_note
+    assert reason in capsys.readouterr().err
+    assert plugged.variable("used").value == 0
+
+
+def test_auto_leaves_a_gpu_that_has_room_for_little_context(plugged, model, monkeypatch):
+    with Engine(model[1], **PLAIN) as engine:
+        footprint = Footprint.of(engine.manifest)
+    room = footprint.weights + footprint.workspace + footprint.sequence(64)
+    monkeypatch.setattr("gorgon.runtime.scheduling.memory._gpu_allowance", lambda free, budget: room)
+    with Engine(model[1], **PLAIN) as engine:
+        assert engine.device_note == "the CPU, since Emulated GPU has room for only 64 tokens"
+    with Engine(model[1], device="cuda", **PLAIN) as engine:
+        assert engine.device_note == "Emulated GPU, with room for 64 tokens"
+    with Engine(model[1], context_window_size=64, **PLAIN) as engine:
+        assert engine.device == "cuda"
+
+
+def test_a_pair_of_engines_shares_one_device(plugged, model, monkeypatch):
+    with engine_pair(model[1], PLAIN) as engines:
+        assert [engine.device for engine in engines] == ["cuda", "cuda"]
+    monkeypatch.setattr("gorgon.evaluation.pair._GPU_SHARE", 1e-4)
+    with engine_pair(model[1], PLAIN) as engines:
+        assert [engine.device for engine in engines] == ["cpu", "cpu"]
+    with pytest.raises(GorgonError, match="two engines must share"), engine_pair(model[1], {**PLAIN, "device": "cuda"}):
+        pass
+
+
+def test_old_graphs_give_way_when_memory_runs_out(plugged, model):
+    with Engine(model[1], **PLAIN) as engine:
+        engine.generate(tiny.prompt(2), max_tokens=2)
+        plugged.variable("hidden").value = plugged.variable("memory").value - plugged.variable("used").value
+        for length in (3, 5, 9):
+            answer = engine.generate(tiny.prompt(length), max_tokens=2, ignore_eos=True)
+            assert reference.shortfalls(model[0], tiny.prompt(length), answer.token_ids).max() < reference.NEAR_TIE
+
+
+def test_heads_too_wide_for_shared_memory(plugged, tmp_path):
+    plugged.become((8, 6))
+    with pytest.raises(GorgonError, match="too wide for sm_80"):
+        Engine(tiny.save(tiny.make_model(num_hidden_layers=1, head_dim=512), tmp_path), device="cuda", **PLAIN)
+
+
+def test_a_fault_of_the_model_is_not_blamed_on_the_gpu(plugged, tmp_path, capsys):
+    with pytest.raises(GorgonError, match=r"config\.json"):
+        Engine(tmp_path)
+    assert "GPU" not in capsys.readouterr().err
+
+
+def test_bundles_keep_to_their_devices(plugged, model, tmp_path, monkeypatch):
+    plan, for_cpu, for_gpu = Plan.make(model[1], **PLAIN), tmp_path / "cpu", tmp_path / "gpu"
+    write_bundle(plan, for_cpu)
+    write_bundle(replace(plan, request=plan.request.for_gpu(("sm_90",))), for_gpu)
+    with Engine(for_cpu, speculation="off") as engine:
+        assert engine.device_note == "the CPU, since the bundle is compiled for CPUs"
+    for bundle, device, cure in ((for_cpu, "cuda", "--target cuda"), (for_gpu, "cpu", "--target host")):
+        with pytest.raises(GorgonError, match=cure):
+            Engine(bundle, device=device)
+
+    foreign = shutil.copytree(for_gpu, tmp_path / "foreign")
+    with zipfile.ZipFile(for_gpu / "model.cuda") as old, zipfile.ZipFile(foreign / "model.cuda", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, b"of a later toolkit" if name.endswith(".cubin") else old.read(name))
+    with pytest.raises(GorgonError, match="missing or damaged"):
+        Engine(foreign)
+    seal(foreign, Manifest.read(foreign))
+    with pytest.raises(GorgonError, match="upgrade the driver, or compile it with CUDA 13"):
+        Engine(foreign)
+
+    plugged.become((8, 9))
+    with pytest.raises(GorgonError, match="is for sm_90, not for Emulated GPU"):
+        Engine(for_gpu)
+    monkeypatch.setattr(driver, "DRIVER_LIBRARY", "libno-such-driver.so")
+    with pytest.raises(GorgonError, match="needs a GPU, but there is no NVIDIA driver"):
+        Engine(for_gpu)
+
+
+@pytest.mark.parametrize(
+    ("capability", "variant"),
+    [
+        ((8, 0), "sm_80"),
+        ((8, 9), "sm_80"),
+        ((9, 0), "sm_90"),
+        ((10, 3), "sm_100"),
+        ((11, 0), "sm_80"),
+        ((12, 1), "sm_120"),
+    ],
+)
+def test_each_generation_gets_code_that_it_can_run(plugged, capability, variant):
+    plugged.become(capability)
+    assert driver.find_gpu().best_variant(("sm_120", "sm_100", "sm_90", "sm_80")) == variant
