@@ -7,10 +7,10 @@ from typing import Any
 from gorgon.errors import GorgonError
 from gorgon.support.files import read_json
 
-# MLC's quantisations, and the precision of ours that each is run in unless another is asked for.
 # Set in the config of a checkpoint that was 4-bit already, which more bits cannot improve.
 ROUNDED_KEY = "weights_rounded_to_4_bits"
 
+# MLC's quantisations, and the precision of ours that each is run in unless another is asked for.
 QUANTIZATIONS = {"q0f16": "q8", "q0f32": "q8", "q4f16_0": "q4", "q4f16_1": "q4", "q4f32_1": "q4"}
 FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "phi3"),
