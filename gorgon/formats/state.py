@@ -6,7 +6,7 @@ two differ only for the nodes of a draft tree, until commit moves the accepted o
 """
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 PAGE = 64  # cells; also the most nodes in a tree, so that a tree spans two pages at most
 MAX_DEPTH = 16
@@ -30,6 +30,11 @@ class Capacity:
     def most_outputs(self) -> int:
         return self.outputs or self.rows
 
+    @property
+    def limits(self) -> dict[str, int]:
+        """Returns the largest sizes that a call of an entry point may have, by name."""
+        return {"max_sequences": self.sequences, "max_rows": self.rows, "max_outputs": self.most_outputs}
+
 
 class Place(IntEnum):
     """Where a row stands. It sees cells 0 to SHARED - 1, and for each later position the cell listed in PATH."""
@@ -41,6 +46,14 @@ class Place(IntEnum):
     PATH = 4
 
 
+class Source(IntFlag):
+    """Who proposed a draft token. Several may have proposed the same one."""
+
+    DRAFTER = 1
+    LOOKUP = 2  # prompt lookup: the token followed an earlier occurrence of the same n-gram
+    HINT = 4  # the host, through `batch_hints`
+
+
 class Node(IntEnum):
     """A draft candidate. Node 0 is the root: the sequence's last token."""
 
@@ -48,7 +61,7 @@ class Node(IntEnum):
     PARENT = 1
     DEPTH = 2
     BUCKET = 3  # of the calibration table
-    SOURCES = 4  # 1: the drafter proposed it, 2: lookup did, 4: the host did
+    SOURCES = 4  # a set of `Source` flags
     CHOICE = 5  # its entry in a fixed tree
     GROWN = 6  # whether its children have been proposed
     EXPANSION = 7  # the order in which the drafter ran on it, or -1
