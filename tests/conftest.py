@@ -1,7 +1,12 @@
+import functools
+
 import pytest
 
 from gorgon import Engine
 from tests.support import tiny
+from tests.support.drafters.layouts import WRITERS
+
+pytest_plugins = ["tests.support.cuda.fixtures"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,3 +41,34 @@ def plain(tiny_folder):
 @pytest.fixture(scope="session")
 def real_model():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def roomy_folder(tmp_path_factory):
+    """The tiny model with a context so long that an answer never ends before the test has acted."""
+    model = tiny.make_model(max_position_embeddings=tiny.LONG_CONTEXT)
+    return tiny.save(model, tmp_path_factory.mktemp("roomy"))
+
+
+@pytest.fixture(scope="session")
+def drafters(tiny_model, tmp_path_factory):
+    """Gives the folder and the reference of a layout, which is saved once."""
+
+    @functools.cache
+    def saved(layout):
+        folder = tmp_path_factory.mktemp("drafters") / layout
+        return folder, WRITERS[layout](tiny_model, folder)
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives a case's torch model and its folder, which is saved once."""
+
+    @functools.cache
+    def save(case):
+        model = case.make()
+        return model, case.save(model, tmp_path_factory.mktemp(case.name))
+
+    return save

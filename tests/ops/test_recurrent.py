@@ -12,8 +12,8 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_d
 from gorgon import GorgonError
 from gorgon.ops import causal_conv1d_update, compiled, gated_delta_rule_update, selective_state_update
 from gorgon.support.host import runnable_isas
-from tests.ops import references
-from tests.tir_kernels.harness import assert_close, assert_same_bits, normal
+from tests.support import recurrences
+from tests.support.numerics import assert_close, assert_same_bits, normal
 
 HEADS, DIM, DEPTH, GROUPS = 4, 32, 37, 2  # two whole squares of state to transpose, and a rest
 SLOTS, BATCH = 5, 3
@@ -49,9 +49,9 @@ def expected_mamba2(given, sequence, initial, parents):
         own = some_tokens(given, (sequence, token))
         dt, D, bias = (own[name][:, None].astype(np.float64) for name in ("dt", "D", "dt_bias"))
         A = own["A"][:, None, None]
-        return references.selective(state, own["x"], dt, A, own["B"], own["C"], D, own["z"], bias, softplus=True)
+        return recurrences.selective(state, own["x"], dt, A, own["B"], own["C"], D, own["z"], bias, softplus=True)
 
-    return references.over_tree(step, initial, parents)
+    return recurrences.over_tree(step, initial, parents)
 
 
 def chain(tokens):
@@ -148,7 +148,7 @@ def test_torch_tensors_of_16_bits_are_rounded_only_when_stored(rng, dtype):
 def test_mamba1_has_a_decay_for_every_element(rng, dim):
     state, A = normal(rng, BATCH, dim, 16), -np.exp(normal(rng, dim, 16))
     x, dt, (B, C) = normal(rng, BATCH, dim), np.abs(normal(rng, BATCH, dim)), normal(rng, 2, BATCH, 16)
-    y, new = references.selective(state.astype(np.float64), x, dt, A, B, C)
+    y, new = recurrences.selective(state.astype(np.float64), x, dt, A, B, C)
     out = np.empty((dim, BATCH), np.float32).T
     assert selective_state_update(state, x, dt, A, B, C, out=out) is out
     assert_close(out, y)
@@ -160,7 +160,7 @@ def test_a_decay_for_every_element_of_several_heads(rng):
     given |= {"A": -np.exp(normal(rng, HEADS, DIM, DEPTH)), "D": normal(rng, HEADS, DIM)}
     given["dt"] = np.linspace(-30, 30, BATCH * HEADS * DIM, dtype=np.float32).reshape(BATCH, HEADS, DIM)
     own = {name: value for name, value in some_tokens(given, 2).items() if name not in ("dt_softplus", "dt_bias")}
-    y, new = references.selective(state[2].astype(np.float64), **own, dt_bias=given["dt_bias"][:, None], softplus=True)
+    y, new = recurrences.selective(state[2].astype(np.float64), **own, dt_bias=given["dt_bias"][:, None], softplus=True)
     assert_close(selective_state_update(state, **given)[2], y, 1e-3)
     assert_close(state[2], new, 1e-4)
 
@@ -176,8 +176,8 @@ def test_convolution_over_trees(rng, channels_last):
         x, state, weight, bias, "silu", conv_state_indices=slots, parents=parents, intermediate_states_buffer=trail
     )
     for i, slot in enumerate(slots):
-        outputs, states = references.over_tree(
-            lambda old, token: references.convolution(old, x[i, :, token], weight, bias),  # noqa: B023
+        outputs, states = recurrences.over_tree(
+            lambda old, token: recurrences.convolution(old, x[i, :, token], weight, bias),  # noqa: B023
             before[slot] * (slot >= 0),
             parents[i],
         )
@@ -207,8 +207,8 @@ def test_delta_rule_over_trees(rng, keys_last):
     before = state.copy()
     y = gated_delta_rule_update(state, *given, use_qk_l2norm=True, parents=parents)
     for i in range(BATCH):
-        outputs, states = references.over_tree(
-            lambda old, token: references.delta(old, *(each[i, token] for each in given)),  # noqa: B023
+        outputs, states = recurrences.over_tree(
+            lambda old, token: recurrences.delta(old, *(each[i, token] for each in given)),  # noqa: B023
             before[i],
             parents[i],
         )

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.process import KEY
+from tests.support.server import KEY
 
 MARKUP = "<b>bold</b><img src=x> " * 3
 _FLAGS = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"

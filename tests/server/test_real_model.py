@@ -6,7 +6,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from tests.server.process import serving, user
+from tests.support.server import serving, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 

@@ -12,7 +12,8 @@ import httpx
 import openai
 import pytest
 
-from tests.server.process import KEY, LONG_CONTEXT, PAGE, TINY_FLAGS, serving, user, wait_until
+from tests.support.server import KEY, PAGE, TINY_FLAGS, serving, user, wait_until
+from tests.support.tiny import LONG_CONTEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.server.process import user
+from tests.support.server import user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 FIELDS = """messages prompt n stop seed stream stream_options max_tokens temperature top_k logit_bias logprobs

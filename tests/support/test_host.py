@@ -3,13 +3,7 @@ import os
 import pytest
 
 from gorgon.support.host import available_cores, available_memory
-
-
-def system(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root
+from tests.support.folders import write_files
 
 
 @pytest.mark.parametrize(
@@ -38,9 +32,12 @@ def system(root, files):
 )
 def test_cores_respect_affinity_and_cgroups(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert available_cores(system(tmp_path, files)) == cores
+    assert available_cores(write_files(tmp_path, files)) == cores
 
 
 def test_memory_respects_cgroups(tmp_path):
-    assert available_memory(system(tmp_path, {"proc/meminfo": "MemAvailable:  2000 kB"})) == 2_048_000
-    assert available_memory(system(tmp_path, {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "5000"})) == 5000
+    assert available_memory(write_files(tmp_path, {"proc/meminfo": "MemAvailable:  2000 kB"})) == 2_048_000
+    assert (
+        available_memory(write_files(tmp_path, {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "5000"}))
+        == 5000
+    )

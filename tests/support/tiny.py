@@ -6,6 +6,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 TOKENS = 258  # two special tokens, then the 256 bytes
 EOS = 1
+LONG_CONTEXT = 32768  # of the `roomy_folder` fixture
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant: "
 
 # No size is a multiple of a vector, a panel or a quantisation group, and there are spare output rows.

@@ -14,6 +14,7 @@ from gorgon.compiler.backends.cpu.toolchain import link
 from gorgon.formats import state
 from gorgon.formats.state import Place
 from gorgon.support.host import runnable_isas
+from tests.support.numerics import assert_close, assert_same_bits, normal  # noqa: F401
 from tests.tir_kernels import emulator
 
 CANARY = 0xFF  # NaN as a float, so an output left unwritten or a read out of bounds shows too
@@ -152,18 +153,6 @@ def random_tree(rng, size):
     return parents
 
 
-def normal(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
-
-
 def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
-
-
-def assert_same_bits(actual, expected):
-    np.testing.assert_array_equal(actual.view(f"u{actual.itemsize}"), expected.view(f"u{expected.itemsize}"))

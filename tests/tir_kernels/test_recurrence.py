@@ -6,7 +6,7 @@ import pytest
 from gorgon.formats.state import PAGE, Capacity
 from gorgon.tir_kernels.cpu import recurrent_state
 from gorgon.tir_kernels.cpu.recurrence_rules import CausalConvolution, DeltaRule, SelectiveUpdate
-from tests.ops import references
+from tests.support import recurrences
 from tests.tir_kernels.harness import (
     Library,
     Loop,
@@ -31,16 +31,16 @@ UNITS = np.array([3, 0, 2], np.int32)  # by slot
 def reference_step(rule, weights, token, state):
     """`state` is [heads, depth, width]."""
     if isinstance(rule, CausalConvolution):
-        y, new = references.convolution(state[0].T, token["x"], weights["weight"].reshape(4, -1).T, weights["bias"])
+        y, new = recurrences.convolution(state[0].T, token["x"], weights["weight"].reshape(4, -1).T, weights["bias"])
         return y, new.T[None]
     if isinstance(rule, DeltaRule):
         q, k = (token[name].reshape(rule.key_heads, -1) for name in ("query", "key"))
         g, beta = weights["A"] * np.logaddexp(0, token["decay"] + weights["dt_bias"]), 1 / (1 + np.exp(-token["beta"]))
-        return references.delta(state, q, k, token["value"].reshape(rule.heads, -1), g, beta)
+        return recurrences.delta(state, q, k, token["value"].reshape(rule.heads, -1), g, beta)
     by_head = {name: {**token, **weights}[name].reshape(rule.heads, -1) for name in ("x", "dt", "z", "D", "dt_bias")}
     A = weights["A"][:, None, None] if rule.tied else weights["A"].reshape(rule.depth, -1).T
     B, C = (token[name].reshape(rule.groups, -1) for name in "BC")
-    y, new = references.selective(state.mT, A=A, B=B, C=C, **by_head, softplus=True)
+    y, new = recurrences.selective(state.mT, A=A, B=B, C=C, **by_head, softplus=True)
     return y, new.mT
 
 
@@ -94,7 +94,7 @@ def test_trees_match_numpy_and_replay_equals_single_steps(run, rng, name):
 
         initial = np.nan_to_num(untiled(rule, before[UNITS[slot]]))
         parents = [*range(-1, chain - 1), *(chain - 1 + parent for parent in tree[1:])]
-        expected, states = references.over_tree(step, initial, parents)
+        expected, states = recurrences.over_tree(step, initial, parents)
         assert_close(outputs[first : first + len(parents)], expected.reshape(len(parents), -1), 1e-4)
         assert_close(untiled(rule, memory["units"][UNITS[slot]]), states[chain - 1], 1e-4)
 

@@ -9,24 +9,14 @@ import torch
 from gorgon import Engine
 from gorgon.errors import GorgonError
 from gorgon.runtime.speculation.costs import Costs
-from tests.compiler.drafters.layouts import HEADS, WRITERS, target_copy
-from tests.compiler.drafters.watching import watch
 from tests.support import tiny
-
-GREEDY = {"max_tokens": 24, "ignore_eos": True, "temperature": 0}
-SEEDED = {**GREEDY, "temperature": 0.9, "seed": 5}
-# A drafter shares the target's sampling noise, so at this heat even a random one is often right.
-HOT = {**GREEDY, "temperature": 2.5, "seed": 7}
-# The answer to the second crosses a page, and the third takes two prefill chunks.
-PROMPTS = [tiny.prompt(1, 11), tiny.prompt(55, 12), tiny.prompt(300, 13)]
+from tests.support.drafters.layouts import HEADS, WRITERS, speculation, target_copy
+from tests.support.drafters.sampling import GREEDY, HOT, PROMPTS, SEEDED
+from tests.support.drafters.watching import watch
 
 
 def load(model, draft, **options):
     return Engine(model, quantization="f32", draft=draft, threads=1, **options)
-
-
-def speculation(layout):
-    return layout.split("-")[0].replace("chained", "medusa")
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ from gorgon.compiler.build import import_model
 from gorgon.errors import GorgonError
 from gorgon.packaging.bundle import write_bundle
 from gorgon.packaging.jit.build import Plan
-from tests.compiler.drafters import layouts
-from tests.compiler.drafters.layouts import WRITERS, edit_config
-from tests.compiler.drafters.test_drafting import HOT, PROMPTS
 from tests.support import tiny
+from tests.support.drafters import layouts
+from tests.support.drafters.layouts import WRITERS, edit_config
+from tests.support.drafters.sampling import HOT, PROMPTS
 
 HEAD_LAYOUTS = [layout for layout in WRITERS if not layout.startswith("model")]
 

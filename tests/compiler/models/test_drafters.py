@@ -12,13 +12,13 @@ from safetensors.torch import load_file, save_file
 from gorgon import Engine, GorgonError
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit.build import Plan
-from tests.compiler.drafters import layouts
-from tests.compiler.drafters.watching import watch
-from tests.compiler.models.cases_dense import GEMMA2, GRANITE, MIMO, PHI3, QWEN35
-from tests.compiler.models.cases_moe import QWEN2_MOE
-from tests.compiler.models.cases_recurrent import CASES as RECURRENT
-from tests.compiler.models.test_families import load
 from tests.support import tiny
+from tests.support.drafters import layouts
+from tests.support.drafters.watching import watch
+from tests.support.families.cases_dense import GEMMA2, GRANITE, MIMO, PHI3, QWEN35
+from tests.support.families.cases_moe import QWEN2_MOE
+from tests.support.families.cases_recurrent import CASES as RECURRENT
+from tests.support.families.running import load
 
 # A drafter shares the target's sampling noise, so at this heat even a random one is often right.
 HOT = {"max_tokens": 20, "ignore_eos": True, "temperature": 2.5, "seed": 7}

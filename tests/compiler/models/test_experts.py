@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 from gorgon import Engine
 from gorgon.checkpoints.hub import locate
 from gorgon.evaluation.agreement import Agreement
-from tests.compiler.models.cases_moe import CASES, QWEN2_MOE
-from tests.compiler.models.test_families import load
 from tests.support import tiny
+from tests.support.families.cases_moe import CASES, QWEN2_MOE
+from tests.support.families.running import load
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = tiny.prompt(150)

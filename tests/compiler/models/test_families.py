@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from gorgon import Engine, GorgonError
+from gorgon import GorgonError
 from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import FAMILIES, build_model
 from gorgon.evaluation.agreement import Agreement
 from gorgon.formats.state import PAGE
-from tests.compiler.models.case import all_cases
-from tests.runtime.speculation.test_speculation import random_tree
 from tests.support import tiny
+from tests.support.families.case import all_cases
+from tests.support.families.running import TOKENS, load
+from tests.support.trees import random_tree
 
 CASES = all_cases()
-TOKENS = tiny.prompt(300)  # several pages and windows, and more than one prefill chunk
 SAMPLED = {"temperature": 1.0, "seed": 3, "ignore_eos": True, "logprobs": 3}
 
 
@@ -30,10 +30,6 @@ def case(request):
 def engine(case, saved):
     with load(saved(case)[1]) as engine:
         yield engine
-
-
-def load(folder):
-    return Engine(folder, "f32", "off", threads=1, context_window_size=512)
 
 
 def committed_state(library):

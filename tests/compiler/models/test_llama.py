@@ -18,8 +18,8 @@ from gorgon.evaluation.agreement import Agreement
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit.build import Plan
 from gorgon.support.host import runnable_isas
-from tests.compiler.models.case import SIZES, Case
 from tests.support import tiny
+from tests.support.families.case import SIZES, Case
 
 TOKENS = tiny.prompt(300)  # several pages, and more than one prefill chunk
 SCALINGS = [

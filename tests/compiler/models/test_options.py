@@ -12,7 +12,8 @@ from gorgon import Engine, GorgonError
 from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import build_model
 from gorgon.evaluation.agreement import Agreement, check_model
-from tests.compiler.models.cases_dense import (
+from tests.support import tiny
+from tests.support.families.cases_dense import (
     GEMMA2,
     GEMMA3,
     GPT2,
@@ -23,8 +24,7 @@ from tests.compiler.models.cases_dense import (
     rename_tensors,
     without,
 )
-from tests.compiler.models.test_families import TOKENS, load
-from tests.support import tiny
+from tests.support.families.running import TOKENS, load
 
 
 def built(model_type, config, origin="target"):

@@ -60,7 +60,3 @@ def chat_tokens(*command, question=QUESTION, count=24, **options):
     """Runs gorgon-chat in an empty environment."""
     flags = ("-p", question, "--token-ids", "--max-tokens", count, "--threads", 2)
     return [int(word) for word in output_of(*command, *flags, env={}, **options).split()]
-
-
-def snapshot(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

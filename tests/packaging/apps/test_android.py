@@ -12,7 +12,8 @@ from gorgon.packaging.apps.platforms.android import find_ndk
 from gorgon.packaging.jit import build as jit
 from gorgon.support import host
 from tests.packaging.apps.objects import check_objects
-from tests.packaging.apps.projects import CHAT, Project, keep_one_variant, output_of, snapshot, tool
+from tests.packaging.apps.projects import CHAT, Project, keep_one_variant, output_of, tool
+from tests.support.folders import snapshot
 
 ABIS = {"aarch64": "arm64-v8a", "x86_64": "x86_64"}
 TOOLCHAIN = """

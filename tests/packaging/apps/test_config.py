@@ -10,7 +10,7 @@ from gorgon import GorgonError
 from gorgon.packaging.apps.config import PackageConfig
 from gorgon.packaging.apps.package import build_package
 from gorgon.packaging.jit import build as jit
-from tests.packaging.apps.projects import snapshot
+from tests.support.folders import snapshot
 
 AS_MLC_HAS_IT = """{
     "device": "android",

@@ -21,7 +21,8 @@ from gorgon.packaging.apps.cmake import CMake
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
 from gorgon.packaging.jit.cache import Cache
-from tests.packaging.apps.projects import CHAT, QUESTION, chat_tokens, output_of, snapshot, tool
+from tests.packaging.apps.projects import CHAT, QUESTION, chat_tokens, output_of, tool
+from tests.support.folders import snapshot
 
 ARM_CPUS = {"cortex-a53": "neon", "cortex-a76": "dotprod", "max": "i8mm"}
 APP = """

@@ -3,8 +3,6 @@ import shutil
 import pytest
 import tvm  # noqa: F401 - libraries then compile in this process, which is quicker
 
-from tests.compiler.drafters.conftest import drafters  # noqa: F401
-from tests.compiler.models.conftest import saved  # noqa: F401
 from tests.runtime.native.binding import Runtime
 from tests.runtime.native.support import SOURCES, build, make_bundle, run
 
@@ -30,7 +28,7 @@ def bundle(tiny_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def drafting_bundle(tiny_folder, drafters, tmp_path_factory):  # noqa: F811
+def drafting_bundle(tiny_folder, drafters, tmp_path_factory):
     return make_bundle(tiny_folder, tmp_path_factory.mktemp("drafting"), "eagle3", drafters("eagle3-original")[0])
 
 

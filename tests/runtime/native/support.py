@@ -60,3 +60,13 @@ def text(length, seed=0):
 
 def outcome(answer):
     return answer.token_ids, answer.text, answer.finish_reason
+
+
+DAMAGES = {
+    "missing": lambda path, data: path.unlink(),
+    "empty": lambda path, data: path.write_bytes(b""),
+    "cut": lambda path, data: path.write_bytes(data[:-1]),
+    "longer": lambda path, data: path.write_bytes(data + b"x"),
+    "changed": lambda path, data: path.write_bytes(data[:9] + b"#" + data[10:]),
+    "folder": lambda path, data: (path.unlink(), path.mkdir()),
+}

@@ -13,22 +13,12 @@ from safetensors.numpy import load_file, save_file
 
 from gorgon.formats.manifest import Manifest, Variant
 from tests.runtime.native.binding import ModelOptions, NativeError, Options, Statistics
-from tests.runtime.native.support import HOT, outcome, seal
+from tests.runtime.native.support import DAMAGES, HOT, outcome, seal
 
 
 def refused(runtime, folder, status, path, detail=""):
     with pytest.raises(NativeError, match=rf"^{status}: .*{re.escape(str(path))}\b.*{detail}[^\n]*$"):
         runtime.open(folder)
-
-
-DAMAGES = {
-    "missing": lambda path, data: path.unlink(),
-    "empty": lambda path, data: path.write_bytes(b""),
-    "cut": lambda path, data: path.write_bytes(data[:-1]),
-    "longer": lambda path, data: path.write_bytes(data + b"x"),
-    "changed": lambda path, data: path.write_bytes(data[:9] + b"#" + data[10:]),
-    "folder": lambda path, data: (path.unlink(), path.mkdir()),
-}
 
 
 @pytest.mark.parametrize("damage", DAMAGES)

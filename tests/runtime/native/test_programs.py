@@ -16,7 +16,7 @@ from gorgon.packaging.jit.build import Plan
 from gorgon.packaging.jit.cache import Cache
 from gorgon.support import host
 from tests.runtime.native.support import PROGRAMS, SOURCES, build, run, seal, text
-from tests.support.test_host import system
+from tests.support.folders import write_files
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 QUESTION = [{"role": "user", "content": "Où?"}]
@@ -171,7 +171,7 @@ def probe(tmp_path_factory):
     ],
 )
 def test_cores_memory_and_features_are_those_that_python_finds(probe, tmp_path, files):
-    root, names = system(tmp_path, files), sorted({name for names in host.ISA_FEATURES.values() for name in names})
+    root, names = write_files(tmp_path, files), sorted({name for names in host.ISA_FEATURES.values() for name in names})
     cores, memory, *features = run(probe, *names, cwd=root).split()
     assert (int(cores), int(memory)) == (host.available_cores(root), host.available_memory(root))
     assert features == [name for name in names if name in host.cpu_features()]

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from tests.runtime.native.support import FUZZ_OPTIONS, PROGRAMS, SOURCES, build, run
-from tests.runtime.native.test_errors import DAMAGES
+from tests.runtime.native.support import DAMAGES, FUZZ_OPTIONS, PROGRAMS, SOURCES, build, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 

@@ -7,9 +7,9 @@ import pytest
 
 from gorgon import Engine
 from gorgon.packaging.apps.text_export import export_text
-from tests.compiler.drafters.test_drafting import speculation
-from tests.compiler.models.case import all_cases
 from tests.runtime.native.support import GREEDY, HOT, make_bundle, outcome, seal, text
+from tests.support.drafters.layouts import speculation
+from tests.support.families.case import all_cases
 
 # The answer to the second crosses a page, and the third takes two prefill chunks.
 PROMPTS = [text(1, 1), text(55, 2), text(300, 3)]

@@ -10,8 +10,8 @@ import pytest
 
 from gorgon import Engine, GorgonError
 from gorgon.runtime.text.tokenizer import Tokenizer
-from tests.runtime.speculation.test_speculation import PROMPT, drafted, random_tree
 from tests.support import tiny
+from tests.support.trees import PROMPT, drafted, random_tree
 
 SCHEMA = {
     "type": "object",

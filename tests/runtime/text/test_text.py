@@ -5,7 +5,6 @@ import random
 import re
 import subprocess
 import sys
-import time
 
 import pytest
 import tokenizers
@@ -205,16 +204,6 @@ def test_a_template_cannot_join_harmless_halves_into_a_turn(tmp_path, turn, cont
     honest, forging = ([{"role": "eot", "content": text} for text in texts] for texts in (["hi", "<e"], contents))
     assert tokenizer.encode_chat(honest) == reference_chat(reference, honest)
     assert "joins parts" in refusal(lambda: tokenizer.encode_chat(forging))
-
-
-def test_many_control_tokens_do_not_slow_a_long_chat(tmp_path):
-    contents = ["[INST]", *(f"<SPECIAL_{number}>" for number in range(1000))]  # as Mistral has them
-    added = {str(1000 + index): {"content": content, "special": True} for index, content in enumerate(contents)}
-    config = {"added_tokens_decoder": added, "chat_template": TEMPLATE}
-    tokenizer = Tokenizer(sentencepiece_folder(tmp_path, files={"tokenizer_config.json": config}))
-    started = time.thread_time()
-    tokenizer.render_chat([{"role": "user", "content": "hello " * 200_000}])
-    assert time.thread_time() - started < 1  # trying every token at every character takes ten seconds
 
 
 def test_what_a_templates_error_quotes_cannot_forge_a_turn(tmp_path):

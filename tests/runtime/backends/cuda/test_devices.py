@@ -14,8 +14,8 @@ from gorgon.packaging.bundle import seal, write_bundle
 from gorgon.packaging.jit.build import Plan
 from gorgon.runtime.backends.cuda import driver
 from gorgon.runtime.scheduling.memory import Footprint
-from tests.runtime.backends.cuda import reference
 from tests.support import tiny
+from tests.support.cuda import reference
 
 PLAIN = {"quantization": "f16", "speculation": "off"}
 

@@ -16,8 +16,8 @@ from gorgon import AsyncEngine, Engine, GorgonError
 from gorgon.evaluation.kernels import profile_kernels
 from gorgon.runtime.backends.cuda import driver
 from gorgon.training.teacher import EngineTeacher
-from tests.runtime.backends.cuda import reference
 from tests.support import tiny
+from tests.support.cuda import reference
 
 SCHEMA = {
     "type": "object",

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gorgon import Engine
-from tests.runtime.backends.cuda import models, reference
 from tests.support import tiny
+from tests.support.cuda import models, reference
 
 SAMPLED = {"temperature": 1.0, "seed": 3}
 LENGTHS = (1, 7, 13, 25, 40, 150)  # one for each tiling of the matmul, and more than a page

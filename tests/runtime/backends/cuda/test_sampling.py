@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from gorgon import Engine
-from tests.runtime.backends.cuda import models, reference
+from tests.support.cuda import models, reference
 
 BATCH, HISTORY, PROMPT = 6, 40, 25
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

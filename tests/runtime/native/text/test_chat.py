@@ -7,8 +7,8 @@ import pytest
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export import samples
 from gorgon.runtime.text import chat_template
-from tests.runtime.native.text.formats import FORMATS
-from tests.runtime.native.text.pipelines import MARKERS, PIPELINES, added_tokens, both, save
+from tests.support.chat_formats import FORMATS, SNIPPETS
+from tests.support.tokenizer_pipelines import MARKERS, PIPELINES, added_tokens, both, save
 
 NOW = datetime(2031, 3, 9, 7, 5, 4)
 CHAT = [
@@ -16,42 +16,6 @@ CHAT = [
     {"role": "user", "content": "a,b,,é"},
     {"role": "assistant", "content": ""},
     {"role": "user", "content": "a,b,,é"},
-]
-
-# Each must render CHAT just as Jinja does.
-SNIPPETS = [
-    "{{ 7 // 2 }} {{ -7 // 2 }} {{ -7 % 3 }} {{ 7 % -3 }} {{ 2 * 3 - true }} {{ none }} {{ 1 == true }} {{ nothing }}",
-    "{{ 1 < 2 }}{{ 2 <= 2 }}{{ 1 > 2 }}{{ 1 >= 2 }}{{ 3 is odd }}{{ 3 is even }}{{ 'a' not in 'abc' }}{{ '' in '' }}",
-    "{{ '' or 0 or 'x' }}{{ 'x' and [] | length }}{{ 'x' in nothing }}{{ nothing == other }}{{ none == nothing }}",
-    "{% for v in [nothing, none, true, false, 0, 'a', [], {}, namespace()] %}{{ v is defined }}{{ v is none }}"
-    "{{ v is true }}{{ v is false }}{{ v is boolean }}{{ v is integer }}{{ v is number }}{{ v is string }}"
-    "{{ v is mapping }}{{ v is iterable }}{{ v is sequence }}{{ v is undefined }}{{ not v }}{% endfor %}",
-    "{% set s = messages[1].content %}{% for a in [none, -9, -2, 0, 3, 9] %}{% for b in [none, -9, -1, 0, 2, 9] %}"
-    "{% for c in [none, -2, -1, 3] %}{{ s[a:b:c] }}/{% endfor %}{% endfor %}{% endfor %}{{ s[-1] }}{{ s[6] }}",
-    "{% set s = messages[1].content %}{{ s | length }}{{ s.split(',') | join('+') }}{{ s.split(',', 1)[1] }}"
-    "{{ s.replace(',', '--', 2) }}{{ s | replace('é', 1) }}{{ s.strip('éa') }}{{ s | last }}{{ s | list | join(0) }}",
-    "[{{ messages[0].content.lstrip() }}][{{ messages[0].content.rstrip() }}][{{ nothing | trim }}]{{ 'aB c' | upper }}"
-    "{{ 'aB C' | capitalize }}{{ 'aB'.lower() }}{{ 5 | string + 'x' }}{{ 'a'.endswith('ba') }}",
-    "{% for m in messages %}{{ loop.index }}{{ loop.revindex }}{{ loop.revindex0 }}{{ loop.length }}{{ loop.last }}"
-    "{% for c in m.content %}{{ loop.index0 }}{% else %}{{ loop.index }}{% endfor %}{{ loop.first }}"
-    "{{ loop.previtem.role if loop.previtem }}{{ loop.nextitem is defined }}{% endfor %}",
-    "{% set x = 1 %}{% for m in messages %}{{ x }}{% set x = x + 1 %}{% if loop.first %}{% set y = 5 %}{% endif %}"
-    "{{ x }}{{ y }}{% endfor %}{{ x }}{{ y }}{{ m }}",
-    "{% for i in range(9) %}{% if i == 1 %}{% continue %}{% elif i == 3 %}{% break %}{% endif %}{{ i }}{% endfor %}"
-    "{% for i in range(2) %}{% break %}{% else %}none{% endfor %}{{ range(5, -2, -3) | join }}{{ range(3, 1) | join }}",
-    "{% set n = namespace(done=false) %}{% for m in messages if not n.done %}{{ m.role }}{% set n.done = true %}"
-    "{% set n.extra = 2 %}{% endfor %}{{ n.extra }}{% for m in messages if m.content %}{{ loop.last }}{% endfor %}",
-    "{% macro count(n, mark='!', m=none) %}{{ n }}{{ late }}{{ count(n - 1, mark=mark) if n else mark }}{% endmacro %}"
-    "{% set late = '.' %}{% for late in [1] %}{{ count(2) }}{{ count(1, '?') | length }}{% endfor %}",
-    "{% set x = 1 %}{% set text %}{% set x = 2 %} {{ x }} {% endset %}{{ text | trim }}{{ x }}"
-    "{% generation %}{% set x = 3 %}{{ x }}{% endgeneration %}{{ x }}",
-    "{{ nothing | default('d') }}{{ '' | default('d') }}{{ '' | d('e', true) }}{{ none | default(1, boolean=true) }}"
-    "{{ messages[0].get('name') }}{{ messages[0].get('name', 'n') }}{{ messages[0].name }}{{ messages[0] | length }}",
-    "{{ messages[1] == messages[3] }}{{ messages[1] == {'content': 'a,b,,é', 'role': 'user'} }}"
-    "{{ [1] + [2] == [1, 2] }}{{ tools | selectattr('type') | list | length }}"
-    "{{ messages | rejectattr('role', 'in', ['user']) | map(attribute='role') | join(' ') }}"
-    "{{ (messages | selectattr('content') | first).role }}{{ [0, 1, 2] | select | join }}{{ [1, 2] | reverse | join }}",
-    "{{ strftime_now('%Y %y %m %-m %d %-d %H:%M:%S %B %b %A %a 100%%') }}",
 ]
 
 

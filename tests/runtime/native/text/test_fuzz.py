@@ -11,9 +11,8 @@ from tokenizers import Tokenizer
 from gorgon.packaging.apps.text_export import samples, unicode
 from gorgon.packaging.apps.text_export.native import SOURCE_FOLDER
 from tests.runtime.native.support import FUZZ_OPTIONS
-from tests.runtime.native.text.formats import FORMATS
-from tests.runtime.native.text.pipelines import PIPELINES, save, table_of
-from tests.runtime.native.text.test_chat import SNIPPETS
+from tests.support.chat_formats import FORMATS, SNIPPETS
+from tests.support.tokenizer_pipelines import PIPELINES, save, table_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("clang"), reason="libFuzzer comes with clang")
 

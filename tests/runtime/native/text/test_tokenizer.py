@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export import samples
 from gorgon.packaging.apps.text_export.verify import expected_stream
-from tests.runtime.native.text.pipelines import PIPELINES, added_tokens, both, byte_level, save, split_bytes
+from tests.support.tokenizer_pipelines import PIPELINES, added_tokens, both, byte_level, save, split_bytes
 
 ROOT = Path(__file__).parents[4]
 

@@ -1,7 +1,7 @@
 """The models that the tests of GPUs run, and their bundles.
 
 A machine without TVM takes its libraries from GORGON_TEST_LIBRARIES, which is filled by
-`python -m tests.runtime.backends.cuda.models DIR`.
+`python -m tests.support.cuda.models DIR`.
 """
 
 import os
@@ -23,9 +23,9 @@ from gorgon.formats.weights.layout import FORMATS
 from gorgon.formats.weights.quantization import pack_matrix
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit.build import Plan
-from tests.compiler.drafters import layouts
-from tests.compiler.models.case import TOKENS, Case, all_cases
 from tests.support import tiny
+from tests.support.drafters import layouts
+from tests.support.families.case import TOKENS, Case, all_cases
 from tests.support.packed_weights import decode_weights
 
 FAMILIES = {case.name: case for case in all_cases()}
@@ -36,7 +36,7 @@ LLAMA = Case("llama", {**tiny.CONFIG, "num_hidden_layers": 4})
 class Model:
     case: Case
     quantization: str = "f16"
-    drafter: Callable | None = None  # a writer of tests.compiler.drafters.layouts
+    drafter: Callable | None = None  # a writer of tests.support.drafters.layouts
     capability: tuple[int, int] = (9, 0)  # of the emulated GPU
     dtype: torch.dtype = torch.float32
 

@@ -17,7 +17,7 @@ from gorgon.packaging.apps.text_table import cached_text_table
 from gorgon.packaging.jit.build import write_text_files
 from gorgon.packaging.jit.cache import Cache
 from gorgon.runtime.text.tokenizer import Tokenizer
-from tests.packaging.apps import mlc_writer
+from tests.checkpoints import mlc_writer
 from tests.support import tiny
 
 SIZES = {

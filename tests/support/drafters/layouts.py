@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from safetensors.torch import save_file
 
-from tests.compiler.drafters import reference
-from tests.compiler.drafters.reference import LAYER, Weights
 from tests.support import tiny
+from tests.support.drafters import reference
+from tests.support.drafters.reference import LAYER, Weights
 
 HEADS = 3
 EVERY_TOKEN = torch.arange(tiny.CONFIG["vocab_size"])
@@ -170,3 +170,8 @@ WRITERS = {
     "model-small": small_model,
     "model-perturbed": partial(target_copy, noise=0.1),
 }
+
+
+def speculation(layout):
+    """Returns the `speculation` option that runs a layout."""
+    return layout.split("-")[0].replace("chained", "medusa")

@@ -1,4 +1,4 @@
-"""`gorgon serve` as a real process on a free loopback port."""
+"""`gorgon serve` as a real process on a free loopback port, and the fixtures that start it."""
 
 import json
 import re
@@ -12,9 +12,11 @@ from pathlib import Path
 
 import httpx
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-KEY, PAGE, LONG_CONTEXT = "a-test-key", "https://app.example", 32768
+KEY = "a-test-key"
+PAGE = "https://app.example"
 TINY_FLAGS = ("--quantization", "f32", "--speculation", "lookup", "--draft-rows", 4, "--threads", 1)
 
 
@@ -85,3 +87,23 @@ def serving(model, *flags, key=None):
                 assert "Traceback" not in log.read_text(), log.read_text()
             finally:
                 process.kill()
+
+
+@pytest.fixture(scope="session")
+def server(tiny_folder, plain):
+    """The tiny model with lookup drafts, whose answers `plain` must equal."""
+    with serving(tiny_folder, *TINY_FLAGS) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def letters(plain):
+    """A logit bias that keeps the tiny model's answers printable, and away from their end."""
+    return {str(plain.tokenizer.encode(letter)[0]): 50 for letter in "abcdefghijklmnop"}
+
+
+@pytest.fixture(scope="session")
+def guarded(roomy_folder):
+    flags = ("--max-queue", 2, "--max-body", 2000, "--allow-origin", PAGE, "--model-name", "org/name", "--top-k", 1)
+    with serving(roomy_folder, *TINY_FLAGS, *flags, key=KEY) as running:
+        yield running

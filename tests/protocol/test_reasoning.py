@@ -7,9 +7,9 @@ from unittest.mock import patch
 import pytest
 
 from gorgon.protocol.chat import ChatExchange
-from tests.server.process import user
-from tests.server.scripted import TOOLS, Forbidden, ScriptedModel
-from tests.server.templates import FAMILIES
+from tests.protocol.scripted import TOOLS, Forbidden, ScriptedModel
+from tests.protocol.templates import FAMILIES
+from tests.support.server import user
 
 
 @pytest.fixture(scope="module", params=[(), ("</think>",)], ids=["spelled end", "end token"])

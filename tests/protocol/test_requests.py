@@ -9,8 +9,8 @@ import pytest
 import torch
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.server.process import user
 from tests.support import tiny
+from tests.support.server import user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 

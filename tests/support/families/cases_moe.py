@@ -1,4 +1,4 @@
-from tests.compiler.models.case import SIZES, Case
+from tests.support.families.case import SIZES, Case
 
 ROUTED = {**SIZES, "num_experts_per_tok": 3, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 QWEN = {**ROUTED, "num_experts": 19, "moe_intermediate_size": 37, "use_sliding_window": True, "sliding_window": 70}

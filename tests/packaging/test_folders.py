@@ -10,7 +10,7 @@ import pytest
 from gorgon import GorgonError
 from gorgon.packaging import folders
 from gorgon.packaging.folders import replacing
-from tests.packaging.apps.projects import snapshot
+from tests.support.folders import snapshot
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from gorgon import GorgonError
-from tests.server.process import user
-from tests.server.scripted import TOOLS, Forbidden, ScriptedModel, joined_calls, tool
-from tests.server.templates import FAMILIES, tagged_call
+from tests.protocol.scripted import TOOLS, Forbidden, ScriptedModel, joined_calls, tool
+from tests.protocol.templates import FAMILIES, tagged_call
+from tests.support.server import user
 
 CALLS = [("get", {"text": 'a}"'}), ("get_more", {})]
 

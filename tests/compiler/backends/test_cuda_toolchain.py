@@ -13,7 +13,7 @@ import pytest
 from gorgon import GorgonError
 from gorgon.compiler.backends.cuda import toolchain
 from gorgon.formats.manifest import Manifest
-from tests.runtime.backends.cuda import models
+from tests.support.cuda import models
 
 _EM_CUDA = 190
 

@@ -9,18 +9,19 @@ import pytest
 from gorgon import GorgonError
 from gorgon.compiler.backends.cpu.platforms import CUDA
 from gorgon.runtime.backends.cuda.driver import find_gpu
-from tests.runtime.backends.cuda import models
-from tests.runtime.backends.cuda.emulator import Emulator
+from tests.support.cuda import models
+from tests.support.cuda.emulator import Emulator
 
 
-def pytest_collection_modifyitems(items):
-    """The emulator takes only the small models."""
+def _too_slow_to_emulate(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("gpu") == "emulated" and parameters.get("name") in models.MODELS.keys() - models.EMULATED
 
-    def too_slow(item):
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        return given.get("gpu") == "emulated" and given.get("name", "dense") not in models.EMULATED
 
-    items[:] = [item for item in items if not too_slow(item)]
+def pytest_collection_modifyitems(config, items):
+    """Deselects the emulated runs of all but the small models."""
+    config.hook.pytest_deselected(items=[item for item in items if _too_slow_to_emulate(item)])
+    items[:] = [item for item in items if not _too_slow_to_emulate(item)]
 
 
 @pytest.fixture(scope="session")

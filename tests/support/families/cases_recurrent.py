@@ -2,7 +2,7 @@ import json
 
 import torch
 
-from tests.compiler.models.case import SIZES, TOKENS, Case
+from tests.support.families.case import SIZES, TOKENS, Case
 
 BACKBONE = {**TOKENS, "hidden_size": 42, "num_hidden_layers": 3, "layer_norm_epsilon": 0.01, "use_bias": True}
 GRANITE = {

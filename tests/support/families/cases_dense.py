@@ -1,8 +1,8 @@
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
-from tests.compiler.drafters.layouts import edit_config
-from tests.compiler.models.case import SIZES, TOKENS, Case
+from tests.support.drafters.layouts import edit_config
+from tests.support.families.case import SIZES, TOKENS, Case
 
 ROPE = {"rope_type": "default", "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}

@@ -12,8 +12,8 @@ from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export import TEXT_TABLE, export_text, jinja_builtins, native, pipeline, program, table
 from gorgon.packaging.apps.text_export.native import SOURCE_FOLDER, NativeText
 from gorgon.packaging.apps.text_export.patterns import Step
-from tests.runtime.native.text.formats import FORMATS
-from tests.runtime.native.text.pipelines import PIPELINES, save, table_of
+from tests.support.chat_formats import FORMATS
+from tests.support.tokenizer_pipelines import PIPELINES, save, table_of
 
 
 def split(pattern):

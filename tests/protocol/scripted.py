@@ -9,8 +9,8 @@ from gorgon.runtime.results import Delta
 from gorgon.runtime.text.grammar import Grammars
 from gorgon.runtime.text.text_stream import TextStream
 from gorgon.runtime.text.tokenizer import Tokenizer
-from tests.server.process import user
 from tests.support import tiny
+from tests.support.server import user
 
 
 def tool(name, **properties):
