@@ -3,13 +3,17 @@
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gorgon.protocol.requests import Function, InvalidField
 from gorgon.protocol.tool_formats import CallFormat
-from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, parameters_of
+from gorgon.protocol.tool_json import UnorderedJson, json_rule, quoted
+from gorgon.protocol.tool_order import Members, any_order
+from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, BareString, parameters_of
+from gorgon.protocol.tool_schema import OnlyInOrder
 from gorgon.runtime.text.chat_prompt import THOUGHT_END, THOUGHT_START
-from gorgon.runtime.text.grammar import JSON_STYLE, json_schema
+from gorgon.runtime.text.grammar import json_schema
 from gorgon.runtime.text.tokenizer import Tokenizer
 
 
@@ -42,7 +46,7 @@ def tool_grammar(
     elif answer_format:
         if call_format.only_after is not None:
             raise InvalidField("response_format", "this model's calls cannot be told from JSON answers; drop one")
-        rules = [f"start: {marker} calls | answer", f"answer: {_json_rule(_answer_schema(answer_format))}"]
+        rules = [f"start: {marker} calls | answer", f"answer: {json_rule(_answer_schema(answer_format))}"]
     else:
         rules = _text_or_calls(tokenizer, call_format, marker, ids, in_thought)
     more = f"({literal(call_format.separator)} call)*" if parallel and call_format.separator else ""
@@ -51,34 +55,73 @@ def tool_grammar(
     for number, function in enumerate(functions):
         head = literal(call_format.before_name + function.name + call_format.before_arguments)
         rules.append(f"call_{number}: {head} arguments_{number} {literal(call_format.after_arguments)}")
-        if call_format.tags:
-            rules += _tag_rules(f"arguments_{number}", function)
-        else:
-            rules.append(f"arguments_{number}: {_json_rule(_argument_schema(function), lenient=not function.strict)}")
+        rules += _argument_rules(f"arguments_{number}", function, call_format.tags)
     return "\n".join(rules)
 
 
-def _tag_rules(rule: str, function: Function) -> list[str]:
-    """Parameters come in their declared order, as they do in JSON."""
-    rules, tags, end = [], [], json.dumps(AFTER_VALUE)
-    for number, (name, parameter) in enumerate((parameters_of(function) or {}).items()):
-        value, bare = f"{rule}_{number}", parameter.bare
-        if bare is None:
-            rules += [
-                f"{value}: {value}_json {end}",
-                f"{value}_json: {_json_rule(parameter.schema, not function.strict)}",
-            ]
-        elif bare.choices:
-            rules.append(f"{value}: " + " | ".join(_quoted(choice + AFTER_VALUE) for choice in bare.choices))
+def _argument_rules(rule: str, function: Function, tags: bool) -> list[str]:
+    """Arguments come in any order, unless the function is strict or its schema rules that out."""
+    if not function.strict:
+        with suppress(OnlyInOrder, RecursionError):
+            return _unordered_tags(rule, function) if tags else _unordered_json(rule, function)
+    if tags:
+        return _ordered_tags(rule, function)
+    return [f"{rule}: {json_rule(_argument_schema(function), lenient=not function.strict)}"]
+
+
+def _unordered_json(rule: str, function: Function) -> list[str]:
+    schema = _argument_schema(function)
+    values = UnorderedJson(rule, schema)
+    if (arguments := values.value(schema)) is None:
+        raise OnlyInOrder
+    return [f"{rule}: {arguments}", *values.rules]
+
+
+def _unordered_tags(rule: str, function: Function) -> list[str]:
+    parameters = parameters_of(function) or {}
+    values = UnorderedJson(rule, _argument_schema(function))
+    values.count_keys(len(parameters))
+    rules = []
+    required: list[str] = []
+    optional: list[str] = []
+    for number, (name, parameter) in enumerate(parameters.items()):
+        value = f"{rule}_{number}"
+        if parameter.bare:
+            rules.append(_bare_rule(value, parameter.bare))
+        elif content := values.value(parameter.schema):
+            rules.append(f"{value}: {content} {quoted(AFTER_VALUE)}")
+        elif parameter.required:
+            raise OnlyInOrder
         else:
-            longest = "" if bare.longest is None else bare.longest
-            rules.append(f"{value}[lazy]: /(?s:.{{{bare.shortest},{longest}}})/ {end}")
-        tags.append(f"({_quoted(BEFORE_NAME + name + BEFORE_VALUE)} {value}){'' if parameter.required else '?'}")
+            continue
+        (required if parameter.required else optional).append(_tag(name, value))
+    return [*any_order(rule, Members(required, optional)), *rules, *values.rules]
+
+
+def _ordered_tags(rule: str, function: Function) -> list[str]:
+    rules = []
+    tags = []
+    for number, (name, parameter) in enumerate((parameters_of(function) or {}).items()):
+        value = f"{rule}_{number}"
+        if parameter.bare:
+            rules.append(_bare_rule(value, parameter.bare))
+        else:
+            rules.append(f"{value}: {value}_json {quoted(AFTER_VALUE)}")
+            rules.append(f"{value}_json: {json_rule(parameter.schema, lenient=not function.strict)}")
+        tags.append(f"({_tag(name, value)}){'' if parameter.required else '?'}")
     return [f"{rule}: " + (" ".join(tags) or '""'), *rules]
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _tag(name: str, value_rule: str) -> str:
+    return f"{quoted(BEFORE_NAME + name + BEFORE_VALUE)} {value_rule}"
+
+
+def _bare_rule(rule: str, bare: BareString) -> str:
+    """The rule for a string without quotes and the end of its tag."""
+    if bare.choices:
+        return f"{rule}: " + " | ".join(quoted(choice + AFTER_VALUE) for choice in bare.choices)
+    longest = "" if bare.longest is None else bare.longest
+    return f"{rule}[lazy]: /(?s:.{{{bare.shortest},{longest}}})/ {quoted(AFTER_VALUE)}"
 
 
 def _text_or_calls(
@@ -127,15 +170,6 @@ def _then(text: str, tokens: Collection[int]) -> list[str]:
 
 def _passages(tokens: Collection[int]) -> str:
     return "".join(f"({rule})*" for rule in _then("TEXT?", tokens))
-
-
-def _json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
-    """A `lenient` schema's keywords that llguidance cannot enforce are skipped, not refused."""
-    settings = JSON_STYLE | {"lenient": lenient, "coerce_one_of": lenient}
-    try:
-        return "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidField("tools", f"a schema is not plain JSON ({error}); correct it") from error
 
 
 def _argument_schema(function: Function) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from gorgon.protocol.requests import Function
 
 BEFORE_NAME, BEFORE_VALUE, AFTER_VALUE = "<parameter=", ">\n", "\n</parameter>\n"
 
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
-_DEFINITIONS = {"$defs", "definitions"}
+NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+DEFINITIONS = {"$defs", "definitions"}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
 
@@ -40,7 +40,7 @@ def parameters_of(function: Function) -> dict[str, Parameter] | None:
     schema = function.parameters or {"properties": {}}
     properties, required = schema.get("properties"), schema.get("required", [])
     is_plain = (
-        schema.keys() <= {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
+        schema.keys() <= {"type", "properties", "required", "additionalProperties", *DEFINITIONS, *NOTES}
         and schema.get("type", "object") == "object"
         and schema.get("additionalProperties", False) is False
         and not _OTHER_REFERENCE.search(json.dumps(schema, default=str))
@@ -51,15 +51,15 @@ def parameters_of(function: Function) -> dict[str, Parameter] | None:
         return None
     if not all(isinstance(name, str) and name in properties for name in required):
         return None
-    definitions = {key: schema[key] for key in schema.keys() & _DEFINITIONS}
+    definitions = {key: schema[key] for key in schema.keys() & DEFINITIONS}
     return {name: Parameter(name in required, own | definitions, _bare(own)) for name, own in properties.items()}
 
 
 def _bare(schema: Mapping[str, Any]) -> BareString | None:
-    rules, nullable = {key: value for key, value in schema.items() if key not in _NOTES}, False
+    rules, nullable = {key: value for key, value in schema.items() if key not in NOTES}, False
     match rules:
         case {"anyOf": [dict(string), {"type": "null"}]} if len(rules) == 1:
-            rules, nullable = {key: value for key, value in string.items() if key not in _NOTES}, True
+            rules, nullable = {key: value for key, value in string.items() if key not in NOTES}, True
         case {"type": ["string", "null"]}:
             rules, nullable = rules | {"type": "string"}, True
     match rules:
