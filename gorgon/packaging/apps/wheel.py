@@ -10,7 +10,7 @@ from pathlib import Path
 REQUIREMENTS = (
     "filelock>=3.13",
     "jinja2>=3.1.6",
-    "llguidance>=1.2",
+    "llguidance>=1.9",
     "numpy>=2.3",
     "platformdirs>=4",
     "pydantic>=2.8",
