@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/gorgon chat -p "$(PROMPT)" $(FLAGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

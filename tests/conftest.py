@@ -6,7 +6,7 @@ from gorgon import Engine
 from tests.support import tiny
 from tests.support.drafters.layouts import WRITERS
 
-pytest_plugins = ["tests.support.cuda.fixtures"]
+pytest_plugins = ["tests.support.cuda.fixtures", "tests.support.skips"]
 
 
 @pytest.fixture(scope="session", autouse=True)

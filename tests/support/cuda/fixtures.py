@@ -6,7 +6,6 @@ import os
 
 import pytest
 
-from gorgon import GorgonError
 from gorgon.compiler.backends.cpu.platforms import CUDA
 from gorgon.runtime.backends.cuda.driver import find_gpu
 from tests.support.cuda import models
@@ -46,11 +45,8 @@ def gpu(request, bundles, monkeypatch):
     """Takes a model's name, and gives its bundle for a GPU that is then plugged in."""
     monkeypatch.delenv("GORGON_DEVICE")
     if request.param == "real":
-        try:
-            find_gpu()
-        except GorgonError as error:
-            pytest.skip(str(error))
-        return lambda name: bundles(name, "real", find_gpu().best_variant(CUDA.isas))
+        variant = find_gpu().best_variant(CUDA.isas)
+        return lambda name: bundles(name, "real", variant)
     emulator = request.getfixturevalue("emulator")
 
     def made(name):
