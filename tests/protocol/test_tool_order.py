@@ -17,11 +17,11 @@ from gorgon.protocol.tool_formats import HERMES, QWEN_3_5, tool_support
 from gorgon.protocol.tool_grammar import tool_grammar
 from gorgon.protocol.tool_parameters import parameters_of
 from gorgon.runtime.text.grammar import Grammars
-from tests.runtime.speculation.test_speculation import PROMPT, drafted, random_tree
-from tests.server.process import user
-from tests.server.random_schemas import RandomSchemas
-from tests.server.scripted import Forbidden, ScriptedModel
-from tests.server.templates import FAMILIES
+from tests.protocol.random_schemas import RandomSchemas
+from tests.protocol.scripted import Forbidden, ScriptedModel
+from tests.protocol.templates import FAMILIES
+from tests.support.server import user
+from tests.support.trees import PROMPT, drafted, random_tree
 
 INTEGER = {"type": "integer"}
 READ = {
