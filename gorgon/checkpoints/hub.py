@@ -1,13 +1,14 @@
 """Turns a model's name into a local folder, downloading only the files that Gorgon reads.
 
-A complete snapshot is recognised from the Hugging Face cache's own layout, because importing huggingface_hub and
-asking the Hub would take much of a cached start's time.
+Only huggingface_hub writes to its cache. A complete snapshot is recognised by reading that cache directly, because
+importing huggingface_hub and asking the Hub would take much of a cached start's time.
 """
 
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from gorgon.checkpoints import mlc
 from gorgon.errors import GorgonError
@@ -167,62 +168,58 @@ def _cached_listing(snapshot: Path) -> Collection[str]:
     return files if isinstance(files, dict) else ()
 
 
-def _absence_marker(snapshot: Path, name: str) -> Path:
-    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
-
-
 def _known_absent(snapshot: Path, name: str) -> bool:
-    if _absence_marker(snapshot, name).exists():
+    """Returns whether the cache records that the repository has no such file."""
+    # `hf_hub_download` leaves this marker, and so did Gorgon 0.1.0.
+    if (snapshot.parents[1] / ".no_exist" / snapshot.name / name).exists():
         return True
     listing = _cached_listing(snapshot)
     return bool(listing) and name not in listing
 
 
 def _download(repo: str, weights: bool) -> Path:
-    import huggingface_hub
-
     try:
-        info = huggingface_hub.HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_S)
-        commit, names = info.sha or "", {file.rfilename for file in info.siblings or ()}
-        config = _config_name(names)
-        if config not in names or not _COMMIT.fullmatch(commit):
-            raise GorgonError(f"{repo} has no config.json; choose a repository in the transformers format, not GGUF")
-        main = _choose_weights(names)
-        if weights and main is None:
-            raise GorgonError(f"{repo} has no safetensors or PyTorch weights; choose a repository that has them")
-        snapshot = _repo_folder(repo) / "snapshots" / commit
-
-        def fetch(name: str) -> None:
-            huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=_cache_folder())
-
-        for name in dict.fromkeys([config, *TEXT_FILES]):
-            if name in names:
-                fetch(name)
-        if weights and main is not None:
-            fetch(main)
-            for name in _shard_names(snapshot / main):
-                if name not in names:
-                    raise GorgonError(f"{repo} lacks {name}, though {main} lists it; choose another repository")
-                fetch(name)
-        _record(snapshot, absent=[name for name in TEXT_FILES if name not in names])
+        return _fetch_snapshot(repo, weights)
     except GorgonError:
         raise
     except Exception as error:  # the HTTP library, and so the error types, differ between huggingface_hub releases
         raise _explain(repo, error) from error
+
+
+def _fetch_snapshot(repo: str, weights: bool) -> Path:
+    import huggingface_hub
+    from huggingface_hub.utils import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{**options, "disable": True})
+
+    info = huggingface_hub.HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_S)
+    commit = info.sha or ""
+    names = {file.rfilename for file in info.siblings or ()}
+    config = _config_name(names)
+    if config not in names or not _COMMIT.fullmatch(commit):
+        raise GorgonError(f"{repo} has no config.json; choose a repository in the transformers format, not GGUF")
+    main = _choose_weights(names)
+    if weights and main is None:
+        raise GorgonError(f"{repo} has no safetensors or PyTorch weights; choose a repository that has them")
+
+    def fetch(name: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=_cache_folder()))
+
+    snapshot = fetch(config).parent
+    for name in TEXT_FILES:
+        if name in names:
+            fetch(name)
+    if weights and main is not None:
+        for name in _shard_names(fetch(main)):
+            if name not in names:
+                raise GorgonError(f"{repo} lacks {name}, though {main} lists it; choose another repository")
+            fetch(name)
+    # This call records the branch's commit and the repository's listing, from which the next start knows that nothing
+    # is missing. It comes last, so that an interrupted download leaves an earlier snapshot in use.
+    huggingface_hub.snapshot_download(repo, allow_patterns=config, cache_dir=_cache_folder(), tqdm_class=NoBar)
     return snapshot
-
-
-def _record(snapshot: Path, absent: list[str]) -> None:
-    """Leaves the notes, in huggingface_hub's format, from which the next start knows that nothing is missing."""
-    for name in absent:
-        _absence_marker(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
-        _absence_marker(snapshot, name).touch()
-    refs = snapshot.parents[1] / "refs"
-    refs.mkdir(exist_ok=True)
-    partial = snapshot.parents[1] / "blobs" / f"{os.urandom(8).hex()}.incomplete"
-    partial.parent.mkdir(exist_ok=True)
-    partial.write_text(snapshot.name)
-    partial.replace(refs / "main")
 
 
 def _explain(repo: str, error: BaseException) -> GorgonError:

@@ -10,11 +10,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, try_to_load_from_cache
 
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.hub import locate
 from gorgon.errors import GorgonError
+from gorgon.support.files import TEXT_FILES
+from tests.support.folders import write_files
 
 COMMIT = "ab" * 20
 TEXT = dict.fromkeys(["config.json", "tokenizer.json", "tokenizer_config.json"], "{}") | {"chat_template.jinja": "hi"}
@@ -43,21 +45,35 @@ REPOS = {
 }
 
 
+def etag(body):
+    return hashlib.sha1(body.encode()).hexdigest()
+
+
 class MockHub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         listing = self.path.startswith("/api/models/")
         repo, _, name = self.path.split("?")[0].removeprefix("/api/models").lstrip("/").partition(f"/resolve/{COMMIT}/")
+        repo, tree, _ = repo.partition(f"/tree/{COMMIT}")
+        repo = repo.removesuffix("/revision/main")
         if repo not in REPOS:
             self.reply({"org/forbidden": 403, "org/down": 500}.get(repo, 404))
+        elif tree:
+            files = [
+                {"type": "file", "path": name, "size": len(body), "oid": etag(body)}
+                for name, body in REPOS[repo].items()
+            ]
+            self.reply(200, json.dumps(files))
         elif listing:
             files = [{"rfilename": name} for name in REPOS[repo]]
             self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}))
         elif repo == "org/gated":
             self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        elif name in self.server.lost:
+            self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
         else:
             body = REPOS[repo][name]
-            self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body.encode()).hexdigest()})
+            self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": etag(body)})
 
     do_HEAD = do_GET
 
@@ -84,6 +100,7 @@ def point_at(monkeypatch, port):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
         server.requests = []
+        server.lost = set()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_at(monkeypatch, server.server_port)
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -138,6 +155,35 @@ def test_complete_snapshot_needs_no_request_and_no_heavy_import(hub):
     assert hub.requests == []
 
 
+def write_released_snapshot(cache, commit, files):
+    """Lays out a snapshot as Gorgon 0.1.0 left it: with a marker for each absent file, and no listing."""
+    notes = {f".no_exist/{commit}/{name}": "" for name in TEXT_FILES if name not in files}
+    content = {f"snapshots/{commit}/{name}": body for name, body in files.items()}
+    folder = write_files(cache / "models--org--sharded", {"refs/main": commit, **notes, **content})
+    return folder / "snapshots" / commit
+
+
+def test_a_snapshot_that_the_release_downloaded_needs_no_request(hub, tmp_path):
+    snapshot = write_released_snapshot(tmp_path / "hub", COMMIT, TEXT | SHARDS)
+    assert locate("org/sharded") == snapshot
+    assert hub.requests == []
+
+
+def test_other_tools_find_the_download_offline(hub):
+    folder = locate("org/sharded")
+    hub.requests.clear()
+    for name in TEXT | SHARDS:
+        assert try_to_load_from_cache("org/sharded", name, cache_dir=folder.parents[2]) == str(folder / name)
+    assert hub.requests == []
+
+
+def test_an_interrupted_download_leaves_the_earlier_snapshot_in_use(hub, tmp_path):
+    earlier = write_released_snapshot(tmp_path / "hub", "cd" * 20, TEXT)
+    hub.lost.add("model-2-of-2.safetensors")
+    assert "lacks a file" in refusal("org/sharded")
+    assert locate("org/sharded", weights=False) == earlier
+
+
 @pytest.mark.parametrize("name", ["config.json", "chat_template.jinja", "model-2-of-2.safetensors"])
 def test_incomplete_snapshot_is_completed(name):
     (locate("org/sharded") / name).resolve().unlink()
@@ -148,7 +194,7 @@ def test_no_network(disconnect):
     folder = locate("org/sharded")
     disconnect()
     assert "network" in refusal("org/heads")
-    shutil.rmtree(folder.parents[1] / ".no_exist")  # as if another tool had downloaded it
+    shutil.rmtree(folder.parents[1] / "trees")  # as if another tool had downloaded it
     assert locate("org/sharded") == folder
     (folder / "model-1-of-2.safetensors").unlink()
     assert "network" in refusal("org/sharded")
