@@ -6,6 +6,7 @@ import sys
 import typer
 
 from gorgon.cli import bench, cache, calibrate, chat, check, compile, convert, package, serve, train_heads
+from gorgon.cli.log import show_log
 from gorgon.errors import GorgonError
 
 app = typer.Typer(
@@ -30,6 +31,7 @@ def main() -> None:
     for stream in (sys.stdin, sys.stdout):  # a model may write what the terminal cannot show
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    show_log()
     try:
         app(prog_name="gorgon")
     except GorgonError as error:

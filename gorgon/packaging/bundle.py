@@ -1,8 +1,8 @@
 """Bundles: folders that hold all that a model needs to run, and can be moved."""
 
+import logging
 import os
 import shutil
-import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from gorgon.packaging.jit.heads import find_drafter
 from gorgon.support.files import TEXT_FILES, expand_home
 from gorgon.support.progress import stage
 
+_logger = logging.getLogger(__name__)
 _LIBRARIES = (LIBRARY_FILE, GPU_LIBRARY_FILE)
 
 
@@ -117,7 +118,7 @@ def _add_text_table(folder: Path, target: Checkpoint) -> None:
         else:
             export_text(folder, folder)
     except GorgonError as error:
-        print(f"note: this bundle runs in Python, but not in the embedded runtime: {error}", file=sys.stderr)
+        _logger.warning("this bundle runs in Python, but not in the embedded runtime: %s", error)
 
 
 def _check_replaceable(output: Path) -> None:

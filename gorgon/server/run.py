@@ -1,10 +1,10 @@
 """The server's process: its socket, and its end."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +16,7 @@ from gorgon.server.app import create_app
 from gorgon.server.guards import is_loopback
 from gorgon.server.settings import Settings
 
+_logger = logging.getLogger(__name__)
 _FAREWELL_SECONDS = 3  # after the drain, for the errors to reach their clients
 _KEEP_ALIVE_SECONDS = 75  # above clients' own idle limits, so that they never reuse a connection as it closes
 
@@ -40,11 +41,13 @@ def serve(model: str, settings: Settings, engine_options: Mapping[str, Any]) -> 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)  # uvicorn raises it again at the end, which would skip `close`
         if settings.api_key is None and not is_loopback(settings.host):
-            print("warning: anyone who can reach this port can use the model; set --api-key", file=sys.stderr)
+            _logger.warning(
+                "anyone who can reach this port can use the model; set --api-key", extra={"label": "warning"}
+            )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         address = f"http://{host}:{listener.getsockname()[1]}"
-        print(f"Running on {engine.device_note}", file=sys.stderr)
-        print(f"Serving {settings.model_name or engine.name} at {address}", file=sys.stderr, flush=True)
+        _logger.info("Running on %s", engine.device_note)
+        _logger.info("Serving %s at %s", settings.model_name or engine.name, address)
         server.run([listener])
 
 

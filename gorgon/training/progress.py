@@ -1,44 +1,42 @@
-"""A stage's time budget, shown as a bar on a terminal and as occasional lines in a log."""
+"""A stage of training: its clock against its time budget, and the reports of its progress."""
 
+import logging
 import time
 from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from gorgon.support.progress import Task
 
-LOG_SECONDS = 20.0
-
-
-def say(message: str) -> None:
-    Console(stderr=True).print(message, markup=False, highlight=False, soft_wrap=True)
+LOG_SECONDS = 20.0  # between two reports at the INFO level, which keeps a log short
 
 
 class Stage:
     def __init__(self, name: str, budget: float, spent: float) -> None:
-        self.name, self.budget = name, budget
+        self._budget = budget
         self._start = time.monotonic() - spent
-        self._logged = -LOG_SECONDS
-        console = Console(stderr=True)
-        columns = TextColumn(name), BarColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=1)
-        self._task = self._bar.add_task("", total=budget, completed=int(spent))
+        self._logged_at = -LOG_SECONDS
+        self._task = Task(name, status="")
 
     def __enter__(self) -> Self:
-        if not self._bar.disable:
-            self._bar.start()
+        self._task.advance(self._share_spent)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._task.end()
 
     @property
     def spent(self) -> float:
         return time.monotonic() - self._start
 
+    @property
+    def _share_spent(self) -> float:
+        return min(self.spent / self._budget, 1.0) if self._budget > 0 else 1.0
+
     def show(self, status: str) -> None:
-        text = f"{self.spent:.0f}/{self.budget:.0f} s, {status}"
-        self._bar.update(self._task, completed=self.spent, description=text)
-        if self._bar.disable and self.spent - self._logged >= LOG_SECONDS:
-            self._logged = self.spent
-            say(f"{self.name}: {text}")
+        task = self._task
+        task.done = self._share_spent
+        task.status = f"{self.spent:.0f}/{self._budget:.0f} s, {status}"
+        level = logging.DEBUG
+        if self.spent - self._logged_at >= LOG_SECONDS:
+            self._logged_at = self.spent
+            level = logging.INFO
+        task.log(level, "%s: %s", task.title, task.status)

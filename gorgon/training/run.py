@@ -1,6 +1,7 @@
 """One run of `gorgon train-heads`, from options to a report."""
 
 import hashlib
+import logging
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,10 +23,11 @@ from gorgon.training.hardware import choose_hardware, open_teacher
 from gorgon.training.heads import HEADS
 from gorgon.training.measure import Speed, measure
 from gorgon.training.options import Options
-from gorgon.training.progress import say
 from gorgon.training.teacher import Teacher
 from gorgon.training.workspace import Workspace, open_workspace
 from gorgon.training.writer import SelfWriter, UserWriter, Writer
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -98,7 +100,11 @@ class Run:
             writer = UserWriter(teacher, self.base.tokenizer, self.context, self.data)
             corpus.add(writer.given, name=self.settings()["--data"][:32])
             if writer.skipped:
-                say(f"skipping {writer.skipped} prompts over {writer.prompt_tokens} tokens; --context raises the limit")
+                _logger.info(
+                    "skipping %d prompts over %d tokens; --context raises the limit",
+                    writer.skipped,
+                    writer.prompt_tokens,
+                )
         else:
             writer = SelfWriter(teacher, self.base.tokenizer, self.context, hardware.long_share)
         minutes = options.minutes * hardware.write_share if options.write_minutes is None else options.write_minutes
@@ -168,7 +174,7 @@ def train_heads(options: Options) -> Report:
         reason = error.strerror or one_line(error)
         raise GorgonError(f"cannot use {where}: {reason}; check the path, its permissions and free space") from error
     if options.measure:
-        say("measuring the speed-up")
+        _logger.info("measuring the speed-up")
         torch.cuda.empty_cache()  # the engine needs the memory that training had
         try:
             report.speed = measure(
@@ -176,5 +182,5 @@ def train_heads(options: Options) -> Report:
             )
         except (GorgonError, ImportError) as error:
             # The heads are sound and saved, and may be meant for another machine.
-            say(f"the speed-up could not be measured: {one_line(error)}")
+            _logger.info("the speed-up could not be measured: %s", one_line(error))
     return report

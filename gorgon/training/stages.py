@@ -1,5 +1,6 @@
 """The two long stages of a run. Each keeps to a time budget and saves enough to resume."""
 
+import logging
 import math
 import random
 from collections.abc import Sequence
@@ -12,9 +13,11 @@ from gorgon.training.batches import Batcher
 from gorgon.training.corpus import Corpus, Example
 from gorgon.training.distill import Distiller
 from gorgon.training.optimizer import Optimizer
-from gorgon.training.progress import Stage, say
+from gorgon.training.progress import Stage
 from gorgon.training.workspace import Workspace
 from gorgon.training.writer import Writer
+
+_logger = logging.getLogger(__name__)
 
 SAVE_SECONDS = 20.0
 SHOW_EVERY = 10
@@ -73,7 +76,7 @@ def train(
         heads.load_state_dict(saved["heads"])
         optimizer.load_state_dict(saved["optimizer"])
         tally = Tally(**saved["tally"])
-        say(f"resuming at step {tally.steps:,}")
+        _logger.info("resuming at step %s", f"{tally.steps:,}")
     else:
         heads.initialise(batcher(groups[0]))
         tally = Tally()

@@ -54,7 +54,8 @@ def test_a_run_saves_and_installs_the_documented_files(base, options, tmp_path, 
         assert (tensors["fc.weight"].dtype, tensors["fc.weight_scale"].shape) == (torch.int8, (HIDDEN,))
 
 
-def test_a_killed_run_resumes(options, capsys):
+def test_a_killed_run_resumes(options, caplog):
+    caplog.set_level("INFO", "gorgon")
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     process = subprocess.Popen([sys.executable, "-m", __name__, options.model, str(options.output)], env=environment)
     state = options.output / ".training" / "training.pt"
@@ -74,7 +75,7 @@ def test_a_killed_run_resumes(options, capsys):
 
     written = torch.load(state.parent / "writing.pt")["seconds"]
     report = run.train_heads(replace(options, minutes=(written + tally["seconds"] + 0.3) / 60))
-    assert f"resuming at step {tally['steps']}" in capsys.readouterr().err
+    assert f"resuming at step {tally['steps']}" in caplog.messages
     assert report.training["steps"] > tally["steps"]
     assert report.training["examples"] == len(split(examples)[0])
     assert not state.parent.exists()

@@ -1,7 +1,7 @@
 """Finds the drafter for a model: the one named, else heads trained here or shipped, else the model's own MTP layer."""
 
+import logging
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from gorgon.support.sources import PACKAGE_FOLDER
 
 SPECULATIONS = ("auto", "off", "lookup", "medusa", "eagle3", "mtp", "model")
 
+_logger = logging.getLogger(__name__)
 _SHIPPED = PACKAGE_FOLDER / "heads"
 _KINDS = {"auto": ("eagle3", "chained", "medusa"), "medusa": ("chained", "medusa"), "eagle3": ("eagle3",)}
 
@@ -35,7 +36,7 @@ def find_drafter(
             if speculation != "auto":
                 raise
             # Nobody asked for these heads, so they must not keep the model from loading.
-            print(f"note: leaving out the heads in {folder}: {error}", file=sys.stderr)
+            _logger.warning("leaving out the heads in %s: %s", folder, error)
     if speculation in ("auto", "mtp") and (own := own_mtp(target)):
         return target, own
     if speculation == "auto":

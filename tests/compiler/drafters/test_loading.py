@@ -145,7 +145,7 @@ def test_installed_heads_are_found_and_the_best_kind_wins(tiny_folder, drafters,
         shutil.rmtree(root)  # other tests share this home
 
 
-def test_auto_passes_over_installed_heads_that_do_not_fit(tiny_folder, drafters, tmp_path, monkeypatch, capsys):
+def test_auto_passes_over_installed_heads_that_do_not_fit(tiny_folder, drafters, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("GORGON_HOME", str(tmp_path))
     fingerprint = Checkpoint.open(tiny_folder).fingerprint()
 
@@ -155,7 +155,7 @@ def test_auto_passes_over_installed_heads_that_do_not_fit(tiny_folder, drafters,
 
     install("eagle3", "eagle3-original", tokenizer_fingerprint="0" * 16)  # as after a token is added to the tokenizer
     assert Plan.make(tiny_folder).request.drafter is None
-    assert "tokenizers differ" in capsys.readouterr().err
+    assert "tokenizers differ" in caplog.text
     install("chained", "chained")
     assert Plan.make(tiny_folder).request.drafter.kind == "chained"
     assert "tokenizers differ" in refusal(tiny_folder, None, speculation="eagle3")

@@ -178,7 +178,7 @@ def test_a_library_built_earlier_is_used_if_it_matches(host_dist, project, monke
         package()
 
 
-def test_a_compiled_bundle_runs_in_gorgon_chat_or_says_why_not(host_dist, host_engine, project, capsys, monkeypatch):
+def test_a_compiled_bundle_runs_in_gorgon_chat_or_says_why_not(host_dist, host_engine, project, caplog, monkeypatch):
     plan = jit.Plan.make(project.checkpoint)
     library = replace(plan, request=replace(plan.request, isas=HOST.isas)).library(Cache())
 
@@ -195,7 +195,7 @@ def test_a_compiled_bundle_runs_in_gorgon_chat_or_says_why_not(host_dist, host_e
     fields["model"] = {"type": "WordLevel", "vocab": fields["model"]["vocab"], "unk_token": "<s>"}
     (project.checkpoint / "tokenizer.json").write_text(json.dumps(fields))
     complete_bundle(str(project.checkpoint), project.folder / "compiled")
-    assert "not in the embedded runtime" in (note := capsys.readouterr().err) and "WordLevel" in note
+    assert "not in the embedded runtime" in caplog.text and "WordLevel" in caplog.text
     with Engine(project.folder / "compiled", speculation="off", threads=1) as engine:
         assert engine.generate([5, 6], max_tokens=8).token_ids == host_engine.generate([5, 6], max_tokens=8).token_ids
 

@@ -32,16 +32,17 @@ def model(tmp_path_factory):
     return made, tiny.save(made, tmp_path_factory.mktemp("one-layer"))
 
 
-def test_auto_compiles_for_the_gpu_and_its_planner_measures_it(plugged, model, capsys):
+def test_auto_compiles_for_the_gpu_and_its_planner_measures_it(plugged, model, caplog):
     prompt = tiny.prompt(10) * 3
     with Engine(model[1], "f16") as engine:
         assert (engine.device, engine.device_note) == ("cuda", "Emulated GPU")
         assert engine._loop.stepper._planner._costs.rows[-1] == 64  # as many as this context has room for
         answer = engine.generate(prompt, max_tokens=6, ignore_eos=True)
     assert reference.shortfalls(model[0], prompt, answer.token_ids).max() < reference.NEAR_TIE
-    assert "(f16, sm_90)" in capsys.readouterr().err
+    assert "(f16, sm_90)" in caplog.text
+    caplog.clear()
     Engine(model[1], "f16").close()
-    assert "Compiling" not in capsys.readouterr().err
+    assert "Compiling" not in caplog.text
     assert plugged.variable("used").value == 0
 
 
