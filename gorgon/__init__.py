@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from gorgon.async_engine import AsyncEngine
     from gorgon.engine import Engine
 
-__all__ = ["AsyncEngine", "Engine", "GorgonError"]
+__all__ = ["AsyncEngine", "Engine", "GorgonError", "__version__"]
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -5,12 +5,12 @@ import re
 import signal
 import subprocess
 import sys
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from gorgon import __version__
 from gorgon.formats.manifest import Manifest, Variant
 from gorgon.packaging.jit.build import Plan
 from gorgon.packaging.jit.cache import Cache
@@ -84,9 +84,8 @@ def test_the_library_is_small_and_exports_only_the_api(installed, runtime):
     archived = run("nm", "-g", "--defined-only", "-j", installed / "lib" / "libgorgon.a").split()
     assert [name for name in archived if not name.startswith(("gorgon_", "gt_"))] == ["__TVMBackendParallelLaunch"]
 
-    version = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]["version"]
-    assert runtime.c.gorgon_version().decode() == version
-    assert f'"{version}"' in (installed / "lib/cmake/gorgon/gorgonConfigVersion.cmake").read_text()
+    assert runtime.c.gorgon_version().decode() == __version__
+    assert f'"{__version__}"' in (installed / "lib/cmake/gorgon/gorgonConfigVersion.cmake").read_text()
 
 
 def test_the_released_structs_keep_their_layout_and_have_no_padding(tmp_path):
