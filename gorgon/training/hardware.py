@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from gorgon.errors import GorgonError
+from gorgon.formats.backends import BACKENDS, CPU
 from gorgon.training.base import Base
 from gorgon.training.options import Options
 from gorgon.training.teacher import EngineTeacher, Teacher
@@ -28,16 +29,30 @@ class Hardware:
     draft_vocab: int
     engine_device: str = "auto"  # the engine may have a GPU that torch lacks
 
+    @property
+    def name(self) -> str:
+        return CPU if self.device == CPU else torch.get_device_module(self.device).get_device_name()
+
+    def release_memory(self) -> None:
+        """Gives back the GPU memory that torch has cached."""
+        if self.device != CPU:
+            torch.get_device_module(self.device).empty_cache()
+
 
 def choose_hardware(options: Options) -> Hardware:
-    if options.device == "cuda" and not torch.cuda.is_available():
-        raise GorgonError("--device cuda was given, but torch sees no GPU; install a CUDA build of torch or drop it")
+    gpu = _find_gpu()
+    if options.device not in ("auto", CPU, gpu):
+        raise GorgonError(
+            f"--device {options.device} was given, but torch sees no GPU; "
+            f"install a {options.device.upper()} build of torch or drop it"
+        )
     memory = int(options.memory_gb * 1e9) if options.memory_gb else None
-    if options.device != "cpu" and torch.cuda.is_available():
-        free = torch.cuda.mem_get_info()[0]
+    if gpu and options.device != CPU:
+        module = torch.get_device_module(gpu)
+        free, _total = module.mem_get_info()
         return Hardware(
-            device="cuda",
-            dtype=torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float32,
+            device=gpu,
+            dtype=torch.bfloat16 if module.is_bf16_supported() else torch.float32,
             memory=memory or free // 3,
             round_prompts=(512, 8192),
             long_share=0.33,
@@ -48,7 +63,7 @@ def choose_hardware(options: Options) -> Hardware:
             draft_vocab=16384,
         )
     return Hardware(
-        device="cpu",
+        device=CPU,
         dtype=torch.bfloat16 if _has_bfloat16_instructions() else torch.float32,
         memory=memory or CPU_MEMORY,
         round_prompts=(16, 256),
@@ -58,8 +73,14 @@ def choose_hardware(options: Options) -> Hardware:
         learning_rate=3e-3,
         depth=3,
         draft_vocab=12288,
-        engine_device="cpu" if options.device == "cpu" else "auto",
+        engine_device=CPU if options.device == CPU else "auto",
     )
+
+
+def _find_gpu() -> str | None:
+    """Returns the type of torch's accelerator, if it has one that is also a back end of Gorgon."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator and accelerator.type in BACKENDS else None
 
 
 def _has_bfloat16_instructions() -> bool:
@@ -68,7 +89,7 @@ def _has_bfloat16_instructions() -> bool:
 
 
 def open_teacher(base: Base, hardware: Hardware, model: str, context: int) -> Teacher:
-    if hardware.device == "cuda":
+    if hardware.device != CPU:
         from gorgon.training.torch_teacher import TorchTeacher
 
         if TorchTeacher.supports(base.checkpoint.config):

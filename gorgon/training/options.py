@@ -6,9 +6,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from gorgon.errors import GorgonError
+from gorgon.formats.backends import BACKENDS
 
 KINDS = ("medusa", "chained", "eagle3")
-DEVICES = ("auto", "cpu", "cuda")
+DEVICES = ("auto", *sorted(BACKENDS))
 MAX_DEPTH = 8
 
 

@@ -133,7 +133,7 @@ class Run:
 
         accuracy = distiller.evaluate(map(batcher, group(held_out, hardware.batch_rows)))
         record = {
-            "device": torch.cuda.get_device_name() if hardware.device == "cuda" else "cpu",
+            "device": hardware.name,
             "seconds": round(written + tally.seconds),
             "steps": tally.steps,
             "examples": len(training),
@@ -175,7 +175,7 @@ def train_heads(options: Options) -> Report:
         raise GorgonError(f"cannot use {where}: {reason}; check the path, its permissions and free space") from error
     if options.measure:
         _logger.info("measuring the speed-up")
-        torch.cuda.empty_cache()  # the engine needs the memory that training had
+        run.hardware.release_memory()  # the engine needs the memory that training had
         try:
             report.speed = measure(
                 options.model, options.output, options.kind, held_out, run.context, run.hardware.engine_device

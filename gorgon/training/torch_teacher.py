@@ -5,6 +5,7 @@ on every step. So this brings its own loop, cache and attention function, and de
 """
 
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModelForCausalLM
+
+from gorgon.formats.backends import CPU
 
 # Families whose layers are all plain causal attention, unless the config asks for a sliding window.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoe")
 PREFILL_TOKENS = 32768
+# All but cuDNN's, which plans anew for every shape, where no two steps here have the same.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 MAX_ROWS = 4096
 CHECK_EVERY = 16
 
@@ -65,8 +71,9 @@ class TorchTeacher:
         self, folder: Path, stop_ids: Collection[int], logit_scale: float, device: str, dtype: torch.dtype, memory: int
     ) -> None:
         AttentionInterface.register("gorgon", _attention)
-        # cuDNN plans anew for every shape, and here no two steps have the same.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        # The choice holds until `close`, so it covers the heads' attention too.
+        self._attention_choice = ExitStack()
+        self._attention_choice.enter_context(sdpa_kernel(_ATTENTION_KERNELS))
         self.model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, attn_implementation="gorgon", use_safetensors=True, trust_remote_code=False
         )
@@ -112,8 +119,8 @@ class TorchTeacher:
             heat = torch.tensor([temperatures[i] for i in chosen], device=self.device)
             decoded = self._decode([prompts[i] for i in chosen], heat, max_tokens, noise)
             answers.update(zip(chosen, decoded, strict=True))
-        if self.device == "cuda":
-            torch.cuda.empty_cache()
+        if self.device != CPU:
+            torch.get_device_module(self.device).empty_cache()
         return [answers[i] for i in range(len(prompts))]
 
     def _prefill(self, prompts: list[list[int]], cache: Cache) -> Tensor:
@@ -157,6 +164,7 @@ class TorchTeacher:
         return [row[row >= 0].tolist() for row in answers.cpu().numpy()]
 
     def close(self) -> None:
+        self._attention_choice.close()
         del self.model
 
 
