@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import shutil
 import struct
 import subprocess
@@ -67,3 +68,41 @@ def test_a_compiler_that_is_missing_or_newer_than_the_driver(monkeypatch):
     monkeypatch.setattr(toolchain, "_compilers", lambda: iter([type("Compiler", (), {"major": 13})]))
     with pytest.raises(GorgonError, match="pip install nvidia-cuda-nvrtc-cu12"):
         toolchain.find_cuda_compiler(12)
+
+
+# Reports its major version, and its place as the one architecture that it knows.
+STAND_IN_NVRTC = """
+int nvrtcVersion(int *major, int *minor) { *major = MAJOR; *minor = 0; return 0; }
+int nvrtcGetNumSupportedArchs(int *count) { *count = 1; return 0; }
+int nvrtcGetSupportedArchs(int *numbers) { *numbers = PLACE; return 0; }
+"""
+PLACES = ["site/nvidia/any/lib", "home/lib64", "path/lib64"]
+
+
+@pytest.mark.parametrize(
+    ("installed", "driver", "chosen"),
+    [
+        ([(13, 0), (13, 1), (12, 0)], None, (13, 0)),
+        ([(13, 0), (12, 0)], 12, (12, 0)),
+        ([(13, 0), (12, 1), (12, 2)], 12, (12, 1)),
+        ([(12, 0), (13, 2)], 13, (13, 2)),
+    ],
+)
+def test_the_newest_nvrtc_that_the_driver_takes_comes_from_the_first_place(installed, driver, chosen, tmp_path):
+    """Each NVRTC is a pair of a major version and an index into PLACES."""
+    for major, place in installed:
+        library = tmp_path / PLACES[place] / f"libnvrtc.so.{major}"
+        library.parent.mkdir(parents=True, exist_ok=True)
+        command = ["cc", "-shared", "-fPIC", f"-DMAJOR={major}", f"-DPLACE={place}", "-x", "c", "-", "-o", library]
+        subprocess.run(command, input=STAND_IN_NVRTC, text=True, check=True)
+    (tmp_path / "site" / "nvidia" / "__init__.py").touch()  # hides the real packages
+    script = f"""
+import sys
+sys.path.insert(0, "site")
+from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
+compiler = find_cuda_compiler({driver})
+print(compiler.major, *compiler.architectures)
+"""
+    environment = {**os.environ, "CUDACXX": "", "CUDA_HOME": tmp_path / "home", "CUDA_PATH": tmp_path / "path"}
+    found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    assert found == "{} sm_{}\n".format(*chosen)

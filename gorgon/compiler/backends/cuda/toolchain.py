@@ -1,4 +1,9 @@
-"""NVIDIA's two compilers. Neither needs a GPU or its driver. Needs no TVM."""
+"""Finds and calls NVIDIA's two compilers, NVRTC and nvcc. Neither needs a GPU, its driver or TVM.
+
+NVIDIA's cuda-pathfinder does not serve here. It loads one NVRTC per process, the newest of those installed, and cannot
+be asked for a major version. Yet a CUDA 12 driver needs the NVRTC of CUDA 12, even where torch has brought that of
+CUDA 13. cuda-bindings loads NVRTC through it, and would add 30 MB to every installation for a dozen calls.
+"""
 
 import ctypes
 import importlib.util
@@ -15,7 +20,9 @@ from typing import Protocol
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
 
-_MAJOR_VERSIONS = (13, 12)
+_MAJOR_VERSIONS = (13, 12)  # of CUDA, in order of preference
+_OLDEST_VERSION = min(_MAJOR_VERSIONS)
+_LANGUAGE_OPTIONS = ("-std=c++17", "-w")  # -w, since nobody reads the warnings about generated code
 
 
 @dataclass(frozen=True)
@@ -25,10 +32,11 @@ class Compiled:
 
 
 class CudaCompiler(Protocol):
-    major: int
-    architectures: frozenset[str]
+    major: int  # the major version of its CUDA release
+    architectures: frozenset[str]  # those that it can compile for, such as "sm_90"
 
-    def compile(self, source: str, architecture: str) -> Compiled: ...
+    def compile(self, source: str, architecture: str) -> Compiled:
+        """Compiles CUDA C for one architecture. Several threads may call it at once."""
 
 
 class Nvcc:
@@ -41,9 +49,11 @@ class Nvcc:
     def compile(self, source: str, architecture: str) -> Compiled:
         virtual = architecture.replace("sm_", "compute_")
         with tempfile.TemporaryDirectory() as folder:
-            text, ptx, cubin = (Path(folder) / f"kernels.{suffix}" for suffix in ("cu", "ptx", "cubin"))
+            text = Path(folder) / "kernels.cu"
+            ptx = text.with_suffix(".ptx")
+            cubin = text.with_suffix(".cubin")
             text.write_text(source, encoding="utf-8")
-            self._run("-ptx", "-w", "-std=c++17", f"-arch={virtual}", str(text), "-o", str(ptx))
+            self._run("-ptx", *_LANGUAGE_OPTIONS, f"-arch={virtual}", str(text), "-o", str(ptx))
             self._run("-cubin", f"-gencode=arch={virtual},code={architecture}", str(ptx), "-o", str(cubin))
             return Compiled(cubin.read_bytes(), ptx.read_bytes())
 
@@ -61,26 +71,31 @@ class Nvcc:
 class Nvrtc:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
-        major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        major = ctypes.c_int()
+        minor = ctypes.c_int()
         library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        self.major = major.value
+        count = ctypes.c_int()
         library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
         numbers = (ctypes.c_int * count.value)()
         library.nvrtcGetSupportedArchs(numbers)
-        self.major, self.architectures = major.value, frozenset(f"sm_{number}" for number in numbers)
+        self.architectures = frozenset(f"sm_{number}" for number in numbers)
 
     def compile(self, source: str, architecture: str) -> Compiled:
-        library, program = self._library, ctypes.c_void_p()
-        options = [f"-arch={architecture}".encode(), b"-std=c++17", b"-w"]
+        library = self._library
+        program = ctypes.c_void_p()
+        options = [option.encode() for option in (f"-arch={architecture}", *_LANGUAGE_OPTIONS)]
         library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
         try:
             if library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
-                cause = one_line(self._product(program, "ProgramLog").rstrip(b"\0").decode(errors="replace"))
+                cause = one_line(self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace"))
                 raise GorgonError(f"NVRTC failed: {cause}; install it again, or name nvcc in CUDACXX")
-            return Compiled(self._product(program, "CUBIN"), self._product(program, "PTX").rstrip(b"\0"))
+            return Compiled(self._output(program, "CUBIN"), self._output(program, "PTX").rstrip(b"\0"))
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(program))
 
-    def _product(self, program: ctypes.c_void_p, kind: str) -> bytes:
+    def _output(self, program: ctypes.c_void_p, kind: str) -> bytes:
+        """Returns a compiled program's "CUBIN", "PTX" or "ProgramLog"."""
         size = ctypes.c_size_t()
         self._library[f"nvrtcGet{kind}Size"](program, ctypes.byref(size))
         content = ctypes.create_string_buffer(size.value)
@@ -89,11 +104,14 @@ class Nvrtc:
 
 
 def find_cuda_compiler(newest: int | None = None) -> CudaCompiler:
-    """The one in CUDACXX, else NVRTC, else nvcc. A driver loads only code of its own major version, or an older."""
+    """Returns the nvcc that CUDACXX names, else an NVRTC, else an nvcc.
+
+    `newest` is the major version of the driver, which loads only code of its own major version or an older one.
+    """
     if named := os.environ.get("CUDACXX"):
         return Nvcc(named)
     for compiler in _compilers():
-        if _MAJOR_VERSIONS[-1] <= compiler.major <= (newest or compiler.major):
+        if compiler.major >= _OLDEST_VERSION and (not newest or compiler.major <= newest):
             return compiler
     package = "nvidia-cuda-nvrtc-cu12" if newest == 12 else "nvidia-cuda-nvrtc"
     wanted = "12" if newest == 12 else "12 or 13"
@@ -101,24 +119,38 @@ def find_cuda_compiler(newest: int | None = None) -> CudaCompiler:
 
 
 def _compilers() -> Iterator[CudaCompiler]:
-    toolkits = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
-    toolkits.append(Path("/usr/local/cuda"))
-    wheels = importlib.util.find_spec("nvidia")
-    packages = [Path(folder) for folder in (wheels and wheels.submodule_search_locations) or ()]
-    folders = [
-        *(folder for each in packages for folder in sorted(each.glob("*/lib"))),
-        *(t / "lib64" for t in toolkits),
-    ]
+    """Yields every compiler on this machine, in order of preference."""
     for major in _MAJOR_VERSIONS:
-        name = f"libnvrtc.so.{major}"
-        for path in [*(folder / name for folder in folders if (folder / name).exists()), Path(name)]:
+        for path in _nvrtc_paths(major):
             try:
-                # NVRTC opens its builtins by name alone, which finds them only if they are loaded already.
-                for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major}.*") if path.is_absolute() else ():
-                    ctypes.CDLL(str(builtins))
-                yield Nvrtc(ctypes.CDLL(str(path)))
+                yield _load_nvrtc(path, major)
             except OSError:
                 continue
-    for command in ("nvcc", *(str(toolkit / "bin" / "nvcc") for toolkit in toolkits)):
+    commands = ["nvcc", *(str(toolkit / "bin" / "nvcc") for toolkit in _toolkits())]
+    for command in commands:
         if shutil.which(command):
             yield Nvcc(command)
+
+
+def _toolkits() -> list[Path]:
+    named = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    return [*named, Path("/usr/local/cuda")]
+
+
+def _nvrtc_paths(major: int) -> list[Path]:
+    """Returns the copies in NVIDIA's Python packages and in toolkits, then the bare name for the loader's search."""
+    name = f"libnvrtc.so.{major}"
+    paths = []
+    if namespace := importlib.util.find_spec("nvidia"):
+        for folder in namespace.submodule_search_locations or ():
+            paths += sorted(Path(folder).glob(f"*/lib/{name}"))
+    paths += [toolkit / "lib64" / name for toolkit in _toolkits()]
+    return [*filter(Path.exists, paths), Path(name)]
+
+
+def _load_nvrtc(path: Path, major: int) -> Nvrtc:
+    if path.is_absolute():
+        # NVRTC opens its builtins by name alone, which finds them only if they are loaded already.
+        for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major}.*"):
+            ctypes.CDLL(str(builtins))
+    return Nvrtc(ctypes.CDLL(str(path)))
