@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "pool.h"
+#include "platform/thread_pool.h"
 
 #define FOUR(a, i) a[i], a[i + 1], a[i + 2], a[i + 3]
 #define SIXTEEN(a, i) FOUR(a, i), FOUR(a, i + 4), FOUR(a, i + 8), FOUR(a, i + 12)

@@ -3,7 +3,7 @@ project(gorgon VERSION 0.1.0 LANGUAGES C)
 
 option(GORGON_SHARED "Build the shared library as well as the static one" ON)
 option(GORGON_CHAT "Build gorgon-chat" ON)
-set(GORGON_MODEL_TABLE "" CACHE FILEPATH "A C file that defines gorgon_linked_symbols; see linked.h")
+set(GORGON_MODEL_TABLE "" CACHE FILEPATH "A C file that defines gorgon_linked_symbols; see core/linked.h")
 set(GORGON_MODEL_OBJECTS "" CACHE STRING "The object files of the models in that table")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
@@ -27,12 +27,12 @@ if(NOT WIN32 AND NOT APPLE)
     set(system_libraries m ${CMAKE_DL_LIBS} $<$<NOT:$<PLATFORM_ID:Android>>:pthread>)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *.c text/*.c)
+file(GLOB sources CONFIGURE_DEPENDS core/*.c openai/*.c platform/*.c text/*.c)
 set_source_files_properties(${GORGON_MODEL_OBJECTS} PROPERTIES EXTERNAL_OBJECT ON GENERATED ON)
 
 function(add_objects name)
     add_library(${name} OBJECT ${sources} ${GORGON_MODEL_TABLE})
-    target_include_directories(${name} PRIVATE include .)
+    target_include_directories(${name} PRIVATE include core)  # a model table includes "linked.h"
     if(GORGON_MODEL_TABLE)
         target_compile_definitions(${name} PRIVATE GORGON_LINKED_MODELS)
     endif()

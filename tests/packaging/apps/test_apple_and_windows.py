@@ -41,7 +41,7 @@ def entry_points(bundles):
 
 
 def check_framework(package, bundles, folder):
-    framework, sources = package / "GorgonModels.xcframework", package / "Sources" / "CGorgon"
+    framework, sources = package / "GorgonModels.xcframework", package / "Sources" / "CGorgon" / "core"
     libraries, linked = plistlib.loads((framework / "Info.plist").read_bytes())["AvailableLibraries"], set()
     for library in libraries:
         archive = framework / library["LibraryIdentifier"] / library["LibraryPath"]
@@ -110,7 +110,7 @@ def test_the_macos_objects_link_for_both_architectures(project, tmp_path):
     assert "On a Mac with Xcode's command line tools" in project.package("macos").remaining[0]
     models = project.dist / "lib" / "gorgon" / "models"
     check_objects(models, {"macos-arm64": ARM, "macos-x86_64": INTEL})
-    parts = models / "table.c", models.parent / "runtime", list(models.glob("universal_*.o"))
+    parts = models / "table.c", models.parent / "runtime" / "core", list(models.glob("universal_*.o"))
     linked = [link_for_apple(*parts, name, "macos", "macos12.0", tmp_path) for name in ("arm64", "x86_64")]
     assert set.union(*linked) == entry_points(project.dist / "bundle")
 

@@ -15,7 +15,7 @@ DEVICES = {
 @pytest.fixture(scope="module")
 def learner(tmp_path_factory):
     program = tmp_path_factory.mktemp("costs") / "learn"
-    run("cc", PROGRAMS / "learn_costs.c", SOURCES / "costs.c", f"-I{SOURCES}", "-lm", "-o", program)
+    run("cc", PROGRAMS / "learn_costs.c", SOURCES / "core" / "costs.c", f"-I{SOURCES}", "-lm", "-o", program)
     return program
 
 

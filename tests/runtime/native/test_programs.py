@@ -135,8 +135,9 @@ def test_linked_code_runs_a_bundle_without_its_library(installed, tiny_folder, c
     table.write_text(
         f'#include "linked.h"\n{declarations}const GorgonSymbol gorgon_linked_symbols[] = {{{rows}{{0}}}};'
     )
-    sources = [table, SOURCES / "code.c", SOURCES / "examples" / "chat.c", *objects, installed / "lib" / "libgorgon.a"]
-    flags = ["-DGORGON_LINKED_MODELS", f"-I{SOURCES}", f"-I{SOURCES / 'include'}", "-pthread", "-lm", "-ldl"]
+    core = SOURCES / "core"
+    sources = [table, core / "code.c", SOURCES / "examples" / "chat.c", *objects, installed / "lib" / "libgorgon.a"]
+    flags = ["-DGORGON_LINKED_MODELS", f"-I{core}", f"-I{SOURCES / 'include'}", "-pthread", "-lm", "-ldl"]
     run("cc", *sources, *flags, "-o", tmp_path / "linked")
     (copied / "model.so").unlink()
     seal(copied, variants=(Variant("for_another_cpu", ()), *manifest.variants))
@@ -148,7 +149,7 @@ def test_linked_code_runs_a_bundle_without_its_library(installed, tiny_folder, c
 def probe(tmp_path_factory):
     """Reads /proc and /sys under its working folder."""
     program = tmp_path_factory.mktemp("probe") / "probe"
-    sources = [PROGRAMS / "probe.c", SOURCES / "platform_limits.c", SOURCES / "platform_cpu.c"]
+    sources = [PROGRAMS / "probe.c", SOURCES / "platform" / "limits.c", SOURCES / "platform" / "cpu.c"]
     run("cc", *sources, '-DGORGON_SYSTEM_ROOT="."', f"-I{SOURCES}", f"-I{SOURCES / 'include'}", "-o", program)
     return program
 

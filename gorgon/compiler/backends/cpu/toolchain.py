@@ -15,7 +15,7 @@ from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
 from gorgon.support.sources import PACKAGE_FOLDER
 
-_POOL_SOURCE = PACKAGE_FOLDER / "runtime" / "native" / "pool.c"
+_POOL_SOURCE = PACKAGE_FOLDER / "runtime" / "native" / "platform" / "thread_pool.c"
 _OLDEST_GLIBC = "2.28"
 _TRIAL_SOURCE = "#include <pthread.h>\npthread_t trial(void) { return pthread_self(); }\n"
 

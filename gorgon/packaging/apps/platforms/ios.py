@@ -33,10 +33,10 @@ class Ios:
         sources = package / "Sources" / "CGorgon"
         copy_tree(TEMPLATES / "swift", package)
         copy_tree(NATIVE, sources)
-        for path in sources.iterdir():  # SwiftPM would compile the example, and warn about the CMake files
-            if path.name not in ("include", "text") and path.suffix not in (".c", ".h"):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-        write_symbol_table(libraries, sources / "model_table.c")
+        # SwiftPM would compile the example, and warn about the CMake file.
+        shutil.rmtree(sources / "examples")
+        (sources / "CMakeLists.txt").unlink()
+        write_symbol_table(libraries, sources / "core" / "model_table.c")
         copy_objects(libraries, package / "models")
         self._write_framework(libraries, package / "GorgonModels.xcframework")
         add = (

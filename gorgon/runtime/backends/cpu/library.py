@@ -34,7 +34,7 @@ class ModelFiles:
 
 
 class KernelTime(ctypes.Structure):
-    """GorgonKernelTime of pool.h."""
+    """GorgonKernelTime of thread_pool.h."""
 
     _fields_ = (
         ("name", ctypes.c_char_p),

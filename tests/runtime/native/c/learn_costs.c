@@ -1,7 +1,7 @@
 /* Reads lines of "rows seconds level_seconds", and prints the costs learnt from them. */
 #include <stdio.h>
 
-#include "costs.h"
+#include "core/costs.h"
 
 int main(void) {
     Costs costs;

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "error.h"
+#include "../core/error.h"
 
 static const char READ[] =
     " messages prompt stream stream_options n max_tokens max_completion_tokens n_predict temperature top_k top_p min_p"

@@ -3,8 +3,8 @@
 #define GORGON_BUNDLE_H
 
 #include "manifest.h"
-#include "platform.h"
-#include "text/text.h"
+#include "../platform/platform.h"
+#include "../text/text.h"
 #include "weights.h"
 
 enum { MAX_PATH_BYTES = 4096, WEIGHT_FILE_COUNT = 2 };

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "error.h"
-#include "platform.h"
+#include "../platform/platform.h"
 
 /* The binder keeps the name of the first tensor that is not as the manifest's limits imply. */
 typedef struct {

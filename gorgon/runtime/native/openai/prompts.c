@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "buffer.h"
+#include "../core/buffer.h"
 #include "request.h"
 
 static gorgon_status bad_message(size_t index, const char *fault) {

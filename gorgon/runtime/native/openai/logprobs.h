@@ -3,8 +3,8 @@
 #ifndef GORGON_TOKEN_LOG_H
 #define GORGON_TOKEN_LOG_H
 
-#include "buffer.h"
-#include "session.h"
+#include "../core/buffer.h"
+#include "../core/session.h"
 
 typedef struct {
     const GorgonText *text;

@@ -1,11 +1,11 @@
-#include "token_log.h"
+#include "logprobs.h"
 
 #include <math.h>
 #include <string.h>
 
-#include "options.h"
-#include "text/table.h"
-#include "unicode.h"
+#include "../core/options.h"
+#include "../text/table.h"
+#include "../core/unicode.h"
 
 static const double IMPOSSIBLE = -9999; /* JSON has no infinity; this is OpenAI's stand-in */
 

@@ -3,7 +3,7 @@
 #define GORGON_CODE_H
 
 #include "bundle.h"
-#include "pool.h"
+#include "../platform/thread_pool.h"
 
 typedef int32_t (*PoolRunner)(GorgonPool *pool, GorgonEntry entry, void **tensors, const int32_t *sizes);
 

@@ -3,7 +3,7 @@
 #define GORGON_WEIGHTS_H
 
 #include "manifest.h"
-#include "platform.h"
+#include "../platform/platform.h"
 
 typedef struct {
     const char *name;

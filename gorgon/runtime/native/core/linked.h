@@ -2,7 +2,7 @@
 #ifndef GORGON_LINKED_H
 #define GORGON_LINKED_H
 
-#include "pool.h"
+#include "../platform/thread_pool.h"
 
 typedef struct {
     const char *name; /* {symbol_prefix}_{isa}_{entry} */

@@ -1,4 +1,4 @@
-/* Threads and time on POSIX and Windows. All inline, so that pool.c builds alone. */
+/* Threads and time on POSIX and Windows. All inline, so that thread_pool.c builds alone. */
 #ifndef GORGON_THREADING_H
 #define GORGON_THREADING_H
 

@@ -2,8 +2,8 @@
 #ifndef GORGON_REQUEST_H
 #define GORGON_REQUEST_H
 
-#include "options.h"
-#include "session.h"
+#include "../core/options.h"
+#include "../core/session.h"
 
 enum { MAX_CHOICES = 64 }; /* n, times the prompts of a completion */
 

@@ -3,7 +3,7 @@
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
-#include "pool.h"
+#include "thread_pool.h"
 
 #include <stdalign.h>
 #include <stdatomic.h>

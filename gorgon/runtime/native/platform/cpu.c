@@ -1,7 +1,6 @@
 /* CPU features, under numpy's names. */
 #include <string.h>
 
-#include "error.h"
 #include "platform.h"
 
 #if defined(__x86_64__) || defined(_M_X64)
@@ -58,7 +57,7 @@ static uint32_t saved_state(void) {
 }
 
 bool gorgon_cpu_has(const char *feature) {
-    for (size_t index = 0; index < COUNT_OF(FEATURES); index++) {
+    for (size_t index = 0; index < sizeof FEATURES / sizeof *FEATURES; index++) {
         if (strcmp(FEATURES[index].name, feature)) continue;
         uint32_t leaf = FEATURES[index].leaf, state = FEATURES[index].state;
         return leaf <= cpu_word(0, EAX) && (cpu_word(leaf, FEATURES[index].word) >> FEATURES[index].bit & 1) &&

@@ -2,10 +2,10 @@
 #include <string.h>
 #include <time.h>
 
-#include "buffer.h"
+#include "../core/buffer.h"
 #include "request.h"
-#include "sized.h"
-#include "token_log.h"
+#include "../core/sized.h"
+#include "logprobs.h"
 
 typedef struct {
     gorgon_session *session;
