@@ -8,8 +8,8 @@ from gorgon.errors import GorgonError
 from gorgon.packaging.bundle import is_bundle
 from gorgon.packaging.jit.build import check_choice
 from gorgon.packaging.jit.loading import model_files
-from gorgon.runtime.backends.base import Backend
-from gorgon.runtime.backends.cpu.library import Library, ModelFiles
+from gorgon.runtime.backends.base import Library
+from gorgon.runtime.backends.cpu.library import CpuLibrary, ModelFiles
 from gorgon.runtime.backends.cuda.driver import CudaError, Gpu, NoDriver, find_gpu
 from gorgon.runtime.backends.cuda.library import CudaLibrary
 from gorgon.runtime.scheduling.memory import Footprint, MemoryPlan, plan_memory
@@ -22,7 +22,7 @@ _USEFUL_CONTEXT = 4096  # unasked, a GPU with room for less is left unused
 class Loaded:
     files: ModelFiles
     memory: MemoryPlan
-    library: Backend
+    library: Library
     note: str  # names the device, and why it is the CPU if that was not asked for
 
 
@@ -87,7 +87,7 @@ def _load_bundle(files: ModelFiles, device: str, threads: int, context: int | No
 
 def _on_cpu(files: ModelFiles, threads: int, context: int | None, budget: int | None) -> Loaded:
     memory = plan_memory(files.manifest, context, budget)
-    return Loaded(files, memory, Library(files, threads, memory.units), "the CPU")
+    return Loaded(files, memory, CpuLibrary(files, threads, memory.units), "the CPU")
 
 
 def _on_gpu(gpu: Gpu, files: ModelFiles, context: int | None, budget: int | None, least_context: int = 1) -> Loaded:

@@ -16,6 +16,7 @@ from gorgon.packaging.jit.loading import device_costs
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.loop import Loop
 from gorgon.runtime.options import Options, check_number
+from gorgon.runtime.ranges import MAX_DRAFT_ROWS, MAX_THREADS
 from gorgon.runtime.results import Delta, Output, Statistics
 from gorgon.runtime.scheduling.scheduler import PrefillMode, Scheduler
 from gorgon.runtime.speculation.planner import Planner
@@ -53,8 +54,8 @@ class Engine:
     ) -> None:
         check_choice("prefill_mode", prefill_mode, ("hybrid", "chunked"))
         device = chosen_device(device)
-        draft_rows = _optional_count("draft_rows", draft_rows, 64)
-        self.threads = _optional_count("threads", threads, 1024) or available_cores()
+        draft_rows = _optional_count("draft_rows", draft_rows, MAX_DRAFT_ROWS)
+        self.threads = _optional_count("threads", threads, MAX_THREADS) or available_cores()
         context = _optional_count("context_window_size", context_window_size)
         budget = _optional_count("max_memory", max_memory)
         max_queue = _optional_count("max_queue", max_queue)
@@ -74,8 +75,8 @@ class Engine:
             self.tokenizer = Tokenizer(files.text)
             self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
             self._grammars = Grammars(self.tokenizer, self._token_limit)
-            library["token_limit"][0] = self._token_limit
-            library["context_size"][0] = memory.context
+            library.state.token_limit[0] = self._token_limit
+            library.state.context_size[0] = memory.context
             planner = None
             if speculation != "off" and draft_rows is None:
                 costs = device_costs(files, library, self.threads, memory.context)

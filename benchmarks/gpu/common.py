@@ -82,7 +82,7 @@ def lay_out(library: Any, count: int, **fields: Any) -> None:
     given = {"slot": np.arange(count), "outputs": 1, "samples": 1, "budget": 0, "hint_count": 0, "draft_start": -1}
     for name, value in {**given, **fields}.items():
         library[f"batch_{name}"][:count] = value
-    library["length_limit"][:count] = library.manifest.limits.context
+    library.state.length_limit[:count] = library.manifest.limits.context
     library.call("plant", count)
     library.call("choose", count)()
 

@@ -40,18 +40,18 @@ def run(folder: Path) -> None:
         for name, value in settings.items():
             library[name][:BATCH] = value
         for slot, tokens in enumerate(history.numpy()):
-            library["tokens"][slot, :HISTORY] = tokens
+            library.state.tokens[slot, :HISTORY] = tokens
         library["logits"][:BATCH] = logits.numpy()
         lay_out(library, BATCH, start=HISTORY - 1, chain=1)
 
         def ours() -> float:
             began = time.perf_counter()
             library.call("accept", BATCH)
-            library["accepted_tokens"]
+            library.state.accepted_tokens[:BATCH]  # reading waits for the GPU
             return time.perf_counter() - began
 
         times = alternate({"ours": ours, "theirs": theirs}, ROUNDS)
-        kept = processors(*given).isfinite().cpu().numpy()[np.arange(BATCH), library["accepted_tokens"][:BATCH, 0]]
+        kept = processors(*given).isfinite().cpu().numpy()[np.arange(BATCH), library.state.accepted_tokens[:BATCH, 0]]
         kernels = median(library.call("accept", BATCH)() for _ in range(ROUNDS))
     mine, other = (median(seconds) * 1e6 for seconds in times.values())
     print(

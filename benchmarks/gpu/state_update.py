@@ -70,22 +70,22 @@ def open_library(folder: Path) -> CudaLibrary:
     )
     files = ModelFiles("state update", manifest, folder / manifest.library_file, (weights,), folder)
     library = CudaLibrary(find_gpu(), files, {"recurrent": max(BATCHES)})
-    library["state_table"][:] = np.arange(max(BATCHES))
+    library.state.state_table[:] = np.arange(max(BATCHES))
     return library
 
 
 def our_seconds(library: CudaLibrary, batch: int, tokens: int, drafted: bool) -> float:
     if not drafted:
         lay_out(library, batch, start=1, chain=tokens)
-        library["accepted_count"][:batch] = 1
+        library.state.accepted_count[:batch] = 1
         library.call("commit", batch)  # drops what an earlier draft kept
         return library.call("verify", batch)() / LAYERS
     for entry in range(batch):
-        library["batch_hints"][entry, : tokens - 1] = [(node + 2, node) for node in range(tokens - 1)]
-        library["accepted_rows"][entry, :tokens] = np.arange(tokens) + entry * tokens
-    library["accepted_count"][:batch] = tokens // 2
+        library.state.batch_hints[entry, : tokens - 1] = [(node + 2, node) for node in range(tokens - 1)]
+        library.state.accepted_rows[entry, :tokens] = np.arange(tokens) + entry * tokens
+    library.state.accepted_count[:batch] = tokens // 2
     lay_out(library, batch, start=1, chain=1, budget=tokens - 1, hint_count=tokens - 1)
-    assert library["row_count"][0] == batch * tokens
+    assert library.state.row_count[0] == batch * tokens
     return sum(wait() for wait in [library.call(entry, batch) for entry in ("verify", "commit")]) / LAYERS
 
 

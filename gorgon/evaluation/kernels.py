@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import TypeAlias
 
 from gorgon.engine import Engine
-from gorgon.runtime.backends.cpu.library import KernelTime
+from gorgon.runtime.backends.base import KernelTime
 from gorgon.runtime.results import Delta
 
 Figures: TypeAlias = dict[str, dict[str, float]]  # by kernel, the slowest first

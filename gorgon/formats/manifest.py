@@ -95,6 +95,7 @@ class Manifest:
     config_digest: str = ""  # of the config that the library was compiled from
     drafter_digest: str = ""  # of its drafter's shape
     files: dict[str, str] = field(default_factory=dict)  # in a bundle: SHA-256 by file name
+    capabilities: tuple[str, ...] = ()  # optional features of the library; a host ignores those that it does not know
 
     @property
     def for_gpu(self) -> bool:

@@ -1,16 +1,22 @@
-"""The tensors through which a host and the compiled loop talk. The host allocates all of them, zeroed.
+"""The schema of the loop's state: the tensors through which a host and a compiled library talk.
 
-A slot holds one sequence for its lifetime; a batch entry is one sequence's part in one step; a row is one token of
-that step. A token's position is its place in the text, and its cell is where its K/V lie in the slot's pages. The
-two differ only for the nodes of a draft tree, until commit moves the accepted ones.
+A slot holds one sequence for its lifetime. A batch entry is one sequence's part in one step, and a row is one token of
+that step. A token's position is its place in the text, and its cell is where its K/V lie in the slot's pages. The two
+differ only for the nodes of a draft tree, until commit moves the accepted ones.
+
+The host allocates every tensor, zeroed. A tensor that has been released keeps its dtype and its dimensions, and one
+that is added names a capability, so that older libraries still run. After a change, run
+`python -m gorgon.runtime.generate`, which writes both hosts' views of this schema.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from enum import IntEnum, IntFlag
+from enum import Enum, IntEnum, IntFlag
+from typing import Literal
 
-PAGE = 64  # cells; also the most nodes in a tree, so that a tree spans two pages at most
-MAX_DEPTH = 16
-MAX_CHILDREN = 16
+PAGE = 64  # cells in a K/V page; also the most nodes in a tree, so that a tree spans two pages at most
+MAX_DEPTH = 16  # of a draft tree
+MAX_CHILDREN = 16  # that a drafter proposes for one node
 MAX_NODES = 512  # candidates per sequence, from which the tree is chosen
 MAX_STOP_IDS = 32
 MAX_BIASES = 1024
@@ -20,6 +26,8 @@ CALIBRATION_BUCKETS = 512
 
 @dataclass(frozen=True)
 class Capacity:
+    """The sizes that a library is compiled for."""
+
     sequences: int
     rows: int
     context: int
@@ -37,7 +45,7 @@ class Capacity:
 
 
 class Place(IntEnum):
-    """Where a row stands. It sees cells 0 to SHARED - 1, and for each later position the cell listed in PATH."""
+    """The fields of `row_place`. A row sees cells 0 to SHARED - 1, and for each later position the cell in PATH."""
 
     SLOT = 0
     POSITION = 1
@@ -55,95 +63,293 @@ class Source(IntFlag):
 
 
 class Node(IntEnum):
-    """A draft candidate. Node 0 is the root: the sequence's last token."""
+    """The fields of a draft candidate in `nodes`. Node 0 is the root: the sequence's last token."""
 
     TOKEN = 0
     PARENT = 1
     DEPTH = 2
     BUCKET = 3  # of the calibration table
     SOURCES = 4  # a set of `Source` flags
-    CHOICE = 5  # its entry in a fixed tree
+    CHOICE = 5  # its index in a fixed tree
     GROWN = 6  # whether its children have been proposed
     EXPANSION = 7  # the order in which the drafter ran on it, or -1
     RANK = 8  # its row within the verified tree, or -1
 
 
-def tensors(capacity: Capacity) -> dict[str, tuple[str, tuple[int, ...]]]:
-    slots, rows = capacity.sequences, capacity.rows
-    integer, real = ("int32", (slots,)), ("float32", (slots,))
-    return {
-        # By slot, written by the host.
-        "tokens": ("int32", (slots, capacity.context + 1)),  # commit appends to it
-        "page_table": ("int32", (slots, -(-capacity.context // PAGE) + 1)),
-        "window_table": ("int32", (slots, -(-capacity.context // PAGE) + 1)),  # stale behind the window
-        "state_table": integer,  # the sequence's unit in the recurrent tensors
-        "prompt_length": integer,
-        "length_limit": integer,
-        "stop_count": integer,
-        "stop_ids": ("int32", (slots, MAX_STOP_IDS)),
-        "temperature": real,
-        "top_k": integer,
-        "top_p": real,
-        "min_p": real,
-        "seed": ("int32", (slots, 2)),
-        "repetition_penalty": real,
-        "presence_penalty": real,
-        "frequency_penalty": real,
-        "bias_count": integer,
-        "bias_ids": ("int32", (slots, MAX_BIASES)),
-        "bias_values": ("float32", (slots, MAX_BIASES)),
-        "logprob_count": integer,  # 0: none; n + 1: the chosen token's, and those of the n likeliest
-        "masked": integer,  # whether token_mask applies
-        "typical": integer,  # Medusa's typical acceptance instead of the exact rule
-        "choice_count": integer,  # nodes of a fixed tree, root included; 0 lets scores shape it
-        "choices": ("int32", (slots, PAGE, 2)),  # parent entry, and rank among the drafter's proposals
-        # By batch entry, written by the host.
-        "batch_slot": integer,
-        "batch_start": integer,  # the position of the first row
-        "batch_chain": integer,  # rows taken from `tokens`; the last of them is the root
-        "batch_outputs": integer,  # how many of those, from the end, get logits
-        "batch_samples": integer,  # whether a token is sampled at the root
-        "batch_budget": integer,  # the most draft nodes
-        "batch_draft_start": integer,  # the first position that the drafter has yet to see, or -1 to leave it out
-        "batch_hint_count": integer,  # nodes that the host itself drafts, and that are verified first
-        "batch_hints": ("int32", (slots, PAGE, 2)),  # token and parent; the root is node 0, hint i is node i + 1
-        # For the whole step, written by the host.
-        "token_limit": ("int32", (1,)),  # ids from here on are never sampled
-        "context_size": ("int32", (1,)),  # as chosen at load
-        "use_lookup": ("int32", (1,)),
-        "beam_width": ("int32", (1,)),
-        "proposals": ("int32", (1,)),  # children asked of the drafter per node
-        "beam_floor": ("float32", (1,)),  # nodes less likely than this are not given to the drafter
-        "node_floor": ("float32", (1,)),  # nor, below this, to the target
-        "row_price": ("float32", (rows + 1,)),  # the cost of a step by its row count, in tokens
-        "token_mask": ("int32", (capacity.most_outputs, -(-capacity.vocabulary // 32))),  # set bits allow tokens
-        # Written by the library.
-        "row_count": ("int32", (1,)),
-        "output_count": ("int32", (1,)),
-        "tile_count": ("int32", (1,)),
-        "tile_start": ("int32", (rows + 1,)),  # a tile is up to PAGE rows of one sequence
-        "row_token": ("int32", (rows,)),
-        "row_parent": ("int32", (rows,)),  # the parent's row, or -1 outside a draft
-        "row_node": ("int32", (rows,)),
-        "row_place": ("int32", (rows, Place.PATH + MAX_DEPTH)),
-        "output_row": ("int32", (rows,)),
-        "output_entry": ("int32", (rows,)),
-        "root_row": integer,
-        "root_output": integer,
-        "tree_size": integer,
-        "node_count": integer,
-        "expansion_count": integer,
-        "nodes": ("int32", (slots, MAX_NODES, len(Node))),
-        "node_score": ("float32", (slots, MAX_NODES)),  # the chance that the whole path is accepted
-        "node_prior": ("float32", (slots, MAX_NODES)),  # the last step's chance, before calibration
-        "beam_mass": ("float32", (1,)),  # summed scores of the nodes that the drafter would run on next
-        "draft_gain": ("float32", (1,)),  # tokens that the last expansion is expected to add
-        "calibration": ("float32", (CALIBRATION_BUCKETS, 2)),  # hits, and summed priors
-        "accepted_count": integer,
-        "accepted_tokens": ("int32", (slots, MAX_DEPTH + 1)),
-        "accepted_rows": ("int32", (slots, MAX_DEPTH + 1)),  # the row whose logits gave each token
-        "accepted_sources": ("int32", (slots, MAX_DEPTH + 1)),  # Node.SOURCES of each token
-        "accepted_logprobs": ("float32", (slots, MAX_DEPTH + 1)),
-        "top_tokens": ("int32", (slots, MAX_DEPTH + 1, MAX_LOGPROBS)),
-        "top_logprobs": ("float32", (slots, MAX_DEPTH + 1, MAX_LOGPROBS)),
-    }
+@dataclass(frozen=True)
+class Dimension:
+    """A named extent of `ceil(base / per) + plus`, where a string stands for the manifest's limit of that name.
+
+    A `base` that is a number is the compiler's own choice, which a host reads from the shapes in the manifest.
+    """
+
+    name: str
+    base: str | int
+    per: str | int = 1
+    plus: int = 0
+
+    def size(self, capacity: Capacity) -> int:
+        limits = {
+            "sequences": capacity.sequences,
+            "rows": capacity.rows,
+            "context": capacity.context,
+            "vocabulary": capacity.vocabulary,
+            "outputs": capacity.most_outputs,
+            "page": PAGE,
+            "depth": MAX_DEPTH,
+            "biases": MAX_BIASES,
+        }
+        base = limits[self.base] if isinstance(self.base, str) else self.base
+        per = limits[self.per] if isinstance(self.per, str) else self.per
+        return -(-base // per) + self.plus
+
+
+SLOTS = Dimension("slots", "sequences")
+ENTRIES = Dimension("entries", "sequences")
+ROWS = Dimension("rows", "rows")
+ROW_BOUNDS = Dimension("row_bounds", "rows", plus=1)
+OUTPUTS = Dimension("outputs", "outputs")
+TOKENS = Dimension("tokens", "context", plus=1)
+PAGES = Dimension("pages", "context", per="page", plus=1)  # a tree may reach into the page after the text's last
+TREE = Dimension("tree", "page")
+ACCEPTED = Dimension("accepted", "depth", plus=1)  # a whole path, and the token sampled at its end
+BIASES = Dimension("biases", "biases")
+MASK_WORDS = Dimension("mask_words", "vocabulary", per=32)
+STOPS = Dimension("stops", MAX_STOP_IDS)
+LOGPROBS = Dimension("logprobs", MAX_LOGPROBS)
+NODES = Dimension("nodes", MAX_NODES)
+NODE_FIELDS = Dimension("node_fields", len(Node))
+PLACE_FIELDS = Dimension("place_fields", Place.PATH + MAX_DEPTH)
+BUCKETS = Dimension("buckets", CALIBRATION_BUCKETS)
+
+
+class Writer(Enum):
+    HOST = "the host"
+    LIBRARY = "the library"
+    BOTH = "the host and the library"
+
+
+@dataclass(frozen=True)
+class StateTensor:
+    name: str
+    dtype: Literal["int32", "float32"]
+    shape: tuple[Dimension | int, ...]
+    writer: Writer
+    description: str
+    reported: bool = False  # every step reads it, so a device with its own memory brings it back with the others
+    capability: str | None = None  # only a library whose manifest lists this has the tensor
+
+    def sizes(self, capacity: Capacity) -> tuple[int, ...]:
+        return tuple(extent if isinstance(extent, int) else extent.size(capacity) for extent in self.shape)
+
+
+_PER_SLOT = (
+    StateTensor("tokens", "int32", (SLOTS, TOKENS), Writer.BOTH, "Holds the text, to which commit appends."),
+    StateTensor("page_table", "int32", (SLOTS, PAGES), Writer.HOST, "Lists the sequence's K/V pages in order."),
+    StateTensor(
+        "window_table",
+        "int32",
+        (SLOTS, PAGES),
+        Writer.HOST,
+        "Lists its sliding-window pages. Those behind the window are stale.",
+    ),
+    StateTensor("state_table", "int32", (SLOTS,), Writer.HOST, "Names the sequence's block of recurrent state."),
+    StateTensor("prompt_length", "int32", (SLOTS,), Writer.HOST, "Counts the tokens before the answer."),
+    StateTensor("length_limit", "int32", (SLOTS,), Writer.HOST, "Bounds the text's length after this step."),
+    StateTensor("stop_count", "int32", (SLOTS,), Writer.HOST, "Counts the ids in `stop_ids`."),
+    StateTensor("stop_ids", "int32", (SLOTS, STOPS), Writer.HOST, "Lists tokens after which no draft is accepted."),
+    StateTensor("temperature", "float32", (SLOTS,), Writer.HOST, "Divides the logits; 0 means greedy."),
+    StateTensor("top_k", "int32", (SLOTS,), Writer.HOST, "Keeps that many likeliest tokens; 0 keeps all."),
+    StateTensor("top_p", "float32", (SLOTS,), Writer.HOST, "Keeps the likeliest tokens up to this probability."),
+    StateTensor("min_p", "float32", (SLOTS,), Writer.HOST, "Drops tokens below this share of the best one's chance."),
+    StateTensor("seed", "int32", (SLOTS, 2), Writer.HOST, "Holds the two halves of the sampler's 64-bit seed."),
+    StateTensor("repetition_penalty", "float32", (SLOTS,), Writer.HOST, "Scales the logits of the text's tokens."),
+    StateTensor("presence_penalty", "float32", (SLOTS,), Writer.HOST, "Lowers the logits of the answer's tokens."),
+    StateTensor("frequency_penalty", "float32", (SLOTS,), Writer.HOST, "Lowers them again for each occurrence."),
+    StateTensor("bias_count", "int32", (SLOTS,), Writer.HOST, "Counts the logit biases."),
+    StateTensor("bias_ids", "int32", (SLOTS, BIASES), Writer.HOST, "Lists the tokens that have a bias."),
+    StateTensor("bias_values", "float32", (SLOTS, BIASES), Writer.HOST, "Holds what is added to their logits."),
+    StateTensor(
+        "logprob_count",
+        "int32",
+        (SLOTS,),
+        Writer.HOST,
+        "Asks for no log-probabilities if 0. With n + 1 it asks for the chosen token's and those of the n likeliest.",
+    ),
+    StateTensor("masked", "int32", (SLOTS,), Writer.HOST, "Says whether `token_mask` applies."),
+    StateTensor("typical", "int32", (SLOTS,), Writer.HOST, "Selects Medusa's typical acceptance over the exact rule."),
+    StateTensor(
+        "choice_count",
+        "int32",
+        (SLOTS,),
+        Writer.HOST,
+        "Counts the nodes of a fixed tree, root included; 0 lets the scores shape the tree.",
+    ),
+    StateTensor(
+        "choices",
+        "int32",
+        (SLOTS, TREE, 2),
+        Writer.HOST,
+        "Gives each node of a fixed tree its parent's index and its rank among the drafter's proposals.",
+    ),
+)
+
+_PER_ENTRY = (
+    StateTensor("batch_slot", "int32", (ENTRIES,), Writer.HOST, "Names the entry's slot."),
+    StateTensor("batch_start", "int32", (ENTRIES,), Writer.HOST, "Gives the position of the entry's first row."),
+    StateTensor(
+        "batch_chain",
+        "int32",
+        (ENTRIES,),
+        Writer.HOST,
+        "Counts the rows taken from `tokens`. The last of them is the tree's root.",
+    ),
+    StateTensor("batch_outputs", "int32", (ENTRIES,), Writer.HOST, "Says how many of the last of those get logits."),
+    StateTensor("batch_samples", "int32", (ENTRIES,), Writer.HOST, "Says whether a token is sampled at the root."),
+    StateTensor("batch_budget", "int32", (ENTRIES,), Writer.HOST, "Bounds the number of draft nodes."),
+    StateTensor(
+        "batch_draft_start",
+        "int32",
+        (ENTRIES,),
+        Writer.HOST,
+        "Gives the first position that the drafter has yet to see; -1 leaves the drafter out.",
+    ),
+    StateTensor(
+        "batch_hint_count",
+        "int32",
+        (ENTRIES,),
+        Writer.HOST,
+        "Counts the nodes that the host drafts itself, which are verified first.",
+    ),
+    StateTensor(
+        "batch_hints",
+        "int32",
+        (ENTRIES, TREE, 2),
+        Writer.HOST,
+        "Gives each hint's token and parent. The root is node 0, and hint i is node i + 1.",
+    ),
+)
+
+_PER_STEP = (
+    StateTensor("token_limit", "int32", (1,), Writer.HOST, "Gives the first id that is never sampled."),
+    StateTensor("context_size", "int32", (1,), Writer.HOST, "Gives the context length that was chosen at load."),
+    StateTensor("use_lookup", "int32", (1,), Writer.HOST, "Says whether prompt lookup proposes tokens."),
+    StateTensor("beam_width", "int32", (1,), Writer.HOST, "Bounds the nodes per sequence in one drafter pass."),
+    StateTensor("proposals", "int32", (1,), Writer.HOST, "Counts the children asked of the drafter per node."),
+    StateTensor("beam_floor", "float32", (1,), Writer.HOST, "Keeps nodes that score no more from the drafter."),
+    StateTensor("node_floor", "float32", (1,), Writer.HOST, "Keeps nodes that score no more from the target."),
+    StateTensor("row_price", "float32", (ROW_BOUNDS,), Writer.HOST, "Prices a step by its row count, in tokens."),
+    StateTensor(
+        "token_mask",
+        "int32",
+        (OUTPUTS, MASK_WORDS),
+        Writer.HOST,
+        "Has a bit per token for each output; a set bit allows the token.",
+    ),
+)
+
+_LAYOUT = (
+    StateTensor("row_count", "int32", (1,), Writer.LIBRARY, "Counts the rows of the next pass.", reported=True),
+    StateTensor("output_count", "int32", (1,), Writer.LIBRARY, "Counts the rows that get logits.", reported=True),
+    StateTensor("tile_count", "int32", (1,), Writer.LIBRARY, "Counts the tiles: runs of up to PAGE rows of one entry."),
+    StateTensor("tile_start", "int32", (ROW_BOUNDS,), Writer.LIBRARY, "Gives each tile's first row, then the end."),
+    StateTensor("row_token", "int32", (ROWS,), Writer.LIBRARY, "Gives each row's token."),
+    StateTensor("row_parent", "int32", (ROWS,), Writer.LIBRARY, "Gives the parent's row, or -1 outside a draft."),
+    StateTensor("row_node", "int32", (ROWS,), Writer.LIBRARY, "Gives the row's index in `nodes`."),
+    StateTensor("row_place", "int32", (ROWS, PLACE_FIELDS), Writer.LIBRARY, "Holds each row's `Place` fields."),
+    StateTensor("output_row", "int32", (ROWS,), Writer.LIBRARY, "Gives each output's row."),
+    StateTensor("output_entry", "int32", (ROWS,), Writer.LIBRARY, "Gives each output's batch entry."),
+    StateTensor("root_row", "int32", (ENTRIES,), Writer.LIBRARY, "Gives the row of the tree's root."),
+    StateTensor("root_output", "int32", (ENTRIES,), Writer.LIBRARY, "Gives the output of the tree's root."),
+    StateTensor(
+        "tree_size",
+        "int32",
+        (ENTRIES,),
+        Writer.BOTH,
+        "Counts the tree's rows, root included. A host may cut the tree short before accept.",
+    ),
+)
+
+_CANDIDATES = (
+    StateTensor("node_count", "int32", (ENTRIES,), Writer.LIBRARY, "Counts the draft candidates."),
+    StateTensor("expansion_count", "int32", (ENTRIES,), Writer.LIBRARY, "Counts those that the drafter has run on."),
+    StateTensor("nodes", "int32", (ENTRIES, NODES, NODE_FIELDS), Writer.LIBRARY, "Holds each one's `Node` fields."),
+    StateTensor(
+        "node_score",
+        "float32",
+        (ENTRIES, NODES),
+        Writer.LIBRARY,
+        "Estimates the chance that the whole path to a node is accepted.",
+    ),
+    StateTensor(
+        "node_prior",
+        "float32",
+        (ENTRIES, NODES),
+        Writer.LIBRARY,
+        "Holds the chance of the path's last token, before calibration.",
+    ),
+    StateTensor(
+        "beam_mass",
+        "float32",
+        (1,),
+        Writer.LIBRARY,
+        "Sums the scores of the nodes that the drafter would run on next.",
+        reported=True,
+    ),
+    StateTensor(
+        "draft_gain",
+        "float32",
+        (1,),
+        Writer.LIBRARY,
+        "Estimates the tokens that the drafter's last pass adds.",
+        reported=True,
+    ),
+    StateTensor("calibration", "float32", (BUCKETS, 2), Writer.LIBRARY, "Sums each bucket's hits and its priors."),
+)
+
+_RESULTS = (
+    StateTensor("accepted_count", "int32", (ENTRIES,), Writer.LIBRARY, "Counts the step's new tokens.", reported=True),
+    StateTensor(
+        "accepted_tokens", "int32", (ENTRIES, ACCEPTED), Writer.LIBRARY, "Lists the new tokens.", reported=True
+    ),
+    StateTensor(
+        "accepted_rows",
+        "int32",
+        (ENTRIES, ACCEPTED),
+        Writer.LIBRARY,
+        "Gives the row whose logits yielded each new token.",
+    ),
+    StateTensor(
+        "accepted_sources",
+        "int32",
+        (ENTRIES, ACCEPTED),
+        Writer.LIBRARY,
+        "Holds each new token's `Source` flags.",
+        reported=True,
+    ),
+    StateTensor(
+        "accepted_logprobs", "float32", (ENTRIES, ACCEPTED), Writer.LIBRARY, "Holds each new token's log-probability."
+    ),
+    StateTensor(
+        "top_tokens",
+        "int32",
+        (ENTRIES, ACCEPTED, LOGPROBS),
+        Writer.LIBRARY,
+        "Lists the likeliest tokens at each new token's position, best first.",
+    ),
+    StateTensor(
+        "top_logprobs",
+        "float32",
+        (ENTRIES, ACCEPTED, LOGPROBS),
+        Writer.LIBRARY,
+        "Holds the log-probabilities of `top_tokens`.",
+    ),
+)
+
+SCHEMA = (*_PER_SLOT, *_PER_ENTRY, *_PER_STEP, *_LAYOUT, *_CANDIDATES, *_RESULTS)
+
+
+def tensors(capacity: Capacity, capabilities: Collection[str] = ()) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Returns the dtype and the shape of each tensor of a library with those capabilities, by name."""
+    present = [tensor for tensor in SCHEMA if tensor.capability is None or tensor.capability in capabilities]
+    return {tensor.name: (tensor.dtype, tensor.sizes(capacity)) for tensor in present}

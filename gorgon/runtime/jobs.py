@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gorgon.runtime.backends.base import Backend
+from gorgon.runtime.backends.base import Library
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
 from gorgon.runtime.scheduling.sequence import Sequence
@@ -34,19 +34,19 @@ class Job(Sequence):
         """The most tokens that the job may have after the next step."""
         return min(self.length_limit, self.horizon or self.length_limit)
 
-    def configure(self, library: Backend) -> None:
+    def configure(self, library: Library) -> None:
         """Writes the job's settings to its slot."""
-        library["tokens"][self.slot, : len(self.tokens)] = self.tokens
-        library["prompt_length"][self.slot] = self.prompt_length
-        library["state_table"][self.slot] = max(self.state, 0)
-        library["masked"][self.slot] = self.constraint is not None
-        library["choice_count"][self.slot] = 0
+        library.state.tokens[self.slot, : len(self.tokens)] = self.tokens
+        library.state.prompt_length[self.slot] = self.prompt_length
+        library.state.state_table[self.slot] = max(self.state, 0)
+        library.state.masked[self.slot] = self.constraint is not None
+        library.state.choice_count[self.slot] = 0
 
     def outputs(self, rows: int) -> int:
         """How many of the next `rows` need logits."""
         return 0
 
-    def collect(self, library: Backend, entry: int, sampled: list[int]) -> None:
+    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
         raise NotImplementedError
 
 
@@ -62,8 +62,9 @@ class Scoring(Job):
     def outputs(self, rows: int) -> int:
         return rows if "logits" in self._tensors else 0
 
-    def collect(self, library: Backend, entry: int, sampled: list[int]) -> None:
-        ends = [library["root_output" if name == "logits" else "root_row"][entry] + 1 for name in self._tensors]
+    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
+        roots = [library.state.root_output if name == "logits" else library.state.root_row for name in self._tensors]
+        ends = [root[entry] + 1 for root in roots]
         if (fresh := self.computed - self._sent) > 0:
             parts = [library[name][end - fresh : end] for name, end in zip(self._tensors, ends, strict=True)]
             self.sink(np.concatenate(parts, axis=1))
@@ -93,31 +94,34 @@ class Generation(Job):
         self._steps = self._cached = 0
         self._first_token = 0.0
 
-    def configure(self, library: Backend) -> None:
+    def configure(self, library: Library) -> None:
         super().configure(library)
         options, slot = self.options, self.slot
-        for name in ("temperature", "top_k", "top_p", "min_p"):
-            library[name][slot] = getattr(options, name)
-        for kind in ("repetition", "presence", "frequency"):
-            library[f"{kind}_penalty"][slot] = getattr(options, f"{kind}_penalty")
-        library["seed"][slot] = np.array([options.seed % 2**64], np.uint64).view(np.int32)
-        library["logprob_count"][slot] = 0 if options.logprobs is None else options.logprobs + 1
-        library["typical"][slot] = options.acceptance == "typical"
+        library.state.temperature[slot] = options.temperature
+        library.state.top_k[slot] = options.top_k
+        library.state.top_p[slot] = options.top_p
+        library.state.min_p[slot] = options.min_p
+        library.state.repetition_penalty[slot] = options.repetition_penalty
+        library.state.presence_penalty[slot] = options.presence_penalty
+        library.state.frequency_penalty[slot] = options.frequency_penalty
+        library.state.seed[slot] = np.array([options.seed % 2**64], np.uint64).view(np.int32)
+        library.state.logprob_count[slot] = 0 if options.logprobs is None else options.logprobs + 1
+        library.state.typical[slot] = options.acceptance == "typical"
         # The library's list only ends accepted runs early; `collect` is what stops an answer.
-        stops = sorted(self._stop_ids)[: library["stop_ids"].shape[1]]
-        library["stop_count"][slot], library["stop_ids"][slot, : len(stops)] = len(stops), stops
-        library["bias_count"][slot] = count = len(options.logit_bias)
-        library["bias_ids"][slot, :count] = list(options.logit_bias)
-        library["bias_values"][slot, :count] = list(options.logit_bias.values())
+        stops = sorted(self._stop_ids)[: library.state.stop_ids.shape[1]]
+        library.state.stop_count[slot], library.state.stop_ids[slot, : len(stops)] = len(stops), stops
+        library.state.bias_count[slot] = count = len(options.logit_bias)
+        library.state.bias_ids[slot, :count] = list(options.logit_bias)
+        library.state.bias_values[slot, :count] = list(options.logit_bias.values())
         if options.medusa_choices:
             paths = [(), *options.medusa_choices]
-            library["choice_count"][slot] = len(paths)
-            library["choices"][slot, 1 : len(paths)] = [(paths.index(path[:-1]), path[-1]) for path in paths[1:]]
+            library.state.choice_count[slot] = len(paths)
+            library.state.choices[slot, 1 : len(paths)] = [(paths.index(path[:-1]), path[-1]) for path in paths[1:]]
 
     def outputs(self, rows: int) -> int:
         return int(rows == self.pending)
 
-    def collect(self, library: Backend, entry: int, sampled: list[int]) -> None:
+    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
         if not sampled:
             return
         if self.constraint:
@@ -134,7 +138,7 @@ class Generation(Job):
             token_ids=sampled[:count],
             finish_reason=reason,
             logprobs=self._logprobs(library, entry, sampled[:count]),
-            sources=[SOURCES[code] for code in library["accepted_sources"][entry, :count]],
+            sources=[SOURCES[code] for code in library.state.accepted_sources[entry, :count]],
             steps=self._steps,
             prompt_tokens=self.prompt_length,
             cached_tokens=self._cached,
@@ -155,11 +159,12 @@ class Generation(Job):
             return text + self._text.finish(), len(sampled), "length"
         return text, len(sampled), None
 
-    def _logprobs(self, library: Backend, entry: int, tokens: list[int]) -> list[TokenLogprobs]:
+    def _logprobs(self, library: Library, entry: int, tokens: list[int]) -> list[TokenLogprobs]:
         if (wanted := self.options.logprobs) is None:
             return []
-        chosen = library["accepted_logprobs"][entry].tolist()
-        top = [library[name][entry, : len(tokens)][:, :wanted].tolist() for name in ("top_tokens", "top_logprobs")]
+        chosen = library.state.accepted_logprobs[entry].tolist()
+        tables = (library.state.top_tokens, library.state.top_logprobs)
+        top = [table[entry, : len(tokens)][:, :wanted].tolist() for table in tables]
         return [
             TokenLogprobs(token, logprob, tuple(zip(ids, values, strict=True)))
             for token, logprob, ids, values in zip(tokens, chosen, *top, strict=False)

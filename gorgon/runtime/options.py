@@ -10,19 +10,15 @@ from typing import Any
 
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import Limits
+from gorgon.formats.state import MAX_LOGPROBS
+from gorgon.runtime.ranges import GREEDY_BELOW, LARGEST_BIAS, REAL_RANGES
 
-_GREEDY_BELOW = 1e-6
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 1, math.inf),
-    "temperature": (float, 0, 1e6),
     "top_k": (int, -1, math.inf),
-    "top_p": (float, 0, 1),
-    "min_p": (float, 0, 1),
     "seed": (int, -math.inf, math.inf),
-    "repetition_penalty": (float, 1e-3, 1e3),
-    "presence_penalty": (float, -1e3, 1e3),
-    "frequency_penalty": (float, -1e3, 1e3),
-    "logprobs": (int, 0, 128),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    **{name: (float, *bounds) for name, bounds in REAL_RANGES.items()},
 }
 
 
@@ -60,7 +56,7 @@ class Options:
             values[name] = check_number(name, values[name], *_RANGES[name])
         if "logprobs" in values:
             values["logprobs"] = min(values["logprobs"], vocabulary)
-        if values.get("temperature", 0) < _GREEDY_BELOW:
+        if values.get("temperature", 0) < GREEDY_BELOW:
             values["temperature"] = 0.0
         if not 0 < values.get("top_k", 0) < vocabulary:
             values["top_k"] = 0
@@ -91,7 +87,7 @@ def _biases(given: Any, vocabulary: int) -> dict[int, float]:
     for key, bias in given.items():
         is_numeral = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20  # as JSON has them
         token = check_number("a logit_bias token", int(key) if is_numeral else key, int, 0, vocabulary - 1)
-        biases[token] = max(-1e30, check_number("a logit_bias value", bias, float, -math.inf, 1e30))
+        biases[token] = max(-LARGEST_BIAS, check_number("a logit_bias value", bias, float, -math.inf, LARGEST_BIAS))
     return biases
 
 

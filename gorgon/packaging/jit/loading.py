@@ -12,7 +12,7 @@ from gorgon.formats.records import from_known_fields
 from gorgon.packaging.bundle import is_bundle, open_bundle, weight_origins
 from gorgon.packaging.jit.build import Plan, check_tools
 from gorgon.packaging.jit.cache import Cache, JitPolicy, file_sha256
-from gorgon.runtime.backends.base import Backend
+from gorgon.runtime.backends.base import Library
 from gorgon.runtime.backends.cpu.library import ModelFiles
 from gorgon.runtime.backends.cuda.driver import Gpu
 from gorgon.runtime.backends.cuda.library import CudaLibrary
@@ -57,7 +57,7 @@ def _bundle_files(folder: Path, quantization: str, speculation: str, draft: obje
     return ModelFiles(manifest.model, manifest, folder / manifest.library_file, weights, folder)
 
 
-def device_costs(files: ModelFiles, library: Backend, threads: int, context: int) -> Costs:
+def device_costs(files: ModelFiles, library: Library, threads: int, context: int) -> Costs:
     """Measured once per library, variant and thread count or GPU, or on every load where the cache cannot be used.
 
     A measurement that other work disturbed serves only its own load, unless the machine is never quiet.

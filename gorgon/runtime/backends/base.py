@@ -1,25 +1,72 @@
-"""What the loop asks of a loaded library, on a CPU or a GPU."""
+"""What the loop asks of a loaded library, on any device."""
 
+import ctypes
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
 
+from gorgon.errors import GorgonError
 from gorgon.formats.manifest import Manifest
-from gorgon.runtime.backends.cpu.library import KernelTime
+from gorgon.formats.state import SCHEMA
+from gorgon.runtime.host_array import HostArray
+from gorgon.runtime.state_view import StateView
 
 
-class Backend(Protocol):
+class KernelTime(ctypes.Structure):
+    """The time spent in one kernel. It has the layout of GorgonKernelTime in thread_pool.h."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("calls", ctypes.c_int64),
+        ("rows", ctypes.c_int64),
+        ("seconds", ctypes.c_double),
+    )
+
+
+class Library(ABC):
+    """A model's code and tensors, loaded on a device."""
+
+    device: str  # the back end's name
     manifest: Manifest
-    device: str
-    isa: str
+    isa: str  # the variant in use
+    state: StateView
 
-    def __getitem__(self, name: str) -> Any:
-        """One of the loop's tensors. Index it at once, to read or to write one run of its memory."""
+    @abstractmethod
+    def __getitem__(self, name: str) -> HostArray:
+        """Returns a tensor of the role "state", such as the model's "logits". The loop's own are in `state`."""
 
-    def call(self, entry: str, sequences: int, level: int = 0) -> Callable[[], float] | None:
-        """Runs an entry point. A GPU only starts it, and returns a function that waits and gives its seconds."""
+    @abstractmethod
+    def call(self, entry_point: str, sequences: int, level: int = 0) -> Callable[[], float] | None:
+        """Runs an entry point on the first `sequences` batch entries, and on the rows that were last laid out.
 
-    def time_kernels(self, on: bool) -> list[KernelTime]: ...
+        An asynchronous device only starts it, and returns a function that waits for it and gives its seconds.
+        """
 
-    def copy_state(self, source: int, target: int) -> None: ...
+    @abstractmethod
+    def time_kernels(self, on: bool) -> list[KernelTime]:
+        """Returns the kernels' times so far, then starts again from zero or stops. No entry point may be running."""
 
-    def close(self) -> None: ...
+    @abstractmethod
+    def copy_state(self, source: int, target: int) -> None:
+        """Copies one block of recurrent state to another."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees the memory and the threads. It may be called more than once."""
+
+    def bind_state(self) -> None:
+        """Fills `state`, once the tensors exist. A tensor of a capability that the library lacks is None."""
+        present = {spec.name for spec in self.manifest.tensors if spec.role == "state"}
+        self.state = StateView()
+        for tensor in SCHEMA:
+            if tensor.capability and tensor.capability not in self.manifest.capabilities:
+                setattr(self.state, tensor.name, None)
+            elif tensor.name in present:
+                setattr(self.state, tensor.name, self[tensor.name])
+            else:
+                raise GorgonError(
+                    f"the manifest is damaged ({tensor.name}); make the bundle again with `gorgon compile`"
+                )
+
+    def unbind_state(self) -> None:
+        """Empties `state`, so that whoever still holds the view cannot reach freed memory or keep any alive."""
+        vars(self.state).clear()

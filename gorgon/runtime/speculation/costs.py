@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from gorgon.runtime.backends.base import Backend
+from gorgon.runtime.backends.base import Library
 
 _ROWS = {"cpu": (1, 2, 4, 8, 16, 32), "cuda": (1, 2, 4, 8, 16, 32, 64, 128, 256)}
 _DEEP_ROWS, _DEEP_POSITION = 16, 1024
@@ -25,7 +25,7 @@ class Costs:
     steady: bool = True  # nothing else seemed to be running
 
 
-def measure_costs(library: Backend, context: int) -> Costs:
+def measure_costs(library: Library, context: int) -> Costs:
     """Runs in slot 0 and page 0, so the library must be idle and its pages unused."""
     rows = [count for count in _ROWS[library.device] if count <= min(context - 2, library.manifest.limits.rows)] or [1]
     deep = min(_DEEP_POSITION, context - _DEEP_ROWS - 2)
@@ -36,7 +36,7 @@ def measure_costs(library: Backend, context: int) -> Costs:
         cases.append(("expand_0", 1, 1))
     # Varied tokens, since in a mixture of experts each row may wake other experts.
     length = max(max(deep, 0) + min(rows[-1], _DEEP_ROWS), rows[-1]) + 1
-    library["tokens"][0, :length] = np.arange(1, length + 1) * 7919 % library["token_limit"][0]
+    library.state.tokens[0, :length] = np.arange(1, length + 1) * 7919 % library.state.token_limit[0]
     times: dict[tuple[str, int, int], list[float]] = {case: [] for case in cases}
     deadline = time.perf_counter() + _SECONDS
     for round_ in range(_ROUNDS):
@@ -54,14 +54,17 @@ def measure_costs(library: Backend, context: int) -> Costs:
     return Costs(rows, steps, attention, cost.get(("expand_0", 1, 1), 0.0), steady)
 
 
-def _time_stage(library: Backend, entry: str, rows: int, start: int) -> float:
-    settings = {"slot": 0, "start": start, "chain": rows, "outputs": rows, "budget": 1, "draft_start": start}
-    for name, value in settings.items():
-        library[f"batch_{name}"][0] = value
-    library["length_limit"][0] = start + rows + 2
-    library["node_floor"][0], library["proposals"][0] = 2.0, 4
+def _time_stage(library: Library, entry: str, rows: int, start: int) -> float:
+    library.state.batch_slot[0] = 0
+    library.state.batch_start[0] = start
+    library.state.batch_chain[0] = rows
+    library.state.batch_outputs[0] = rows
+    library.state.batch_budget[0] = 1
+    library.state.batch_draft_start[0] = start
+    library.state.length_limit[0] = start + rows + 2
+    library.state.node_floor[0], library.state.proposals[0] = 2.0, 4
     if entry == "verify":
-        library["batch_draft_start"][0] = -1
+        library.state.batch_draft_start[0] = -1
     laid_out = time.perf_counter()
     _run(library, "plant")
     if entry == "verify":
@@ -72,6 +75,6 @@ def _time_stage(library: Backend, entry: str, rows: int, start: int) -> float:
     return time.perf_counter() - began
 
 
-def _run(library: Backend, entry: str) -> None:
+def _run(library: Library, entry: str) -> None:
     if wait := library.call(entry, 1):
         wait()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gorgon.runtime.backends.base import Backend
+from gorgon.runtime.backends.base import Library
 from gorgon.runtime.jobs import Generation, Hints, Job
 from gorgon.runtime.speculation.planner import Planner
 from gorgon.runtime.text.grammar import Constraint
@@ -27,7 +27,7 @@ class DraftPolicy:
 
 
 class Stepper:
-    def __init__(self, library: Backend, policy: DraftPolicy, planner: Planner | None, trace: Trace | None) -> None:
+    def __init__(self, library: Library, policy: DraftPolicy, planner: Planner | None, trace: Trace | None) -> None:
         self.library, self.policy, self._planner, self.trace = library, policy, planner, trace
         self._limits, self._drafter = library.manifest.limits, library.manifest.drafter
         self.hints: Callable[[Job], Hints] | None = None  # lets the host draft in place of the drafter
@@ -43,7 +43,7 @@ class Stepper:
         for job, _ in batch:
             self._write_slot(job)
         levels = self._draft(batch)
-        rows = int(library["row_count"][0])
+        rows = int(library.state.row_count[0])
         # A GPU verifies while the host computes the masks.
         bound = {
             entry: job.constraint for entry, (job, chain) in enumerate(batch) if job.constraint and job.outputs(chain)
@@ -57,7 +57,7 @@ class Stepper:
         if self.policy.drafter and self._drafter and not self._drafter.reads_text:
             self._call("observe", count, "draft")
         self._record_calls()
-        lengths = library["accepted_count"][:count].tolist()
+        lengths = library.state.accepted_count[:count].tolist()
         if self._planner and self._decoding_only:
             self._planner.record_step(rows, levels, sum(lengths))
         self.steps += 1
@@ -65,7 +65,7 @@ class Stepper:
         self.accepted_tokens += sum(length - 1 for length in lengths if length)
         if self.trace:
             self.trace.span("step", began, sequences=count, rows=rows, draft_levels=levels, tokens=sum(lengths))
-        accepted = library["accepted_tokens"]
+        accepted = library.state.accepted_tokens
         return [accepted[entry, :length].tolist() for entry, length in enumerate(lengths)]
 
     def _write_slot(self, job: Job) -> None:
@@ -73,27 +73,28 @@ class Stepper:
         if not job.decoding and job.computed == job.reused:
             job.configure(library)
             job.drafted = 0
-        library["length_limit"][job.slot] = job.step_limit
-        library["page_table"][job.slot, : len(job.pages)] = job.pages
+        library.state.length_limit[job.slot] = job.step_limit
+        library.state.page_table[job.slot, : len(job.pages)] = job.pages
         if pages := job.window_pages:
-            library["window_table"][job.slot, job.window_start : job.window_start + len(pages)] = pages
+            library.state.window_table[job.slot, job.window_start : job.window_start + len(pages)] = pages
 
     def _tree(self, entry: int) -> tuple[int, list[int], list[int]]:
         """The root's output, and the nodes' tokens and parents."""
-        library = self.library
-        root, output, size = (int(library[name][entry]) for name in ("root_row", "root_output", "tree_size"))
-        tokens, parents = library["row_token"][root : root + size], library["row_parent"][root : root + size] - root
-        return output, tokens.tolist(), parents.tolist()
+        state = self.library.state
+        root = int(state.root_row[entry])
+        rows = slice(root, root + int(state.tree_size[entry]))
+        parents = state.row_parent[rows] - root
+        return int(state.root_output[entry]), state.row_token[rows].tolist(), parents.tolist()
 
     def _write_masks(
         self, entry: int, constraint: Constraint, output: int, tokens: list[int], parents: list[int]
     ) -> None:
         library, began = self.library, time.perf_counter()
-        masks = np.zeros((len(tokens), library["token_mask"].shape[1]), np.int32)
+        masks = np.zeros((len(tokens), library.state.token_mask.shape[1]), np.int32)
         if not constraint.fill_masks(tokens, parents, masks):
-            library["tree_size"][entry] = 1
+            library.state.tree_size[entry] = 1
         seconds = time.perf_counter() - began
-        library["token_mask"][output : output + len(tokens)] = masks
+        library.state.token_mask[output : output + len(tokens)] = masks
         self._calls.append(("masks", "accept", began, lambda: seconds))
 
     def _call(self, entry: str, count: int, stage: str | None = None, level: int = 0) -> None:
@@ -139,12 +140,12 @@ class Stepper:
         for entry, (job, rows) in enumerate(batch):
             self._write_entry(entry, job, job.computed, rows, job.outputs(rows))
             if job.decoding:
-                library["batch_budget"][entry] = len(hints.get(job, ())) or self._budget(job)
+                library.state.batch_budget[entry] = len(hints.get(job, ())) or self._budget(job)
             if hints.get(job):
-                library["batch_hint_count"][entry] = len(hints[job])
-                library["batch_hints"][entry, : len(hints[job])] = hints[job]
+                library.state.batch_hint_count[entry] = len(hints[job])
+                library.state.batch_hints[entry, : len(hints[job])] = hints[job]
             if job in drafting and self._drafter and job.step_limit - len(job.tokens) > 1:
-                library["batch_draft_start"][entry] = job.drafted if self._drafter.reads_text else job.computed
+                library.state.batch_draft_start[entry] = job.drafted if self._drafter.reads_text else job.computed
                 job.drafted = len(job.tokens)
         self._call("plant", count, "draft")
         levels = self._expand(count, least) if drafting else 0
@@ -152,10 +153,15 @@ class Stepper:
         return levels
 
     def _write_entry(self, entry: int, job: Job, start: int, rows: int, outputs: int) -> None:
-        samples = outputs > 0 and isinstance(job, Generation)
-        fields = {"slot": job.slot, "start": start, "chain": rows, "outputs": outputs, "samples": samples}
-        for name, value in {**fields, "budget": 0, "hint_count": 0, "draft_start": -1}.items():
-            self.library[f"batch_{name}"][entry] = value
+        state = self.library.state
+        state.batch_slot[entry] = job.slot
+        state.batch_start[entry] = start
+        state.batch_chain[entry] = rows
+        state.batch_outputs[entry] = outputs
+        state.batch_samples[entry] = outputs > 0 and isinstance(job, Generation)
+        state.batch_budget[entry] = 0
+        state.batch_hint_count[entry] = 0
+        state.batch_draft_start[entry] = -1
 
     def _budget(self, job: Job) -> int:
         if job.constraint and not job.constraint.allows_drafts:
@@ -167,10 +173,10 @@ class Stepper:
     def _set_prices(self, batch: Batch, choices: list[Sequence[tuple[int, ...]]]) -> None:
         library, rows = self.library, sum(rows for _, rows in batch)
         widest = max((path[-1] + 1 for paths in choices for path in paths), default=0)
-        library["use_lookup"][0] = self.policy.lookup
+        library.state.use_lookup[0] = self.policy.lookup
         breadth = self.policy.rows or (self._planner.cheap_rows // len(batch) if self._planner else 0)
-        library["proposals"][0] = min(max(widest, _PROPOSALS, breadth // 2), self._limits.proposals)
-        library["beam_width"][0] = max(_BEAM_WIDTH, breadth // 4)
+        library.state.proposals[0] = min(max(widest, _PROPOSALS, breadth // 2), self._limits.proposals)
+        library.state.beam_width[0] = max(_BEAM_WIDTH, breadth // 4)
         floor = 0.0
         if self._planner and not self.policy.rows:
             context = sum(job.computed for job, _ in batch) / len(batch)
@@ -179,11 +185,11 @@ class Stepper:
                 prices[1:], floor = prices[0] + (prices[1:] - prices[:-1]).clip(max=0.9).cumsum(), min(floor, 0.45)
             if self.policy.forced:  # one node is verified even at a loss
                 prices[rows] = 1e9
-            library["row_price"][:] = prices
+            library.state.row_price[:] = prices
         else:
-            library["row_price"][:] = 0
-        library["node_floor"][0] = 0.0 if self.policy.forced else floor
-        library["beam_floor"][0] = max(2 * floor, 0.5 / (self.policy.rows or self._limits.page))
+            library.state.row_price[:] = 0
+        library.state.node_floor[0] = 0.0 if self.policy.forced else floor
+        library.state.beam_floor[0] = max(2 * floor, 0.5 / (self.policy.rows or self._limits.page))
 
     def _should_expand(self, level: int, score: float, least: int, backlog: int = 0) -> bool:
         if not (self.policy.drafter and self._drafter and score > 0 and level < len(self._drafter.levels)):
@@ -194,12 +200,12 @@ class Stepper:
 
     def _expand(self, count: int, least: int) -> int:
         library, level = self.library, 0
-        score = float(library["output_count"][0])
+        score = float(library.state.output_count[0])
         while self._drafter and score and (level == 0 or self._should_expand(level, score, least)):
             self._call(self._drafter.levels[level], count, "draft", level)
             if self._planner:
-                self._planner.record_level(level, score, float(library["draft_gain"][0]))
-            level, score = level + 1, float(library["beam_mass"][0])
+                self._planner.record_level(level, score, float(library.state.draft_gain[0]))
+            level, score = level + 1, float(library.state.beam_mass[0])
         return level
 
     def _backlog(self, jobs: list[Job]) -> int:

@@ -57,6 +57,7 @@ def test_one_changed_digit_in_the_manifest_is_found(runtime, copied):
         (lambda fields: fields["limits"].update(context=4096), "tokens"),
         (lambda fields: fields["limits"].update(rows=-1), "limits"),
         (lambda fields: fields["tensors"].pop(0), "tokens"),
+        (lambda fields: fields.update(capabilities=[1]), "capabilities"),
         (lambda fields: fields["tensors"][-1].update(shape=[2**40, 2**40]), "arena"),
         (lambda fields: fields["tensors"][-1].update(role="new"), "arena"),
     ],

@@ -16,6 +16,7 @@ import numpy as np
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import POOLED, SIZES, Manifest, Role, TensorSpec
 from gorgon.formats.tensor_file import TensorFile
+from gorgon.runtime.backends.base import KernelTime, Library
 from gorgon.support.host import cpu_features
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE
@@ -33,22 +34,11 @@ class ModelFiles:
     text: Path  # the folder of the tokenizer
 
 
-class KernelTime(ctypes.Structure):
-    """GorgonKernelTime of thread_pool.h."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("calls", ctypes.c_int64),
-        ("rows", ctypes.c_int64),
-        ("seconds", ctypes.c_double),
-    )
-
-
 def tensor_bytes(spec: TensorSpec) -> int:
     return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
 
 
-class Library:
+class CpuLibrary(Library):
     """`library[name]` is one of the host's tensors. Memory is committed only as it is touched."""
 
     device = "cpu"
@@ -64,6 +54,7 @@ class Library:
             raise GorgonError(f"cannot load {files.library}: {error}; compile it again on this platform") from error
         weights = {name: array for path in files.weights for name, array in map_weights(path).items()}
         self._tensors = {spec.name: _provide(spec, weights, units) for spec in self.manifest.tensors}
+        self.bind_state()
         self._table = np.array([array.ctypes.data for array in self._tensors.values()], np.uint64)
         self._sizes = np.zeros(len(SIZES), np.int32)
         self._arguments = self._table.ctypes.data, self._sizes.ctypes.data
@@ -83,11 +74,11 @@ class Library:
     def __getitem__(self, name: str) -> np.ndarray:
         return self._tensors[name]
 
-    def call(self, entry: str, sequences: int, level: int = 0) -> None:
+    def call(self, entry_point: str, sequences: int, level: int = 0) -> None:
         """Runs an entry point on the first `sequences` batch entries, and the rows that were last laid out."""
-        self._sizes[:] = sequences, self["row_count"][0], self["output_count"][0], level
-        if status := self._code.gorgon_pool_run(self._pool, self._entries[entry], *self._arguments):
-            raise RuntimeError(f"the library's {entry} returned {status}")
+        self._sizes[:] = sequences, self.state.row_count[0], self.state.output_count[0], level
+        if status := self._code.gorgon_pool_run(self._pool, self._entries[entry_point], *self._arguments):
+            raise RuntimeError(f"the library's {entry_point} returned {status}")
 
     def time_kernels(self, on: bool) -> list[KernelTime]:
         """Returns the times so far, then starts again from zero or stops. No entry point may be running."""
@@ -103,6 +94,7 @@ class Library:
     def close(self) -> None:
         self._code.gorgon_pool_destroy(self._pool)
         self._pool = None
+        self.unbind_state()
         self._tensors.clear()
 
 

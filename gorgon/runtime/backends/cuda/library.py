@@ -11,12 +11,14 @@ import numpy as np
 
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import SIZES, Role
-from gorgon.runtime.backends.cpu.library import KernelTime, ModelFiles, map_weights, tensor_bytes
+from gorgon.runtime.backends.base import KernelTime, Library
+from gorgon.runtime.backends.cpu.library import ModelFiles, map_weights, tensor_bytes
 from gorgon.runtime.backends.cuda.driver import Gpu
 from gorgon.runtime.backends.cuda.graphs import Chain
 from gorgon.runtime.backends.cuda.kernels import Kernels
 from gorgon.runtime.backends.cuda.stream import Stream
-from gorgon.runtime.backends.cuda.tensors import DeviceArray, Tensors
+from gorgon.runtime.backends.cuda.tensors import DeviceTensors
+from gorgon.runtime.host_array import HostArray
 
 _COUNTS = {"rows": "row_count", "outputs": "output_count"}
 _TIMED_CALLS = 64  # more than a step makes
@@ -36,7 +38,7 @@ class _Entry:
         self.counted = (in_grids | self.read) & set(_COUNTS)  # by the entry point before it
 
 
-class CudaLibrary:
+class CudaLibrary(Library):
     """Calls return at once. Reading what one wrote waits for it."""
 
     device = "cuda"
@@ -55,7 +57,8 @@ class CudaLibrary:
                 self._kernels = Kernels(stream, files.library, isa)
                 self._entries = {name: _Entry(self._kernels.plan, name) for name in self.manifest.entries}
                 written = {name for entry in self._entries.values() for name in entry.writes}
-                self._tensors = Tensors(stream, self.manifest.tensors, weights, units, written)
+                self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, units, written)
+                self.bind_state()
                 self._sizes, self._sizes_address = dict.fromkeys(SIZES, 0), stream.allocate(4 * len(SIZES))
                 self._timers = itertools.cycle([(stream.event(), stream.event()) for _ in range(_TIMED_CALLS)])
                 stream.wait()
@@ -64,15 +67,17 @@ class CudaLibrary:
                 raise
         self._profile: dict[str, np.ndarray] | None = None
 
-    def __getitem__(self, name: str) -> np.ndarray | DeviceArray:
-        return self._tensors[name]
+    def __getitem__(self, name: str) -> HostArray:
+        return self._tensors.arrays[name]
 
-    def call(self, entry: str, sequences: int, level: int = 0) -> Callable[[], float]:
-        own, stream, sizes = self._entries[entry], self._stream, {**self._sizes, "sequences": sequences, "level": level}
+    def call(self, entry_point: str, sequences: int, level: int = 0) -> Callable[[], float]:
+        own = self._entries[entry_point]
+        stream = self._stream
+        sizes = {**self._sizes, "sequences": sequences, "level": level}
         for size in own.counted:
-            sizes[size] = self._tensors.count(_COUNTS[size])
+            sizes[size] = int(self[_COUNTS[size]][0])
         bounds = tuple([buckets[bisect_left(buckets, sizes[size])] for size, buckets in own.buckets.items()])
-        key, (start, end) = (entry, bounds, self._profile is None), next(self._timers)
+        key, (start, end) = (entry_point, bounds, self._profile is None), next(self._timers)
         with self.gpu.current():
             graph = stream.graphs.get(key, functools.partial(self._fill, own, bounds))
             if any(sizes[size] != self._sizes[size] for size in own.read):
@@ -121,6 +126,7 @@ class CudaLibrary:
 
     def close(self) -> None:
         if hasattr(self, "_tensors"):
-            del self._tensors  # some of its arrays are about to lose their memory
+            self.unbind_state()  # some of the arrays are about to lose their memory
+            del self._tensors
         with self.gpu.current():
             self._stream.close()

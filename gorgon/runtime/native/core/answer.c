@@ -35,7 +35,7 @@ static void copy_scores(gorgon_session *session) {
     const State *state = &session->model->tensors.state;
     for (int32_t index = 0; index < *state->accepted_count; index++) {
         Scores *scores = &session->scores[index];
-        size_t top = (size_t)index * state->top_width;
+        size_t top = (size_t)index * state->widths.logprobs;
         scores->chosen = (Score){state->accepted_tokens[index], state->accepted_logprobs[index]};
         for (int32_t rank = 0; rank < session->logprob_count - 1; rank++, top++) {
             scores->rivals[rank] = (Score){state->top_tokens[top], state->top_logprobs[top]};

@@ -42,6 +42,14 @@ uint64_t gorgon_role_bytes(const Manifest *manifest, Role role) {
     return bytes;
 }
 
+bool gorgon_has_capability(const Manifest *manifest, const char *name) {
+    if (!manifest->capabilities) return false;
+    JSON_EACH(capability, manifest->capabilities) {
+        if (!strcmp(capability->text, name)) return true;
+    }
+    return false;
+}
+
 static const char *string_at(const Json *object, const char *key) {
     return gorgon_json_string(gorgon_json_get(object, key));
 }
@@ -61,9 +69,15 @@ static bool are_strings(const Json *list) {
     return true;
 }
 
+static bool read_outputs(const Json *object, Limits *limits) {
+    if (gorgon_json_get(object, "outputs") && !count_at(object, "outputs", 0, MAX_ROWS, &limits->outputs)) return false;
+    if (!limits->outputs) limits->outputs = limits->rows;
+    return true;
+}
+
 static bool read_limits(const Json *object, Limits *limits) {
     return count_at(object, "sequences", 1, MAX_SLOTS, &limits->sequences) &&
-           count_at(object, "rows", 1, MAX_ROWS, &limits->rows) &&
+           count_at(object, "rows", 1, MAX_ROWS, &limits->rows) && read_outputs(object, limits) &&
            count_at(object, "context", 1, MAX_COUNT, &limits->context) &&
            count_at(object, "page", 1, MAX_ROWS, &limits->page) &&
            count_at(object, "depth", 1, MAX_LEVELS, &limits->depth) &&
@@ -143,6 +157,26 @@ static bool checksum_holds(const char *text, size_t size) {
     return !memcmp(digest, text + size - ending + opening, SHA256_DIGITS);
 }
 
+/* Reads all but the tensors. Returns the name of the first field that is malformed, or NULL. */
+static const char *read_fields(const Json *root, Manifest *manifest) {
+    manifest->model = string_at(root, "model");
+    manifest->quantization = string_at(root, "quantization");
+    manifest->symbol_prefix = string_at(root, "symbol_prefix");
+    manifest->variants = gorgon_json_get(root, "variants");
+    manifest->files = gorgon_json_get(root, "files");
+    manifest->capabilities = gorgon_json_get(root, "capabilities");
+    if (!manifest->model) return "model";
+    if (!manifest->quantization) return "quantization";
+    if (!manifest->symbol_prefix) return "symbol_prefix";
+    if (!count_at(root, "vocabulary", 1, MAX_COUNT, &manifest->limits.vocabulary)) return "vocabulary";
+    if (!read_limits(gorgon_json_get(root, "limits"), &manifest->limits)) return "limits";
+    if (!check_variants(manifest->variants)) return "variants";
+    if (!check_files(manifest->files)) return "files";
+    if (!read_drafter(gorgon_json_get(root, "drafter"), manifest)) return "drafter";
+    if (manifest->capabilities && !are_strings(manifest->capabilities)) return "capabilities";
+    return NULL;
+}
+
 gorgon_status gorgon_manifest_parse(const char *text, size_t size, const char *path, Manifest *manifest) {
     *manifest = (Manifest){0};
     if (!gorgon_json_parse(text, size, &manifest->document)) {
@@ -156,15 +190,7 @@ gorgon_status gorgon_manifest_parse(const char *text, size_t size, const char *p
         return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is compiled for GPUs and this runtime uses the CPU; %s", path,
                            "make the bundle with `gorgon package`");
     }
-    const char *fault = !(manifest->model = string_at(root, "model"))                             ? "model"
-                        : !(manifest->quantization = string_at(root, "quantization"))             ? "quantization"
-                        : !(manifest->symbol_prefix = string_at(root, "symbol_prefix"))           ? "symbol_prefix"
-                        : !count_at(root, "vocabulary", 1, MAX_COUNT, &manifest->vocabulary)      ? "vocabulary"
-                        : !read_limits(gorgon_json_get(root, "limits"), &manifest->limits)        ? "limits"
-                        : !check_variants(manifest->variants = gorgon_json_get(root, "variants")) ? "variants"
-                        : !check_files(manifest->files = gorgon_json_get(root, "files"))          ? "files"
-                        : !read_drafter(gorgon_json_get(root, "drafter"), manifest)               ? "drafter"
-                                                                                                  : NULL;
+    const char *fault = read_fields(root, manifest);
     if (fault) return gorgon_manifest_damaged(path, fault);
     TRY(read_tensors(gorgon_json_get(root, "tensors"), path, manifest));
     return checksum_holds(text, size) ? GORGON_OK : gorgon_manifest_damaged(path, "checksum");

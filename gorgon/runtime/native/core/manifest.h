@@ -28,14 +28,23 @@ typedef struct {
 } TensorSpec;
 
 typedef struct {
-    int32_t sequences, rows, context, page, depth, proposals, biases, window;
+    int32_t sequences;
+    int32_t rows;    /* in one step */
+    int32_t outputs; /* rows that may get logits */
+    int32_t context;
+    int32_t vocabulary;
+    int32_t page;  /* cells in a K/V page, and the most nodes in a draft tree */
+    int32_t depth; /* of a draft tree */
+    int32_t proposals;
+    int32_t biases;
+    int32_t window; /* the sliding window's length, or 0 */
 } Limits;
 
 typedef struct {
     JsonDocument document; /* owns every string and Json here */
     const char *model, *quantization, *symbol_prefix;
     const Json *variants, *files;
-    int32_t vocabulary;
+    const Json *capabilities; /* a list of names, or NULL */
     Limits limits;
     const char *drafter; /* its kind, or NULL */
     bool drafter_reads_text;
@@ -50,6 +59,7 @@ gorgon_status gorgon_manifest_parse(const char *text, size_t size, const char *p
 void gorgon_manifest_free(Manifest *manifest);
 gorgon_status gorgon_manifest_damaged(const char *path, const char *part);
 
+bool gorgon_has_capability(const Manifest *manifest, const char *name);
 uint64_t gorgon_role_bytes(const Manifest *manifest, Role role);
 
 /* NULL if there is none of that name or code. */

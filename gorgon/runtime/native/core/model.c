@@ -5,9 +5,8 @@
 
 #include "error.h"
 #include "options.h"
+#include "ranges.h"
 #include "sized.h"
-
-enum { MAX_THREADS = 1024, MAX_DRAFT_ROWS = 64 };
 
 const char *gorgon_version(void) { return "0.1.0"; }
 
@@ -63,7 +62,7 @@ static gorgon_status load(gorgon_model *model, const char *folder, const gorgon_
     for (size_t file = 0; file < WEIGHT_FILE_COUNT; file++) gorgon_prefetch(bundle->weight_files[file]);
 
     int32_t known = gorgon_text_size(bundle->text);
-    model->token_limit = known < manifest->vocabulary ? known : manifest->vocabulary;
+    model->token_limit = known < manifest->limits.vocabulary ? known : manifest->limits.vocabulary;
     *model->tensors.state.token_limit = model->token_limit;
     *model->tensors.state.context_size = plan.context;
     return GORGON_OK;

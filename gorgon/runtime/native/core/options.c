@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "error.h"
+#include "ranges.h"
 #include "sized.h"
 
-static const float GREEDY_BELOW = 1e-6f, LARGEST_BIAS = 1e30f;
 static const size_t FIRST_SIZE = SIZE_THROUGH(gorgon_options, ignore_eos);
 
 gorgon_status gorgon_check_range(const char *name, double value, double lowest, double highest) {
@@ -64,12 +64,12 @@ gorgon_status gorgon_resolve_options(const gorgon_model *model, const gorgon_opt
     }
     TRY(gorgon_check_range("max_tokens", options->max_tokens, 0, INT32_MAX));
     TRY(gorgon_check_range("top_k", options->top_k, -1, INT32_MAX));
-    TRY(gorgon_check_range("temperature", options->temperature, 0, 1e6));
-    TRY(gorgon_check_range("top_p", options->top_p, 0, 1));
-    TRY(gorgon_check_range("min_p", options->min_p, 0, 1));
-    TRY(gorgon_check_range("repetition_penalty", options->repetition_penalty, 1e-3, 1e3));
-    TRY(gorgon_check_range("presence_penalty", options->presence_penalty, -1e3, 1e3));
-    TRY(gorgon_check_range("frequency_penalty", options->frequency_penalty, -1e3, 1e3));
+    TRY(gorgon_check_range("temperature", options->temperature, TEMPERATURE_RANGE));
+    TRY(gorgon_check_range("top_p", options->top_p, TOP_P_RANGE));
+    TRY(gorgon_check_range("min_p", options->min_p, MIN_P_RANGE));
+    TRY(gorgon_check_range("repetition_penalty", options->repetition_penalty, REPETITION_PENALTY_RANGE));
+    TRY(gorgon_check_range("presence_penalty", options->presence_penalty, PRESENCE_PENALTY_RANGE));
+    TRY(gorgon_check_range("frequency_penalty", options->frequency_penalty, FREQUENCY_PENALTY_RANGE));
     TRY(check_biases(model, options));
     TRY(check_stops(options));
     if (options->temperature < GREEDY_BELOW) options->temperature = 0;
@@ -107,14 +107,14 @@ void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_
     state->presence_penalty[index] = options->presence_penalty;
     state->frequency_penalty[index] = options->frequency_penalty;
     memcpy(state->seed + 2 * index, &options->seed, sizeof options->seed);
-    write_biases(state, index, (size_t)model->bundle.manifest.limits.biases, options);
+    write_biases(state, index, state->widths.biases, options);
 
     /* The library's list only ends accepted runs early; answer.c is what stops an answer. */
     const int32_t *stop_ids = gorgon_text_stop_ids(model->bundle.text, &stop_count);
     if (options->ignore_eos) stop_count = 0;
-    if (stop_count > state->stops_width) stop_count = state->stops_width;
+    if (stop_count > state->widths.stops) stop_count = state->widths.stops;
     for (size_t stop = 0; stop < stop_count; stop++)
-        state->stop_ids[index * state->stops_width + stop] = stop_ids[stop];
+        state->stop_ids[index * state->widths.stops + stop] = stop_ids[stop];
     state->stop_count[index] = (int32_t)stop_count;
 }
 

@@ -113,7 +113,8 @@ gorgon_status gorgon_check_prompt(gorgon_session *session, const Prompt *prompt)
                            count, model->slots.plan.context);
     }
     for (size_t index = 0; index < count; index++) {
-        TRY(gorgon_check_range("a token id", prompt->tokens.ids[index], 0, model->bundle.manifest.vocabulary - 1));
+        int32_t token = prompt->tokens.ids[index];
+        TRY(gorgon_check_range("a token id", token, 0, model->bundle.manifest.limits.vocabulary - 1));
     }
     return GORGON_OK;
 }

@@ -14,7 +14,7 @@ static int32_t least(int32_t first, int32_t second) { return first < second ? fi
 static const Limits *limits_of(const Slots *slots) { return &slots->tensors->manifest->limits; }
 
 static int32_t *row_of(const Slots *slots, int32_t *table, const Slot *slot) {
-    return table + (size_t)slot->index * slots->tensors->state.table_width;
+    return table + (size_t)slot->index * slots->tensors->state.widths.pages;
 }
 
 static size_t first_window_page(const Slots *slots, const Slot *slot) {
@@ -40,7 +40,7 @@ Slot *gorgon_slot_take(Slots *slots) {
     for (int32_t index = 0; index < slots->plan.sessions; index++) {
         Slot *slot = &slots->slots[index];
         if (slot->taken) continue;
-        *slot = (Slot){.index = index, .taken = true, .tokens = state->tokens + (size_t)index * state->tokens_width};
+        *slot = (Slot){.index = index, .taken = true, .tokens = state->tokens + (size_t)index * state->widths.tokens};
         state->state_table[index] = (int32_t)live_unit(slot);
         return slot;
     }

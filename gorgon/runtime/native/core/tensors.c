@@ -6,12 +6,6 @@
 #include "error.h"
 #include "../platform/platform.h"
 
-/* The binder keeps the name of the first tensor that is not as the manifest's limits imply. */
-typedef struct {
-    const Tensors *tensors;
-    const char *fault;
-} Binder;
-
 static size_t reserved_bytes(const Tensors *tensors, const TensorSpec *spec) {
     return (size_t)(tensors->units[spec->role] * spec->bytes) + 1; /* never empty */
 }
@@ -24,50 +18,38 @@ static const TensorSpec *find_state(const Manifest *manifest, const char *name) 
     return NULL;
 }
 
-static void *bind(Binder *binder, const char *name, const char *dtype, size_t elements) {
-    const Manifest *manifest = binder->tensors->manifest;
-    const TensorSpec *spec = find_state(manifest, name);
-    if (spec && spec->dtype == gorgon_find_dtype(dtype) && spec->bytes == elements * spec->dtype->size) {
-        return binder->tensors->table[spec - manifest->tensors];
+/* A width that the limits leave open is set by the first tensor that has it, and the others must agree. */
+static bool has_shape(const TensorSpec *spec, const StateBinding *binding, StateWidths *widths) {
+    if (spec->shape->size != binding->rank) return false;
+    const StateExtent *extent = binding->shape;
+    JSON_EACH(item, spec->shape) {
+        size_t found = (size_t)item->number;
+        size_t wanted = extent->fixed;
+        if (!wanted) {
+            size_t *width = (size_t *)((char *)widths + extent->width);
+            if (!*width) *width = found;
+            wanted = *width;
+        }
+        if (!found || found != wanted) return false;
+        extent++;
     }
-    if (!binder->fault) binder->fault = name;
-    return NULL;
+    return true;
 }
 
-#define BIND(name, elements) \
-    (state->name = bind(&binder, #name, _Generic(*state->name, float: "float32", int32_t: "int32"), elements))
-
+/* Returns the name of the first tensor that is not as the schema describes it, or NULL. */
 static const char *bind_state(Tensors *tensors) {
-    const Limits *limits = &tensors->manifest->limits;
-    const TensorSpec *stops = find_state(tensors->manifest, "stop_ids");
-    const TensorSpec *top = find_state(tensors->manifest, "top_tokens");
-    size_t slots = (size_t)limits->sequences, biases = (size_t)limits->biases;
-    size_t accepted = slots * ((size_t)limits->depth + 1);
+    const Manifest *manifest = tensors->manifest;
     State *state = &tensors->state;
-    Binder binder = {tensors, NULL};
-    state->tokens_width = (size_t)limits->context + 1;
-    state->table_width = (size_t)((limits->context + limits->page - 1) / limits->page) + 1;
-    state->stops_width = stops ? (size_t)stops->bytes / sizeof(int32_t) / slots : 0;
-    state->top_width = top ? (size_t)top->bytes / sizeof(int32_t) / accepted : 0;
-    if (state->top_width < MAX_RIVALS) return "top_tokens";
-
-    BIND(tokens, slots * state->tokens_width), BIND(stop_ids, slots * state->stops_width);
-    BIND(page_table, slots * state->table_width), BIND(window_table, slots * state->table_width);
-    BIND(state_table, slots), BIND(prompt_length, slots), BIND(length_limit, slots), BIND(stop_count, slots);
-    BIND(temperature, slots), BIND(top_k, slots), BIND(top_p, slots), BIND(min_p, slots), BIND(seed, slots * 2);
-    BIND(repetition_penalty, slots), BIND(presence_penalty, slots), BIND(frequency_penalty, slots);
-    BIND(bias_count, slots), BIND(bias_ids, slots * biases), BIND(bias_values, slots * biases);
-    BIND(logprob_count, slots);
-
-    BIND(batch_slot, slots), BIND(batch_start, slots), BIND(batch_chain, slots), BIND(batch_outputs, slots);
-    BIND(batch_samples, slots), BIND(batch_budget, slots), BIND(batch_draft_start, slots);
-    BIND(accepted_count, slots), BIND(accepted_tokens, accepted), BIND(accepted_logprobs, accepted);
-    BIND(top_tokens, accepted * state->top_width), BIND(top_logprobs, accepted * state->top_width);
-
-    BIND(token_limit, 1), BIND(context_size, 1), BIND(use_lookup, 1), BIND(beam_width, 1), BIND(proposals, 1);
-    BIND(row_count, 1), BIND(output_count, 1), BIND(beam_floor, 1), BIND(node_floor, 1);
-    BIND(row_price, (size_t)limits->rows + 1), BIND(beam_mass, 1), BIND(draft_gain, 1);
-    return binder.fault;
+    *state = (State){.widths = gorgon_state_widths(&manifest->limits)};
+    for (size_t index = 0; index < STATE_TENSORS; index++) {
+        const StateBinding *binding = &gorgon_state_bindings[index];
+        if (binding->capability && !gorgon_has_capability(manifest, binding->capability)) continue;
+        const TensorSpec *spec = find_state(manifest, binding->name);
+        if (!spec || spec->dtype != gorgon_find_dtype(binding->dtype)) return binding->name;
+        if (!has_shape(spec, binding, &state->widths)) return binding->name;
+        memcpy((char *)state + binding->pointer, &tensors->table[spec - manifest->tensors], sizeof(void *));
+    }
+    return state->widths.logprobs < MAX_RIVALS ? "top_tokens" : NULL;
 }
 
 gorgon_status gorgon_tensors_open(const Manifest *manifest, const char *manifest_path, const void *const *weights,

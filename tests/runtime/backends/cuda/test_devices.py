@@ -52,7 +52,7 @@ def test_steps_replay_graphs_and_bring_back_only_tokens_and_counts(plugged, mode
         engine.generate(tiny.prompt(9), max_tokens=2)
         captured, downloads.value = graphs.value, 0
         engine.generate(tiny.prompt(15), max_tokens=10, ignore_eos=True, temperature=1.0, top_p=0.5)
-        reports = sum(engine._library[name].nbytes for name in ("accepted_tokens", "accepted_sources")) + 1024
+        reports = sum(engine._library[name][:].nbytes for name in ("accepted_tokens", "accepted_sources")) + 1024
     assert graphs.value == captured  # 9 rows and 15 share a bucket
     assert 0 < downloads.value <= 10 * 2 * reports
 

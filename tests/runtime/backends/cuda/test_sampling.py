@@ -21,7 +21,7 @@ def name(request):
 def library(gpu, name):
     with Engine(gpu(name).bundle, speculation="off") as engine:
         library = engine._library
-        library["token_limit"][0] = engine.manifest.vocabulary - 3
+        library.state.token_limit[0] = engine.manifest.vocabulary - 3
         yield library
 
 
@@ -29,14 +29,14 @@ def draw(library, logits, history, **settings):
     fields = {"slot": np.arange(BATCH), "start": HISTORY - 1, "chain": 1, "outputs": 1, "samples": 1, "draft_start": -1}
     for name, value in {**{f"batch_{name}": value for name, value in fields.items()}, **NEUTRAL, **settings}.items():
         library[name][:BATCH] = value
-    library["prompt_length"][:BATCH], library["seed"][:BATCH, 0] = PROMPT, np.arange(BATCH)
+    library.state.prompt_length[:BATCH], library.state.seed[:BATCH, 0] = PROMPT, np.arange(BATCH)
     for slot, tokens in enumerate(history):
-        library["tokens"][slot, :HISTORY] = tokens
+        library.state.tokens[slot, :HISTORY] = tokens
     library["logits"][:BATCH] = logits
     for entry in ("plant", "choose", "accept"):
         library.call(entry, BATCH)
-    assert (library["accepted_count"][:BATCH] == 1).all()
-    return library["accepted_tokens"][:BATCH, 0].tolist()
+    assert (library.state.accepted_count[:BATCH] == 1).all()
+    return library.state.accepted_tokens[:BATCH, 0].tolist()
 
 
 def inputs(library, seed=0):
@@ -85,11 +85,11 @@ def test_greedy_with_masks_biases_and_penalties(library):
     logits, history = inputs(library)
     size, rng = logits.shape[1], np.random.default_rng(1)
     allowed = rng.random((BATCH, -(-size // 32) * 32)) < 0.5
-    library["token_mask"][:BATCH] = np.packbits(allowed, 1, bitorder="little").view(np.int32)
+    library.state.token_mask[:BATCH] = np.packbits(allowed, 1, bitorder="little").view(np.int32)
     scores = np.where(allowed[:, :size], logits, -np.inf)
     for slot, (row, tokens) in enumerate(zip(scores, history, strict=True)):
         ids = [*rng.choice(size - 3, 50, replace=False), size - 1]
-        library["bias_ids"][slot, :51], library["bias_values"][slot, :51] = ids, [*[slot * 0.7] * 50, 100]
+        library.state.bias_ids[slot, :51], library.state.bias_values[slot, :51] = ids, [*[slot * 0.7] * 50, 100]
         row[ids] += slot * 0.7
         counts = np.bincount(tokens[PROMPT:], minlength=size)
         row -= 0.4 * (counts > 0) + 0.3 * counts
@@ -113,6 +113,6 @@ def test_logprobs(library):
     tokens = draw(library, logits, history, logprob_count=21)
     expected = torch.tensor(logits[:, :-3]).double().log_softmax(1)
     for slot, (row, token) in enumerate(zip(expected, tokens, strict=True)):
-        assert library["top_tokens"][slot, 0, :20].tolist() == row.topk(20).indices.tolist()
-        np.testing.assert_allclose(library["top_logprobs"][slot, 0, :20], row.topk(20).values, atol=1e-4)
-        assert library["accepted_logprobs"][slot, 0] == pytest.approx(row[token].item(), abs=1e-4)
+        assert library.state.top_tokens[slot, 0, :20].tolist() == row.topk(20).indices.tolist()
+        np.testing.assert_allclose(library.state.top_logprobs[slot, 0, :20], row.topk(20).values, atol=1e-4)
+        assert library.state.accepted_logprobs[slot, 0] == pytest.approx(row[token].item(), abs=1e-4)
