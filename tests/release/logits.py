@@ -11,15 +11,14 @@ PROMPT = [2 + (index * index // 3 + 7 * index) % 256 for index in range(300)]
 _KEPT_ROWS = [0, -1]
 
 
-def record_logits(release, logits_by_case):
-    """Adds to the release's record. A case is named "MODEL PRECISION VARIANT"."""
+def record_logits(release, case, logits):
+    """Adds to the release's record. A case's name ends with its variant."""
     digests_path = release / "logits.json"
     rows_path = release / "logits.safetensors"
     digests = read_json(digests_path) if digests_path.exists() else {}
     rows = load_file(rows_path) if rows_path.exists() else {}
-    for case, logits in logits_by_case.items():
-        digests[case] = sha256(logits)
-        rows[case] = logits[_KEPT_ROWS]
+    digests[case] = sha256(logits)
+    rows[case] = logits[_KEPT_ROWS]
     write_json(digests_path, digests)
     save_file(rows, rows_path)
 

@@ -2,12 +2,16 @@
 
 import hashlib
 import json
+import os
 import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/checkpoints"))
+GORGON = (sys.executable, "-m", "gorgon")
 
 # The flags in /proc/cpuinfo that each x86-64 variant needs, best variant first.
 _AVX2 = {"avx2", "fma", "f16c"}
@@ -24,6 +28,17 @@ def runnable_variants():
     """Returns the variants that this CPU runs, best first."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
     return [variant for variant, needed in VARIANTS.items() if needed <= flags]
+
+
+def run(*command, **variables):
+    """Runs a program that must succeed, with more environment variables, and returns what it printed."""
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env={**os.environ, **variables})
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def gorgon(*arguments, **variables):
+    return run(*GORGON, *arguments, **variables)
 
 
 def read_json(path):

@@ -4,7 +4,7 @@ import pytest
 
 from gorgon import Engine
 from tests.release.logits import PROMPT, assert_recorded_logits
-from tests.release.support import runnable_variants, x86_64_linux
+from tests.release.support import read_json, runnable_variants, sha256, x86_64_linux
 
 pytestmark = x86_64_linux
 
@@ -28,7 +28,7 @@ ALL = [
 
 def check(release, model, precision, variant, monkeypatch):
     monkeypatch.setenv("GORGON_ISA", variant)
-    with Engine(release / "checkpoints" / model, precision, speculation="off", device="cpu") as engine:
+    with Engine(release / "checkpoints" / model, precision, speculation="off") as engine:
         assert_recorded_logits(release, f"{model} {precision} {variant}", engine.logits(PROMPT))
 
 
@@ -42,3 +42,13 @@ def test_the_best_variant_gives_the_recorded_logits(release, model, precision, m
 def test_every_variant_gives_the_recorded_logits(release, model, precision, monkeypatch):
     for variant in runnable_variants():
         check(release, model, precision, variant, monkeypatch)
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen2_moe", "qwen3_5_text"])
+def test_a_stored_calibration_changes_q4_as_it_did(release, model, install):
+    install(release / "home" / "calibrations")
+    with Engine(release / "checkpoints" / model, "q4", speculation="off") as engine:
+        logits = engine.logits(PROMPT)
+    variant = runnable_variants()[0]
+    assert_recorded_logits(release, f"{model} calibrated {variant}", logits)
+    assert sha256(logits) != read_json(release / "logits.json")[f"{model} q4 {variant}"]

@@ -5,11 +5,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.release.make import checkpoints, records
+from tests.release.make import checkpoints, gpu, records, stored
 
 STEPS = {
     "checkpoints": checkpoints.make_checkpoints,
     "logits": records.make_logits,
+    "predictable": checkpoints.make_predictable,
+    "heads": stored.make_heads,
+    "calibrations": stored.make_calibrations,
+    "calibrated-logits": records.make_calibrated_logits,
+    "bundles": stored.make_bundles,
+    "gpu-bundles": gpu.make_gpu_bundles,
+    "answers": records.make_answers,
+    "surface": records.make_surface,
+    "package": records.make_package_record,
 }
 
 

@@ -84,10 +84,62 @@ _RANDOM_MODELS = {
     "granitemoehybrid": (_GRANITEMOEHYBRID, torch.float16),
 }
 
+# It is deep, so that a pass of its heads costs a small part of a step and any planner finds that drafting pays.
+_PREDICTABLE = {
+    **_SIZES,
+    "num_hidden_layers": 16,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+}
+_PRINTABLE = torch.arange(2, 96)  # the tokens from "!" to "~"
+_SUCCESSOR_WEIGHTS = (0.5, 0.42)  # close enough for the context to decide between a token's two successors
+_LAYER_SCALE = 0.1  # of each block's output, so that the last token stays the larger part of the hidden state
+_DEEPENED_LAYERS = 64  # with 16, a pass of the draft model costs 0.4 of a step, which is too near to not paying
+
 
 def make_checkpoints(release):
     for model_type, (config, dtype) in _RANDOM_MODELS.items():
         save(random_model(model_type, config, dtype), release / "checkpoints" / model_type)
+
+
+@torch.no_grad()
+def make_predictable(release):
+    """Saves a llama that drafters can learn in seconds, and its first layer alone as a draft model.
+
+    Each printable character has two likely successors, so answers seldom repeat themselves and lookup gains little.
+    """
+    model = random_model("llama", _PREDICTABLE, torch.bfloat16)
+    embedding = model.model.embed_tokens.weight
+    embedding.copy_(torch.nn.functional.rms_norm(embedding, embedding.shape[-1:]))
+    model.model.norm.weight.fill_(1)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.mul_(_LAYER_SCALE)
+        layer.mlp.down_proj.weight.mul_(_LAYER_SCALE)
+    generator = torch.Generator().manual_seed(0)
+    model.lm_head.weight.zero_()
+    for weight in _SUCCESSOR_WEIGHTS:
+        cycle = _PRINTABLE[torch.randperm(len(_PRINTABLE), generator=generator)]
+        model.lm_head.weight[cycle] += weight * embedding[cycle.roll(1)]
+    save(model, release / "checkpoints" / "predictable")
+
+    del model.model.layers[1:]
+    model.config.num_hidden_layers = 1
+    save(model, release / "checkpoints" / "predictable_draft")
+
+
+@torch.no_grad()
+def save_deepened(release, folder):
+    """Saves the predictable model with more layers, which take time but add nothing to the hidden state."""
+    shallow = AutoModelForCausalLM.from_pretrained(release / "checkpoints" / "predictable")
+    model = random_model("llama", {**_PREDICTABLE, "num_hidden_layers": _DEEPENED_LAYERS}, torch.bfloat16)
+    for parameter in model.parameters():
+        parameter.zero_()
+    model.load_state_dict(shallow.state_dict(), strict=False)
+    save(model, folder)
 
 
 @torch.no_grad()
