@@ -13,8 +13,8 @@ from benchmarks.llama_cpp import FORMATS, LlamaCpp
 from gorgon import Engine
 from gorgon.ops import selective_state_update
 from gorgon.packaging.jit.cache import gorgon_home
-from gorgon.runtime.backends.cpu.library import tensor_bytes
 from gorgon.runtime.scheduling.memory import Footprint
+from gorgon.runtime.tensors import tensor_bytes
 
 TOKENS = 8
 LAYERS, HEADS, HEAD_SIZE, STATE_SIZE, VOCABULARY = 24, 24, 64, 128, 50288

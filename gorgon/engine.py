@@ -1,24 +1,26 @@
 """The public engine."""
 
+import importlib.util
 import math
 import os
 import queue
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from gorgon.devices import chosen_device, load_model
 from gorgon.errors import GorgonError, PromptTooLong
-from gorgon.packaging.jit.build import check_choice
-from gorgon.packaging.jit.loading import device_costs
+from gorgon.formats.bundle import ModelFiles, no_compiler
+from gorgon.runtime.backends.base import Device
+from gorgon.runtime.config import EngineConfig
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
+from gorgon.runtime.loading import LoadedModel, load_model
 from gorgon.runtime.loop import Loop
-from gorgon.runtime.options import Options, check_number
-from gorgon.runtime.ranges import MAX_DRAFT_ROWS, MAX_THREADS
+from gorgon.runtime.options import Options
 from gorgon.runtime.results import Delta, Output, Statistics
-from gorgon.runtime.scheduling.scheduler import PrefillMode, Scheduler
+from gorgon.runtime.scheduling.scheduler import Scheduler
+from gorgon.runtime.speculation.costs import Costs, measure_costs
 from gorgon.runtime.speculation.planner import Planner
 from gorgon.runtime.speculation.stepper import DraftPolicy, Stepper
 from gorgon.runtime.text.chat_prompt import ChatPrompt
@@ -26,7 +28,7 @@ from gorgon.runtime.text.grammar import Grammars
 from gorgon.runtime.text.text_stream import TextStream
 from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.runtime.trace import Trace
-from gorgon.support.host import available_cores
+from gorgon.support.checks import check_number
 
 if TYPE_CHECKING:
     from gorgon.protocol.api import Chat, Completions
@@ -52,42 +54,42 @@ class Engine:
         max_queue: int | None = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
-        check_choice("prefill_mode", prefill_mode, ("hybrid", "chunked"))
-        device = chosen_device(device)
-        draft_rows = _optional_count("draft_rows", draft_rows, MAX_DRAFT_ROWS)
-        self.threads = _optional_count("threads", threads, MAX_THREADS) or available_cores()
-        context = _optional_count("context_window_size", context_window_size)
-        budget = _optional_count("max_memory", max_memory)
-        max_queue = _optional_count("max_queue", max_queue)
-
-        loaded = load_model(model, quantization, speculation, draft, device, self.threads, context, budget)
-        files, memory, library = loaded.files, loaded.memory, loaded.library
-        self.name, self.manifest, self._library = files.name, files.manifest, library
-        self.device, self.device_note, self.context_window_size = library.device, loaded.note, memory.context
-        limits, drafter = self.manifest.limits, self.manifest.drafter
-        policy = DraftPolicy(
-            lookup=speculation in ("auto", "lookup"),
-            drafter=drafter is not None and speculation not in ("off", "lookup"),
-            forced=speculation not in ("auto", "off"),
-            rows=draft_rows,
+        config = EngineConfig.resolve(
+            model=model,
+            quantization=quantization,
+            speculation=speculation,
+            draft=draft,
+            draft_rows=draft_rows,
+            prefill_mode=prefill_mode,
+            device=device,
+            threads=threads,
+            context_window_size=context_window_size,
+            max_memory=max_memory,
+            max_queue=max_queue,
+            trace=trace,
         )
+        loaded = load_model(config, _jit)
+        self.name = loaded.files.name
+        self.manifest = loaded.files.manifest
+        self.device = loaded.device.backend
+        self.device_note = loaded.note
+        self.threads = config.threads
+        self.context_window_size = loaded.memory.context
+        self._library = loaded.library
         try:
-            self.tokenizer = Tokenizer(files.text)
+            self.tokenizer = Tokenizer(loaded.files.text)
             self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
             self._grammars = Grammars(self.tokenizer, self._token_limit)
-            library.state.token_limit[0] = self._token_limit
-            library.state.context_size[0] = memory.context
-            planner = None
-            if speculation != "off" and draft_rows is None:
-                costs = device_costs(files, library, self.threads, memory.context)
-                planner = Planner(costs, limits.rows, limits.depth)
-            stepper = Stepper(library, policy, planner, None if trace is None else Trace(trace))
+            self._library.state.token_limit[0] = self._token_limit
+            self._library.state.context_size[0] = self.context_window_size
+            stepper = _make_stepper(config, loaded)
         except BaseException:
-            library.close()
+            self._library.close()
             raise
-        mode = cast(PrefillMode, prefill_mode)
-        scheduler = Scheduler(memory.allocator(limits), limits.sequences, limits.rows, mode, limits.outputs)
-        self._loop = Loop(scheduler, stepper, max_queue)
+        limits = self.manifest.limits
+        allocator = loaded.memory.allocator(limits)
+        scheduler = Scheduler(allocator, limits.sequences, limits.rows, config.prefill_mode, limits.outputs)
+        self._loop = Loop(scheduler, stepper, config.max_queue)
         self._finalizer = weakref.finalize(self, self._loop.close)
 
     def __enter__(self) -> Self:
@@ -256,5 +258,39 @@ def each_request(prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[
     return [(prompt, {**options, "seed": None if seed is None else seed + i}) for i, prompt in enumerate(prompts)]
 
 
-def _optional_count(name: str, value: Any, highest: float = math.inf) -> int | None:
-    return None if value is None else check_number(name, value, int, 1, highest)
+def _has_jit() -> bool:
+    """The runtime wheel comes without `gorgon.packaging`, and so runs only bundles."""
+    return importlib.util.find_spec("gorgon.packaging") is not None
+
+
+def _jit(config: EngineConfig, device: Device) -> ModelFiles:
+    if not _has_jit():
+        raise no_compiler(config.model)
+    from gorgon.packaging.jit.loading import model_files
+
+    return model_files(config, device)
+
+
+def _make_stepper(config: EngineConfig, loaded: LoadedModel) -> Stepper:
+    manifest = loaded.files.manifest
+    policy = DraftPolicy(
+        lookup=config.speculation in ("auto", "lookup"),
+        drafter=manifest.drafter is not None and config.speculation not in ("off", "lookup"),
+        forced=config.speculation not in ("auto", "off"),
+        rows=config.draft_rows,
+    )
+    planner = None
+    if config.speculation != "off" and config.draft_rows is None:
+        planner = Planner(device_costs(config, loaded), manifest.limits.rows, manifest.limits.depth)
+    trace = None if config.trace is None else Trace(config.trace)
+    return Stepper(loaded.library, policy, planner, trace)
+
+
+def device_costs(config: EngineConfig, loaded: LoadedModel) -> Costs:
+    """Measures what a step costs on the device, or finds that in the JIT cache where there is one."""
+    if not _has_jit():
+        return measure_costs(loaded.library, loaded.memory.context)
+    from gorgon.packaging.jit import loading
+
+    runs_on = f"{loaded.device.name}, {config.threads} threads"
+    return loading.device_costs(loaded.files, loaded.library, runs_on, loaded.memory.context)

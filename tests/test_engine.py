@@ -13,7 +13,7 @@ import torch
 
 from gorgon import Engine, GorgonError
 from gorgon.errors import QueueFull
-from gorgon.runtime.backends.cpu.library import tensor_bytes
+from gorgon.runtime.tensors import tensor_bytes
 from tests.support import tiny
 
 PROMPT = tiny.prompt(20)

@@ -18,11 +18,12 @@ from tokenizers import Tokenizer, models
 
 from gorgon import Engine
 from gorgon.compiler.request import LibraryRequest
+from gorgon.formats.bundle import weight_origins
 from gorgon.formats.manifest import WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Recipe
 from gorgon.formats.weights.layout import FORMATS, PANEL
 from gorgon.formats.weights.quantization import pad, stored_type
-from gorgon.packaging.bundle import seal, weight_origins
+from gorgon.packaging.bundle import seal
 
 _DEVIATION = 0.02
 _POOL = 2**22

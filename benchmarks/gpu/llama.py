@@ -19,7 +19,7 @@ from benchmarks.gpu.common import (
 )
 from gorgon import Engine
 from gorgon.evaluation.kernels import profile_kernels, render_profile
-from gorgon.runtime.backends.cpu.library import tensor_bytes
+from gorgon.runtime.tensors import tensor_bytes
 
 CONFIG = {
     "model_type": "llama",

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.common import alternate, compile_library, copy_bandwidth, lay_out, random_weight, ratio
+from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import Manifest, TensorSpec
 from gorgon.formats.tensor_file import write_tensor_file
-from gorgon.runtime.backends.cpu.library import ModelFiles
 from gorgon.runtime.backends.cuda.driver import find_gpu
 from gorgon.runtime.backends.cuda.library import CudaLibrary
 

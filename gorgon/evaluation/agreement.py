@@ -10,7 +10,7 @@ from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.compiler.models import with_defaults
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
-from gorgon.packaging.bundle import is_bundle
+from gorgon.formats.bundle import is_bundle
 from gorgon.support.files import one_line, read_text
 
 _OPENING = "The history of the city begins"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from gorgon.errors import GorgonError
+from gorgon.formats.backends import CPU
 from gorgon.formats.recipes import Origin, Recipe
 from gorgon.formats.records import field_names, from_known_fields
 from gorgon.support.files import read_json
@@ -96,6 +97,10 @@ class Manifest:
     drafter_digest: str = ""  # of its drafter's shape
     files: dict[str, str] = field(default_factory=dict)  # in a bundle: SHA-256 by file name
     capabilities: tuple[str, ...] = ()  # optional features of the library; a host ignores those that it does not know
+
+    @property
+    def backend(self) -> str:
+        return GPU_PLATFORM if self.for_gpu else CPU
 
     @property
     def for_gpu(self) -> bool:

@@ -1,7 +1,6 @@
-"""Bundles: folders that hold all that a model needs to run, and can be moved."""
+"""Writes bundles: folders that hold all that a model needs to run, and can be moved."""
 
 import logging
-import os
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,42 +10,19 @@ from gorgon.checkpoints.convert import convert
 from gorgon.compiler.request import config_digest
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
+from gorgon.formats.bundle import check_files, is_bundle, weight_origins
 from gorgon.formats.manifest import GPU_LIBRARY_FILE, LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
 from gorgon.packaging.folders import replacing
 from gorgon.packaging.jit.build import Plan, write_text_files
-from gorgon.packaging.jit.cache import Cache, JitPolicy, file_sha256
+from gorgon.packaging.jit.cache import Cache, JitPolicy
 from gorgon.packaging.jit.calibrations import find_calibration, read_importance
 from gorgon.packaging.jit.heads import find_drafter
-from gorgon.support.files import TEXT_FILES, expand_home
+from gorgon.support.files import TEXT_FILES, file_sha256
 from gorgon.support.progress import stage
 
 _logger = logging.getLogger(__name__)
 _LIBRARIES = (LIBRARY_FILE, GPU_LIBRARY_FILE)
-
-
-def is_bundle(model: str | os.PathLike[str]) -> bool:
-    folder = expand_home(model)
-    has_manifest = os.path.exists(folder / MANIFEST_FILE)  # noqa: PTH110 - this never raises, whatever the name
-    return has_manifest and any((folder / name).exists() for name in (*_LIBRARIES, WEIGHT_FILES["target"]))
-
-
-def weight_origins(manifest: Manifest) -> tuple[Origin, ...]:
-    return ("target", "draft") if manifest.drafter else ("target",)
-
-
-def open_bundle(folder: Path) -> Manifest:
-    """Checks every file's hash but the weights', whose layout is checked as they are mapped."""
-    manifest = Manifest.read(folder)
-    if WEIGHT_FILES["target"] not in manifest.files:
-        raise GorgonError(f"{folder} holds a library without weights; add them with `gorgon convert MODEL -o {folder}`")
-    if manifest.library_file not in manifest.files:
-        raise GorgonError(
-            f"{folder} was packaged for {manifest.platform}, where its code is part of the app; "
-            'for Python, package it for the device "host"'
-        )
-    _check_files(folder, manifest)
-    return manifest
 
 
 def write_bundle(plan: Plan, output: Path, library_only: bool = False) -> None:
@@ -62,7 +38,7 @@ def write_bundle(plan: Plan, output: Path, library_only: bool = False) -> None:
 def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
     """Adds a model's weights and tokenizer to a library that was compiled from its config."""
     manifest, target = Manifest.read(output), Checkpoint.open(model)
-    _check_files(output, manifest, only=manifest.library_file)
+    check_files(output, manifest, only=manifest.library_file)
     if config_digest(target.config) != manifest.config_digest:
         raise GorgonError(
             f"{output} was compiled for {manifest.model}, whose config differs from that of {target.name}"
@@ -84,15 +60,6 @@ def seal(folder: Path, manifest: Manifest) -> Manifest:
     sealed = replace(manifest, files=files)
     sealed.write(folder)
     return sealed
-
-
-def _check_files(folder: Path, manifest: Manifest, only: str | None = None) -> None:
-    for name, digest in manifest.files.items():
-        path = folder / name
-        if only in (None, name) and not (
-            path.is_file() and (name in WEIGHT_FILES.values() or file_sha256(path) == digest)
-        ):
-            raise GorgonError(f"{path} is missing or damaged; copy the bundle again, or rerun `gorgon compile`")
 
 
 def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Checkpoint]) -> None:

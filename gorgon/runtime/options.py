@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -12,6 +11,7 @@ from gorgon.errors import GorgonError
 from gorgon.formats.manifest import Limits
 from gorgon.formats.state import MAX_LOGPROBS
 from gorgon.runtime.ranges import GREEDY_BELOW, LARGEST_BIAS, REAL_RANGES
+from gorgon.support.checks import check_number
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 1, math.inf),
@@ -68,16 +68,6 @@ class Options:
         values["stop"] = _stops(values.get("stop", ()))
         values["medusa_choices"] = _tree(values.get("medusa_choices"), values.pop("heads_top_k", None), limits)
         return cls(**values)
-
-
-def check_number(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> Any:
-    valid = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
-    if not valid or not lowest <= value <= highest:
-        bounds = (f" from {lowest:g}" if lowest > -math.inf else "") + (
-            f" to {highest:g}" if highest < math.inf else ""
-        )
-        raise GorgonError(f"{name} is {value!r}; give {'an integer' if kind is int else 'a number'}{bounds}")
-    return kind(value)
 
 
 def _biases(given: Any, vocabulary: int) -> dict[int, float]:

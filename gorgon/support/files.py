@@ -1,6 +1,7 @@
 """Reads text and JSON files however an editor saved them, with errors that name the file."""
 
 import codecs
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -29,6 +30,11 @@ def one_line(text: object, limit: int = 300) -> str:
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises for an unknown user
+
+
+def file_sha256(path: str | os.PathLike[str]) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def unreadable(path: Path, error: OSError) -> GorgonError:

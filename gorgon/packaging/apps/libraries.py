@@ -11,7 +11,8 @@ from gorgon.compiler.request import LibraryRequest, config_digest
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import LIBRARY_FILE, MANIFEST_FILE, Manifest
 from gorgon.packaging.jit.build import Plan
-from gorgon.packaging.jit.cache import Cache, file_sha256
+from gorgon.packaging.jit.cache import Cache
+from gorgon.support.files import file_sha256
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,16 @@ from gorgon.checkpoints.checkpoint import text_config
 from gorgon.compiler.backends.cpu.platforms import Platform
 from gorgon.compiler.request import MAX_ROWS, MAX_SEQUENCES, LibraryRequest
 from gorgon.errors import GorgonError
+from gorgon.formats.bundle import is_bundle, weight_origins
 from gorgon.formats.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.apps.config import ModelEntry, PackageConfig
 from gorgon.packaging.apps.config_places import Keys
 from gorgon.packaging.apps.libraries import Library
 from gorgon.packaging.apps.text_table import cached_text_table
-from gorgon.packaging.bundle import is_bundle, seal, weight_origins
+from gorgon.packaging.bundle import seal
 from gorgon.packaging.jit.build import Plan, write_text_files
-from gorgon.packaging.jit.cache import Cache, file_sha256
+from gorgon.packaging.jit.cache import Cache
+from gorgon.support.files import file_sha256
 
 CHECKSUMS_FILE = "SHA256SUMS"
 _FEWEST_ROWS = 64  # the largest draft tree

@@ -7,6 +7,8 @@ import importlib.metadata
 import zipfile
 from pathlib import Path
 
+from gorgon.formats.backends import BACKENDS
+
 REQUIREMENTS = (
     "filelock>=3.13",
     "jinja2>=3.1.6",
@@ -54,6 +56,7 @@ def _digest(content: bytes) -> str:
 def _runtime_sources() -> list[Path]:
     """The modules that `gorgon` imports, directly or not."""
     sources, seen, waiting = [], set(), ["gorgon"]
+    waiting += [f"gorgon.runtime.backends.{name}.device" for name in BACKENDS]  # imported by name
     while waiting:
         name = waiting.pop()
         base = _ROOT.joinpath(*name.split("."))

@@ -13,23 +13,20 @@ from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
 from gorgon.compiler.models import check_family
 from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest
 from gorgon.compiler.worker import compile_library
-from gorgon.errors import GorgonError
+from gorgon.formats.bundle import no_compiler
 from gorgon.formats.manifest import WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
-from gorgon.packaging.jit.cache import Cache, file_sha256
+from gorgon.packaging.jit.cache import Cache
 from gorgon.packaging.jit.calibrations import find_calibration, read_importance
 from gorgon.packaging.jit.heads import SPECULATIONS, find_drafter
 from gorgon.packaging.jit.ties import breaks_its_tie
+from gorgon.support.checks import check_choice
+from gorgon.support.files import file_sha256
 from gorgon.support.host import default_isa
 from gorgon.support.progress import stage
 from gorgon.support.sources import source_digest
 
 _CONVERTER_PACKAGES = ("checkpoints", "formats", "packaging/jit", "support")
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise GorgonError(f"{name} is {value!r}; give one of {', '.join(choices)}")
 
 
 def text_digests(checkpoint: Checkpoint) -> dict[str, str]:
@@ -47,10 +44,7 @@ def _check_compiler(model: str | os.PathLike[str]) -> None:
     try:
         version("apache-tvm")
     except PackageNotFoundError as error:
-        raise GorgonError(
-            f"{os.fspath(model)} is not a bundle, and this installation has no compiler; "
-            "give a bundle's folder, or install the whole of Gorgon"
-        ) from error
+        raise no_compiler(model) from error
 
 
 def check_tools(model: str | os.PathLike[str], cache: Cache, cuda_version: int | None = None) -> None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.support.files import expand_home, one_line
+from gorgon.support.files import expand_home, file_sha256, one_line
 
 RECORD_NAME = ".entry.json"
 _RECORD_VERSION = 1
@@ -37,11 +37,6 @@ def gorgon_home() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("gorgon", appauthor=False)
-
-
-def file_sha256(path: str | os.PathLike[str]) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class JitPolicy(enum.Enum):

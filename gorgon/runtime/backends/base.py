@@ -1,14 +1,57 @@
-"""What the loop asks of a loaded library, on any device."""
+"""What a back end implements: a `Device` to load a model on, and the loaded `Library`."""
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Self
 
 from gorgon.errors import GorgonError
+from gorgon.formats.backends import Target
+from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import SCHEMA
 from gorgon.runtime.host_array import HostArray
+from gorgon.runtime.scheduling.memory import MemoryPlan, MemoryPolicy
 from gorgon.runtime.state_view import StateView
+
+
+class DeviceAbsent(GorgonError):
+    """The machine has no such device at all, so `device="auto"` passes over it without a warning."""
+
+
+class Device(ABC):
+    """The hardware that a back end runs libraries on."""
+
+    backend: ClassVar[str]  # its name in the registry
+    kind: ClassVar[str]  # what messages call such hardware, such as "GPU"
+    compile_target: ClassVar[str]  # the `--target` with which `gorgon compile` makes a bundle for it
+    reserves_memory: ClassVar[bool]  # a library takes all its planned memory at load, not as it is touched
+    name: str  # of this very device
+
+    @classmethod
+    @abstractmethod
+    def probe(cls) -> Self:
+        """Finds the device. Raises `DeviceAbsent` if there is none, and another `GorgonError` if it is unusable."""
+
+    @abstractmethod
+    def target(self, variants: Sequence[str]) -> Target:
+        """Returns what to compile for this device, given the variants that the back end's compiler offers."""
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """Returns the bytes that are free now."""
+
+    @abstractmethod
+    def memory_policy(self, budget: int | None) -> MemoryPolicy:
+        """Returns how much memory a model may take. `budget` is the user's `max_memory`."""
+
+    @abstractmethod
+    def load(self, files: ModelFiles, memory: MemoryPlan, threads: int) -> "Library":
+        """Loads the best variant of the library that this device runs, and allocates its tensors."""
+
+    def describe(self, memory: MemoryPlan) -> str:
+        """Returns the words with which the user is told where the model runs."""
+        return self.name
 
 
 class KernelTime(ctypes.Structure):

@@ -1,34 +1,50 @@
-"""Fits the context and the pools of K/V pages and recurrent states to a memory budget."""
+"""Fits the context length and the block pools to a device's memory.
+
+There is one pool for each pooled role of a library: K/V pages, sliding-window pages and recurrent states.
+"""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import POOLED, Limits, Manifest, Role
-from gorgon.runtime.backends.cpu.library import tensor_bytes
 from gorgon.runtime.scheduling.allocator import Allocator
 from gorgon.runtime.scheduling.block_pool import Pool
-from gorgon.support.host import available_memory
+from gorgon.runtime.tensors import tensor_bytes
 
-_IDLE_BYTES = 96 * 2**20  # of each pool, kept for later prompts, unless a budget allows more
-_FEWEST_IDLE = 4
-_SMALLEST_UNIT = 2**14  # even an empty page costs an entry in the prefix cache
+_MEGABYTE = 10**6
+_FEWEST_CACHED_BLOCKS = 4  # however large a block is, the prefix cache must hold enough for one chat
+_SMALLEST_BLOCK_BYTES = 2**14  # even a page without K/V costs a key in the prefix cache
 _TYPICAL_TOKENS = 2048  # spare memory is split between the pools as sequences of this length need it
-_CHECKPOINTS = 4  # recurrent states that the prefix cache wants per sequence
-_GPU_SEQUENCES = 64  # of typical length, for which a GPU's pools have room unless a budget allows more
-_GPU_RESERVE = 512 * 2**20  # for machine code, graphs, threads' stacks and the driver's rounding
+_STATES_WANTED = 5  # per sequence: its live recurrent state, and four snapshots for the prefix cache
+_STATES_RESERVED = 2  # the same, where memory is taken whether or not it is used
+# Beyond its length in pages, a sliding window may start within a page, and a draft tree may reach into one more.
+_EXTRA_WINDOW_PAGES = 2
+
+
+@dataclass(frozen=True)
+class MemoryPolicy:
+    """How much of a device's memory a model may take."""
+
+    available: int  # bytes for the weights, the workspace and the pools
+    prefix_cache_bytes: int  # of each pool's unused blocks, kept for later prompts
+    # If set, the pools grow past one whole sequence by no more than that many typical ones, and half of what is left.
+    typical_sequences: int | None = None
+    unit: str = "MB"  # this and `cure` word the error for a model that does not fit
+    cure: str = "raise max_memory"
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     context: int
-    units: dict[Role, int]
-    idle_units: dict[Role, int]
+    shortened: bool  # no context length was asked for, and the model's own does not fit
+    blocks: dict[Role, int]  # the size of each pool
+    cached_blocks: dict[Role, int]  # the most unused blocks that the prefix cache keeps in each
 
     def allocator(self, limits: Limits) -> Allocator:
-        pools = {role: Pool(count, self.idle_units[role]) for role, count in self.units.items()}
-        windows = pools.get("window_pages")
-        return Allocator(limits.page, pools["pages"], windows, limits.window, pools.get("recurrent"))
+        pools = {role: Pool(count, self.cached_blocks[role]) for role, count in self.blocks.items()}
+        return Allocator(limits.page, pools["pages"], pools.get("window_pages"), limits.window, pools.get("recurrent"))
 
 
 @dataclass(frozen=True)
@@ -38,61 +54,85 @@ class Footprint:
     limits: Limits
     weights: int
     workspace: int
-    unit: dict[Role, int]  # always has "pages", since they index the prefix cache
+    block_bytes: dict[Role, int]  # always has "pages", since they index the prefix cache
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Footprint":
         def total(role: Role, dtype: str | None = None) -> int:
-            return sum(tensor_bytes(t) for t in manifest.tensors if t.role == role and dtype in (None, t.dtype))
+            specs = [spec for spec in manifest.tensors if spec.role == role and dtype in (None, spec.dtype)]
+            return sum(map(tensor_bytes, specs))
 
-        unit = {role: total(role) for role in POOLED if total(role) or role == "pages"}
-        # Float state is logits and hidden states. The integer state is small, and mostly untouched.
-        return cls(manifest.limits, total("weight"), total("arena") + total("state", "float32"), unit)
+        block_bytes = {role: total(role) for role in POOLED if total(role) or role == "pages"}
+        # The float state is logits and hidden states. The integer state is small, and mostly untouched.
+        workspace = total("arena") + total("state", "float32")
+        return cls(manifest.limits, total("weight"), workspace, block_bytes)
 
-    def units(self, tokens: int, states: int = 1) -> dict[Role, int]:
-        """What one sequence of that length holds at most. A draft tree may reach into the page after its last."""
+    def blocks(self, tokens: int, states: int = 1) -> dict[Role, int]:
+        """Returns the most blocks of each pool that one sequence of that length holds."""
         limits = self.limits
-        pages = -(-tokens // limits.page) + 1
-        window = min(pages, -(-(limits.window + limits.rows) // limits.page) + 2)
-        counts: dict[Role, int] = {"pages": pages, "window_pages": window, "recurrent": states}
-        return {role: counts[role] for role in self.unit}
+        pages = -(-tokens // limits.page) + 1  # a draft tree may reach into the page after the text's last
+        window_pages = -(-(limits.window + limits.rows) // limits.page) + _EXTRA_WINDOW_PAGES
+        counts: dict[Role, int] = {"pages": pages, "window_pages": min(pages, window_pages), "recurrent": states}
+        return {role: counts[role] for role in self.block_bytes}
+
+    def pool_bytes(self, blocks: Mapping[Role, int]) -> int:
+        return sum(count * self.block_bytes[role] for role, count in blocks.items())
 
     def sequence(self, tokens: int, states: int = 1) -> int:
-        return sum(count * self.unit[role] for role, count in self.units(tokens, states).items())
+        """Returns the most bytes that one sequence of that length holds."""
+        return self.pool_bytes(self.blocks(tokens, states))
 
 
-def plan_memory(manifest: Manifest, context: int | None, budget: int | None, gpu_free: int | None = None) -> MemoryPlan:
-    """A `context` of None is the model's own, or as much of it as fits."""
-    limits, footprint = manifest.limits, Footprint.of(manifest)
-    if context and context > limits.context:
-        raise GorgonError(f"context_window_size is {context}, but the model has {limits.context}; ask for no more")
-    available = (budget or available_memory()) if gpu_free is None else _gpu_allowance(gpu_free, budget)
-    room = available - footprint.weights - footprint.workspace
-    if (needed := footprint.sequence(context or 1)) > room:
-        terms = [-(-size // 10**6) for size in (footprint.weights, footprint.workspace, needed)]
-        state = "K/V and state" if "recurrent" in footprint.unit else "K/V"
-        kind, cure = "" if gpu_free is None else "of GPU memory ", "free some"
-        if gpu_free is None or available == budget:
-            cure = "raise max_memory"
-        raise GorgonError(
-            f"the model needs {sum(terms)} MB (weights {terms[0]} + workspace {terms[1]} + {state} {terms[2]}) and "
-            f"{available // 10**6} MB {kind}are available; {cure}, shorten the context or use q4"
-        )
-    context = context or bisect_right(range(1, limits.context + 1), room, key=footprint.sequence)
-    spare, typical = room - footprint.sequence(context), min(context, _TYPICAL_TOKENS)
-    shares, most = footprint.units(typical, 1 + _CHECKPOINTS), footprint.units(context, 1 + _CHECKPOINTS)
-    shares_bytes = footprint.sequence(typical, 1 + _CHECKPOINTS)
-    if gpu_free is not None and not budget:  # a GPU's pools take their memory at once, used or not
-        spare = min(spare // 2, _GPU_SEQUENCES * footprint.sequence(typical, 2))
-    units, idle = {}, {}
-    for role, least in footprint.units(context).items():
-        units[role] = limits.sequences * most[role]
-        if footprint.unit[role]:
-            units[role] = min(units[role], least + spare * shares[role] // shares_bytes)
-        idle[role] = max((budget or gpu_free or _IDLE_BYTES) // max(footprint.unit[role], _SMALLEST_UNIT), _FEWEST_IDLE)
-    return MemoryPlan(context, units, idle)
+def megabytes(size: int) -> int:
+    return -(-size // _MEGABYTE)
 
 
-def _gpu_allowance(free: int, budget: int | None) -> int:
-    usable = max(free - _GPU_RESERVE - free // 50, 0)
-    return min(budget or usable, usable)
+def plan_memory(manifest: Manifest, context: int | None, policy: MemoryPolicy) -> MemoryPlan:
+    """A `context` of None asks for the model's own, or as much of it as fits."""
+    longest = manifest.limits.context
+    if context and context > longest:
+        raise GorgonError(f"context_window_size is {context}, but the model has {longest}; ask for no more")
+    footprint = Footprint.of(manifest)
+    room = policy.available - footprint.weights - footprint.workspace
+    if footprint.sequence(context or 1) > room:
+        raise _does_not_fit(footprint, context or 1, policy)
+    fitted = context or bisect_right(range(1, longest + 1), room, key=footprint.sequence)
+    cached_blocks = {
+        role: max(policy.prefix_cache_bytes // max(size, _SMALLEST_BLOCK_BYTES), _FEWEST_CACHED_BLOCKS)
+        for role, size in footprint.block_bytes.items()
+    }
+    return MemoryPlan(
+        context=fitted,
+        shortened=not context and fitted < longest,
+        blocks=_size_pools(footprint, fitted, room, policy),
+        cached_blocks=cached_blocks,
+    )
+
+
+def _size_pools(footprint: Footprint, context: int, room: int, policy: MemoryPolicy) -> dict[Role, int]:
+    """Gives each pool what one whole sequence needs, and then its share of the spare memory."""
+    typical = min(context, _TYPICAL_TOKENS)
+    spare = room - footprint.sequence(context)
+    if policy.typical_sequences:
+        spare = min(spare // 2, policy.typical_sequences * footprint.sequence(typical, _STATES_RESERVED))
+    shares = footprint.blocks(typical, _STATES_WANTED)
+    most_per_sequence = footprint.blocks(context, _STATES_WANTED)
+    blocks = {}
+    for role, least in footprint.blocks(context).items():
+        blocks[role] = footprint.limits.sequences * most_per_sequence[role]
+        if footprint.block_bytes[role]:
+            affordable = least + spare * shares[role] // footprint.pool_bytes(shares)
+            blocks[role] = min(blocks[role], affordable)
+    return blocks
+
+
+def _does_not_fit(footprint: Footprint, context: int, policy: MemoryPolicy) -> GorgonError:
+    weights = megabytes(footprint.weights)
+    workspace = megabytes(footprint.workspace)
+    sequence = megabytes(footprint.sequence(context))
+    held = "K/V and state" if "recurrent" in footprint.block_bytes else "K/V"
+    return GorgonError(
+        f"the model needs {weights + workspace + sequence} MB (weights {weights} + workspace {workspace} + "
+        f"{held} {sequence}) and {policy.available // _MEGABYTE} {policy.unit} are available; "
+        f"{policy.cure}, shorten the context or use q4"
+    )

@@ -12,7 +12,8 @@ import pytest
 
 from gorgon.errors import GorgonError
 from gorgon.packaging.jit import cache as store
-from gorgon.packaging.jit.cache import RECORD_NAME, Cache, JitPolicy, file_sha256, gorgon_home
+from gorgon.packaging.jit.cache import RECORD_NAME, Cache, JitPolicy, gorgon_home
+from gorgon.support.files import file_sha256
 
 KEY = {"a": 1, "b": [2, 3]}
 # Its build announces itself, then lasts until stdin closes.

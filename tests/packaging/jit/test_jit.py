@@ -16,6 +16,7 @@ from gorgon import Engine, GorgonError
 from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler import request as request_module
 from gorgon.compiler.request import LibraryRequest
+from gorgon.formats.bundle import open_bundle
 from gorgon.formats.manifest import DrafterInfo, Manifest
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
@@ -165,9 +166,9 @@ def test_a_bundle_runs_without_its_source_or_the_jit(bundle, plain, monkeypatch)
 
 def test_each_variant_of_a_bundle_has_its_own_costs(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("GORGON_HOME", str(tmp_path))
-    levels, files = iter(range(3)), loading.model_files(bundle, "auto", "auto", None)
+    levels, files = iter(range(3)), open_bundle(bundle)
     monkeypatch.setattr(loading, "measure_costs", lambda *_: Costs([1], [1.0], 0.0, next(levels)))
-    costs = [loading.device_costs(files, SimpleNamespace(isa=isa), 1, 64) for isa in ("avx2", "portable", "avx2")]
+    costs = [loading.device_costs(files, SimpleNamespace(isa=isa), "x", 64) for isa in ("avx2", "portable", "avx2")]
     assert [each.level for each in costs] == [0, 1, 0]
 
 

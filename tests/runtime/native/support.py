@@ -11,6 +11,8 @@ import gorgon
 from gorgon.formats.manifest import MANIFEST_FILE, Manifest
 from gorgon.packaging.apps.text_export import export_text
 from gorgon.packaging.jit.loading import model_files
+from gorgon.runtime.backends.cpu.device import CpuDevice
+from gorgon.runtime.config import EngineConfig
 from gorgon.support.files import TEXT_FILES
 
 SOURCES = Path(gorgon.__file__).parent / "runtime" / "native"
@@ -37,7 +39,8 @@ def build(source, folder, **settings):
 
 def make_bundle(model, folder, speculation="off", draft=None):
     """From the JIT cache, where other tests have often compiled the same library."""
-    files = model_files(model, "f32", speculation, draft)
+    config = EngineConfig(model=model, quantization="f32", speculation=speculation, draft=draft)
+    files = model_files(config, CpuDevice.probe())
     texts = [files.text / name for name in TEXT_FILES if (files.text / name).exists()]
     for path in (files.library, *files.weights, *texts):
         shutil.copyfile(path, folder / path.name)

@@ -9,6 +9,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from gorgon.errors import GorgonError
+from gorgon.runtime.backends.base import DeviceAbsent
 
 DRIVER_LIBRARY = "libcuda.so.1"
 
@@ -58,10 +59,6 @@ _CALLS = {
     "cuEventElapsedTime": ("", "ppp"),
 }
 _TYPES: dict[str, Any] = {"i": c_int, "u": c_uint, "z": c_uint64, "p": c_void_p}
-
-
-class NoDriver(GorgonError):
-    """As on any machine without an NVIDIA GPU."""
 
 
 class CudaError(GorgonError):
@@ -160,5 +157,5 @@ def open_gpu(name: str) -> Gpu:
     try:
         library = ctypes.CDLL(name)
     except OSError as error:
-        raise NoDriver("there is no NVIDIA driver on this machine; install one, or use the CPU") from error
+        raise DeviceAbsent("there is no NVIDIA driver on this machine; install one, or use the CPU") from error
     return Gpu(Driver(library))

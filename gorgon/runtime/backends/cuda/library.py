@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from gorgon.errors import GorgonError
+from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import SIZES, Role
 from gorgon.runtime.backends.base import KernelTime, Library
-from gorgon.runtime.backends.cpu.library import ModelFiles, map_weights, tensor_bytes
 from gorgon.runtime.backends.cuda.driver import Gpu
 from gorgon.runtime.backends.cuda.graphs import Chain
 from gorgon.runtime.backends.cuda.kernels import Kernels
 from gorgon.runtime.backends.cuda.stream import Stream
 from gorgon.runtime.backends.cuda.tensors import DeviceTensors
 from gorgon.runtime.host_array import HostArray
+from gorgon.runtime.tensors import map_weights, tensor_bytes
 
 _COUNTS = {"rows": "row_count", "outputs": "output_count"}
 _TIMED_CALLS = 64  # more than a step makes
@@ -43,21 +44,21 @@ class CudaLibrary(Library):
 
     device = "cuda"
 
-    def __init__(self, gpu: Gpu, files: ModelFiles, units: Mapping[Role, int]) -> None:
+    def __init__(self, gpu: Gpu, files: ModelFiles, blocks: Mapping[Role, int]) -> None:
         self.manifest, self.gpu = files.manifest, gpu
         offered = [variant.isa for variant in self.manifest.variants]
         if not (isa := gpu.best_variant(offered)):
             built = ", ".join(offered)
             raise GorgonError(f"{files.library} is for {built}, not for {gpu.name}; compile it with `--target cuda`")
         self.isa = isa
-        weights = {name: array for path in files.weights for name, array in map_weights(path).items()}
+        weights = map_weights(files.weights)
         with gpu.current():
             self._stream = stream = Stream(gpu)
             try:
                 self._kernels = Kernels(stream, files.library, isa)
                 self._entries = {name: _Entry(self._kernels.plan, name) for name in self.manifest.entries}
                 written = {name for entry in self._entries.values() for name in entry.writes}
-                self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, units, written)
+                self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, blocks, written)
                 self.bind_state()
                 self._sizes, self._sizes_address = dict.fromkeys(SIZES, 0), stream.allocate(4 * len(SIZES))
                 self._timers = itertools.cycle([(stream.event(), stream.event()) for _ in range(_TIMED_CALLS)])

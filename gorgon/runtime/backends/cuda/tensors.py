@@ -11,9 +11,9 @@ import numpy as np
 
 from gorgon.formats.manifest import POOLED, Role, TensorSpec
 from gorgon.formats.state import SCHEMA
-from gorgon.runtime.backends.cpu.library import checked_weight, tensor_bytes
 from gorgon.runtime.backends.cuda.stream import Stream
 from gorgon.runtime.host_array import HostArray
+from gorgon.runtime.tensors import checked_weight, tensor_bytes
 
 _REPORTED = frozenset(tensor.name for tensor in SCHEMA if tensor.reported)
 _LARGEST_SETTING = 10_000  # bytes; a larger tensor would slow the copy that precedes most calls

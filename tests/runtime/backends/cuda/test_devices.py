@@ -57,7 +57,7 @@ def test_steps_replay_graphs_and_bring_back_only_tokens_and_counts(plugged, mode
     assert 0 < downloads.value <= 10 * 2 * reports
 
 
-def test_without_a_driver_auto_says_so_and_cuda_is_refused(model, monkeypatch, capsys):
+def test_without_a_driver_auto_says_so_and_cuda_is_refused(model, monkeypatch, caplog):
     monkeypatch.delenv("GORGON_DEVICE")
     monkeypatch.setattr(driver, "DRIVER_LIBRARY", "libno-such-driver.so")
     with Engine(model[1], **PLAIN) as engine:
@@ -65,7 +65,7 @@ def test_without_a_driver_auto_says_so_and_cuda_is_refused(model, monkeypatch, c
             "cpu",
             "the CPU, since there is no NVIDIA driver on this machine",
         )
-    assert "note" not in capsys.readouterr().err
+    assert "unused" not in caplog.text
     with pytest.raises(GorgonError, match="no NVIDIA driver"):
         Engine(model[1], device="cuda")
     monkeypatch.setenv("GORGON_DEVICE", "gpu")
@@ -91,14 +91,15 @@ OBSTACLES = {
 
 
 @pytest.mark.parametrize("reason", OBSTACLES)
-def test_an_unusable_gpu_is_an_error_or_a_reason(plugged, model, reason, monkeypatch, tmp_path, capsys):
+def test_an_unusable_gpu_is_an_error_or_a_reason(plugged, model, reason, monkeypatch, tmp_path, caplog):
     options = {**PLAIN, **(OBSTACLES[reason](plugged, monkeypatch, tmp_path) or {})}
     with pytest.raises(GorgonError, match=reason):
         Engine(model[1], device="cuda", **options)
     with Engine(model[1], **options) as engine:
         assert engine.device == "cpu"
         assert reason in engine.device_note
-    assert reason in capsys.readouterr().err
+    assert "leaving the GPU unused" in caplog.text
+    assert reason in caplog.text
     assert plugged.variable("used").value == 0
 
 
@@ -106,7 +107,7 @@ def test_auto_leaves_a_gpu_that_has_room_for_little_context(plugged, model, monk
     with Engine(model[1], **PLAIN) as engine:
         footprint = Footprint.of(engine.manifest)
     room = footprint.weights + footprint.workspace + footprint.sequence(64)
-    monkeypatch.setattr("gorgon.runtime.scheduling.memory._gpu_allowance", lambda free, budget: room)
+    monkeypatch.setattr("gorgon.runtime.backends.cuda.device._usable_memory", lambda free: room)
     with Engine(model[1], **PLAIN) as engine:
         assert engine.device_note == "the CPU, since Emulated GPU has room for only 64 tokens"
     with Engine(model[1], device="cuda", **PLAIN) as engine:
@@ -118,7 +119,7 @@ def test_auto_leaves_a_gpu_that_has_room_for_little_context(plugged, model, monk
 def test_a_pair_of_engines_shares_one_device(plugged, model, monkeypatch):
     with engine_pair(model[1], PLAIN) as engines:
         assert [engine.device for engine in engines] == ["cuda", "cuda"]
-    monkeypatch.setattr("gorgon.evaluation.pair._GPU_SHARE", 1e-4)
+    monkeypatch.setattr("gorgon.evaluation.pair._MEMORY_SHARE", 1e-4)
     with engine_pair(model[1], PLAIN) as engines:
         assert [engine.device for engine in engines] == ["cpu", "cpu"]
     with pytest.raises(GorgonError, match="two engines must share"), engine_pair(model[1], {**PLAIN, "device": "cuda"}):
@@ -140,10 +141,10 @@ def test_heads_too_wide_for_shared_memory(plugged, tmp_path):
         Engine(tiny.save(tiny.make_model(num_hidden_layers=1, head_dim=512), tmp_path), device="cuda", **PLAIN)
 
 
-def test_a_fault_of_the_model_is_not_blamed_on_the_gpu(plugged, tmp_path, capsys):
+def test_a_fault_of_the_model_is_not_blamed_on_the_gpu(plugged, tmp_path, caplog):
     with pytest.raises(GorgonError, match=r"config\.json"):
         Engine(tmp_path)
-    assert "GPU" not in capsys.readouterr().err
+    assert "GPU" not in caplog.text
 
 
 def test_bundles_keep_to_their_devices(plugged, model, tmp_path, monkeypatch):

@@ -1,0 +1,60 @@
+"""An engine's settings, checked and with their defaults filled in."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, Self, get_args
+
+from gorgon.formats.backends import BACKENDS
+from gorgon.runtime.ranges import MAX_DRAFT_ROWS, MAX_THREADS
+from gorgon.runtime.scheduling.scheduler import PrefillMode
+from gorgon.support.checks import check_choice, check_number
+from gorgon.support.host import available_cores
+
+# The settings that are None or a count from 1, with the largest that each may be.
+_COUNTS = {
+    "draft_rows": MAX_DRAFT_ROWS,
+    "threads": MAX_THREADS,
+    "context_window_size": math.inf,
+    "max_memory": math.inf,
+    "max_queue": math.inf,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """The arguments of `Engine`, which docs/usage.md describes."""
+
+    model: str | os.PathLike[str]
+    quantization: str = "auto"
+    speculation: str = "auto"
+    draft: str | os.PathLike[str] | None = None
+    draft_rows: int | None = None
+    prefill_mode: PrefillMode = "hybrid"
+    device: str = "auto"  # or a back end's name
+    threads: int = 1
+    context_window_size: int | None = None
+    max_memory: int | None = None
+    max_queue: int | None = None
+    trace: str | os.PathLike[str] | None = None
+
+    @classmethod
+    def resolve(cls, **given: Any) -> Self:
+        """Takes every setting as the user gave it, and checks those that do not depend on the model."""
+        check_choice("prefill_mode", given["prefill_mode"], get_args(PrefillMode))
+        given["device"] = chosen_device(given["device"])
+        for name, highest in _COUNTS.items():
+            if given[name] is not None:
+                given[name] = check_number(name, given[name], int, 1, highest)
+        given["threads"] = given["threads"] or available_cores()
+        return cls(**given)
+
+
+def chosen_device(device: str) -> str:
+    """Returns the device that was asked for. GORGON_DEVICE stands in for "auto"."""
+    choices = ("auto", *sorted(BACKENDS))
+    check_choice("device", device, choices)
+    if device == "auto":
+        device = os.environ.get("GORGON_DEVICE") or "auto"
+        check_choice("GORGON_DEVICE", device, choices)
+    return device

@@ -1,0 +1,116 @@
+"""Chooses a device for a model, and loads the model there."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from gorgon.errors import GorgonError
+from gorgon.formats.backends import BACKENDS, CPU
+from gorgon.formats.bundle import ModelFiles, is_bundle, open_bundle
+from gorgon.runtime.backends import find_device
+from gorgon.runtime.backends.base import Device, DeviceAbsent, Library
+from gorgon.runtime.config import EngineConfig
+from gorgon.runtime.scheduling.memory import MemoryPlan, plan_memory
+from gorgon.support.files import expand_home
+
+# Compiles and converts a model that is not a bundle. The runtime itself has no compiler.
+Jit: TypeAlias = Callable[[EngineConfig, Device], ModelFiles]
+
+_logger = logging.getLogger(__name__)
+_USEFUL_CONTEXT = 4096  # tokens; "auto" passes over a device that has room for fewer
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    files: ModelFiles
+    device: Device
+    memory: MemoryPlan
+    library: Library
+    note: str  # names the device, and says why it is the CPU if that was not asked for
+
+
+def load_model(config: EngineConfig, jit: Jit) -> LoadedModel:
+    if is_bundle(config.model):
+        return _load_bundle(config)
+    if config.device == "auto":
+        return _load_on_best_device(config, jit)
+    device = find_device(config.device).probe()
+    return _load(config, device, jit(config, device))
+
+
+def _load_on_best_device(config: EngineConfig, jit: Jit) -> LoadedModel:
+    """Tries the back ends in the registry's order, with the CPU as the last resort."""
+    reasons = []
+    unused = []  # devices that the machine has, and that the user therefore expected to be used
+    for backend in [name for name in BACKENDS if name != CPU]:
+        device_class = find_device(backend)
+        try:
+            device = device_class.probe()
+            loaded = _load(config, device, jit(config, device), least_context=_USEFUL_CONTEXT)
+            break
+        except GorgonError as error:
+            reasons.append(_cause(error))
+            if not isinstance(error, DeviceAbsent):
+                unused.append((device_class.kind, str(error)))
+    else:
+        # If the fault was the model's, it comes up again here, before any device is blamed for it.
+        loaded = load_model(replace(config, device=CPU), jit)
+        loaded = replace(loaded, note=f"{loaded.note}, since {' and '.join(reasons)}")
+    for kind, reason in unused:
+        _logger.warning("leaving the %s unused: %s", kind, reason)
+    return loaded
+
+
+def _load_bundle(config: EngineConfig) -> LoadedModel:
+    """A bundle runs only on the back end that it was compiled for."""
+    folder = expand_home(config.model)
+    files = open_bundle(folder)
+    _check_settings_fit(config, files)
+    backend = files.manifest.backend
+    device_class = find_device(backend)
+    if config.device not in ("auto", backend):
+        raise GorgonError(
+            f"the bundle {folder} is compiled for {device_class.kind}s, and the device asked for is {config.device}; "
+            "ask for the other, or make a bundle with "
+            f"`gorgon compile --target {find_device(config.device).compile_target}`"
+        )
+    try:
+        device = device_class.probe()
+    except GorgonError as error:
+        raise GorgonError(
+            f"the bundle {folder} needs a {device_class.kind}, but {_cause(error)}; "
+            f"compile it with `--target {find_device(CPU).compile_target}`"
+        ) from error
+    loaded = _load(config, device, files)
+    if backend == CPU:
+        return replace(loaded, note=f"{loaded.note}, since the bundle is compiled for CPUs")
+    return loaded
+
+
+def _check_settings_fit(config: EngineConfig, bundle: ModelFiles) -> None:
+    manifest = bundle.manifest
+    speculation = manifest.drafter.speculation if manifest.drafter else "lookup"
+    has_quantization = config.quantization in ("auto", manifest.quantization)
+    has_speculation = config.speculation in ("auto", "off", "lookup", speculation)
+    if config.draft is not None or not (has_quantization and has_speculation):
+        raise GorgonError(
+            f"the bundle {bundle.library.parent} is fixed at {manifest.quantization} with {speculation} speculation; "
+            "leave out quantization, speculation and draft, or run `gorgon compile` with them"
+        )
+
+
+def _load(config: EngineConfig, device: Device, files: ModelFiles, least_context: int = 1) -> LoadedModel:
+    """`least_context` applies only if the user has chosen neither the context nor the memory."""
+    memory = plan_memory(files.manifest, config.context_window_size, device.memory_policy(config.max_memory))
+    if memory.shortened and memory.context < least_context and not config.max_memory:
+        raise GorgonError(
+            f"{device.name} has room for only {memory.context} tokens; set context_window_size to accept that"
+        )
+    library = device.load(files, memory, config.threads)
+    return LoadedModel(files, device, memory, library, device.describe(memory))
+
+
+def _cause(error: GorgonError) -> str:
+    """Returns the message without its cure."""
+    return str(error).partition(";")[0]

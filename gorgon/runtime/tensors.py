@@ -1,0 +1,38 @@
+"""What every back end needs to provide a library's tensors: their sizes, and the weights' files."""
+
+import math
+import mmap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from gorgon.errors import GorgonError
+from gorgon.formats.manifest import TensorSpec
+from gorgon.formats.tensor_file import TensorFile
+
+
+def tensor_bytes(spec: TensorSpec) -> int:
+    """Returns the tensor's size, or for a pooled tensor that of one block."""
+    return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+
+
+def map_weights(paths: Iterable[Path]) -> dict[str, np.ndarray]:
+    """Maps the files into memory, and returns their tensors by name as read-only arrays."""
+    weights = {}
+    for path in paths:
+        layout = TensorFile(path).entries
+        with path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        for name, stored in layout.items():
+            values = np.frombuffer(memory, stored.dtype, math.prod(stored.shape), stored.offset)
+            weights[name] = values.reshape(stored.shape)
+    return weights
+
+
+def checked_weight(spec: TensorSpec, weights: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Returns the weight of that name, provided that it has the dtype and the shape that the library needs."""
+    array = weights.get(spec.name)
+    if array is None or (array.dtype.name, array.shape) != (spec.dtype, spec.shape):
+        raise GorgonError(f"the weights lack {spec.name!r} as the library needs it; run `gorgon convert` again")
+    return array
