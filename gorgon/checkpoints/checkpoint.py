@@ -22,7 +22,8 @@ from gorgon.support.files import LFS_POINTER, TEXT_FILES, lfs_pointer, read_json
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SCALE_SUFFIX = "_scale"
-_FINGERPRINT_VALUES = 64
+_FINGERPRINT_VALUES = 64  # the first of each tensor; stored heads and calibrations depend on this number
+_FINGERPRINT_DIGITS = 16
 _COMPARED_VALUES = 1 << 20  # at a time, which bounds the memory
 OUTPUT_SUFFIX = "lm_head.weight"
 _EMBEDDING_SUFFIXES = ("embed_tokens.weight", "embeddings.weight", "backbone.embedding.weight", "wte.weight")
@@ -32,7 +33,7 @@ _File: TypeAlias = "TensorFile | _TorchFile | MlcTensors"
 
 
 class Checkpoint:
-    """Opening one reads only config.json; the weight files are opened when first needed."""
+    """A Hugging Face checkpoint. Opening one reads only config.json; the weight files open when first needed."""
 
     default_quantization = "q8"
 
@@ -63,7 +64,10 @@ class Checkpoint:
         return {name: self._entry(name).shape for name in self._files if name not in scales}
 
     def read(self, name: str, rows: slice | None = None) -> np.ndarray:
-        """A tensor, or `tensor[rows]`. Floats and scaled int8 come as float32, other integers and bools as stored."""
+        """Returns a tensor, or `tensor[rows]`.
+
+        Floats and scaled int8 come as float32, and other integers and bools as they are stored.
+        """
         if name not in self.shapes:
             raise GorgonError(f"{self.name} has no tensor {name!r}; check that its weights belong to its config.json")
         values = self._widen(name, self._files[name].read_raw(name, rows))
@@ -92,14 +96,14 @@ class Checkpoint:
         return not all(np.array_equal(self.read(first, rows), self.read(second, rows)) for rows in runs)
 
     def text_files(self) -> dict[str, bytes]:
-        """The contents of those `TEXT_FILES` that the model has."""
+        """Returns the contents of those `TEXT_FILES` that the model has."""
         try:
             return {name: (self.folder / name).read_bytes() for name in TEXT_FILES if (self.folder / name).is_file()}
         except OSError as error:
             raise unreadable(Path(error.filename or self.folder), error) from error
 
     def stamp(self) -> str:
-        """A cheap digest that changes whenever a weight file is edited, replaced or moved."""
+        """Returns a cheap digest that changes whenever a weight file is edited, replaced or moved."""
         identities = []
         for path in dict.fromkeys([main_weight_file(self.folder), *weight_files(self.folder)]):
             try:
@@ -116,7 +120,7 @@ class Checkpoint:
         for name in sorted(self.shapes.keys() - {"lm_head.weight"}):
             digest.update(json.dumps([name, self.shapes[name]]).encode())
             digest.update(_bfloat16_bits(self._first_values(name)).tobytes())
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()[:_FINGERPRINT_DIGITS]
 
     def tokenizer_fingerprint(self) -> str:
         """Identifies the map from tokens to ids, added tokens included."""
@@ -127,7 +131,7 @@ class Checkpoint:
             # Unigram models list (token, score) pairs in id order.
             ids = dict(vocab) if isinstance(vocab, dict) else {pair[0]: index for index, pair in enumerate(vocab)}
             ids.update((token["content"], token["id"]) for token in tokenizer.get("added_tokens") or ())
-            return hashlib.sha256(json.dumps(ids, sort_keys=True).encode()).hexdigest()[:16]
+            return hashlib.sha256(json.dumps(ids, sort_keys=True).encode()).hexdigest()[:_FINGERPRINT_DIGITS]
         except (LookupError, TypeError) as error:
             raise GorgonError(f"{path} holds no valid vocabulary; download it again") from error
 
@@ -138,7 +142,7 @@ class Checkpoint:
 
     @cached_property
     def _files(self) -> dict[str, _File]:
-        """The file that holds each stored tensor."""
+        """Maps each stored tensor's name to the file that holds it."""
         files: dict[str, _File] = {}
         for path in weight_files(self.folder):
             file = TensorFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
@@ -157,7 +161,7 @@ class Checkpoint:
         return self._files[name].entries[name]
 
     def _is_scaled(self, name: str) -> bool:
-        """Whether the tensor is int8 with a float scale for each row."""
+        """Returns whether the tensor is int8 with a float scale for each row."""
         entry = self._entry(name)
         if entry.dtype_name != "int8" or name + _SCALE_SUFFIX not in self._files:
             return False
@@ -181,7 +185,7 @@ class Checkpoint:
 
 
 class MlcCheckpoint(Checkpoint):
-    """One that MLC LLM converted, with the config, tensors and text files that it would have in transformers' form."""
+    """A checkpoint that MLC LLM converted, presented with the config, tensors and text files of transformers."""
 
     def __init__(self, name: str, folder: Path, has_weights: bool = True) -> None:
         self._chat = ChatConfig(folder / mlc.CONFIG_FILE)
@@ -211,7 +215,8 @@ class MlcCheckpoint(Checkpoint):
 def _bfloat16_bits(values: np.ndarray) -> np.ndarray:
     """Rounds float32 to nearest, ties to even."""
     bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")
+    odd = (bits >> 16) & 1
+    return ((bits + 0x7FFF + odd) >> 16).astype("<u2")
 
 
 class _TorchFile:
@@ -253,5 +258,5 @@ class _TorchFile:
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The part of a multimodal config that describes its language model, or all of any other."""
+    """Returns the part of a multimodal config that describes its language model, or all of any other."""
     return config.get("text_config") or config

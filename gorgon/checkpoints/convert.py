@@ -27,7 +27,11 @@ def convert(
     report: Callable[[float], None] = lambda done: None,
     importance: Mapping[str, np.ndarray] = {},
 ) -> None:
-    """Writes one weights file. `report` is told the share done. `importance` is by recipe, from a calibration."""
+    """Writes one weights file.
+
+    `report` is told the share done. `importance` comes from a calibration, and gives the importance of each input of a
+    matrix by its recipe's name.
+    """
     reader = _Reader(checkpoints)
     for recipe in recipes:
         for source, expert in product(recipe.sources, _experts(recipe)):
@@ -45,7 +49,7 @@ def convert(
 
 
 def _check_tie(source: Source, checkpoint: Checkpoint) -> None:
-    """A library that was compiled from the config alone may tie two matrices that turn out to differ."""
+    """Refuses a tie of two matrices that differ, which a library compiled from the config alone may have."""
     stored = [name for name in source.names if name in checkpoint.shapes]
     for name in stored[1:]:
         if name.endswith(OUTPUT_SUFFIX) and checkpoint.differ(stored[0], name):
@@ -60,20 +64,26 @@ def _experts(recipe: Recipe) -> range:
 
 
 def _overlaps(lengths: Iterable[int], start: int, stop: int) -> Iterator[tuple[int, Run]]:
-    """Which of several pieces laid end to end hold rows start..stop, and where within each."""
+    """Yields the index of each piece that holds some of the rows start..stop, with those rows within it.
+
+    The pieces have the given lengths and lie end to end.
+    """
     for index, length in enumerate(lengths):
         if start < length and stop > 0:
             yield index, (max(start, 0), min(stop, length))
-        start, stop = start - length, stop - length
+        start -= length
+        stop -= length
 
 
 class _Reader:
+    """Reads the rows that recipes ask for from checkpoints."""
+
     def __init__(self, checkpoints: Mapping[Origin, Checkpoint]) -> None:
         self._checkpoints = checkpoints
         self._held: dict[tuple[Origin, str, int], np.ndarray] = {}  # one entry at most, which bounds the memory
 
     def find(self, wanted: Source, expert: int) -> tuple[Source, str]:
-        """The first alternative that the checkpoint has, and its name there."""
+        """Returns the first alternative that the checkpoint has, and its name there."""
         checkpoint = self._checkpoints[wanted.origin]
         source: Source | None = wanted
         while source:
@@ -112,7 +122,7 @@ class _Reader:
         return np.arange(recipe.shape[0]) if listed is None else listed
 
     def _chunks(self, recipe: Recipe, expert: int) -> Iterator[np.ndarray]:
-        """A matrix, some whole panels at a time."""
+        """Yields a matrix's rows, some whole panels at a time."""
         outputs, inputs = recipe.shape
         step = max(1, _CHUNK_VALUES // (inputs * PANEL)) * PANEL
         kept = self._vocabulary(recipe) if recipe.draft_rows else None
@@ -135,12 +145,11 @@ class _Reader:
     def _read(self, wanted: Source, expert: int, start: int, stop: int) -> np.ndarray:
         source, name = self.find(wanted, expert)
         runs = source.kept_runs
-        values = np.concatenate(
-            [
-                self._stored_rows(source, name, expert, slice(runs[index][0] + begin, runs[index][0] + end))
-                for index, (begin, end) in _overlaps((end - begin for begin, end in runs), start, stop)
-            ]
-        )
+        pieces = []
+        for index, (begin, end) in _overlaps((end - begin for begin, end in runs), start, stop):
+            first_row = runs[index][0]
+            pieces.append(self._stored_rows(source, name, expert, slice(first_row + begin, first_row + end)))
+        values = np.concatenate(pieces)
         if source.negative_exp:
             values = -np.exp(values)
         if (source.scale, source.offset) != (1, 0):
@@ -153,15 +162,14 @@ class _Reader:
         key = (source.origin, name, expert)
         if key not in self._held:
             self._held.clear()
-            self._held[key] = (
-                self._floats(source, name, slice(expert, expert + 1))[0]
-                if source.stacked
-                else self._whole(source, name)
-            )
+            if source.stacked:
+                self._held[key] = self._floats(source, name, slice(expert, expert + 1))[0]
+            else:
+                self._held[key] = self._whole(source, name)
         return (np.moveaxis(self._held[key], -1, 0) if source.transposed else self._held[key])[rows]
 
     def _whole(self, source: Source, name: str) -> np.ndarray:
-        """Read in pieces, so that the stored and the widened tensor are never both in memory."""
+        """Reads a tensor in pieces, so that its stored and its widened form are never both in memory."""
         values = np.empty(source.shape, np.float32)
         step = max(1, _CHUNK_VALUES // math.prod(source.shape[1:]))
         for start in range(0, len(values), step):

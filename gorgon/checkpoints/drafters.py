@@ -13,6 +13,9 @@ from gorgon.formats.manifest import speculation_of
 
 HEADS_FORMAT_VERSION = 1
 
+_UNKNOWN_VOCABULARY = 2**31 - 1  # admits every token id
+_EAGLE3_TAPS = 3  # the target's layers that EAGLE-3 reads, unless its config lists them
+
 _HUB_ID = re.compile(r"\w[\w.-]*/(?P<name>[\w.-]+)")
 _MEDUSA_BLOCK = re.compile(
     r"(?P<prefix>(?:medusa_heads?\.)?)(?:(\d+)\.(\d+)\.linear|(?P<vllm>blocks)\.(\d+)\.layers\.(\d+))\.weight"
@@ -36,20 +39,26 @@ class DrafterShape:
 
 
 def recognise(draft: Checkpoint, target: Checkpoint) -> DrafterShape:
+    """Tells a drafter's kind from its config and its tensors' names, and checks it against the target."""
     _check_origin(draft, target)
     tokens = draft_vocabulary(draft)
     if tokens is not None and not (len(tokens) and tokens.min() >= 0 and tokens.max() < _vocabulary_size(target)):
         raise _mismatch(draft, target, f"its token ids do not all lie below {_vocabulary_size(target)}")
     if draft.config.get("model_type") == "gorgon_chained":
-        kind, options = "chained", _chained(draft, target)
+        kind = "chained"
+        options = _chained(draft, target)
     elif any(_MEDUSA_BLOCK.fullmatch(name) for name in draft.shapes):
-        kind, options = "medusa", _medusa(draft, target)
+        kind = "medusa"
+        options = _medusa(draft, target)
     elif prefix := next((p for p in ("midlayer.", "layers.0.") if f"{p}hidden_norm.weight" in draft.shapes), None):
-        kind, options = "eagle3", _eagle3(draft, target, prefix)
+        kind = "eagle3"
+        options = _eagle3(draft, target, prefix)
     elif "mtp_layers.0.input_proj.weight" in draft.shapes:
-        kind, options = "mtp", _mtp(draft, target)
+        kind = "mtp"
+        options = _mtp(draft, target)
     elif (draft.folder / "tokenizer.json").exists():
-        kind, options = "model", {"config": draft.config}
+        kind = "model"
+        options = {"config": draft.config}
     else:
         raise GorgonError(
             f"{draft.name} is no drafter that Gorgon knows; give Medusa, EAGLE-3 or MTP heads, "
@@ -59,11 +68,15 @@ def recognise(draft: Checkpoint, target: Checkpoint) -> DrafterShape:
 
 
 def own_mtp(target: Checkpoint) -> DrafterShape | None:
-    """The MTP layer inside a model's checkpoint. Fine-tuning often drops it, so the tensors outrank the config."""
+    """Returns the MTP layer inside a model's checkpoint.
+
+    Fine-tuning often drops it, so the tensors outrank the config.
+    """
     name = LAYOUT_OF_FAMILY.get(target.config.get("model_type", ""))
     if name is None:
         return None
-    layout, config = LAYOUTS[name], text_config(target.config)
+    layout = LAYOUTS[name]
+    config = text_config(target.config)
     present = f"{layout.projection}.weight" in target.shapes if target.has_weights else config.get(layout.count_key)
     # With an embedding of its own the layer would run, but on the wrong inputs.
     if not present or config.get("mtp_use_dedicated_embeddings"):
@@ -72,7 +85,7 @@ def own_mtp(target: Checkpoint) -> DrafterShape | None:
 
 
 def draft_vocabulary(draft: Checkpoint) -> np.ndarray | None:
-    """The target's id for each of the drafter's outputs, or None if they are the same."""
+    """Returns the target's id for each of the drafter's outputs, or None if they are the same."""
     if "d2t" in draft.shapes:
         offsets = draft.read("d2t").astype(np.int64)
         return offsets + np.arange(len(offsets))
@@ -84,6 +97,7 @@ def draft_vocabulary(draft: Checkpoint) -> np.ndarray | None:
 
 
 def _check_origin(draft: Checkpoint, target: Checkpoint) -> None:
+    """Checks that a drafter was trained for the target's weights and tokenizer, as far as it says."""
     own = draft.config.get("gorgon") or {}
     if own.get("format_version", HEADS_FORMAT_VERSION) != HEADS_FORMAT_VERSION:
         raise GorgonError(
@@ -114,23 +128,27 @@ def _mismatch(draft: Checkpoint, target: Checkpoint, reason: str) -> GorgonError
 
 
 def _vocabulary_size(target: Checkpoint) -> int:
-    """A config may leave it to the family's default, as Gemma 3's do."""
+    """Returns the vocabulary size, which a config may leave to the family's default, as Gemma 3's do."""
     if size := text_config(target.config).get("vocab_size"):
         return int(size)
     shapes = target.shapes if target.has_weights else {}
-    return max((shape[0] for name, shape in shapes.items() if name.endswith("embed_tokens.weight")), default=2**31 - 1)
+    sizes = [shape[0] for name, shape in shapes.items() if name.endswith("embed_tokens.weight")]
+    return max(sizes, default=_UNKNOWN_VOCABULARY)
 
 
 def _check_width(draft: Checkpoint, target: Checkpoint, name: str, parts: int = 1) -> None:
+    """Checks that a matrix of the drafter takes `parts` of the target's hidden states as its input."""
     config = text_config(target.config)
-    found, hidden = draft.shapes.get(name, (0,))[-1], config.get("hidden_size") or config.get("n_embd")
+    found = draft.shapes.get(name, (0,))[-1]
+    hidden = config.get("hidden_size") or config.get("n_embd")
     if hidden and found != parts * hidden:
         raise _mismatch(draft, target, f"it reads hidden states of size {found / parts:g}, not {hidden}")
 
 
 def _output_rows(draft: Checkpoint, target: Checkpoint, name: str) -> int | None:
-    """The size of the drafter's own output layer, which covers the target's vocabulary or the drafter's."""
-    rows, tokens = draft.shapes.get(name, (None,))[0], draft_vocabulary(draft)
+    """Returns the size of the drafter's own output layer, which covers the target's vocabulary or the drafter's."""
+    rows = draft.shapes.get(name, (None,))[0]
+    tokens = draft_vocabulary(draft)
     if rows not in (None, _vocabulary_size(target), None if tokens is None else len(tokens)):
         raise _mismatch(draft, target, f"it predicts {rows} tokens, not {_vocabulary_size(target)}")
     return rows
@@ -146,10 +164,14 @@ def _chained(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
 
 
 def _medusa(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
-    """Heads and layers are counted from the tensors, since published configs are wrong about them."""
+    """Returns the options of Medusa heads.
+
+    Heads and layers are counted from the tensors, since published configs are wrong about them.
+    """
     matches = [match for name in draft.shapes if (match := _MEDUSA_BLOCK.fullmatch(name))]
     _check_width(draft, target, matches[0].string)
-    prefix, vllm = matches[0]["prefix"], bool(matches[0]["vllm"])
+    prefix = matches[0]["prefix"]
+    vllm = bool(matches[0]["vllm"])
     indices = [[int(number) for number in re.findall(r"\d+", match.string)] for match in matches]
     heads, layers = (max(column) + 1 for column in zip(*indices, strict=True))
     block = prefix + ("blocks.{head}.layers.{layer}" if vllm else "{head}.{layer}.linear")
@@ -166,7 +188,7 @@ def _eagle3(draft: Checkpoint, target: Checkpoint, prefix: str) -> dict[str, Any
         if config.get(flag):
             raise GorgonError(f"{draft.name} sets {flag}, which Gorgon's EAGLE-3 lacks; use heads without it")
     taps = (config.get("eagle_config") or config).get("eagle_aux_hidden_state_layer_ids")
-    _check_width(draft, target, "fc.weight", len(taps) if taps else 3)
+    _check_width(draft, target, "fc.weight", len(taps) if taps else _EAGLE3_TAPS)
     text = text_config(target.config)
     layers = text.get("num_hidden_layers") or text.get("n_layer")
     if taps and layers and max(taps) >= layers:
@@ -188,13 +210,18 @@ def _mtp(draft: Checkpoint, target: Checkpoint) -> dict[str, Any]:
 
 
 def _block(draft: Checkpoint, prefix: str, known: re.Pattern[str], config: dict[str, Any]) -> dict[str, Any]:
-    """The one Llama-style layer of a drafter. A tensor that it would leave unused means other maths."""
+    """Returns the options of a drafter's one Llama-style layer.
+
+    A tensor that the layer would leave unused is refused, since it means other maths.
+    """
     stack = prefix.removesuffix("0.")
     for name in draft.shapes:
         if name.startswith(stack) and not known.fullmatch(name.removeprefix(prefix)) and "inv_freq" not in name:
             raise GorgonError(f"{draft.name} has a tensor {name!r} that Gorgon's drafters lack; use other heads")
-    layer = {
-        key: value for key, value in draft.config.get("transformer_layer_config", config).items() if key != "gorgon"
-    }
-    biases = [part for part in ("q_proj", "o_proj", "up_proj") if any(f"{part}.bias" in name for name in draft.shapes)]
+    layer_config = draft.config.get("transformer_layer_config", config)
+    layer = {key: value for key, value in layer_config.items() if key != "gorgon"}
+    biases = []
+    for part in ("q_proj", "o_proj", "up_proj"):
+        if any(f"{part}.bias" in name for name in draft.shapes):
+            biases.append(part)
     return {"prefix": prefix, "config": layer, "biases": biases}

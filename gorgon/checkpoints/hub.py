@@ -14,7 +14,7 @@ from gorgon.checkpoints import mlc
 from gorgon.errors import GorgonError
 from gorgon.support.files import TEXT_FILES, expand_home, one_line, read_json
 
-# Both in order of preference.
+# The files that hold or index the weights, in order of preference.
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "medusa_lm_head.safetensors")
 _PICKLES = ("medusa_lm_head.pt", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -25,7 +25,10 @@ _LISTING_TIMEOUT_S = 10
 
 
 def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
-    """The folder of a local checkpoint, of `org/name` or of `HF://org/name`. Weights are fetched only if `weights`."""
+    """Returns the folder of a local checkpoint, of `org/name` or of `HF://org/name`.
+
+    Weights are fetched only if `weights` is set.
+    """
     repo = hub_id(model)
     if repo is None:
         return expand_home(model).resolve()
@@ -45,7 +48,7 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
 
 
 def hub_id(model: str | os.PathLike[str]) -> str | None:
-    """The `org/name` that `model` stands for, or None if it is a local folder."""
+    """Returns the `org/name` that `model` stands for, or None if it is a local folder."""
     text = os.fspath(model)
     explicit = text.lower().startswith(_SCHEME)
     if text and not explicit:
@@ -65,12 +68,12 @@ def hub_id(model: str | os.PathLike[str]) -> str | None:
 
 
 def is_mlc(folder: Path) -> bool:
-    """Whether the folder holds a checkpoint that MLC LLM converted."""
+    """Returns whether the folder holds a checkpoint that MLC LLM converted."""
     return _config_name(_file_names(folder)) == mlc.CONFIG_FILE
 
 
 def main_weight_file(folder: Path) -> Path:
-    """The file that holds a folder's weights or lists their shards."""
+    """Returns the file that holds a folder's weights or lists their shards."""
     main = _choose_weights(_file_names(folder))
     if main is None:
         needed = mlc.INDEX_FILES[0] if is_mlc(folder) else f"model.safetensors, or its shards and {_SAFETENSORS[1]}"
@@ -79,7 +82,7 @@ def main_weight_file(folder: Path) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that hold a folder's weights, without their index. All exist."""
+    """Returns the files that hold a folder's weights, without their index. It checks that they all exist."""
     main = main_weight_file(folder)
     paths = [folder / name for name in _shard_names(main)]
     for path in paths:
@@ -101,16 +104,20 @@ def _config_name(names: Collection[str]) -> str:
 
 
 def _choose_weights(names: Collection[str]) -> str | None:
-    """Of a folder's or repository's files, the one that holds the weights or lists their shards."""
+    """Returns the name of the file that holds the weights or lists their shards, if there is one."""
     others = [name for name in names if re.fullmatch(r"[^/.][^/]*\.safetensors", name) and "-of-" not in name]
-    candidates = (*_SAFETENSORS, *(others if len(others) == 1 else ()), *_PICKLES, *mlc.INDEX_FILES)
+    only_other = others if len(others) == 1 else []
+    candidates = (*_SAFETENSORS, *only_other, *_PICKLES, *mlc.INDEX_FILES)
     return next((name for name in candidates if name in names), None)
 
 
 def _shard_names(main: Path) -> list[str]:
+    """Returns the names of the shards that an index lists, or the file's own name if it is no index."""
     if main.suffix != ".json":
         return [main.name]
-    key, suffix = ("records", ".bin") if main.name in mlc.INDEX_FILES else ("weight_map", main.suffixes[0])
+    from_mlc = main.name in mlc.INDEX_FILES
+    key = "records" if from_mlc else "weight_map"
+    suffix = ".bin" if from_mlc else main.suffixes[0]
     match read_json(main).get(key):
         case dict(weight_map) if key == "weight_map":
             listed = list(weight_map.values())
@@ -131,7 +138,7 @@ def _shard_names(main: Path) -> list[str]:
 
 
 def _cache_folder() -> Path:
-    """Where huggingface_hub keeps its cache."""
+    """Returns the folder of huggingface_hub's cache, by that library's rules."""
     home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return expand_home(os.path.expandvars(folder)).absolute()
@@ -160,7 +167,7 @@ def _has_weights(snapshot: Path) -> bool:
 
 
 def _cached_listing(snapshot: Path) -> Collection[str]:
-    """The repository's files as `snapshot_download` recorded them; empty if it did not."""
+    """Returns the repository's files as `snapshot_download` recorded them; empty if it did not."""
     try:
         files = read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files")
     except GorgonError:
@@ -223,6 +230,7 @@ def _fetch_snapshot(repo: str, weights: bool) -> Path:
 
 
 def _explain(repo: str, error: BaseException) -> GorgonError:
+    """Translates a failure of huggingface_hub into an error that gives the cure."""
     from huggingface_hub import errors
 
     # A failed download is reported as a miss in the local cache, with the real reason as its cause.

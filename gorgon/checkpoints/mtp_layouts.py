@@ -1,4 +1,4 @@
-"""Where the published layouts keep the parts of a multi-token-prediction layer. Needs no TVM."""
+"""Where the published layouts keep the parts of a multi-token-prediction (MTP) layer."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ class MtpLayout:
 
 
 def _within(block: str, hidden_first: bool = False, count_key: str = "") -> MtpLayout:
+    """Returns a layout that keeps every part under the prefix of its decoder layer."""
     token, hidden, final = (f"{block}{name}_layernorm" for name in ("token", "hidden", "final"))
     return MtpLayout(block, token, hidden, f"{block}input_proj", final, hidden_first, count_key)
 

@@ -26,27 +26,32 @@ from gorgon.tir_kernels.dsl.builder import Builder, Kernel, cast
 _SYMBOL = "gorgon_operator"
 _LIBRARY = "operator.so"
 _MOST_LOADED = 16  # each has a pool of threads
+_MOST_THREADS = 1024
 
 
-def load(make: Callable[..., Kernel], *options: Any, threads: int | None) -> "Compiled":
-    """The kernel `make(*options)`."""
-    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
-        raise GorgonError(f"threads is {threads!r}; give a whole number from 1 to 1024")
+def load(make: Callable[..., Kernel], *options: Any, threads: int | None) -> "CompiledOperator":
+    """Returns the kernel `make(*options)`, compiled and loaded."""
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS):
+        raise GorgonError(f"threads is {threads!r}; give a whole number from 1 to {_MOST_THREADS}")
     return _load(make, options, default_isa(), threads)
 
 
 @functools.lru_cache(_MOST_LOADED)
-def _load(make: Callable[..., Kernel], options: tuple[Any, ...], isa: str, threads: int | None) -> "Compiled":
+def _load(make: Callable[..., Kernel], options: tuple[Any, ...], isa: str, threads: int | None) -> "CompiledOperator":
     kernel = make(*options)
     sources = source_digest("ops", *SOURCE_PACKAGES)
     key = {"kernel": kernel.name, "options": repr(options), "isa": isa, "tvm": version("apache-tvm"), "source": sources}
     folder = Cache().obtain("operator", key, f"{kernel.name} ({isa})", lambda folder: _build(kernel, isa, folder))
-    return Compiled(kernel, folder / _LIBRARY, threads or available_cores())
+    return CompiledOperator(kernel, folder / _LIBRARY, threads or available_cores())
 
 
 def _build(kernel: Kernel, isa: str, folder: Path) -> None:
-    """The entry point has the type that the pool runs. Its table holds every argument, sizes too."""
-    k, inner = Builder("entry"), tvm.ir.GlobalVar(kernel.name)
+    """Compiles the kernel behind an entry point that the thread pool can run.
+
+    The entry point reads every argument from a table, sizes too.
+    """
+    k = Builder("entry")
+    inner = tvm.ir.GlobalVar(kernel.name)
     table = k.tensor("arguments", "uint64", (len(kernel.parameters),))
     k.tensor("sizes", "int32", (0,))
     arguments = [
@@ -61,13 +66,15 @@ def _build(kernel: Kernel, isa: str, folder: Path) -> None:
     compiled.unlink()
 
 
-class Compiled:
+class CompiledOperator:
     def __init__(self, kernel: Kernel, path: Path, threads: int) -> None:
-        self._parameters, self._lock = kernel.parameters, threading.Lock()
+        self._parameters = kernel.parameters
+        self._lock = threading.Lock()
         try:
-            self._code = code = ctypes.CDLL(str(path))
+            code = ctypes.CDLL(str(path))
         except OSError as error:
             raise GorgonError(f"cannot load {path}: {error}; run `gorgon cache clear`") from error
+        self._code = code
         code.gorgon_pool_create.restype = ctypes.c_void_p
         code.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
         code.gorgon_pool_run.argtypes = [ctypes.c_void_p] * 4
@@ -79,12 +86,13 @@ class Compiled:
 
     def __call__(self, sizes: Mapping[str, int], tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Takes the inputs by name, unchecked, and returns the outputs."""
-        outputs = {
-            each.name: np.empty([sizes[size] if isinstance(size, str) else size for size in each.shape], each.dtype)
-            for each in self._parameters
-            if each.access == "output" and each.shape
-        }
-        values = {**sizes, **{name: array.ctypes.data for name, array in {**tensors, **outputs}.items()}}
+        outputs = {}
+        for parameter in self._parameters:
+            if parameter.access == "output" and parameter.shape:
+                shape = [sizes[size] if isinstance(size, str) else size for size in parameter.shape]
+                outputs[parameter.name] = np.empty(shape, parameter.dtype)
+        addresses = {name: array.ctypes.data for name, array in {**tensors, **outputs}.items()}
+        values = {**sizes, **addresses}
         table = (ctypes.c_uint64 * len(self._parameters))(*(values[each.name] for each in self._parameters))
         with self._lock:
             self._code.gorgon_pool_run(self._pool, self._entry, table, None)

@@ -33,22 +33,25 @@ def selective_state_update(
     threads: int | None = None,
 ) -> Tensor:
     """Mamba's step: S = S exp(A d) + d outer(x, B) for d = dt + dt_bias. Returns (S C + D x) silu(z), shaped as x."""
-    state, given = floats("state", state), floats("x", x)
+    state = floats("state", state)
+    given = floats("x", x)
     check_rank("state", state, "slots, heads, dim, dstate", "slots, dim, dstate")
     *channels, depth = state.shape[1:]
-    headed, named = len(channels) == 2, "heads, dim" if len(channels) == 2 else "dim"
-    heads, width = channels if headed else (1, *channels)
+    has_heads = len(channels) == 2
+    named = "heads, dim" if has_heads else "dim"
+    heads, width = channels if has_heads else (1, *channels)
     check_rank("x", given, f"batch, {named}", f"batch, tokens, {named}")
     rows = given.shape[: -len(channels)]
     floats("x", given, (*rows, *channels))
 
     def by_column(name: str, tensor: Tensor, before: tuple[int, ...] = (), after: tuple[int, ...] = ()) -> np.ndarray:
-        """As [*before, heads, width, *after], though it may be given by head."""
+        """Returns the tensor as [*before, heads, width, *after], though it may be given with one value a head."""
         full = (*before, *channels, *after)
-        array = floats(name, tensor, full, *([(*before, heads)] if headed else []))
+        shapes = [full, (*before, heads)] if has_heads else [full]
+        array = floats(name, tensor, *shapes)
         if array.shape != full:
             return np.broadcast_to(array.reshape(*array.shape, 1, *[1] * len(after)), full)
-        return array if headed else np.expand_dims(array, len(before))
+        return array if has_heads else np.expand_dims(array, len(before))
 
     values = {"dt": by_column("dt", dt, rows), "A": by_column("A", A, after=(depth,))}
     values |= {name: by_column(name, each) for name, each in (("D", D), ("dt_bias", dt_bias)) if each is not None}
@@ -71,7 +74,7 @@ def selective_state_update(
     states = States(
         "state", "state_batch_indices", state, state_batch_indices, pad_slot_id, disable_state_update, *trail, parents
     )
-    y = states.update(rule, np.asarray if headed else _one_head, rows[0], math.prod(rows[1:]), values, threads)
+    y = states.update(rule, np.asarray if has_heads else _one_head, rows[0], math.prod(rows[1:]), values, threads)
     result[...] = y.reshape(result.shape)
     return out
 
@@ -92,12 +95,17 @@ def causal_conv1d_update(
     parents: Tensor | None = None,
     threads: int | None = None,
 ) -> Tensor:
-    """A depthwise convolution over the inputs in `conv_state`, oldest first, and then x. The result is shaped as x."""
-    state, given, weight = floats("conv_state", conv_state), floats("x", x), floats("weight", weight)
+    """Convolves each channel over the inputs in `conv_state`, oldest first, and then x. The result is shaped as x."""
+    state = floats("conv_state", conv_state)
+    given = floats("x", x)
+    weight = floats("weight", weight)
     check_rank("conv_state", state, "slots, dim, length")
     check_rank("x", given, "batch, dim", "batch, dim, tokens")
     check_rank("weight", weight, "dim, width")
-    (_, channels, depth), taps, batch, tokens = state.shape, weight.shape[1], len(given), math.prod(given.shape[2:])
+    _, channels, depth = state.shape
+    taps = weight.shape[1]
+    batch = len(given)
+    tokens = math.prod(given.shape[2:])
     floats("x", given, (batch, channels, *given.shape[2:]))
     if depth < taps - 1:
         raise GorgonError(f"conv_state holds {depth} inputs per channel; for this weight, give {taps - 1} or more")
@@ -145,12 +153,16 @@ def gated_delta_rule_update(
     parents: Tensor | None = None,
     threads: int | None = None,
 ) -> Tensor:
-    """S = S exp(g), then S += beta outer(k, v - k S). Returns scale q S, shaped as v."""
-    state, given, query = floats("state", state), floats("v", v), floats("q", q)
+    """Applies the gated delta rule: S = S exp(g), then S += beta outer(k, v - k S). Returns scale q S, shaped as v."""
+    state = floats("state", state)
+    given = floats("v", v)
+    query = floats("q", q)
     check_rank("state", state, "slots, heads, key_dim, value_dim")
     check_rank("v", given, "batch, heads, value_dim", "batch, tokens, heads, value_dim")
     check_rank("q", query, "batch, key_heads, key_dim", "batch, tokens, key_heads, key_dim")
-    (_, heads, depth, width), rows, key_heads = state.shape, given.shape[:-2], query.shape[-2]
+    _, heads, depth, width = state.shape
+    rows = given.shape[:-2]
+    key_heads = query.shape[-2]
     _check_groups("q", key_heads, heads)
     if scale is not None and not (isinstance(scale, Real) and abs(scale) < 1e38):
         raise GorgonError(f"scale is {scale!r}; give a finite number, or None for 1 / sqrt(key_dim)")
@@ -174,7 +186,7 @@ def gated_delta_rule_update(
 
 
 def _repeats(array: np.ndarray, axis: int) -> bool:
-    """Whether the axis is an expanded view of one value."""
+    """Returns whether the axis is an expanded view of one value."""
     return array.shape[axis] == 1 or array.strides[axis] == 0
 
 
@@ -188,7 +200,7 @@ def _check_groups(name: str, groups: int, heads: int) -> None:
 
 
 def _output(out: Tensor | None, model: Tensor, viewed: np.ndarray) -> tuple[Tensor, np.ndarray]:
-    """The tensor to return, and a view of it."""
+    """Returns the tensor to return, and a view of it."""
     out = empty_like(model, viewed) if out is None else out
     result = floats("out", out, viewed.shape)
     check_writable("out", result)

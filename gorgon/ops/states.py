@@ -22,9 +22,9 @@ class States:
     state: np.ndarray
     indices: Tensor | None
     pad_slot_id: int
-    frozen: bool
-    trail: Tensor | None
-    trail_indices: Tensor | None
+    frozen: bool  # disable_state_update
+    trail: Tensor | None  # intermediate_states_buffer
+    trail_indices: Tensor | None  # intermediate_state_indices
     parents: Tensor | None
 
     def update(
@@ -59,7 +59,7 @@ class States:
         return kernel(sizes, tensors)["result"].reshape(batch, tokens, rule.columns)
 
     def _slots(self, name: str, indices: Tensor | None, batch: int) -> np.ndarray:
-        """With -1 for padding."""
+        """Returns each sequence's slot, or -1 for padding."""
         if indices is None:
             return np.arange(batch, dtype=np.int64)
         slots = integers(name, indices, (batch,))
@@ -69,7 +69,9 @@ class States:
         return np.where(padding, -1, slots)
 
     def _trail(self, slots: np.ndarray, tokens: int) -> tuple[np.ndarray, np.ndarray]:
-        name, indices_name = "intermediate_states_buffer", self.indices_name
+        """Returns the buffer of intermediate states, and the element at which each token's state starts in it."""
+        name = "intermediate_states_buffer"
+        indices_name = self.indices_name
         trail = floats(name, self.trail)
         if trail.shape[2:] != self.state.shape[1:] or trail.shape[1] < tokens:
             each = ", ".join(map(str, self.state.shape[1:]))
@@ -83,8 +85,9 @@ class States:
         return trail, np.where(starts < 0, -1, starts + np.arange(tokens) * (trail.strides[1] // trail.itemsize))
 
     def _parents(self, batch: int, tokens: int) -> np.ndarray:
-        """As the kernel numbers them."""
-        nodes, own = np.zeros((batch, tokens + 1), np.int32), np.arange(tokens)
+        """Returns each node's parent as the kernel numbers them: node 0 is the initial state, and token t is t + 1."""
+        nodes = np.zeros((batch, tokens + 1), np.int32)
+        own = np.arange(tokens)
         if self.parents is None:
             nodes[:, 1:] = own
             return nodes
@@ -101,7 +104,7 @@ class States:
 
 
 def _starts(name: str, array: np.ndarray, indices_name: str, slots: np.ndarray, written: bool) -> np.ndarray:
-    """The element at which each slot starts, or -1."""
+    """Returns the element at which each slot starts, or -1."""
     used = slots[slots >= 0].tolist()
     if used and max(used) >= len(array):
         raise GorgonError(

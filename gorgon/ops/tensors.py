@@ -17,7 +17,7 @@ _CPU_DEVICES = (1, 3)  # DLPack's kDLCPU, and pinned memory
 
 
 def floats(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> np.ndarray:
-    """It must have one of the `shapes`, if any are given."""
+    """Views a tensor of floats, which must have one of the `shapes` if any are given."""
     return _checked(name, _view(name, tensor), _FLOATS, shapes)
 
 
@@ -26,7 +26,7 @@ def integers(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> np.ndarray:
 
 
 def check_rank(name: str, array: np.ndarray, *forms: str) -> None:
-    """Each form lists the names of axes, with commas between them."""
+    """Checks that the array has the rank of one of the `forms`, each of which is like "batch, dim"."""
     if array.ndim not in [form.count(",") + 1 for form in forms] or not all(array.shape[1:]):
         wanted = " or ".join(f"[{form}]" for form in forms)
         raise GorgonError(f"{name} has shape {list(array.shape)}; give {wanted}, with no empty axis after the first")
@@ -43,7 +43,7 @@ def check_writable(name: str, array: np.ndarray) -> None:
 
 
 def empty_like(tensor: Tensor, array: np.ndarray) -> Tensor:
-    """A torch tensor for a torch tensor, and otherwise a numpy array."""
+    """Returns an empty torch tensor for a torch tensor, and otherwise an empty numpy array."""
     return tensor.new_empty(array.shape) if hasattr(tensor, "new_empty") else np.empty(array.shape, array.dtype)
 
 

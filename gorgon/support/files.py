@@ -23,7 +23,7 @@ TEXT_FILES = (
 
 
 def one_line(text: object, limit: int = 300) -> str:
-    """Another library's message, made fit for quoting in a GorgonError."""
+    """Makes another library's message fit for quoting in a GorgonError."""
     line = " ".join(str(text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
@@ -38,7 +38,7 @@ def file_sha256(path: str | os.PathLike[str]) -> str:
 
 
 def unreadable(path: Path, error: OSError) -> GorgonError:
-    """The error to raise when opening or reading `path` failed."""
+    """Returns the error to raise when opening or reading `path` failed."""
     if isinstance(error, FileNotFoundError):
         return GorgonError(f"{path} is missing; check the path, or download the file again")
     return GorgonError(f"cannot read {path}: {error.strerror or one_line(error)}; check the path and its permissions")
@@ -49,7 +49,7 @@ def lfs_pointer(path: Path) -> GorgonError:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The file's text, without a byte-order mark and with every line ending as a newline."""
+    """Returns the file's text, without a byte-order mark and with every line ending as a newline."""
     path = Path(path)
     try:
         data = path.read_bytes()
@@ -68,7 +68,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_lines(path: Path) -> tuple[list[tuple[int, str]], bool]:
-    """The lines that are not blank, numbered, and whether they are JSON: by the file's name, else by the first."""
+    """Returns the numbered lines that are not blank, and whether they are JSON.
+
+    The file's suffix tells that, or else its first line.
+    """
     # Not splitlines(): it also splits at U+2028, which JSON allows inside a string.
     lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if (suffix := path.suffix.lower()) in (".txt", ".jsonl", ".ndjson", ".json"):
@@ -77,7 +80,7 @@ def read_lines(path: Path) -> tuple[list[tuple[int, str]], bool]:
 
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The JSON object that the file holds."""
+    """Returns the JSON object that the file holds."""
     text = read_text(path)
     if text.startswith(LFS_POINTER):
         raise lfs_pointer(Path(path))

@@ -22,7 +22,9 @@ ISA_FEATURES: dict[str, tuple[str, ...]] = {
 # Best first. The last runs on any CPU of the architecture.
 _ISAS = {"x86_64": ("avx512_vnni", "avx2", "portable"), "aarch64": ("i8mm", "dotprod", "neon")}
 
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
+# The words of Linux's auxiliary vector that hold the CPU's features, and each feature's word and bit.
+_AT_HWCAP = 16
+_AT_HWCAP2 = 26
 _LINUX_ARM_BITS = {"ASIMDDP": (_AT_HWCAP, 20), "I8MM": (_AT_HWCAP2, 13)}
 _APPLE_ARM_KEYS = {"ASIMDDP": b"hw.optional.arm.FEAT_DotProd", "I8MM": b"hw.optional.arm.FEAT_I8MM"}
 
@@ -49,20 +51,23 @@ def cpu_features() -> frozenset[str]:
 def arm_features(libc: ctypes.CDLL, apple: bool) -> set[str]:
     if apple:
         return {name for name, key in _APPLE_ARM_KEYS.items() if _sysctl(libc, key)}
-    libc.getauxval.argtypes, libc.getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
-    return {name for name, (word, bit) in _LINUX_ARM_BITS.items() if libc.getauxval(word) >> bit & 1}
+    libc.getauxval.argtypes = [ctypes.c_ulong]
+    libc.getauxval.restype = ctypes.c_ulong
+    return {name for name, (word, bit) in _LINUX_ARM_BITS.items() if (libc.getauxval(word) >> bit) & 1}
 
 
 def _sysctl(libc: ctypes.CDLL, key: bytes) -> int:
-    """An unknown key reads as zero."""
-    value, size = ctypes.c_int32(0), ctypes.c_size_t(4)
+    """Returns the value of one of Apple's system keys. An unknown key reads as zero."""
+    value = ctypes.c_int32(0)
+    size = ctypes.c_size_t(4)
     libc.sysctlbyname(key, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return value.value
 
 
 def runnable_isas() -> list[str]:
-    """Best first."""
-    features, isas = cpu_features(), dict.fromkeys([*architecture_isas(architecture()), "portable"])
+    """Returns the instruction sets that this CPU runs, best first."""
+    features = cpu_features()
+    isas = dict.fromkeys([*architecture_isas(architecture()), "portable"])
     return [isa for isa in isas if features.issuperset(ISA_FEATURES[isa])]
 
 
@@ -84,7 +89,7 @@ def available_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be taken without swapping."""
+    """Returns the bytes that can be taken without swapping."""
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for line in _text(root / "proc/meminfo").splitlines():
         if line.startswith("MemAvailable:"):
@@ -95,7 +100,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control groups and their ancestors, of version 1 or 2."""
+    """Yields this process's control groups and their ancestors, of version 1 or 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -28,10 +28,14 @@ _USE_ORIGINAL = "name the Hugging Face checkpoint that it was converted from"
 
 
 class ChatConfig:
+    """A checked mlc-chat-config.json. Its attribute `model` is the model's config in transformers' form."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._fields = fields = read_json(path)
-        self.quantization, family = str(fields.get("quantization")), fields.get("model_type")
+        fields = read_json(path)
+        self._fields = fields
+        self.quantization = str(fields.get("quantization"))
+        family = fields.get("model_type")
         if self.quantization not in QUANTIZATIONS:
             raise GorgonError(
                 f"{path} has the quantization {self.quantization!r} and Gorgon reads {', '.join(QUANTIZATIONS)}; "
@@ -50,13 +54,15 @@ class ChatConfig:
 
     def generation_config(self) -> dict[str, Any]:
         declared = self._fields.get("eos_token_id")
-        stops = [*(declared if isinstance(declared, list) else [declared]), *self._conversation("stop_token_ids", [])]
+        eos_ids = declared if isinstance(declared, list) else [declared]
+        stops = [*eos_ids, *self._conversation("stop_token_ids", [])]
         sampling = {key: self._fields[key] for key in _SAMPLING_KEYS if key in self._fields}
         return {**sampling, "eos_token_id": sorted({stop for stop in stops if type(stop) is int})}
 
     def chat_template(self) -> str | None:
-        """MLC's description of a conversation, as Jinja."""
-        roles, separators = self._conversation("roles", {}), self._conversation("seps", [])
+        """Returns MLC's description of a conversation as a Jinja template, or None if it has none."""
+        roles = self._conversation("roles", {})
+        separators = self._conversation("seps", [])
         if not (separators and {"user", "assistant"} <= roles.keys()):
             return None
         settings = {
@@ -100,7 +106,9 @@ def _model_config(fields: dict[str, Any]) -> dict[str, Any]:
         config.setdefault("max_position_embeddings", context)
     if scaling := config.get("rope_scaling"):
         # MLC copies these in from the top level.
-        copied = {"max_position_embeddings", *(["original_max_position_embeddings"] if family == "phi3" else [])}
+        copied = {"max_position_embeddings"}
+        if family == "phi3":
+            copied.add("original_max_position_embeddings")
         config["rope_scaling"] = {key: value for key, value in scaling.items() if key not in copied}
     return config
 

@@ -22,7 +22,7 @@ class StoredArray:
     shape: tuple[int, ...]
 
     def read(self, index: Any) -> np.ndarray:
-        """`array[index]`, with floats as float32. The mapping is dropped at once, so memory does not build up."""
+        """Returns `array[index]`, with floats as float32. The file is unmapped at once, so memory does not build up."""
         try:
             values = np.array(np.memmap(self.path, raw_dtype(self.dtype), "r", self.offset, self.shape)[index])
         except OSError as error:
@@ -35,7 +35,7 @@ class StoredArray:
 
 
 def read_index(index: Path) -> dict[str, StoredArray]:
-    """Checks each shard's size. The shards' names are for the caller to check."""
+    """Returns the arrays that an index lists, and checks each shard's size. The caller checks the shards' names."""
     arrays = {}
     try:
         for shard in read_json(index)["records"]:

@@ -14,7 +14,10 @@ from gorgon.checkpoints.mlc.shards import StoredArray, read_index
 from gorgon.errors import GorgonError
 from gorgon.formats.tensor_file import TensorEntry
 
-_GROUP, _PER_WORD, _ZERO = 32, 8, 7
+# MLC's 4-bit format: a group shares one scale, a uint32 holds eight values, and a value is (nibble - 7) * scale.
+_GROUP_SIZE = 32
+_VALUES_PER_WORD = 8
+_ZERO_POINT = 7
 _RENAMES = (
     (r"^language_model\.", ""),  # gemma3
     (r"^transformer\.embd\.", "model.embed_tokens."),  # phi3, as are the next five
@@ -45,19 +48,20 @@ class _Tensor:
     transposed: bool = False
     expert: tuple[int, ...] = ()
     first_row: int = 0
-    excess: float = 0.0
+    excess: float = 0.0  # what MLC added to every value
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         rows = slice(self.first_row + start, self.first_row + stop)
         if self.scales is None:
             return self.values.read((*self.expert, rows)) - np.float32(self.excess)
-        words, scales = (
-            array.read((..., rows)).T if self.transposed else array.read((*self.expert, rows))
-            for array in (self.values, self.scales)
-        )
-        nibbles = words[..., None] >> np.arange(0, 32, 4, dtype=np.uint32) & 15
-        groups = (nibbles.astype(np.float32) - _ZERO).reshape(*scales.shape, _GROUP) * scales[..., None]
-        return groups.reshape(len(groups), scales.shape[1] * _GROUP)[:, : self.shape[1]]
+        words = self._read(self.values, rows)
+        scales = self._read(self.scales, rows)
+        nibbles = (words[..., None] >> np.arange(0, 32, 4, dtype=np.uint32)) & 0xF
+        groups = (nibbles.astype(np.float32) - _ZERO_POINT).reshape(*scales.shape, _GROUP_SIZE) * scales[..., None]
+        return groups.reshape(len(groups), scales.shape[1] * _GROUP_SIZE)[:, : self.shape[1]]
+
+    def _read(self, array: StoredArray, rows: slice) -> np.ndarray:
+        return array.read((..., rows)).T if self.transposed else array.read((*self.expert, rows))
 
     def split(self, sizes: list[int]) -> Iterator["_Tensor"]:
         for index, size in enumerate(sizes):
@@ -68,7 +72,8 @@ class MlcTensors:
     """float32 tensors under their Hugging Face names, with the reading interface of TensorFile."""
 
     def __init__(self, index: Path, chat: ChatConfig) -> None:
-        self.path, self._config = index, chat.model
+        self.path = index
+        self._config = chat.model
         arrays = {_renamed(name): array for name, array in read_index(index).items()}
         self._tensors: dict[str, _Tensor] = {}
         try:
@@ -77,10 +82,12 @@ class MlcTensors:
                 if kind == "q_weight":
                     transposed = chat.quantization == "q4f16_0" and len(array.shape) == 2 and "embed" not in module
                     tensor = self._quantised(module, array, arrays[f"{module}.q_scale"], transposed)
-                    self._tensors.update(self._parts(module, "weight", tensor))
+                    self._tensors.update(self._split_weight(module, "weight", tensor))
                 elif kind != "q_scale":
                     excess = float(self._config["model_type"].startswith("gemma") and module.endswith("norm"))
-                    self._tensors.update(self._parts(module, kind, _Tensor(array, None, array.shape, excess=excess)))
+                    self._tensors.update(
+                        self._split_weight(module, kind, _Tensor(array, None, array.shape, excess=excess))
+                    )
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise GorgonError(
                 f"{name!r} in {index} does not fit mlc-chat-config.json; check that the files belong together"
@@ -103,13 +110,14 @@ class MlcTensors:
     def _quantised(self, module: str, values: StoredArray, scales: StoredArray, transposed: bool) -> _Tensor:
         *outer, groups = scales.shape[::-1] if transposed else scales.shape
         inputs = self._inputs(module)  # the stored rows are padded to whole groups
-        words = (*outer, groups * _GROUP // _PER_WORD)
+        words = (*outer, groups * _GROUP_SIZE // _VALUES_PER_WORD)
         fits = values.dtype == "uint32" and values.shape == (words[::-1] if transposed else words)
-        if not (fits and outer and groups == -(-inputs // _GROUP)):
+        if not (fits and outer and groups == -(-inputs // _GROUP_SIZE)):
             raise ValueError(module)
         return _Tensor(values, scales, (*outer, inputs), transposed)
 
     def _inputs(self, module: str) -> int:
+        """Returns the number of inputs of a module's matrix, from the config."""
         config = self._config
         if module.endswith("o_proj"):
             return int(config["num_attention_heads"] * _head_size(config))
@@ -119,7 +127,8 @@ class MlcTensors:
             return int(config["moe_intermediate_size"])
         return int(config["intermediate_size" if module.endswith(("down_proj", ".e2")) else "hidden_size"])
 
-    def _parts(self, module: str, kind: str, tensor: _Tensor) -> Iterator[tuple[str, _Tensor]]:
+    def _split_weight(self, module: str, kind: str, tensor: _Tensor) -> Iterator[tuple[str, _Tensor]]:
+        """Yields the Hugging Face tensors that MLC joined or stacked into one, with their names."""
         config = self._config
         parent, _, last = module.rpartition(".")
         if last in _EXPERTS:
