@@ -12,6 +12,7 @@ from gorgon.errors import GorgonError
 
 _SERVER = "For a URL"
 _REQUESTS_PER_CLIENT = 4
+_USUAL_CLIENTS = 4  # assumed for the number of requests, when --concurrency is not given
 
 
 @with_shared_flags
@@ -37,7 +38,7 @@ def bench(
         from gorgon.evaluation.load import Load, measure_load, render
 
         _refuse(engine_options, "a model, not a URL")
-        count = requests or max(len(chosen), _REQUESTS_PER_CLIENT * (concurrency or 4))
+        count = requests or max(len(chosen), _REQUESTS_PER_CLIENT * (concurrency or _USUAL_CLIENTS))
         report = measure_load(target, chosen, Load(count, concurrency, rate), request_options, model_name, api_key)
         print(render(report))
     else:
@@ -49,7 +50,8 @@ def bench(
         _refuse(load | {"model_name": model_name, "api_key": api_key}, "a URL, not a model")
         with engine_pair(target, engine_options) as (plain, engine):
             [report] = compare(plain, [engine], chosen, request_options)
-            profile = report["(all)"]["kernels"] = profile_kernels(plain, engine)
+            profile = profile_kernels(plain, engine)
+            report["(all)"]["kernels"] = profile
         print(f"Ran on {engine.device_note}", file=sys.stderr)
         print(render(report), render_profile(profile), sep="\n\n")
     if json_file:
@@ -60,6 +62,7 @@ def bench(
 
 
 def _refuse(flags: dict[str, Any], purpose: str) -> None:
+    """Refuses the first of these flags that was given, since it is for another `purpose`."""
     for name, value in flags.items():
         if value is not None:
             raise GorgonError(f"--{name.replace('_', '-')} is for {purpose}; leave it out")

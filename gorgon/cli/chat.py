@@ -41,10 +41,12 @@ def chat(
 
 class _Conversation:
     def __init__(self, engine: "Engine", system: str | None, options: dict[str, Any]) -> None:
-        self._engine, self._options = engine, options
+        self._engine = engine
+        self._options = options
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
-        self.speed, self.details = "No answer yet.", ""
+        self.speed = "No answer yet."
+        self.details = ""
 
     def check(self) -> None:
         """Raises what every turn would: a bad flag, no chat template, or a system message that it refuses."""
@@ -57,7 +59,8 @@ class _Conversation:
         """Streams to stdout. An interrupted answer stays in the history as far as it was shown."""
         from gorgon.runtime.results import Output
 
-        question, deltas = {"role": "user", "content": text}, []
+        question = {"role": "user", "content": text}
+        deltas = []
         stream = self._engine.stream([*self._opening, *self._turns, question], **self._options)
         try:
             with contextlib.closing(stream):

@@ -16,10 +16,13 @@ Draft = Annotated[str | None, Option(help="Hub id or folder of draft heads or a 
 
 
 def _size(text: str) -> int:
+    """Parses a number of bytes, such as 1500, 1.5GB or 2GiB."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(i?))?B?", text.strip(), re.IGNORECASE)):
         raise BadParameter("give bytes, or a size such as 1.5GB")
-    power = " KMGT".index((match[2] or " ").upper())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    number, prefix, binary = match.groups()
+    power = " KMGT".index((prefix or " ").upper())
+    base = 1024 if binary else 1000
+    return int(float(number) * base**power)
 
 
 def _json(text: str) -> Any:
@@ -68,7 +71,10 @@ _GROUPS: dict[str, dict[str, Any]] = {
 
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces the parameters `engine_options` and `request_options` with flags; each gets those given."""
+    """Replaces a command's parameters `engine_options` and `request_options` with their flags.
+
+    The command gets each as a dict of the flags that were given.
+    """
     signature = inspect.signature(command)
     groups = {name: flags for name, flags in _GROUPS.items() if name in signature.parameters}
     shared = [

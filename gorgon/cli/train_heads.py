@@ -31,9 +31,9 @@ def train_heads(
 ) -> None:
     """Train draft heads for a model, on text that it writes itself."""
     arguments = dict(locals())
-    from gorgon.training.options import Options
+    from gorgon.training.options import TrainingOptions
 
-    options = Options(**arguments)
+    options = TrainingOptions(**arguments)
     if find_spec("torch") is None:
         raise GorgonError("training needs torch; run `pip install torch`")
     from gorgon.training import run

@@ -27,9 +27,10 @@ class Agreement:
     @classmethod
     def between(cls, ours: np.ndarray, reference: np.ndarray) -> "Agreement":
         divergences = []
-        for pair in zip(ours, reference, strict=True):
-            q, p = (_log_softmax(row.astype(np.float64)) for row in pair)
-            divergences.append(float(np.exp(p) @ (p - q)))
+        for our_row, reference_row in zip(ours, reference, strict=True):
+            log_q = _log_softmax(our_row.astype(np.float64))
+            log_p = _log_softmax(reference_row.astype(np.float64))
+            divergences.append(float(np.exp(log_p) @ (log_p - log_q)))
         error = float(np.linalg.norm(ours - reference) / np.linalg.norm(reference))
         same = float(np.mean(ours.argmax(1) == reference.argmax(1)))
         return cls(len(ours), error, float(np.mean(divergences)), max(divergences), same)
@@ -49,6 +50,7 @@ def check_model(
     threads: int | None,
     device: str = "auto",
 ) -> Agreement:
+    """Compares the engine with transformers on `count` tokens of `text`, or of text that the model writes."""
     if find_spec("torch") is None:
         raise GorgonError("the reference runs on torch; run `pip install torch`")
     given = None if text is None else read_text(text)

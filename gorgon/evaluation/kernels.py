@@ -13,14 +13,17 @@ from gorgon.runtime.results import Delta
 Figures: TypeAlias = dict[str, dict[str, float]]  # by kernel, the slowest first
 
 _TOKENS = 48
-_LEAST_SHARE = 0.005
+_LEAST_SHARE = 0.005  # of a phase's time, below which a kernel is not listed
 _MATMUL = re.compile(r"matmul_([fq])(\d+)_(\d+)x(\d+)")
 _SCALE_BITS = 0.5  # per quantised weight
 _TEXT = "A bicycle's gears help on a hill because"
 
 
 def profile_kernels(plain: Engine, drafting: Engine, depth: int = 512) -> dict[str, Figures]:
-    """By phase. Neither engine may have other work."""
+    """Returns the kernels' times in a prefill, a plain step and a speculative step.
+
+    Neither engine may have other work.
+    """
     depth = max(min(depth, plain.context_window_size - _TOKENS), 1)
     prefill, step = _time(plain, random.choices(range(min(plain.tokenizer.size, plain.manifest.vocabulary)), k=depth))
     _, speculative = _time(drafting, drafting.tokenizer.encode(_TEXT)[:depth])
@@ -32,8 +35,9 @@ def profile_kernels(plain: Engine, drafting: Engine, depth: int = 512) -> dict[s
 
 
 def _time(engine: Engine, prompt: list[int]) -> tuple[Figures, Figures]:
-    """The prefill, and an average step after it."""
-    library, deltas = engine._library, list[Delta]()
+    """Returns the kernels' times in the prefill, and in an average step after it."""
+    library = engine._library
+    deltas: list[Delta] = []
     phases: queue.SimpleQueue[list[KernelTime] | Exception] = queue.SimpleQueue()
 
     def sink(event: Delta | Exception) -> None:  # the loop calls it between steps
@@ -54,7 +58,8 @@ def _time(engine: Engine, prompt: list[int]) -> tuple[Figures, Figures]:
     request = engine.prepare(prompt, sink, {"max_tokens": _TOKENS, "ignore_eos": True})
     library.time_kernels(True)
     engine.submit(request)
-    prefill, steps = next_phase(), next_phase()
+    prefill = next_phase()
+    steps = next_phase()
     return _figures(prefill, 1), _figures(steps, len(deltas) - 1)
 
 
@@ -67,7 +72,8 @@ def _figures(times: list[KernelTime], steps: int) -> Figures:
         calls, rows, seconds = (sum(column) / steps for column in zip(*parts, strict=True))
         figures[name] = {"calls": calls, "seconds": seconds}
         if matmul := _MATMUL.match(name):
-            bits, weights = int(matmul[2]) + _SCALE_BITS * (matmul[1] == "q"), int(matmul[3]) * int(matmul[4])
+            bits = int(matmul[2]) + _SCALE_BITS * (matmul[1] == "q")
+            weights = int(matmul[3]) * int(matmul[4])
             figures[name] |= {"weight_bytes": calls * weights * bits / 8, "multiply_adds": rows * weights}
     return dict(sorted(figures.items(), key=lambda item: -item[1]["seconds"]))
 

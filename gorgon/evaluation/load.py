@@ -1,4 +1,4 @@
-"""Load against any OpenAI-compatible server, timed as its clients see it."""
+"""Puts load on any OpenAI-compatible server, and times it as its clients see it."""
 
 import asyncio
 import json
@@ -18,6 +18,9 @@ from gorgon.support.files import one_line
 
 _PERCENTILES = (50, 90, 99)
 _TIMEOUT = httpx.Timeout(600, connect=10)
+_ANSWER_TOKENS = 128  # unless the options say otherwise
+_MESSAGE_LENGTH = 200  # of a quoted failure
+# Each measure's title in the report, and the factor that gives its unit.
 _ROWS = {
     "first_token_seconds": ("time to first token, ms", 1000),
     "seconds_per_token": ("time per token, ms", 1000),
@@ -44,8 +47,16 @@ class _Timing:
 
     @property
     def tokens(self) -> int:
-        """A chunk may hold several tokens, so counting chunks is only for servers that report no usage."""
+        """Returns the answer's length.
+
+        A chunk may hold several tokens, so chunks are counted only if the server reports no usage.
+        """
         return int(self.usage.get("completion_tokens") or len(self.arrivals))
+
+    @property
+    def cached_tokens(self) -> int:
+        details = self.usage.get("prompt_tokens_details") or {}
+        return details.get("cached_tokens") or 0
 
 
 def measure_load(
@@ -68,7 +79,7 @@ def measure_load(
         # A new connection each time, since a server may close a kept one just as the next request is sent.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         async with httpx.AsyncClient(base_url=base, headers=headers, timeout=_TIMEOUT, limits=limits) as client:
-            body = {"model": model or await _first_model(client), "max_tokens": 128, **options}
+            body = {"model": model or await _first_model(client), "max_tokens": _ANSWER_TOKENS, **options}
             body |= {"stream": True, "stream_options": {"include_usage": True}}
             warm_up = body | {"messages": [{"role": "user", "content": "Warm up"}], "max_tokens": 4}
             if failure := (await _request(client, warm_up, time.perf_counter())).failure:
@@ -99,7 +110,9 @@ async def _drive(client: httpx.AsyncClient, bodies: list[dict[str, Any]], load: 
             # At a set rate the clock starts when the request was due, or a slow server would hide its backlog.
             return await _request(client, body, due or time.perf_counter())
 
-    tasks, gaps, due = [], random.Random(0), time.perf_counter()
+    tasks = []
+    gaps = random.Random(0)
+    due = time.perf_counter()
     for body in bodies:
         await asyncio.sleep(due - time.perf_counter())
         tasks.append(asyncio.create_task(send(body, due if load.rate else None)))
@@ -118,7 +131,7 @@ async def _request(client: httpx.AsyncClient, body: dict[str, Any], sent: float)
             async for piece in response.aiter_bytes():
                 *lines, unread = (unread + piece).split(b"\n")
                 for line in lines:
-                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                    if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
                         _read_chunk(timing, data)
     except (httpx.HTTPError, ValueError, TypeError, AttributeError) as error:
         timing.failure = _describe(error)
@@ -141,13 +154,13 @@ def _read_chunk(timing: _Timing, data: bytes) -> None:
 
 def _message(body: bytes) -> str:
     try:
-        return one_line(json.loads(body)["error"]["message"], 200)
+        return one_line(json.loads(body)["error"]["message"], _MESSAGE_LENGTH)
     except (ValueError, LookupError, TypeError):
-        return one_line(body.decode(errors="replace"), 200)
+        return one_line(body.decode(errors="replace"), _MESSAGE_LENGTH)
 
 
 def _describe(error: Exception) -> str:
-    return one_line(f"{type(error).__name__} {error}", 200)
+    return one_line(f"{type(error).__name__} {error}", _MESSAGE_LENGTH)
 
 
 def _report(timings: list[_Timing], load: Load) -> dict[str, Any]:
@@ -156,11 +169,11 @@ def _report(timings: list[_Timing], load: Load) -> dict[str, Any]:
     if not answered:
         raise GorgonError(f"every request failed, most with {failures.most_common(1)[0][0]}; check the prompts")
     seconds = max(timing.ended for timing in timings) - min(timing.sent for timing in timings)
-    spoken = [timing for timing in answered if timing.arrivals]
+    with_output = [timing for timing in answered if timing.arrivals]
     samples: dict[str, list[float]] = {
-        "first_token_seconds": [timing.arrivals[0] - timing.sent for timing in spoken],
-        "seconds_per_token": [(t.ended - t.arrivals[0]) / (t.tokens - 1) for t in spoken if t.tokens > 1],
-        "chunk_gap_seconds": [gap for timing in spoken for gap in np.diff(timing.arrivals)],
+        "first_token_seconds": [timing.arrivals[0] - timing.sent for timing in with_output],
+        "seconds_per_token": [(t.ended - t.arrivals[0]) / (t.tokens - 1) for t in with_output if t.tokens > 1],
+        "chunk_gap_seconds": [gap for timing in with_output for gap in np.diff(timing.arrivals)],
         "request_seconds": [timing.ended - timing.sent for timing in answered],
         "request_tokens_per_second": [timing.tokens / (timing.ended - timing.sent) for timing in answered],
     }
@@ -171,7 +184,7 @@ def _report(timings: list[_Timing], load: Load) -> dict[str, Any]:
         "failures": dict(failures),
         "seconds": seconds,
         "prompt_tokens": sum(timing.usage.get("prompt_tokens") or 0 for timing in answered),
-        "cached_tokens": sum((t.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for t in answered),
+        "cached_tokens": sum(timing.cached_tokens for timing in answered),
         "completion_tokens": tokens,
         "tokens_per_second": tokens / seconds,
         "requests_per_second": len(answered) / seconds,

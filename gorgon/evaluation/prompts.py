@@ -34,7 +34,8 @@ def read_prompts(path: Path | None, per_category: int | None = None) -> list[Pro
     lines, is_json = read_lines(path)
     if not lines:
         raise GorgonError(f"{path} holds no prompts; add one per line")
-    prompts, seen = [], Counter[str]()
+    prompts = []
+    seen = Counter[str]()
     for number, line in lines:
         prompt = _parse(line, f"{path} line {number}") if is_json else Prompt.of_text("text", line)
         seen[prompt.category] += 1

@@ -1,4 +1,4 @@
-"""What speculation gains. Plain decoding and each engine answer each prompt in turn, so that drift cancels."""
+"""Measures what speculation gains. The engines take turns at each prompt, so that drift cancels."""
 
 import statistics
 from collections import Counter
@@ -12,8 +12,11 @@ from gorgon.evaluation.prompts import Prompt
 from gorgon.runtime.results import Output
 from gorgon.support.progress import stage
 
-_LOOP_LENGTH, _LOOP_REPEATS = 10, 3
-_DEPTHS = 8
+# An answer loops if it has the same ten tokens three times. Such an answer is too easy to draft.
+_LOOP_LENGTH = 10
+_LOOP_REPEATS = 3
+_DEPTHS = 8  # for which acceptance is reported
+_ANSWER_TOKENS = 128  # unless the options say otherwise
 _SPECULATIVE_OPTIONS = ("medusa_choices", "heads_top_k", "acceptance")
 
 
@@ -34,8 +37,8 @@ class _Trial:
 def compare(
     plain: Engine, engines: Sequence[Engine], prompts: Sequence[Prompt], options: Mapping[str, Any]
 ) -> list[dict[str, dict[str, Any]]]:
-    """For each engine, the figures of each category, of all prompts, and of those whose answers do not loop."""
-    options = {"max_tokens": 128, "seed": 0, **options}
+    """Returns each engine's figures: for each category, for all prompts, and for those whose answers do not loop."""
+    options = {"max_tokens": _ANSWER_TOKENS, "seed": 0, **options}
     plain_options = {name: value for name, value in options.items() if name not in _SPECULATIVE_OPTIONS}
     for engine in (plain, *engines):
         engine.generate("Warm up", max_tokens=4)
@@ -57,7 +60,9 @@ def compare(
 
 
 def _report(trials: list[_Trial]) -> dict[str, dict[str, Any]]:
-    groups = {trial.category: [other for other in trials if other.category == trial.category] for trial in trials}
+    groups: dict[str, list[_Trial]] = {}
+    for trial in trials:
+        groups.setdefault(trial.category, []).append(trial)
     groups |= {"(all)": trials, "(no loops)": [trial for trial in trials if not trial.loops]}
     return {name: _figures(group) for name, group in groups.items() if group}
 
@@ -66,8 +71,10 @@ def _figures(trials: list[_Trial]) -> dict[str, Any]:
     def speed(outputs: list[Output]) -> float:
         return sum(len(output.token_ids) - 1 for output in outputs) / sum(output.decode_seconds for output in outputs)
 
-    plain, drafted = [trial.plain for trial in trials], [trial.drafted for trial in trials]
-    steps, seconds = sum(output.steps for output in drafted), sum(output.decode_seconds for output in drafted)
+    plain = [trial.plain for trial in trials]
+    drafted = [trial.drafted for trial in trials]
+    steps = sum(output.steps for output in drafted)
+    seconds = sum(output.decode_seconds for output in drafted)
     sources = Counter(source for output in drafted for source in output.sources[1:])
     depths = Counter[int]()
     for output in drafted:
@@ -76,6 +83,8 @@ def _figures(trials: list[_Trial]) -> dict[str, Any]:
             depth = 0 if source == "target" else depth + 1
             depths[depth] += 1
     stages = {name: sum(trial.stage_seconds.get(name, 0) for trial in trials) for name in trials[-1].stage_seconds}
+    time_by_stage = {name: spent / seconds for name, spent in stages.items()}
+    time_by_stage["host"] = 1 - sum(stages.values()) / seconds
     return {
         "prompts": len(trials),
         "identical_answers": sum(trial.plain.token_ids == trial.drafted.token_ids for trial in trials),
@@ -87,8 +96,7 @@ def _figures(trials: list[_Trial]) -> dict[str, Any]:
         "tokens_per_step": sources.total() / steps,
         "steps_reaching_depth": [depths[depth] / steps for depth in range(1, _DEPTHS + 1)],
         "tokens_by_source": {source: count / sources.total() for source, count in sorted(sources.items())},
-        "time_by_stage": {name: spent / seconds for name, spent in stages.items()}
-        | {"host": 1 - sum(stages.values()) / seconds},
+        "time_by_stage": time_by_stage,
     }
 
 

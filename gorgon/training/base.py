@@ -1,5 +1,6 @@
 """What training needs to know about the base model."""
 
+import math
 from functools import cached_property
 
 import torch
@@ -10,10 +11,14 @@ from gorgon.errors import GorgonError
 from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.training.heads import Shape
 
-EAGLE3_MIN_LAYERS = 7
+EAGLE3_MIN_LAYERS = 7  # with fewer, the three tapped layers are not distinct and in order
+_USUAL_HEAD_DIM = 64  # for a model without attention
+_MLP_ALIGNMENT = 64
 
 
 class Base:
+    """The model that the heads will draft for."""
+
     def __init__(self, model: str) -> None:
         self.checkpoint = Checkpoint.open(model)
         self.name = self.checkpoint.name
@@ -30,7 +35,7 @@ class Base:
         raise GorgonError(f"{self.name} has no token embedding; give a causal language model that Gorgon runs")
 
     def matrices(self, device: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The embedding and the output layer."""
+        """Returns the embedding and the output layer."""
         embedding = torch.tensor(self.checkpoint.read(self._embedding_name), dtype=dtype, device=device)
         name = self.checkpoint.output_name
         if not (name and self.checkpoint.differ(name, self._embedding_name)):
@@ -38,6 +43,7 @@ class Base:
         return embedding, torch.tensor(self.checkpoint.read(name), dtype=dtype, device=device)
 
     def tapped_layers(self, kind: str) -> tuple[int, ...]:
+        """Returns the layers whose inputs the heads read: for EAGLE-3, a low, a middle and a high one."""
         if kind != "eagle3":
             return ()
         layers = self.config.get("num_hidden_layers") or self.config.get("n_layer", 0)
@@ -51,11 +57,12 @@ class Base:
     def shape(self, kind: str, depth: int, intermediate_size: int | None) -> Shape:
         config = self.config
         vocab_size, hidden_size = self.checkpoint.shapes[self._embedding_name]
-        heads = config.get("num_attention_heads") or max(hidden_size // 64, 1)
+        heads = config.get("num_attention_heads") or max(hidden_size // _USUAL_HEAD_DIM, 1)
         rope = config.get("rope_parameters") or {}
+        mlp_size = 2 * hidden_size if kind == "eagle3" else hidden_size
         return Shape(
             hidden_size=hidden_size,
-            intermediate_size=intermediate_size or -(-hidden_size * (2 if kind == "eagle3" else 1) // 64) * 64,
+            intermediate_size=intermediate_size or math.ceil(mlp_size / _MLP_ALIGNMENT) * _MLP_ALIGNMENT,
             depth=depth,
             vocab_size=vocab_size,
             attention_heads=heads,

@@ -11,18 +11,22 @@ from torch import Tensor
 from gorgon.training.corpus import Example
 from gorgon.training.teacher import Teacher
 
-FLOAT8_MAX = 448.0
+FLOAT8_MAX = 448.0  # of float8_e4m3fn
+_ALIGNMENT = 8  # of a batch's lengths
 # A prompt token costs a step far less than an answer token: it gets no query, no MLP and no logits.
 PROMPT_TOKENS_PER_ROW = 4
 
 
 @dataclass
-class Batch:
-    """A sequence's window starts at its last prompt token, and has room for `rows` rows and their labels."""
+class TrainingBatch:
+    """B padded examples of T tokens.
+
+    An example's span of W tokens starts at its last prompt token, and has room for `rows` rows and their labels.
+    """
 
     tokens: Tensor  # [B, T]
     positions: Tensor  # [B, rows]: where each row is in `tokens`
-    window: Tensor  # [B, W] token ids
+    span: Tensor  # [B, W] token ids
     valid: Tensor  # [B, W]: false in the padding
     hidden: Tensor  # [B, W, H], after the final norm
     packed_taps: Tensor  # [B, T, taps, H] in float8, as they are most of the cache
@@ -41,9 +45,9 @@ class Batch:
 
 
 def group(examples: Sequence[Example], rows: int) -> list[list[Example]]:
-    """Groups of about `rows` answer tokens, of similar lengths so that little is padding."""
+    """Sorts examples into groups of about `rows` answer tokens, of similar lengths so that little is padding."""
     shuffled = random.Random(0).sample(examples, len(examples))
-    shuffled.sort(key=lambda e: (int(2 * np.log2(e.prompt_length + 64)), len(e.answer) // 16))
+    shuffled.sort(key=_length_bucket)
     groups: list[list[Example]] = [[]]
     longest = 0.0
     for example in shuffled:
@@ -56,15 +60,26 @@ def group(examples: Sequence[Example], rows: int) -> list[list[Example]]:
     return groups
 
 
+def _length_bucket(example: Example) -> tuple[int, int]:
+    """Returns a coarse size: the prompt's length in half octaves, then the answer's in steps of 16 tokens."""
+    return int(2 * np.log2(example.prompt_length + 64)), len(example.answer) // 16
+
+
 class Batcher:
+    """Makes a batch of a group of examples, and keeps the batches until `memory` bytes are used."""
+
     def __init__(
         self, teacher: Teacher, layers: Sequence[int], depth: int, device: str, dtype: torch.dtype, memory: int
     ) -> None:
-        self.teacher, self.layers, self.depth, self.device, self.dtype = teacher, layers, depth, device, dtype
+        self.teacher = teacher
+        self.layers = layers
+        self.depth = depth
+        self.device = device
+        self.dtype = dtype
         self.memory = memory
-        self._cache: dict[tuple[Example, ...], Batch] = {}
+        self._cache: dict[tuple[Example, ...], TrainingBatch] = {}
 
-    def __call__(self, examples: Sequence[Example]) -> Batch:
+    def __call__(self, examples: Sequence[Example]) -> TrainingBatch:
         key = tuple(examples)
         batch = self._cache.get(key) or self._build(examples)
         if key not in self._cache and batch.nbytes <= self.memory:
@@ -73,24 +88,24 @@ class Batcher:
         return batch
 
     @torch.no_grad()
-    def _build(self, examples: Sequence[Example]) -> Batch:
-        lengths = np.array([len(e.tokens) for e in examples])
-        rows = _round_up(max(len(e.answer) for e in examples) - 1)
+    def _build(self, examples: Sequence[Example]) -> TrainingBatch:
+        lengths = np.array([len(example.tokens) for example in examples])
+        rows = _round_up(max(len(example.answer) for example in examples) - 1)
         padded = np.zeros((len(examples), _round_up(lengths.max())), np.int64)
         for row, example in zip(padded, examples, strict=True):
             row[: len(example.tokens)] = example.tokens
-        spans = np.array([e.prompt_length - 1 for e in examples])[:, None] + np.arange(rows + self.depth + 1)
-        tokens, valid, inside = (
-            torch.from_numpy(array).to(self.device)
-            for array in (padded, spans < lengths[:, None], np.minimum(spans, lengths[:, None] - 1))
-        )
+        starts = np.array([example.prompt_length - 1 for example in examples])
+        spans = starts[:, None] + np.arange(rows + self.depth + 1)
+        tokens = torch.from_numpy(padded).to(self.device)
+        valid = torch.from_numpy(spans < lengths[:, None]).to(self.device)
+        inside = torch.from_numpy(np.minimum(spans, lengths[:, None] - 1)).to(self.device)
         features = self.teacher.features(tokens, lengths.tolist(), self.layers).to(self.device, self.dtype)
         taps = features[:, :, 1:]
         sizes = taps.abs().amax(-1, keepdim=True).clamp(min=1e-6) / FLOAT8_MAX
-        return Batch(
+        return TrainingBatch(
             tokens=tokens,
             positions=inside[:, :rows],
-            window=tokens.gather(1, inside),
+            span=tokens.gather(1, inside),
             valid=valid,
             hidden=features[torch.arange(len(examples), device=self.device)[:, None], inside, 0],
             packed_taps=(taps / sizes).clamp(-FLOAT8_MAX, FLOAT8_MAX).to(torch.float8_e4m3fn),
@@ -99,4 +114,4 @@ class Batcher:
 
 
 def _round_up(size: int) -> int:
-    return -(-int(size) // 8) * 8
+    return -(-int(size) // _ALIGNMENT) * _ALIGNMENT

@@ -14,7 +14,9 @@ from gorgon.packaging.jit.calibrations import save_calibration
 from gorgon.support.progress import stage
 from gorgon.training import seeds
 
-_BATCH, _ANSWER_TOKENS, _TEMPERATURE = 16, 256, 0.9
+_BATCH = 16
+_ANSWER_TOKENS = 256
+_TEMPERATURE = 0.9
 
 
 def calibrate(model: str, tokens: int, threads: int | None = None) -> Path:
@@ -31,8 +33,9 @@ def calibrate(model: str, tokens: int, threads: int | None = None) -> Path:
 
 
 def _write_text(engine: Engine, wanted: int) -> int:
-    """Documents and chats in equal parts. Returns how many tokens the model computed."""
-    generator, seen = random.Random(0), 0
+    """Has the model write documents and chats in equal parts. Returns how many tokens it computed."""
+    generator = random.Random(0)
+    seen = 0
     with stage(f"Calibrating {engine.name}") as report:
         while seen < wanted:
             prompts = [_prompt(engine, generator, chat=index % 2 == 1) for index in range(_BATCH)]

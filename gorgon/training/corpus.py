@@ -14,7 +14,7 @@ from gorgon.errors import GorgonError
 # The last prompt token's state and the first answer token predict the second, so fewer teach nothing.
 MIN_ANSWER = 2
 HELD_OUT_SHARE = 0.03
-HELD_OUT_RANGE = (1, 768)
+HELD_OUT_RANGE = (1, 768)  # the fewest and the most held-out prompts
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Corpus:
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, examples: Sequence[Example], name: str | None = None) -> None:
-        examples = [e for e in examples if e.prompt_length and len(e.answer) >= MIN_ANSWER]
+        examples = [example for example in examples if example.prompt_length and len(example.answer) >= MIN_ANSWER]
         if not examples:
             return
         unique = uuid.uuid4().hex
@@ -53,9 +53,9 @@ class Corpus:
         with partial.open("wb") as file:
             np.savez(
                 file,
-                tokens=np.concatenate([e.tokens for e in examples]),
-                lengths=[len(e.tokens) for e in examples],
-                prompt_lengths=[e.prompt_length for e in examples],
+                tokens=np.concatenate([example.tokens for example in examples]),
+                lengths=[len(example.tokens) for example in examples],
+                prompt_lengths=[example.prompt_length for example in examples],
             )
         partial.replace(self.folder / f"{name or unique}.npz")
 
@@ -72,19 +72,24 @@ class Corpus:
 
 
 def split(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
-    """Training and held-out examples. Split by a hash of the prompt, so that no prompt is on both sides."""
-    hashes = [zlib.crc32(e.prompt.tobytes()) for e in examples]
+    """Returns the training and the held-out examples.
+
+    A hash of the prompt decides, so that no prompt is on both sides.
+    """
+    hashes = [zlib.crc32(example.prompt.tobytes()) for example in examples]
     distinct = sorted(set(hashes))
     if len(distinct) < 2:
         raise GorgonError("training needs answers to at least two different prompts; give more --minutes or --data")
     last = distinct[int(np.clip(len(distinct) * HELD_OUT_SHARE, *HELD_OUT_RANGE)) - 1]
     pairs = list(zip(examples, hashes, strict=True))
-    return [e for e, h in pairs if h > last], [e for e, h in pairs if h <= last]
+    training = [example for example, digest in pairs if digest > last]
+    held_out = [example for example, digest in pairs if digest <= last]
+    return training, held_out
 
 
 def draft_vocabulary(examples: Sequence[Example], vocab_size: int, size: int) -> np.ndarray:
-    """The `size` commonest answer tokens, in id order."""
+    """Returns the `size` commonest answer tokens, in id order."""
     # Counted once per answer, so that one repetitive answer buys no place.
-    counts = np.bincount(np.concatenate([np.unique(e.answer) for e in examples]), minlength=vocab_size)
+    counts = np.bincount(np.concatenate([np.unique(example.answer) for example in examples]), minlength=vocab_size)
     # Among equals a low id wins: tokenizers learn their commonest merges first.
     return np.sort(np.argsort(-counts, kind="stable")[:size])

@@ -1,4 +1,4 @@
-"""Reading the user's `--data` file."""
+"""Reads the user's `--data` file."""
 
 import json
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import Any
 from gorgon.errors import GorgonError
 from gorgon.support.files import read_lines
 
-Chat = list[dict[str, str]]
+Messages = list[dict[str, str]]
 
 PROMPT_KEYS = ("prompt", "question", "instruction")
 ROLES = {
@@ -24,7 +24,7 @@ ROLES = {
 
 @dataclass
 class UserData:
-    chats: list[Chat] = field(default_factory=list)
+    chats: list[Messages] = field(default_factory=list)
     documents: list[str] = field(default_factory=list)
 
 
@@ -33,7 +33,7 @@ def user(text: str) -> dict[str, str]:
 
 
 def read_data(path: Path) -> UserData:
-    """JSON Lines if the name or the first line says so, else text with one prompt per line."""
+    """Reads JSON Lines if the name or the first line says so, and otherwise text with one prompt per line."""
     lines, is_json = read_lines(path)
     if not lines:
         raise GorgonError(f"{path} is empty; put one prompt or one JSON object on each line")
@@ -68,7 +68,7 @@ def _add(data: UserData, record: Any) -> None:
         raise ValueError('no prompt found; give the object a "prompt", "messages" or "text" field')
 
 
-def _chat(messages: Any) -> Chat:
+def _chat(messages: Any) -> Messages:
     if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
         raise ValueError('the messages are no list of objects; write [{"role": ..., "content": ...}]')
     chat = []

@@ -1,4 +1,4 @@
-"""Teaching heads the base model's distribution over the draft vocabulary, and scoring them."""
+"""Teaches heads the base model's distribution over the draft vocabulary, and scores them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gorgon.training.batches import Batch
+from gorgon.training.batches import TrainingBatch
 from gorgon.training.heads import Heads
 
 # Between greedy decoding and common sampling settings. It also spends a small drafter on the tokens that get drafted.
@@ -17,32 +17,42 @@ DEPTH_DISCOUNT = 0.8
 
 @dataclass
 class Accuracy:
-    """By depth: how often the base model's best token is the draft's best, or among its best four, given the true
-    tokens before it. `coverage` is how often the draft vocabulary holds it at all."""
+    """How often a draft is right at each depth, given the true tokens before it.
+
+    `top1` and `top4` count the base model's best token as the draft's best, or among its best four. `coverage` is how
+    often the draft vocabulary holds that token at all.
+    """
 
     top1: list[float]
     top4: list[float]
     coverage: float
 
 
+def _rounded(shares: Tensor) -> list[float]:
+    return [round(share, 4) for share in shares.tolist()]
+
+
 class Distiller:
     def __init__(self, heads: Heads, embedding: Tensor, output: Tensor, token_map: Tensor, logit_scale: float) -> None:
-        self.heads, self.embedding, self.output, self.token_map = heads, embedding, output, token_map
+        self.heads = heads
+        self.embedding = embedding
+        self.output = output
+        self.token_map = token_map
         self.draft_output = output[token_map] * logit_scale
         self.drafted = torch.zeros(len(output), dtype=torch.bool, device=output.device).index_fill(0, token_map, True)
 
-    def _draft(self, batch: Batch) -> list[Tensor]:
+    def _draft(self, batch: TrainingBatch) -> list[Tensor]:
         # Not autocast, which would widen every norm and softmax to float32.
         weights = {name: weight.to(self.output.dtype) for name, weight in self.heads.named_parameters()}
         return torch.func.functional_call(self.heads, weights, (batch, self.embedding))
 
-    def backward(self, batch: Batch) -> Tensor:
+    def backward(self, batch: TrainingBatch) -> Tensor:
         """Adds the gradient of the cross-entropy, and returns the first depth's agreement with the teacher."""
         states = self._draft(batch)
         with torch.no_grad():
             targets = ((batch.hidden / TEACHER_TEMPERATURE) @ self.draft_output.T).softmax(-1)
             # Where the true token cannot be drafted, what is left of the distribution is noise.
-            counted = batch.valid & self.drafted[batch.window]
+            counted = batch.valid & self.drafted[batch.span]
             total = counted[:, 2:].sum().clamp(min=1)
             gradients = []
             for depth, state in enumerate(states):
@@ -57,17 +67,19 @@ class Distiller:
         return agreement
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> Accuracy:
-        counts = torch.zeros(self.heads.shape.depth, 4)
-        output, draft_output = self.output.float(), self.draft_output.float()  # bfloat16 logits tie
+    def evaluate(self, batches: Iterable[TrainingBatch]) -> Accuracy:
+        counts = torch.zeros(self.heads.shape.depth, 4)  # of top-1 hits, top-4 hits, draftable tokens and all tokens
+        # In bfloat16, logits would tie.
+        output = self.output.float()
+        draft_output = self.draft_output.float()
         for batch in batches:
             best = torch.stack([(hidden.float() @ output.T).argmax(-1) for hidden in batch.hidden])
             for depth, state in enumerate(self._draft(batch)):
                 valid = batch.valid[:, depth + 2 : depth + 2 + batch.rows]
                 wanted = best[:, depth + 1 : depth + 1 + batch.rows][valid]
-                hits = self.token_map[(state[valid].float() @ draft_output.T).topk(4).indices] == wanted[:, None]
+                guesses = (state[valid].float() @ draft_output.T).topk(4).indices
+                hits = self.token_map[guesses] == wanted[:, None]
                 counts[depth] += torch.tensor([x.sum() for x in (hits[:, 0], hits, self.drafted[wanted], valid)])
-        top1, top4, coverage = (
-            [round(share, 4) for share in column] for column in (counts[:, :3] / counts[:, 3:].clamp(min=1)).T.tolist()
-        )
+        shares = counts[:, :3] / counts[:, 3:].clamp(min=1)
+        top1, top4, coverage = map(_rounded, shares.T)
         return Accuracy(top1, top4, coverage[0])

@@ -7,15 +7,19 @@ import torch
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import BACKENDS, CPU
 from gorgon.training.base import Base
-from gorgon.training.options import Options
+from gorgon.training.options import TrainingOptions
 from gorgon.training.teacher import EngineTeacher, Teacher
 
 CPU_MEMORY = 3 * 10**9
+LARGE_GPU_MEMORY = 30e9  # free bytes above which a GPU gets the larger batches
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """A CPU sees a hundred times fewer tokens than a GPU, and spends them on short prompts and shallow drafts."""
+    """A device and the sizes that suit it.
+
+    A CPU sees a hundred times fewer tokens than a GPU, and spends them on short prompts and shallow drafts.
+    """
 
     device: str
     dtype: torch.dtype
@@ -39,7 +43,7 @@ class Hardware:
             torch.get_device_module(self.device).empty_cache()
 
 
-def choose_hardware(options: Options) -> Hardware:
+def choose_hardware(options: TrainingOptions) -> Hardware:
     gpu = _find_gpu()
     if options.device not in ("auto", CPU, gpu):
         raise GorgonError(
@@ -57,7 +61,7 @@ def choose_hardware(options: Options) -> Hardware:
             round_prompts=(512, 8192),
             long_share=0.33,
             write_share=0.55,
-            batch_rows=12288 if free > 30e9 else 2048,
+            batch_rows=12288 if free > LARGE_GPU_MEMORY else 2048,
             learning_rate=1.5e-3,
             depth=5,
             draft_vocab=16384,
@@ -84,7 +88,7 @@ def _find_gpu() -> str | None:
 
 
 def _has_bfloat16_instructions() -> bool:
-    """Without them bfloat16 is emulated, and slower than float32."""
+    """Returns whether the CPU computes in bfloat16. Emulated, it is slower than float32."""
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
 
 
@@ -93,6 +97,7 @@ def open_teacher(base: Base, hardware: Hardware, model: str, context: int) -> Te
         from gorgon.training.torch_teacher import TorchTeacher
 
         if TorchTeacher.supports(base.checkpoint.config):
-            folder, stop_ids = base.checkpoint.folder, base.tokenizer.stop_ids
+            folder = base.checkpoint.folder
+            stop_ids = base.tokenizer.stop_ids
             return TorchTeacher(folder, stop_ids, base.logit_scale, hardware.device, hardware.dtype, hardware.memory)
     return EngineTeacher(model, context, hardware.engine_device)

@@ -1,7 +1,7 @@
 """The three kinds of drafter as torch modules, with the parameter names of their files.
 
 Each maps a batch to one [B, A, H] tensor per depth, which the base model's output layer turns into logits. Row r of
-depth d starts from the state at window position r and predicts the token at r + d + 2.
+depth d starts from the state at span position r and predicts the token at r + d + 2.
 """
 
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gorgon.training.batches import Batch
+from gorgon.training.batches import TrainingBatch
 from gorgon.training.options import MAX_DEPTH
 
 # Folded into fc, a tap's scale shrinks its columns; beyond this ratio int8 rows would round them away.
 MAX_TAP_RATIO = 6.0
+_RESIDUAL_GAIN = 0.1  # of the starting weights that write to the residual stream
+_TAPS = 3  # the base model's layers that EAGLE-3 reads
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,12 @@ class Shape:
     rms_norm_eps: float
 
 
-class Norm(nn.Module):
+class Norm(nn.RMSNorm):
     def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(shape.hidden_size))
-        self.eps = shape.rms_norm_eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        super().__init__(shape.hidden_size, shape.rms_norm_eps)
 
 
-class Mlp(nn.Module):
+class GatedMlp(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
@@ -59,15 +56,15 @@ class Heads(nn.Module):
         super().__init__()
         self.shape = shape
 
-    def _calibrate(self, batch: Batch) -> None:
+    def _match_scales(self, batch: TrainingBatch) -> None:
         """Matches the starting weights to the size of the base model's activations."""
 
-    def initialise(self, batch: Batch) -> None:
+    def initialise(self, batch: TrainingBatch) -> None:
         """Starts every residual branch small, so that untrained heads pass the base model's state through."""
         for name, parameter in self.named_parameters():
             if "linears" in name or name.endswith(("down_proj.weight", "o_proj.weight")):
-                parameter.detach().mul_(0.1)
-        self._calibrate(batch)
+                parameter.detach().mul_(_RESIDUAL_GAIN)
+        self._match_scales(batch)
 
     def tensors(self, token_map: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -76,14 +73,16 @@ class Heads(nn.Module):
         raise NotImplementedError
 
 
-class Medusa(Heads):
+class MedusaHeads(Heads):
+    """Medusa: each depth has its own residual layer over the base model's last state."""
+
     weights_file = "medusa_lm_head.safetensors"
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.linears = nn.ModuleList(nn.Linear(shape.hidden_size, shape.hidden_size) for _ in range(shape.depth))
 
-    def forward(self, batch: Batch, embedding: Tensor) -> list[Tensor]:
+    def forward(self, batch: TrainingBatch, embedding: Tensor) -> list[Tensor]:
         state = batch.hidden[:, : batch.rows]
         return [state + functional.silu(linear(state)) for linear in self.linears]
 
@@ -102,28 +101,36 @@ class Medusa(Heads):
 class ChainedBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.state_norm, self.token_norm, self.mlp_norm, self.output_norm = (Norm(shape) for _ in range(4))
+        self.state_norm = Norm(shape)
+        self.token_norm = Norm(shape)
+        self.mlp_norm = Norm(shape)
+        self.output_norm = Norm(shape)
         self.fc = nn.Linear(2 * shape.hidden_size, shape.hidden_size, bias=False)
-        self.mlp = Mlp(shape)
+        self.mlp = GatedMlp(shape)
 
     def forward(self, state: Tensor, token: Tensor) -> Tensor:
         x = state + self.fc(torch.cat([self.token_norm(token), self.state_norm(state)], -1))
         return x + self.mlp(self.mlp_norm(x))
 
 
-class Chained(Heads):
-    """One block serves every depth: it sees `depth` times the data, and can draft deeper than it was trained."""
+class ChainedHeads(Heads):
+    """Heads that read the last drafted token.
+
+    One block serves every depth, so it sees `depth` times the data, and can draft deeper than it was trained.
+    """
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.blocks = nn.ModuleList([ChainedBlock(shape)])
 
-    def _calibrate(self, batch: Batch) -> None:
+    def _match_scales(self, batch: TrainingBatch) -> None:
         nn.init.constant_(self.blocks[0].output_norm.weight, _typical_size(batch.hidden[batch.valid]))
 
-    def forward(self, batch: Batch, embedding: Tensor) -> list[Tensor]:
-        block, tokens = self.blocks[0], embedding[batch.window]
-        state, outputs = batch.hidden[:, : batch.rows], []
+    def forward(self, batch: TrainingBatch, embedding: Tensor) -> list[Tensor]:
+        block = self.blocks[0]
+        tokens = embedding[batch.span]
+        state = batch.hidden[:, : batch.rows]
+        outputs = []
         for step in range(1, self.shape.depth + 1):
             state = block(state, tokens[:, step : step + batch.rows])
             outputs.append(block.output_norm(state))
@@ -154,13 +161,15 @@ class EagleAttention(nn.Module):
         self.o_proj = nn.Linear(shape.attention_heads * shape.head_dim, shape.hidden_size, bias=False)
 
     def _heads(self, x: Tensor) -> Tensor:
-        """[B, T, heads * D] to [B, kv heads, heads per kv head, T, D]."""
+        """Reshapes [B, T, heads * D] to [B, kv heads, heads per kv head, T, D]."""
         return x.unflatten(-1, (self.shape.kv_heads, -1, self.shape.head_dim)).permute(0, 2, 3, 1, 4)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Applies the rotary position embedding (RoPE)."""
         exponents = torch.arange(0, self.shape.head_dim, 2, device=x.device) / self.shape.head_dim
         angles = positions[:, None, None, :, None] * self.shape.rope_theta**-exponents
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        cos = angles.cos().to(x.dtype)
+        sin = angles.sin().to(x.dtype)
         low, high = x.chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
@@ -171,7 +180,8 @@ class EagleAttention(nn.Module):
         """Attends to the context (`memory[0]`, under `mask`) and to each row's own earlier draft steps (the rest)."""
         (keys, values), *chain = memory
         query = self._rotate(self._heads(self.q_proj(x)), positions) * self.shape.head_dim**-0.5
-        group, length = query.shape[2:4], keys.shape[3]
+        group = query.shape[2:4]
+        length = keys.shape[3]
         scores = (query.flatten(2, 3) @ keys.squeeze(2).mT).unflatten(2, group) + mask
         if chain:
             own = torch.stack([(query * key).sum(-1) for key, _ in chain], -1)
@@ -187,43 +197,48 @@ class EagleAttention(nn.Module):
 class EagleLayer(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.input_layernorm, self.hidden_norm, self.post_attention_layernorm = (Norm(shape) for _ in range(3))
+        self.input_layernorm = Norm(shape)
+        self.hidden_norm = Norm(shape)
+        self.post_attention_layernorm = Norm(shape)
         self.self_attn = EagleAttention(shape)
-        self.mlp = Mlp(shape)
+        self.mlp = GatedMlp(shape)
 
     def join(self, token: Tensor, state: Tensor) -> Tensor:
         return torch.cat([self.input_layernorm(token), self.hidden_norm(state)], -1)
 
 
-class Eagle3(Heads):
-    """Trained as it drafts ("training-time test"): every row unrolls its own chain on top of the true context."""
+class Eagle3Heads(Heads):
+    """EAGLE-3, trained as it drafts ("training-time test"): each row unrolls its own chain on the true context."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.fc = nn.Linear(3 * shape.hidden_size, shape.hidden_size, bias=False)
+        self.fc = nn.Linear(_TAPS * shape.hidden_size, shape.hidden_size, bias=False)
         self.midlayer = EagleLayer(shape)
         self.norm = Norm(shape)
         # The residual stream grows tenfold with depth; unscaled, the last tap would drown the others.
-        self.register_buffer("tap_scale", torch.ones(3))
+        self.register_buffer("tap_scale", torch.ones(_TAPS))
 
-    def _calibrate(self, batch: Batch) -> None:
+    def _match_scales(self, batch: TrainingBatch) -> None:
         nn.init.constant_(self.norm.weight, _typical_size(batch.hidden[batch.valid]))
         taps = _gather(batch.taps().flatten(2), batch.positions)[batch.valid[:, : batch.rows]]
-        sizes = torch.tensor([_typical_size(tap) for tap in taps.chunk(3, -1)])
+        sizes = torch.tensor([_typical_size(tap) for tap in taps.chunk(_TAPS, -1)])
         self.tap_scale.copy_(1 / sizes.clamp(min=sizes.max() / MAX_TAP_RATIO))
 
     def _fc_weight(self) -> Tensor:
         return self.fc.weight * self.tap_scale.repeat_interleave(self.shape.hidden_size).to(self.fc.weight.dtype)
 
-    def forward(self, batch: Batch, embedding: Tensor) -> list[Tensor]:
-        layer, attention = self.midlayer, self.midlayer.self_attn
+    def forward(self, batch: TrainingBatch, embedding: Tensor) -> list[Tensor]:
+        layer = self.midlayer
+        attention = self.midlayer.self_attn
         features = functional.linear(batch.taps().flatten(2), self._fc_weight())
         context = layer.join(embedding[batch.tokens.roll(-1, 1)], features)
         everywhere = torch.arange(context.shape[1], device=context.device)
         memory = [attention.key_value(context, everywhere[None])]
         mask = torch.where(everywhere > batch.positions[:, None, None, :, None], -torch.inf, 0).to(context.dtype)
 
-        state, tokens, outputs = _gather(features, batch.positions), embedding[batch.window], []
+        state = _gather(features, batch.positions)
+        tokens = embedding[batch.span]
+        outputs = []
         for step in range(self.shape.depth):
             x = layer.join(tokens[:, step + 1 : step + 1 + batch.rows], state)
             if step:
@@ -257,7 +272,7 @@ class Eagle3(Heads):
         }
 
 
-HEADS: dict[str, type[Heads]] = {"medusa": Medusa, "chained": Chained, "eagle3": Eagle3}
+HEADS: dict[str, type[Heads]] = {"medusa": MedusaHeads, "chained": ChainedHeads, "eagle3": Eagle3Heads}
 
 
 def _gather(x: Tensor, positions: Tensor) -> Tensor:
@@ -265,5 +280,5 @@ def _gather(x: Tensor, positions: Tensor) -> Tensor:
 
 
 def _typical_size(rows: Tensor) -> float:
-    """The median, because a few rows are thousands of times larger than the rest."""
+    """Returns the median of the rows' RMS. A mean would be ruled by a few rows that are thousands of times larger."""
     return max(float(rows.float().square().mean(-1).sqrt().median()), 1e-6)

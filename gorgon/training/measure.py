@@ -1,4 +1,4 @@
-"""What finished heads gain in the engine."""
+"""Measures what finished heads gain in the engine."""
 
 import time
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from gorgon.training.teacher import open_engine
 
 PROMPTS = 12
 ANSWER_TOKENS = 128
-SECONDS = 30.0
+SECONDS = 30.0  # after which no further prompt is begun
 
 
 @dataclass
@@ -25,10 +25,11 @@ class Speed:
 def measure(
     model: str, heads: Path, kind: str, held_out: Sequence[Example], context: int, device: str = "auto"
 ) -> Speed | None:
-    """Greedy decoding without and with the heads, in turns so that both meet the same load on the machine."""
+    """Times greedy decoding without and with the heads, in turns so that both meet the same load on the machine."""
     prompts = list(dict.fromkeys(tuple(example.prompt.tolist()) for example in held_out))[:PROMPTS]
     speculation = "eagle3" if kind == "eagle3" else "medusa"
-    plain, drafted = [], []
+    plain = []
+    drafted = []
     with (
         open_engine(
             model, speculation=speculation, draft=str(heads), device=device, context_window_size=context

@@ -12,26 +12,31 @@ from torch import Tensor
 
 MOMENTUM = 0.95
 WEIGHT_DECAY = 0.1
-NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of Muon's quintic
+NEWTON_SCHULZ_STEPS = 5
+ADAM_BETAS = (0.9, 0.95)
+ADAM_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one learning rate serves both
+MAX_GRADIENT_NORM = 1.0
 
 
 class Optimizer:
     def __init__(self, parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
-        self.parameters, self.dtype = list(parameters), dtype
+        self.parameters = list(parameters)
+        self.dtype = dtype
         self.matrices = [p for p in self.parameters if p.ndim == 2]
         self.momenta = [torch.zeros_like(p) for p in self.matrices]
-        self.adam = torch.optim.Adam([p for p in self.parameters if p.ndim != 2], betas=(0.9, 0.95))
+        self.adam = torch.optim.Adam([p for p in self.parameters if p.ndim != 2], betas=ADAM_BETAS)
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
+        torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
         self.adam.param_groups[0]["lr"] = rate
         self.adam.step()
         for matrix, momentum in zip(self.matrices, self.momenta, strict=True):
             momentum.lerp_(matrix.grad, 1 - MOMENTUM)
             update = _orthogonalise(matrix.grad.lerp(momentum, MOMENTUM).to(self.dtype))
-            # Scaled to the size of an Adam update, so that one rate serves both.
-            matrix.mul_(1 - rate * WEIGHT_DECAY).sub_(update, alpha=rate * 0.2 * max(matrix.shape) ** 0.5)
+            matrix.mul_(1 - rate * WEIGHT_DECAY)
+            matrix.sub_(update, alpha=rate * ADAM_UPDATE_RMS * max(matrix.shape) ** 0.5)
         for parameter in self.parameters:
             parameter.grad = None
 
@@ -45,11 +50,12 @@ class Optimizer:
 
 
 def _orthogonalise(x: Tensor) -> Tensor:
+    """Returns roughly the nearest semi-orthogonal matrix, by Newton-Schulz iteration."""
     if x.shape[0] > x.shape[1]:
         return _orthogonalise(x.T).T
     a, b, c = NEWTON_SCHULZ
     x = x / x.norm().clamp(min=1e-7)
-    for _ in range(5):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x

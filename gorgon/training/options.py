@@ -11,10 +11,12 @@ from gorgon.formats.backends import BACKENDS
 KINDS = ("medusa", "chained", "eagle3")
 DEVICES = ("auto", *sorted(BACKENDS))
 MAX_DEPTH = 8
+MIN_CONTEXT = 64
+SIZE_MULTIPLE = 32  # of the draft vocabulary and the MLP
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainingOptions:
     """One field per flag of `gorgon train-heads`. None stands for a default that depends on the model or device."""
 
     model: str
@@ -48,16 +50,17 @@ class Options:
         if self.depth is not None and not 1 <= self.depth <= MAX_DEPTH:
             raise GorgonError(f"--depth is {self.depth}; give a number from 1 to {MAX_DEPTH}")
         for flag, size in (("draft-vocab", self.draft_vocab), ("intermediate-size", self.intermediate_size)):
-            if size is not None and (size <= 0 or size % 32):
-                raise GorgonError(f"--{flag} is {size}; give a positive multiple of 32")
-        if self.context < 64:
-            raise GorgonError(f"--context is {self.context}; give at least 64")
+            if size is not None and (size <= 0 or size % SIZE_MULTIPLE):
+                raise GorgonError(f"--{flag} is {size}; give a positive multiple of {SIZE_MULTIPLE}")
+        if self.context < MIN_CONTEXT:
+            raise GorgonError(f"--context is {self.context}; give at least {MIN_CONTEXT}")
 
     def command(self, model_name: str) -> str:
-        """The command line for these options, with placeholders where local paths stood."""
+        """Returns the command line for these options, with placeholders where local paths stood."""
         words = ["gorgon", "train-heads", model_name, "-o", "DIR"]
         for field in fields(self)[2:]:
-            value, flag = getattr(self, field.name), field.name.replace("_", "-")
+            value = getattr(self, field.name)
+            flag = field.name.replace("_", "-")
             if value == field.default and flag not in ("kind", "minutes"):
                 continue
             if isinstance(value, bool):

@@ -9,7 +9,7 @@ from gorgon.support.progress import Task
 LOG_SECONDS = 20.0  # between two reports at the INFO level, which keeps a log short
 
 
-class Stage:
+class TimedStage:
     def __init__(self, name: str, budget: float, spent: float) -> None:
         self._budget = budget
         self._start = time.monotonic() - spent

@@ -22,7 +22,7 @@ from gorgon.training.export import export, install
 from gorgon.training.hardware import choose_hardware, open_teacher
 from gorgon.training.heads import HEADS
 from gorgon.training.measure import Speed, measure
-from gorgon.training.options import Options
+from gorgon.training.options import SIZE_MULTIPLE, TrainingOptions
 from gorgon.training.teacher import Teacher
 from gorgon.training.workspace import Workspace, open_workspace
 from gorgon.training.writer import SelfWriter, UserWriter, Writer
@@ -66,20 +66,23 @@ class Report:
         return "\n".join(lines)
 
 
-class Run:
-    def __init__(self, options: Options) -> None:
+class TrainingRun:
+    def __init__(self, options: TrainingOptions) -> None:
         self.options = options
         self.data: UserData | None = read_data(options.data) if options.data else None
-        self.base = base = Base(options.model)
-        self.hardware = hardware = choose_hardware(options)
+        base = Base(options.model)
+        hardware = choose_hardware(options)
+        self.base = base
+        self.hardware = hardware
         self.layers = base.tapped_layers(options.kind)
         self.shape = base.shape(options.kind, options.depth or hardware.depth, options.intermediate_size)
-        self.draft_vocab = min(options.draft_vocab or hardware.draft_vocab, self.shape.vocab_size // 32 * 32)
+        most_drafted = self.shape.vocab_size // SIZE_MULTIPLE * SIZE_MULTIPLE
+        self.draft_vocab = min(options.draft_vocab or hardware.draft_vocab, most_drafted)
         longest = base.config.get("max_position_embeddings") or base.config.get("n_positions")
         self.context = min(options.context, longest or options.context)
 
     def settings(self) -> dict[str, Any]:
-        """What must stay the same when a run resumes. The time budget may change."""
+        """Returns what must stay the same when a run resumes. The time budget may change."""
         return {
             "model": self.base.fingerprint,
             "--kind": self.options.kind,
@@ -92,8 +95,9 @@ class Run:
         }
 
     def write(self, teacher: Teacher, workspace: Workspace) -> tuple[list[Example], float]:
-        """All examples, and the seconds that went into writing them."""
-        options, hardware = self.options, self.hardware
+        """Runs the writing stage. Returns all examples, and the seconds that went into writing them."""
+        options = self.options
+        hardware = self.hardware
         corpus = Corpus(options.corpus / self.base.fingerprint if options.corpus else workspace.folder / "corpus")
         writer: Writer
         if self.data:
@@ -115,7 +119,9 @@ class Run:
 
     def train(self, teacher: Teacher, workspace: Workspace) -> tuple[Report, list[Example]]:
         """Trains and exports the heads. Also returns the held-out examples."""
-        options, hardware, base = self.options, self.hardware, self.base
+        options = self.options
+        hardware = self.hardware
+        base = self.base
         examples, written = self.write(teacher, workspace)
         training, held_out = split(examples)
         if saved := workspace.load("training"):
@@ -155,8 +161,8 @@ class Run:
         return Report(options.output, accuracy, record), held_out
 
 
-def train_heads(options: Options) -> Report:
-    run = Run(options)
+def train_heads(options: TrainingOptions) -> Report:
+    run = TrainingRun(options)
     try:
         with (
             open_workspace(options.output, run.settings(), options.restart) as workspace,

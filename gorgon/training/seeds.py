@@ -8,7 +8,7 @@ import re
 
 
 def _split(text: str) -> tuple[str, ...]:
-    """Entries are separated by `|` or a line break; `\\n` stands for a line break inside one."""
+    """Splits the text at each `|` and line break. `\\n` stands for a line break inside an entry."""
     entries = (entry.strip() for line in text.splitlines() for entry in line.split("|"))
     return tuple(entry.replace("\\n", "\n") for entry in entries if entry)
 

@@ -13,17 +13,18 @@ from gorgon.training.batches import Batcher
 from gorgon.training.corpus import Corpus, Example
 from gorgon.training.distill import Distiller
 from gorgon.training.optimizer import Optimizer
-from gorgon.training.progress import Stage
+from gorgon.training.progress import TimedStage
 from gorgon.training.workspace import Workspace
 from gorgon.training.writer import Writer
 
 _logger = logging.getLogger(__name__)
 
-SAVE_SECONDS = 20.0
-SHOW_EVERY = 10
+SAVE_SECONDS = 20.0  # the most training that a kill can lose
+SHOW_EVERY = 10  # steps; reading the agreement waits for the device
 WARM_UP_STEPS = 30
 WARM_UP_SHARE = 0.03  # of the time, if that comes sooner
-DECAY_SHARE = 0.7
+DECAY_SHARE = 0.7  # of the time: the last part, over which the learning rate falls to zero
+MAX_ROUND_GROWTH = 4
 
 
 @dataclass
@@ -43,7 +44,7 @@ def write(
         return tally
     least, most = round_prompts
     count = least
-    with Stage("writing", budget, tally.seconds) as stage:
+    with TimedStage("writing", budget, tally.seconds) as stage:
         while stage.spent < budget or (budget and not tally.steps):
             stage.show(f"{tally.tokens:,} tokens")
             examples = writer.write(tally.prompts, count, random.Random(f"{seed} {tally.steps}"))
@@ -54,7 +55,7 @@ def write(
             tokens = sum(len(example.answer) for example in examples)
             tally = Tally(stage.spent, tally.steps + 1, tally.prompts + count, tally.tokens + tokens)
             workspace.save("writing", asdict(tally))
-            count = min(int(count * (budget - stage.spent) / took), 4 * count, most)
+            count = min(int(count * (budget - stage.spent) / took), MAX_ROUND_GROWTH * count, most)
             if count < least:
                 break
         stage.show(f"{tally.tokens:,} tokens")
@@ -88,17 +89,18 @@ def train(
     order: list[int] = []
     recent = []
     saved_at = tally.seconds
-    with Stage("training", budget, tally.seconds) as stage:
+    with TimedStage("training", budget, tally.seconds) as stage:
         while tally.seconds < budget or not tally.steps:
             epoch, index = divmod(tally.steps, len(groups))
             if not order or not index:
                 order = random.Random(epoch).sample(range(len(groups)), len(groups))
             examples = groups[order[index]]
             recent.append(distiller.backward(batcher(examples)))
-            left = 1 - tally.seconds / budget if budget > 0 else 0
-            warmth = max((tally.steps + 1) / WARM_UP_STEPS, (1 - left) / WARM_UP_SHARE)
-            optimizer.step(peak_rate * min(warmth, left / DECAY_SHARE, 1))
-            tally.seconds, tally.steps = stage.spent, tally.steps + 1
+            time_left = 1 - tally.seconds / budget if budget > 0 else 0
+            warm_up = max((tally.steps + 1) / WARM_UP_STEPS, (1 - time_left) / WARM_UP_SHARE)
+            optimizer.step(peak_rate * min(warm_up, time_left / DECAY_SHARE, 1))
+            tally.seconds = stage.spent
+            tally.steps = tally.steps + 1
             tally.tokens += sum(len(example.answer) for example in examples)
             if tally.steps % SHOW_EVERY == 0:
                 agreement = float(torch.stack(recent).mean())

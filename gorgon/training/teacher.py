@@ -11,11 +11,14 @@ class Teacher(Protocol):
     def generate(
         self, prompts: Sequence[list[int]], temperatures: Sequence[float], max_tokens: int, seed: int
     ) -> list[list[int]]:
-        """One continuation per prompt, with the stop token that ended it."""
+        """Returns one continuation per prompt, with the stop token that ended it."""
 
     def features(self, tokens: Tensor, lengths: Sequence[int], layers: Sequence[int]) -> Tensor:
-        """[B, T, 1 + len(layers), H] for right-padded `tokens`: the state after the final norm, then the residual
-        stream entering each of `layers`. The padding's features are finite and otherwise arbitrary."""
+        """Returns [B, T, 1 + len(layers), H] for right-padded `tokens`.
+
+        The third axis holds the state after the final norm, then the residual stream entering each of `layers`. The
+        padding's features are finite and otherwise arbitrary.
+        """
 
     def close(self) -> None: ...
 
@@ -28,7 +31,7 @@ def open_engine(model: str, **options: Any) -> Any:
 
 
 class EngineTeacher:
-    """Gorgon's own engine."""
+    """A teacher that runs the model in Gorgon's own engine."""
 
     def __init__(self, model: str, context: int, device: str = "auto") -> None:
         self.engine = open_engine(model, speculation="off", device=device, context_window_size=context)

@@ -20,14 +20,15 @@ from gorgon.formats.backends import CPU
 
 # Families whose layers are all plain causal attention, unless the config asks for a sliding window.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoe")
-PREFILL_TOKENS = 32768
+PREFILL_TOKENS = 32768  # at a time, which bounds the activations' memory
 # All but cuDNN's, which plans anew for every shape, where no two steps here have the same.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-MAX_ROWS = 4096
-CHECK_EVERY = 16
+MAX_ROWS = 4096  # the sequences that are decoded at once
+CHECK_EVERY = 16  # steps between two looks for finished sequences
+COMPACT_BELOW = 0.8  # the share of unfinished sequences under which the cache is copied without the others
 
 
-class Cache:
+class TeacherCache:
     """Keys and values of right-padded prompts. All rows then write their next token to the same slot."""
 
     def __init__(self, rows: int, slots: int) -> None:
@@ -45,7 +46,8 @@ class Cache:
     def decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         assert self.mask is not None
         keys, values = self.layers[layer][:, :, :, : self.mask.shape[-1]]
-        keys[:, :, self.slot], values[:, :, self.slot] = key[:, :, 0], value[:, :, 0]
+        keys[:, :, self.slot] = key[:, :, 0]
+        values[:, :, self.slot] = value[:, :, 0]
         # Heads that share keys pose as positions of one head, so the cache is read once.
         grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
         mixed = functional.scaled_dot_product_attention(grouped, keys, values, self.mask, scale=scale)
@@ -57,7 +59,8 @@ class Cache:
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    cache, scale = kwargs.get("gorgon_cache"), kwargs.get("scaling")
+    cache = kwargs.get("gorgon_cache")
+    scale = kwargs.get("scaling")
     if cache and cache.mask is not None:
         return cache.decode(module.layer_idx, query, key, value, scale), None
     if cache:
@@ -80,9 +83,12 @@ class TorchTeacher:
         self.model.to(device).eval().requires_grad_(False)
         for module in self.model.modules():
             if type(module).__name__.endswith("RMSNorm"):  # One kernel where transformers runs eight.
-                weight, eps = module.weight, module.variance_epsilon
+                weight = module.weight
+                eps = module.variance_epsilon
                 module.forward = partial(functional.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
-        self.device, self.dtype, self.logit_scale = device, dtype, logit_scale
+        self.device = device
+        self.dtype = dtype
+        self.logit_scale = logit_scale
         self.stop_ids = torch.tensor(sorted(stop_ids), dtype=torch.long, device=device)
         per_token = sum(2 * layer.self_attn.k_proj.out_features for layer in self.model.model.layers) * dtype.itemsize
         self.cache_tokens = memory // per_token
@@ -115,17 +121,19 @@ class TorchTeacher:
         answers: dict[int, list[int]] = {}
         while waiting:
             count = min(max(self.cache_tokens // (len(prompts[waiting[0]]) + max_tokens), 1), MAX_ROWS)
-            chosen, waiting = waiting[:count], waiting[count:]
-            heat = torch.tensor([temperatures[i] for i in chosen], device=self.device)
-            decoded = self._decode([prompts[i] for i in chosen], heat, max_tokens, noise)
+            chosen = waiting[:count]
+            waiting = waiting[count:]
+            temperature = torch.tensor([temperatures[index] for index in chosen], device=self.device)
+            decoded = self._decode([prompts[i] for i in chosen], temperature, max_tokens, noise)
             answers.update(zip(chosen, decoded, strict=True))
         if self.device != CPU:
             torch.get_device_module(self.device).empty_cache()
         return [answers[i] for i in range(len(prompts))]
 
-    def _prefill(self, prompts: list[list[int]], cache: Cache) -> Tensor:
-        """The state at each prompt's last token. The prompts come longest first."""
-        states, start = [], 0
+    def _prefill(self, prompts: list[list[int]], cache: TeacherCache) -> Tensor:
+        """Returns the state at each prompt's last token. The prompts come longest first."""
+        states = []
+        start = 0
         while start < len(prompts):
             width = len(prompts[start])
             cache.prefilling = slice(start, start + max(PREFILL_TOKENS // width, 1))
@@ -135,9 +143,9 @@ class TorchTeacher:
             start += len(part)
         return torch.cat(states)
 
-    def _decode(self, prompts: list[list[int]], heat: Tensor, max_tokens: int, noise: Any) -> list[list[int]]:
+    def _decode(self, prompts: list[list[int]], temperature: Tensor, max_tokens: int, noise: Any) -> list[list[int]]:
         width = len(prompts[0])
-        cache = Cache(len(prompts), _round_up(width + max_tokens))
+        cache = TeacherCache(len(prompts), _round_up(width + max_tokens))
         hidden = self._prefill(prompts, cache)
         lengths = torch.tensor([len(p) for p in prompts], device=self.device)
         slots = torch.arange(cache.size[1], device=self.device)
@@ -147,14 +155,17 @@ class TorchTeacher:
         answers = torch.full((len(prompts), max_tokens), -1, device=self.device)
         for step in range(max_tokens):
             logits = self.model.lm_head(hidden).float()
+            # The Gumbel-max trick: the log of an exponential variate is Gumbel noise, negated.
             gumbel = torch.empty_like(logits).exponential_(generator=noise).clamp_(min=1e-20).log_()
-            tokens = logits.addcmul_(gumbel, heat[:, None], value=-1 / self.logit_scale).argmax(-1)
+            tokens = logits.addcmul_(gumbel, temperature[:, None], value=-1 / self.logit_scale).argmax(-1)
             answers[rows, step] = torch.where(alive, tokens, -1)
             alive &= (tokens[:, None] != self.stop_ids).all(-1)
             # Looking at `alive` waits for the GPU, so it is done rarely.
-            if step % CHECK_EVERY == CHECK_EVERY - 1 and len(kept := alive.nonzero()[:, 0]) < 0.8 * len(rows):
+            if step % CHECK_EVERY == CHECK_EVERY - 1 and len(kept := alive.nonzero()[:, 0]) < COMPACT_BELOW * len(rows):
                 cache.keep(kept)
-                rows, alive, tokens, heat, lengths, mask = (x[kept] for x in (rows, alive, tokens, heat, lengths, mask))
+                rows, alive, tokens, temperature, lengths, mask = (
+                    x[kept] for x in (rows, alive, tokens, temperature, lengths, mask)
+                )
             if not len(rows) or step == max_tokens - 1:
                 break
             cache.slot = width + step

@@ -1,4 +1,4 @@
-"""Making examples: the model answers prompts that it wrote itself, or the user's."""
+"""Makes examples: the model answers prompts that it wrote itself, or the user's."""
 
 import random
 import re
@@ -10,7 +10,7 @@ from gorgon.errors import GorgonError
 from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.training import seeds
 from gorgon.training.corpus import Example
-from gorgon.training.data import Chat, UserData, user
+from gorgon.training.data import Messages, UserData, user
 from gorgon.training.teacher import Teacher
 
 TEMPERATURE = 0.8
@@ -18,23 +18,38 @@ GREEDY_SHARE = 0.5
 PROMPT_TEMPERATURE = 0.9
 ANSWER_TOKENS = 256
 REQUEST_TOKENS = 80
-POOL_SIZE = 20_000
-USER_PASSES = 4
-LOOP_LENGTH = 12
+HISTORY_SIZE = 20_000  # the documents, and the chats, that later rounds draw on
+USER_PASSES = 4  # the most answers to one of the user's prompts
+LOOP_LENGTH = 12  # the tokens of a passage whose repetition counts as a loop
+LOOP_REPEATS = 3
+
+# How often each choice is made, for variety in the prompts.
+_CONTINUE_DOCUMENT_SHARE = 0.6
+_DOCUMENT_OPENING_SHARE = 0.5  # for a model without a chat template; the other openings are requests
+_ONE_LINE_PASSAGE_SHARE = 0.4
+_SYSTEM_PROMPT_SHARE = 0.1
+_END_AT_QUESTION_SHARE = 0.7
+
+# As shares of the room for a prompt.
+_LONGEST_CONTINUED_DOCUMENT = 0.7
+_LONGEST_PASSAGE = 0.9
+_SHORTEST_EXCERPT = 16  # tokens
 
 
 @dataclass
-class Request:
-    chat: Chat
+class PendingChat:
+    chat: Messages
     # How the model finishes the last message before it answers: not at all, to its end, or to a question mark.
     finish: str = ""
 
 
 class Writer:
-    """What both sources of prompts share."""
+    """The base of both sources of prompts. It encodes them, and has the teacher answer."""
 
     def __init__(self, teacher: Teacher, tokenizer: Tokenizer, context: int) -> None:
-        self.teacher, self.tokenizer, self.context = teacher, tokenizer, context
+        self.teacher = teacher
+        self.tokenizer = tokenizer
+        self.context = context
         self.answer_tokens = min(ANSWER_TOKENS, context // 4)
         self.prompt_tokens = context - self.answer_tokens
         try:
@@ -47,10 +62,10 @@ class Writer:
             self.closing = next((n for n, (a, b) in enumerate(pairs) if a != b), 0)
 
     def write(self, done: int, count: int, rng: random.Random) -> list[Example] | None:
-        """Examples from `count` more prompts after the first `done`, or None when there are no more."""
+        """Returns examples from `count` more prompts after the first `done`, or None when there are no more."""
         raise NotImplementedError
 
-    def encode(self, chat: Chat) -> list[int]:
+    def encode(self, chat: Messages) -> list[int]:
         if self.closing is None:
             return self.tokenizer.encode("\n\n".join(message["content"] for message in chat))
         return self.tokenizer.encode_chat(chat)
@@ -64,13 +79,16 @@ class Writer:
 
 
 class SelfWriter(Writer):
-    """Each round draws on the documents and chats of the rounds before, so prompts grow longer as it goes."""
+    """Has the model write its own prompts.
+
+    Each round draws on the documents and chats of the rounds before, so prompts grow longer as it goes.
+    """
 
     def __init__(self, teacher: Teacher, tokenizer: Tokenizer, context: int, long_share: float) -> None:
         super().__init__(teacher, tokenizer, context)
         self.long_share = long_share
-        self.documents: deque[list[int]] = deque(maxlen=POOL_SIZE)
-        self.chats: deque[Chat] = deque(maxlen=POOL_SIZE)
+        self.documents: deque[list[int]] = deque(maxlen=HISTORY_SIZE)
+        self.chats: deque[Messages] = deque(maxlen=HISTORY_SIZE)
 
     def write(self, done: int, count: int, rng: random.Random) -> list[Example]:
         document_count = count if self.closing is None else round(count * self.long_share / 3)
@@ -89,35 +107,40 @@ class SelfWriter(Writer):
         return examples
 
     def _document(self, rng: random.Random) -> list[int]:
-        if self.documents and rng.random() < 0.6:
+        if self.documents and rng.random() < _CONTINUE_DOCUMENT_SHARE:
             earlier = rng.choice(self.documents)
-            if earlier[-1] not in self.tokenizer.stop_ids and len(earlier) <= self.prompt_tokens * 0.7:
+            if (
+                earlier[-1] not in self.tokenizer.stop_ids
+                and len(earlier) <= self.prompt_tokens * _LONGEST_CONTINUED_DOCUMENT
+            ):
                 return earlier
-        openings = seeds.DOCUMENTS if self.closing is not None or rng.random() < 0.5 else rng.choice(seeds.REQUESTS)
+        as_document = self.closing is not None or rng.random() < _DOCUMENT_OPENING_SHARE
+        openings = seeds.DOCUMENTS if as_document else rng.choice(seeds.REQUESTS)
         return self.tokenizer.encode(seeds.fill(rng.choice(openings), rng))[: self.prompt_tokens]
 
     def _passage(self, rng: random.Random) -> str:
-        wanted = int(self.prompt_tokens * 0.9 * rng.uniform(0.15, 1) ** 2)
+        wanted = int(self.prompt_tokens * _LONGEST_PASSAGE * rng.uniform(0.15, 1) ** 2)
         parts = []
-        while wanted > 16:
+        while wanted > _SHORTEST_EXCERPT:
             tokens = rng.choice(self.documents)[:wanted]
             wanted -= len(tokens)
             # The heading only steered the model.
             parts.append(_whole_sentences(re.sub(r"\A.{0,60}\n\n", "", self.decode(tokens))))
         passage = "\n".join(parts)
-        return " ".join(passage.split()) if rng.random() < 0.4 else passage
+        return " ".join(passage.split()) if rng.random() < _ONE_LINE_PASSAGE_SHARE else passage
 
-    def _request(self, rng: random.Random) -> Request:
+    def _request(self, rng: random.Random) -> PendingChat:
         draw = rng.random()
         if draw < self.long_share / 3 and self.chats:
-            return Request([*rng.choice(self.chats), user(rng.choice(seeds.FOLLOW_UPS))], "message")
-        chat = [{"role": "system", "content": seeds.fill(rng.choice(seeds.SYSTEM_PROMPTS), rng)}] * (rng.random() < 0.1)
+            return PendingChat([*rng.choice(self.chats), user(rng.choice(seeds.FOLLOW_UPS))], "message")
+        system = {"role": "system", "content": seeds.fill(rng.choice(seeds.SYSTEM_PROMPTS), rng)}
+        chat = [system] if rng.random() < _SYSTEM_PROMPT_SHARE else []
         if draw < self.long_share and self.documents:
             task = rng.choice(rng.choice(seeds.TASKS))
             text = seeds.fill(task.removesuffix("..."), rng).replace("{passage}", self._passage(rng))
-            request = Request([*chat, user(text)], "question" if task.endswith("...") else "")
+            request = PendingChat([*chat, user(text)], "question" if task.endswith("...") else "")
         else:
-            request = Request([*chat, user(seeds.fill(rng.choice(rng.choice(seeds.REQUESTS)), rng))], "message")
+            request = PendingChat([*chat, user(seeds.fill(rng.choice(rng.choice(seeds.REQUESTS)), rng))], "message")
         if chat:
             try:
                 self.encode(request.chat)
@@ -125,7 +148,7 @@ class SelfWriter(Writer):
                 del request.chat[0]
         return request
 
-    def _finish(self, requests: list[Request], rng: random.Random) -> None:
+    def _finish(self, requests: list[PendingChat], rng: random.Random) -> None:
         """Lets the model go on with each unfinished user message, by leaving out the tokens that would close it."""
         encoded = [(request, self.encode(request.chat)) for request in requests if request.finish]
         fitting = [(request, prompt) for request, prompt in encoded if len(prompt) <= self.prompt_tokens]
@@ -140,7 +163,7 @@ class SelfWriter(Writer):
             # Left alone, the model often goes on to answer its own question.
             if request.finish == "question":
                 text = re.split(r"(?<=[?.])|\n", text.lstrip("\n"))[0]
-            elif "?" in text and rng.random() < 0.7:
+            elif "?" in text and rng.random() < _END_AT_QUESTION_SHARE:
                 text = text[: text.index("?") + 1]
             elif ending[-1] not in self.tokenizer.stop_ids:
                 text = _whole_sentences(text)
@@ -148,8 +171,10 @@ class SelfWriter(Writer):
 
 
 class UserWriter(Writer):
-    """Answers the user's prompts, greedily at first and then sampled. Text that is already there is taken as it is:
-    the labels are the model's own distribution either way."""
+    """Answers the user's prompts, greedily at first and then sampled.
+
+    Text that is already there is taken as it is, since the labels are the model's own distribution either way.
+    """
 
     def __init__(self, teacher: Teacher, tokenizer: Tokenizer, context: int, data: UserData) -> None:
         super().__init__(teacher, tokenizer, context)
@@ -190,7 +215,7 @@ def cut_loop(tokens: list[int]) -> list[int]:
     for end in range(LOOP_LENGTH, len(tokens) + 1):
         run = tuple(tokens[end - LOOP_LENGTH : end])
         seen[run] += 1
-        if seen[run] == 3:
+        if seen[run] == LOOP_REPEATS:
             return tokens[:end]
     return tokens
 

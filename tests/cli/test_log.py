@@ -11,7 +11,7 @@ import pytest
 WORK = """
 import logging
 from gorgon.support.progress import stage
-from gorgon.training.progress import Stage
+from gorgon.training.progress import TimedStage
 
 logger = logging.getLogger("gorgon.anywhere")
 with stage("Compiling [tiny]") as report:
@@ -20,7 +20,7 @@ with stage("Compiling [tiny]") as report:
 logger.warning("open port", extra={"label": "warning"})
 logger.info("Serving")
 logger.debug("a detail")
-with Stage("training", 600, 0) as training:
+with TimedStage("training", 600, 0) as training:
     training.show("step 10")
     training.show("step 20")
 """

@@ -7,7 +7,7 @@ import torch
 
 from gorgon.errors import GorgonError
 from gorgon.training.hardware import choose_hardware
-from gorgon.training.options import Options
+from gorgon.training.options import TrainingOptions
 from tests.training.support import torch_teacher
 
 
@@ -18,7 +18,7 @@ def choose(monkeypatch, tmp_path):
     def chosen(accelerator, device):
         found = accelerator and torch.device(accelerator)
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: found)
-        return choose_hardware(Options("model", tmp_path, device=device))
+        return choose_hardware(TrainingOptions("model", tmp_path, device=device))
 
     answers = {
         "mem_get_info": (60 * 10**9, 0),

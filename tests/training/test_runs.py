@@ -19,7 +19,7 @@ from gorgon.cli.train_heads import train_heads as command
 from gorgon.errors import GorgonError
 from gorgon.training import run, stages
 from gorgon.training.corpus import Corpus, split
-from gorgon.training.options import KINDS, Options
+from gorgon.training.options import KINDS, TrainingOptions
 from gorgon.training.workspace import open_workspace
 from tests.training.support import DEPTH, HIDDEN, VOCAB, torch_teacher
 
@@ -28,7 +28,7 @@ from tests.training.support import DEPTH, HIDDEN, VOCAB, torch_teacher
 def options(model, tmp_path, monkeypatch):
     monkeypatch.setenv("GORGON_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(run, "open_teacher", torch_teacher)
-    return Options(str(model), tmp_path / "heads", minutes=0.02, device="cpu", draft_vocab=256, measure=False)
+    return TrainingOptions(str(model), tmp_path / "heads", minutes=0.02, device="cpu", draft_vocab=256, measure=False)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -148,4 +148,4 @@ def test_the_shipped_heads_fit_their_budget():
 
 if __name__ == "__main__":  # The run that test_a_killed_run_resumes kills.
     run.open_teacher, stages.SAVE_SECONDS = torch_teacher, 0.1
-    run.train_heads(Options(sys.argv[1], Path(sys.argv[2]), write_minutes=0.001, device="cpu", draft_vocab=256))
+    run.train_heads(TrainingOptions(sys.argv[1], Path(sys.argv[2]), write_minutes=0.001, device="cpu", draft_vocab=256))
