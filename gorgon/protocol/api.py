@@ -7,31 +7,35 @@ from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from gorgon.protocol.chat import ChatExchange
 from gorgon.protocol.completion import CompletionExchange
-from gorgon.protocol.exchange import Backend, Exchange, Json
+from gorgon.protocol.exchange import EngineInterface, Exchange, Json
 from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk, Completion
 
-Whole = TypeVar("Whole")
-Chunk = TypeVar("Chunk")
+_Whole = TypeVar("_Whole")
+_Chunk = TypeVar("_Chunk")
 
 
 def request_fields(arguments: dict[str, Any]) -> Json:
-    """`extra_body` is how OpenAI's client passes other servers' fields, so code written for it works here."""
+    """Merges `extra_body` into the other fields.
+
+    That is how OpenAI's client passes other servers' fields, so code written for it works here.
+    """
     fields = dict(arguments)
     return {**(fields.pop("extra_body", None) or {}), **fields}
 
 
-class Stream(Generic[Chunk]):
+class Stream(Generic[_Chunk]):
     """The chunks of an answer. Closing or dropping it cancels the request."""
 
     def __init__(self, exchange: Exchange) -> None:
-        self._cancel, self._woken = weakref.finalize(self, exchange.cancel), threading.Event()
+        self._cancel = weakref.finalize(self, exchange.cancel)
+        self._woken = threading.Event()
         self._chunks = _chunks(exchange, self._woken)
         exchange.start(self._woken.set)
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Chunk:
+    def __next__(self) -> _Chunk:
         if not self._cancel.alive:
             raise StopIteration
         return next(self._chunks)
@@ -43,27 +47,27 @@ class Stream(Generic[Chunk]):
         self.close()
 
     def close(self) -> None:
-        """Any thread may call this; one that is reading sees the stream end."""
+        """Cancels the request. Any thread may call this; one that is reading sees the stream end."""
         self._cancel()
         self._woken.set()
 
 
-class _Endpoint(Generic[Whole, Chunk]):
+class _Endpoint(Generic[_Whole, _Chunk]):
     _exchange: type[ChatExchange] | type[CompletionExchange]
 
-    def __init__(self, engine: Backend) -> None:
+    def __init__(self, engine: EngineInterface) -> None:
         self._engine = engine
 
     @overload
-    def create(self, *, stream: Literal[True], **fields: Any) -> Stream[Chunk]: ...
+    def create(self, *, stream: Literal[True], **fields: Any) -> Stream[_Chunk]: ...
 
     @overload
-    def create(self, *, stream: Literal[False] | None = None, **fields: Any) -> Whole: ...
+    def create(self, *, stream: Literal[False] | None = None, **fields: Any) -> _Whole: ...
 
     def create(self, **fields: Any) -> Any:
         """Takes the fields of the HTTP request as keywords."""
         exchange = self._exchange(self._engine, request_fields(fields), {})
-        stream = Stream[Chunk](exchange)
+        stream = Stream[_Chunk](exchange)
         if exchange.request.stream:
             return stream
         with stream:
@@ -80,7 +84,7 @@ class Completions(_Endpoint[Completion, Completion]):
 
 
 class Chat:
-    def __init__(self, engine: Backend) -> None:
+    def __init__(self, engine: EngineInterface) -> None:
         self.completions = ChatCompletions(engine)
 
 

@@ -8,11 +8,11 @@ from typing import Any, Generic, Literal, Self, TypeVar, overload
 from gorgon.protocol.api import request_fields
 from gorgon.protocol.chat import ChatExchange
 from gorgon.protocol.completion import CompletionExchange
-from gorgon.protocol.exchange import Backend, Exchange
+from gorgon.protocol.exchange import EngineInterface, Exchange
 from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk, Completion
 
-Whole = TypeVar("Whole")
-Chunk = TypeVar("Chunk")
+_Whole = TypeVar("_Whole")
+_Chunk = TypeVar("_Chunk")
 
 
 class Doorbell:
@@ -20,8 +20,10 @@ class Doorbell:
 
     def __init__(self, when_abandoned: Callable[[], None]) -> None:
         """`when_abandoned` is called if the event loop has closed."""
-        self._loop, self._event = asyncio.get_running_loop(), asyncio.Event()
-        self._when_abandoned, self._rung = when_abandoned, False
+        self._loop = asyncio.get_running_loop()
+        self._event = asyncio.Event()
+        self._when_abandoned = when_abandoned
+        self._rung = False
 
     def ring(self) -> None:
         if self._loop.is_closed():
@@ -39,16 +41,17 @@ class Doorbell:
         self._rung = False
 
 
-class AsyncStream(Generic[Chunk]):
+class AsyncStream(Generic[_Chunk]):
     """The pieces of an answer. Closing or dropping it cancels the request at once, with no turn of the event loop."""
 
-    def __init__(self, pieces: AsyncGenerator[Chunk, None], cancel: Callable[[], None]) -> None:
-        self._pieces, self._cancel = pieces, weakref.finalize(self, cancel)
+    def __init__(self, pieces: AsyncGenerator[_Chunk, None], cancel: Callable[[], None]) -> None:
+        self._pieces = pieces
+        self._cancel = weakref.finalize(self, cancel)
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Chunk:
+    async def __anext__(self) -> _Chunk:
         if not self._cancel.alive:
             raise StopAsyncIteration
         return await anext(self._pieces)
@@ -60,23 +63,23 @@ class AsyncStream(Generic[Chunk]):
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Any task may call this; one that is reading sees the stream end."""
+        """Cancels the request. Any task may call this; one that is reading sees the stream end."""
         self._cancel()
 
     close = aclose  # OpenAI's name
 
 
-class _Endpoint(Generic[Whole, Chunk]):
+class _Endpoint(Generic[_Whole, _Chunk]):
     _exchange: type[ChatExchange] | type[CompletionExchange]
 
-    def __init__(self, engine: Backend) -> None:
+    def __init__(self, engine: EngineInterface) -> None:
         self._engine = engine
 
     @overload
-    async def create(self, *, stream: Literal[True], **fields: Any) -> AsyncStream[Chunk]: ...
+    async def create(self, *, stream: Literal[True], **fields: Any) -> AsyncStream[_Chunk]: ...
 
     @overload
-    async def create(self, *, stream: Literal[False] | None = None, **fields: Any) -> Whole: ...
+    async def create(self, *, stream: Literal[False] | None = None, **fields: Any) -> _Whole: ...
 
     async def create(self, **fields: Any) -> Any:
         """Takes the fields of the HTTP request as keywords."""
@@ -105,7 +108,7 @@ class AsyncCompletions(_Endpoint[Completion, Completion]):
 
 
 class AsyncChat:
-    def __init__(self, engine: Backend) -> None:
+    def __init__(self, engine: EngineInterface) -> None:
         self.completions = AsyncChatCompletions(engine)
 
 

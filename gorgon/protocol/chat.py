@@ -1,9 +1,9 @@
-"""/v1/chat/completions."""
+"""The exchange behind /v1/chat/completions."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from gorgon.protocol.exchange import Backend, Exchange, Json
+from gorgon.protocol.exchange import EngineInterface, Exchange, Json
 from gorgon.protocol.reasoning import ReasoningReader
 from gorgon.protocol.requests import ChatCompletionRequest, Function, InvalidField, NamedTool
 from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk
@@ -19,16 +19,19 @@ from gorgon.runtime.text.grammar import UnenforceableFormat
 
 class ChatExchange(Exchange):
     id_prefix = "chatcmpl-"
-    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
-    response_type, chunk_type = ChatCompletion, ChatCompletionChunk
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    response_type = ChatCompletion
+    chunk_type = ChatCompletionChunk
     request: ChatCompletionRequest
 
-    def __init__(self, engine: Backend, fields: Any, defaults: Mapping[str, Any]) -> None:
-        request, tokenizer = ChatCompletionRequest.parse(fields), engine.tokenizer
+    def __init__(self, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> None:
+        request = ChatCompletionRequest.parse(fields)
+        tokenizer = engine.tokenizer
         super().__init__(engine, request, defaults)
         self._logs = [TokenLog(tokenizer) for _ in range(request.n)]
         self._readers: list[CallReader] = []
-        self._opened: set[int] = set()
+        self._opened: set[int] = set()  # the choices whose first chunk, with the role, has been sent
         functions = _callable_functions(request)
         answer_format = self._options.get("response_format")
         is_bound = bool(answer_format or (functions and request.tool_choice != "auto"))
@@ -65,11 +68,12 @@ class ChatExchange(Exchange):
         self._reasoning = [ReasoningReader(prompt.in_thought) for _ in range(request.n) if may_reason]
 
     def _read(self, index: int, delta: Delta) -> tuple[str, str, list[Json]]:
-        """What is new in a choice's reasoning, content and calls."""
+        """Returns what is new in a choice's reasoning, content and calls."""
         text, calls = self._readers[index].take(delta) if self._readers else (delta.text, [])
         if not self._reasoning:
             return "", text, calls
-        return *self._reasoning[index].take(text, ended=bool(delta.finish_reason)), calls
+        reasoning, content = self._reasoning[index].take(text, ended=bool(delta.finish_reason))
+        return reasoning, content, calls
 
     def _parts(self, index: int, delta: Delta) -> list[Json]:
         parts = []
@@ -77,7 +81,8 @@ class ChatExchange(Exchange):
             self._opened.add(index)
             parts.append(_part(index, {"role": "assistant", "content": ""}))
         news = zip(("reasoning_content", "content", "tool_calls"), self._read(index, delta), strict=True)
-        change, details = {name: new for name, new in news if new}, self._token_details(index, delta)
+        change = {name: new for name, new in news if new}
+        details = self._token_details(index, delta)
         if change or details:
             parts.append(_part(index, change or {"content": ""}) | details)
         if delta.finish_reason:
@@ -96,7 +101,9 @@ class ChatExchange(Exchange):
         return choice | {"finish_reason": self._finish_reason(index, output)} | self._token_details(index, output)
 
     def _token_details(self, index: int, delta: Delta) -> Json:
-        request, details = self.request, dict[str, Any]()
+        """Returns the fields `logprobs` and `token_sources`, as far as the request asks for them."""
+        request = self.request
+        details: Json = {}
         if request.logprobs or request.token_sources:
             tokens = self._logs[index].take(delta)
             if request.logprobs and (tokens or not request.stream):
@@ -115,6 +122,7 @@ def _part(index: int, change: Json) -> Json:
 
 
 def _callable_functions(request: ChatCompletionRequest) -> list[Function]:
+    """Returns the functions that `tool_choice` lets the model call."""
     functions = {tool.function.name: tool.function for tool in request.tools}
     if len(functions) < len(request.tools):
         raise InvalidField("tools", "two tools have the same name; rename one")

@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""The exchange behind /v1/completions."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gorgon.protocol.exchange import Backend, Exchange, Json
+from gorgon.protocol.exchange import EngineInterface, Exchange, Json
 from gorgon.protocol.requests import CompletionRequest
 from gorgon.protocol.responses import Completion
 from gorgon.protocol.tokens import Token, TokenLog, completion_logprobs, token_sources
@@ -17,11 +17,13 @@ from gorgon.runtime.text.tokenizer import Tokenizer
 
 class CompletionExchange(Exchange):
     id_prefix = "cmpl-"
-    response_object = chunk_object = "text_completion"
-    response_type = chunk_type = Completion
+    response_object = "text_completion"
+    chunk_object = "text_completion"
+    response_type = Completion
+    chunk_type = Completion
     request: CompletionRequest
 
-    def __init__(self, engine: Backend, fields: Any, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> None:
         request = CompletionRequest.parse(fields)
         super().__init__(engine, request, defaults)
         self._echoes: dict[int, _Echo] = {}  # by choice, until they are sent
@@ -38,11 +40,13 @@ class CompletionExchange(Exchange):
             wake()
 
     def _add_prompt(self, prompt: str | list[int]) -> None:
-        request, tokenizer = self.request, self.engine.tokenizer
+        request = self.request
+        tokenizer = self.engine.tokenizer
         self._refuse_if_hopeless(prompt)
         echo = _Echo(tokenizer, request.logprobs) if request.echo else None
         for number in range(request.n):
-            index, sink = len(self._logs), self._new_sink()
+            index = len(self._logs)
+            sink = self._new_sink()
             sink = echo.hold(sink) if echo else sink
             job = self.engine.prepare(prompt, sink, self._choice_options(number))
             prompt = list(job.tokens)
@@ -62,7 +66,8 @@ class CompletionExchange(Exchange):
         return [part] if part["text"] or delta.finish_reason or has_tokens else []
 
     def _choice(self, index: int, delta: Delta) -> Json:
-        request, echo = self.request, self._echoes.pop(index, None)
+        request = self.request
+        echo = self._echoes.pop(index, None)
         text = echo.text + delta.text if echo else delta.text
         choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": delta.finish_reason}
         if request.logprobs is not None or request.token_sources:
@@ -80,14 +85,17 @@ class _Echo:
     def __init__(self, tokenizer: Tokenizer, top: int | None) -> None:
         self.text = ""
         self.tokens: list[Token] = []
-        self._tokenizer, self._top = tokenizer, top
+        self._tokenizer = tokenizer
+        self._top = top
         self._scored = 0
         self._waiting: dict[Sink, list[Delta | Exception]] = {}
 
     def hold(self, sink: Sink) -> Sink:
+        """Returns a sink that holds an answer's events back until the prompt has been scored."""
         if self._top is None:
             return sink
-        self._waiting[sink] = held = []
+        held: list[Delta | Exception] = []
+        self._waiting[sink] = held
         return lambda event: held.append(event) if self._waiting else sink(event)
 
     def read(self, prompt: list[int]) -> list[Scoring]:
@@ -101,7 +109,8 @@ class _Echo:
         if isinstance(event, np.ndarray):
             self._score(event[: len(self.tokens) - 1 - self._scored, : self._tokenizer.size])
             return
-        waiting, self._waiting = self._waiting, {}
+        waiting = self._waiting
+        self._waiting = {}
         for sink, held in waiting.items():
             for delta in held if event is None else [event]:
                 sink(delta)
@@ -113,6 +122,7 @@ class _Echo:
             logprobs = row.astype(np.float64) - row.max()
             logprobs -= np.log(np.exp(logprobs).sum())
             best = np.argpartition(-logprobs, min(self._top or 0, len(row) - 1))[: self._top].tolist()
-            top = sorted(((rival, float(logprobs[rival])) for rival in best), key=lambda pair: (-pair[1], pair[0]))
+            top = [(rival, float(logprobs[rival])) for rival in best]
+            top.sort(key=lambda pair: (-pair[1], pair[0]))
             own = float(logprobs[token.id]) if token.id < len(row) else -np.inf
             self.tokens[self._scored] = replace(token, logprobs=TokenLogprobs(token.id, own, tuple(top)))

@@ -19,7 +19,7 @@ Json: TypeAlias = dict[str, Any]
 _HUGE_PROMPT = 1 << 16  # characters or token ids
 
 
-class Backend(Protocol):
+class EngineInterface(Protocol):
     """What the protocol needs of an `Engine`."""
 
     name: str
@@ -32,7 +32,10 @@ class Backend(Protocol):
 
 
 class Exchange:
-    """Making one checks and tokenises the request. After `start`, call `advance` on each wake until `finished`."""
+    """One request and its answer.
+
+    The constructor checks and tokenises the request. After `start`, call `advance` on each wake until `finished`.
+    """
 
     id_prefix: ClassVar[str]
     response_object: ClassVar[str]
@@ -40,8 +43,10 @@ class Exchange:
     response_type: ClassVar[type[Response]]
     chunk_type: ClassVar[type[Response]]
 
-    def __init__(self, engine: Backend, request: Request, defaults: Mapping[str, Any]) -> None:
-        self.engine, self.request, self.model = engine, request, engine.name
+    def __init__(self, engine: EngineInterface, request: Request, defaults: Mapping[str, Any]) -> None:
+        self.engine = engine
+        self.request = request
+        self.model = engine.name
         self.outputs: dict[int, Output] = {}  # of the choices that have ended
         self.cancelled = False
         self._options = {**defaults, **request.options()}
@@ -49,26 +54,34 @@ class Exchange:
             del self._options["response_format"]
         if "temperature" not in engine.tokenizer.generation_defaults:
             self._options.setdefault("temperature", 1.0)
-        self._id, self._created = self.id_prefix + secrets.token_hex(12), int(time.time())
+        self._id = self.id_prefix + secrets.token_hex(12)
+        self._created = int(time.time())
         self._jobs: list[Job] = []
         self._deltas: list[list[Delta]] = []
         self._events: deque[tuple[int, Delta | Exception]] = deque()
         self._wake: Callable[[], None] = lambda: None
-        self._interval, self._due = 0.0, math.inf
+        self._interval = 0.0
+        self._due = math.inf
 
     @property
     def finished(self) -> bool:
         return len(self.outputs) == len(self._deltas)
 
     def start(self, wake: Callable[[], None], interval: float = 0.0) -> None:
-        """`wake` is called, on any thread, as each choice ends; for a stream also after steps, `interval` apart."""
-        self._wake, self._interval = wake, interval
+        """Submits the jobs.
+
+        `wake` is called, on any thread, as each choice ends. For a stream it is also called after steps, at least
+        `interval` seconds apart.
+        """
+        self._wake = wake
+        self._interval = interval
         self._due = 0.0 if self.request.stream else math.inf
         self.engine.submit(*self._jobs)
 
     def cancel(self) -> None:
         self.cancelled = True
-        jobs, self._jobs = self._jobs, []  # their sinks refer to this object
+        jobs = self._jobs
+        self._jobs = []  # their sinks refer to this object, so keeping them would make a cycle
         for job in jobs:
             job.cancelled = True
 
@@ -95,7 +108,7 @@ class Exchange:
         return self._envelope(self.response_object, choices) | {"usage": self.usage(), "timings": self._timings()}
 
     def usage(self) -> Json:
-        """So far. The `n` choices of a prompt count it once."""
+        """Returns the counts of tokens so far. The `n` choices of a prompt count it once."""
         prompts = [deltas[-1] for deltas in self._deltas[:: self.request.n] if deltas]
         read = sum(delta.prompt_tokens for delta in prompts)
         written = sum(len(delta.token_ids) for deltas in self._deltas for delta in deltas)
@@ -107,15 +120,15 @@ class Exchange:
         }
 
     def _parts(self, index: int, delta: Delta) -> list[Json]:
-        """The entries of `choices`, one per chunk, that stream a step."""
+        """Returns the entries of `choices`, one per chunk, that stream a step."""
         raise NotImplementedError
 
     def _choice(self, index: int, output: Output) -> Json:
-        """The entry of `choices` for a whole answer."""
+        """Returns the entry of `choices` for a whole answer."""
         raise NotImplementedError
 
     def _new_sink(self) -> Sink:
-        """Adds a choice."""
+        """Adds a choice, and returns the sink for its job."""
         index = len(self._deltas)
         self._deltas.append([])
 
@@ -130,10 +143,14 @@ class Exchange:
         return sink
 
     def _refuse_if_hopeless(self, prompt: str | list[int]) -> None:
-        """Tokenising megabytes takes seconds and a gigabyte, so a huge prompt is first counted in slices."""
+        """Refuses a prompt that is far longer than the context.
+
+        Tokenising megabytes takes seconds and a gigabyte, so a huge prompt is counted in slices.
+        """
         if len(prompt) <= _HUGE_PROMPT:
             return
-        context, count = self.engine.context_window_size, 0
+        context = self.engine.context_window_size
+        count = 0
         for start in range(0, len(prompt), _HUGE_PROMPT):
             piece = prompt[start : start + _HUGE_PROMPT]
             count += len(self.engine.tokenizer.encode(piece) if isinstance(piece, str) else piece)
@@ -144,7 +161,7 @@ class Exchange:
                 )
 
     def _choice_options(self, number: int) -> dict[str, Any]:
-        """For the choice with this number among a prompt's `n`."""
+        """Returns the options of the choice with this number among a prompt's `n`. Each has a seed of its own."""
         seed = self._options.get("seed")
         return self._options if seed is None else self._options | {"seed": seed + number}
 

@@ -23,7 +23,9 @@ from gorgon.support.files import one_line
 MAX_CHOICES = 64  # n, times the prompts of a completion
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024  # every token is compared with them, on the loop's thread
+# Every token is compared with the stop strings, on the loop's thread.
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 
 # Accepted and dropped, because they cannot change the answer.
 _IGNORED = frozenset(
@@ -162,7 +164,7 @@ class Request(Sampling):
             raise _first_fault(error, wanted) from None
 
     def options(self) -> dict[str, Any]:
-        """The engine's request options, as far as they were given."""
+        """Returns the engine's request options, as far as they were given."""
         given = {name: getattr(self, name) for name in Sampling.model_fields} | {"response_format": self._format()}
         return {name: value for name, value in given.items() if value is not None}
 
@@ -230,15 +232,20 @@ class CompletionRequest(Request):
 
 
 def _first_fault(error: ValidationError, fields: Mapping[str, Any]) -> InvalidField:
+    """Returns an error that names the first invalid field by its path, such as `messages[0].role`."""
     faults = error.errors(include_url=False)
     # A union reports once per member; the member that got furthest says most.
-    fault = max((fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]), key=lambda f: len(f["loc"]))
-    path, value = "", cast(Any, fields)
+    of_first_field = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+    fault = max(of_first_field, key=lambda fault: len(fault["loc"]))
+    path = ""
+    value = cast(Any, fields)
     for step in fault["loc"]:
         if isinstance(value, list | tuple) and isinstance(step, int):
-            path, value = f"{path}[{step}]", value[step]
+            path = f"{path}[{step}]"
+            value = value[step]
         elif isinstance(value, Mapping) and step in value:
-            path, value = f"{path}.{step}", value[step]
+            path = f"{path}.{step}"
+            value = value[step]
     if fault["type"] == "missing":
         path += f".{fault['loc'][-1]}"
     path = one_line(path.removeprefix("."), 100)

@@ -19,7 +19,10 @@ class Usage(BaseModel):
 
 
 class Timings(BaseModel):
-    """Of the first choice, under llama.cpp's names. The rates leave out the first token, which the prefill yields."""
+    """The first choice's times, under llama.cpp's names.
+
+    The rates leave out the first token, which the prefill yields.
+    """
 
     cache_n: int
     prompt_n: int

@@ -1,4 +1,4 @@
-"""What a response says about single tokens: their log-probabilities, and who foresaw them."""
+"""What a response says about single tokens: their log-probabilities, and which drafter proposed them."""
 
 import math
 from collections import deque
@@ -18,10 +18,10 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 class Token:
     id: int
     text: str  # the characters that it completes
-    offset: int  # of that text in the choice's
+    offset: int  # where that text starts in the choice's text
     source: str
     logprobs: TokenLogprobs | None
-    first: bool  # of a text, and so perhaps without its leading space
+    first: bool  # whether it opens a text, and so may have lost its leading space
 
 
 class TokenLog:
@@ -29,10 +29,12 @@ class TokenLog:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int] = (), offset: int = 0) -> None:
         """`prompt_ids` is given for an answer that continues its prompt."""
-        self._tokenizer, self._first = tokenizer, not prompt_ids
+        self._tokenizer = tokenizer
+        self._first = not prompt_ids
         self._text = TextStream(tokenizer, prompt_ids)
         self._held: deque[Token] = deque()
-        self._spelled = self._sent = offset
+        self._spelled = offset  # the end of the text of the tokens that were added
+        self._sent = offset  # the end of the text that the deltas have carried
 
     def add(self, token_id: int, source: str, logprobs: TokenLogprobs | None) -> Token:
         token = Token(token_id, self._text.push(token_id), self._spelled, source, logprobs, self._first)
@@ -41,6 +43,7 @@ class TokenLog:
         return token
 
     def take(self, delta: Delta) -> list[Token]:
+        """Takes in a step, and returns the tokens whose text has now been sent."""
         ids = delta.token_ids
         if delta.finish_reason == "stop" and ids and ids[-1] in self._tokenizer.stop_ids:
             ids = ids[:-1]
@@ -65,18 +68,16 @@ def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, An
         spelling = list(tokenizer.token_bytes(token_id, first))
         return {"token": _name(tokenizer, token_id, first), "logprob": _finite(logprob), "bytes": spelling}
 
-    return {
-        "content": [
-            entry(token.id, token.logprobs.logprob, token.first)
-            | {"top_logprobs": [entry(*rival, token.first) for rival in token.logprobs.top]}
-            for token in tokens
-            if token.logprobs
-        ]
-    }
+    content = []
+    for token in tokens:
+        if token.logprobs:
+            top = [entry(rival, logprob, token.first) for rival, logprob in token.logprobs.top]
+            content.append(entry(token.id, token.logprobs.logprob, token.first) | {"top_logprobs": top})
+    return {"content": content}
 
 
 def completion_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, Any]:
-    """The first token of an echoed prompt has None, as nothing predicts it."""
+    """Returns a completion's `logprobs`. An echoed prompt's first token has None, as nothing predicts it."""
 
     def top(token: Token) -> dict[str, float] | None:
         if token.logprobs is None:

@@ -72,13 +72,16 @@ class TaggedArguments:
         self._parameters = parameters
         self._names: set[str] = set()
         self._is_repeat = False
-        self._json = self._unread = ""
+        self._json = ""
+        self._unread = ""
         self._read = self._read_name  # the state; returns whether it gave way to another
-        self._quoted, self._owed = False, 0  # the characters that the value must still have
+        self._quoted = False
+        self._owed = 0  # the characters that the value must still have
 
     def take(self, text: str) -> tuple[str, str]:
         """The new JSON, and the part of `text` that is left unread."""
-        self._json, self._unread = "", text
+        self._json = ""
+        self._unread = text
         while self._read():
             pass
         return self._json, self._unread
@@ -100,10 +103,13 @@ class TaggedArguments:
         self._write((", " if self._names else "{") + json.dumps(name, ensure_ascii=False) + ": ")
         self._names.add(name)
         if rest.startswith(nulls):
-            bare, rest = None, "null" + rest[rest.index(AFTER_VALUE) :]
-        self._quoted, self._owed = bare is not None, bare.shortest if bare else 0
+            bare = None
+            rest = "null" + rest[rest.index(AFTER_VALUE) :]
+        self._quoted = bare is not None
+        self._owed = bare.shortest if bare else 0
         self._write('"' * self._quoted)
-        self._unread, self._read = rest, self._read_value
+        self._unread = rest
+        self._read = self._read_value
         return True
 
     def _read_value(self) -> bool:
@@ -111,11 +117,13 @@ class TaggedArguments:
         end = text.find(AFTER_VALUE, self._owed)
         value = text[: unfinished(text, AFTER_VALUE) if end < 0 else end]
         self._write(json.dumps(value, ensure_ascii=False)[1:-1] if self._quoted else value)
-        self._unread, self._owed = text[len(value) :], max(self._owed - len(value), 0)
+        self._unread = text[len(value) :]
+        self._owed = max(self._owed - len(value), 0)
         if end < 0:
             return False
         self._write('"' * self._quoted)
-        self._unread, self._read = self._unread.removeprefix(AFTER_VALUE), self._read_name
+        self._unread = self._unread.removeprefix(AFTER_VALUE)
+        self._read = self._read_name
         return True
 
     def _write(self, text: str) -> None:

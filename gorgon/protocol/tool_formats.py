@@ -45,7 +45,8 @@ class CallFormat:
         return trusted(self.marker + self.opening) + trusted(self.separator or "").join(spelled) + trusted(self.closing)
 
 
-_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
+_NAME = '{"name": "'
+_ARGUMENTS = '", "arguments": '
 HERMES = CallFormat("<tool_call>", "\n", _NAME, _ARGUMENTS, "}\n</tool_call>", "\n<tool_call>\n")  # Qwen, Granite 4
 LLAMA_3 = CallFormat(_NAME, "", "", '", "parameters": ', "}", None, only_after="<|python_tag|>")
 MISTRAL_LIST = CallFormat("[TOOL_CALLS]", "[", _NAME, _ARGUMENTS, "}", ", ", "]")
@@ -89,7 +90,9 @@ def _probe(tokenizer: Tokenizer) -> ToolSupport:
         except GorgonError:
             return ""
 
-    name, arguments, call_id = "probed_function", {"key": "value"}, "probed123"
+    name = "probed_function"
+    arguments = {"key": "value"}
+    call_id = "probed123"
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": []}
     tools = [{"type": "function", "function": {"name": name, "description": "Probe", "parameters": parameters}}]
     question = {"role": "user", "content": "Hello"}

@@ -9,7 +9,9 @@ from typing import Any
 
 from gorgon.protocol.requests import Function
 
-BEFORE_NAME, BEFORE_VALUE, AFTER_VALUE = "<parameter=", ">\n", "\n</parameter>\n"
+BEFORE_NAME = "<parameter="
+BEFORE_VALUE = ">\n"
+AFTER_VALUE = "\n</parameter>\n"
 
 NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 DEFINITIONS = {"$defs", "definitions"}
@@ -38,7 +40,8 @@ def spell_parameters(arguments: Mapping[str, str]) -> str:
 def parameters_of(function: Function) -> dict[str, Parameter] | None:
     """None if the schema says more than a list of named parameters can."""
     schema = function.parameters or {"properties": {}}
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     is_plain = (
         schema.keys() <= {"type", "properties", "required", "additionalProperties", *DEFINITIONS, *NOTES}
         and schema.get("type", "object") == "object"
@@ -56,18 +59,22 @@ def parameters_of(function: Function) -> dict[str, Parameter] | None:
 
 
 def _bare(schema: Mapping[str, Any]) -> BareString | None:
-    rules, nullable = {key: value for key, value in schema.items() if key not in NOTES}, False
+    rules = {key: value for key, value in schema.items() if key not in NOTES}
+    nullable = False
     match rules:
         case {"anyOf": [dict(string), {"type": "null"}]} if len(rules) == 1:
-            rules, nullable = {key: value for key, value in string.items() if key not in NOTES}, True
+            rules = {key: value for key, value in string.items() if key not in NOTES}
+            nullable = True
         case {"type": ["string", "null"]}:
-            rules, nullable = rules | {"type": "string"}, True
+            rules = rules | {"type": "string"}
+            nullable = True
     match rules:
         case {"enum": [_, *_] as choices} if rules.keys() <= {"type", "enum"} and not nullable:
             is_text = all(isinstance(choice, str) and choice.isprintable() for choice in choices)
             return BareString(choices=tuple(choices)) if is_text and rules.get("type", "string") == "string" else None
         case {"type": "string"} if rules.keys() <= {"type", "minLength", "maxLength"}:
-            shortest, longest = rules.get("minLength", 0), rules.get("maxLength")
+            shortest = rules.get("minLength", 0)
+            longest = rules.get("maxLength")
             is_valid = type(shortest) is int and type(rules.get("maxLength", 0)) is int
             if is_valid and (not nullable or shortest <= len("null") <= rules.get("maxLength", math.inf)):
                 return BareString(shortest, longest, nullable=nullable)

@@ -10,8 +10,9 @@ from gorgon.protocol.tool_formats import ToolSupport
 from gorgon.runtime.text.chat_template import check_messages
 from gorgon.runtime.text.tokenizer import Tokenizer
 
-Chat = list[dict[str, Any]]
+_Messages = list[dict[str, Any]]
 
+_ID_LENGTH = 9
 _INSTRUCTIONS = """You can call these functions:
 {functions}
 
@@ -22,9 +23,10 @@ Its result comes back between <tool_response> and </tool_response>. If no functi
 
 def template_input(
     tokenizer: Tokenizer, support: ToolSupport, messages: Sequence[Message], tools: Sequence[Tool]
-) -> tuple[Chat, dict[str, Any]]:
-    """The messages and the variables for the template."""
-    chat, variables = check_messages([_plain(message) for message in messages]), {}
+) -> tuple[_Messages, dict[str, Any]]:
+    """Returns the messages and the variables for the template."""
+    chat = check_messages([_plain(message) for message in messages])
+    variables = {}
     _name_results(chat)
     if not support.writes_calls:
         chat = _with_calls_as_text(tokenizer, chat, support)
@@ -40,7 +42,9 @@ def template_input(
         variables["tools"] = listed
     elif listed:
         chat = _with_instructions(tokenizer, chat, listed, support)
-    return chat if support.has_system_role else _without_system_turn(chat), variables
+    if not support.has_system_role:
+        chat = _without_system_turn(chat)
+    return chat, variables
 
 
 def _plain(message: Message) -> dict[str, Any]:
@@ -55,7 +59,10 @@ def _plain(message: Message) -> dict[str, Any]:
 
 
 def _plain_call(call: PastToolCall) -> dict[str, Any]:
-    """Arguments are a JSON string on the wire, but templates encode them themselves."""
+    """Returns a call with its arguments decoded.
+
+    They are a JSON string on the wire, but templates encode them themselves.
+    """
     arguments = call.function.arguments
     if isinstance(arguments, str):
         try:
@@ -67,12 +74,13 @@ def _plain_call(call: PastToolCall) -> dict[str, Any]:
 
 
 def _short_id(call_id: str) -> str:
-    """Mistral's templates insist on nine letters or digits."""
-    fits = len(call_id) == 9 and call_id.isalnum()
-    return call_id if fits else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+    """Returns the id as nine letters or digits, on which Mistral's templates insist."""
+    fits = len(call_id) == _ID_LENGTH and call_id.isalnum()
+    return call_id if fits else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:_ID_LENGTH]
 
 
-def _name_results(chat: Chat) -> None:
+def _name_results(chat: _Messages) -> None:
+    """Gives each tool's result the name of the function whose call it answers."""
     names: dict[str, str] = {}
     for message in chat:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
@@ -80,19 +88,21 @@ def _name_results(chat: Chat) -> None:
             message.setdefault("name", names[message["tool_call_id"]])
 
 
-def _drop_broken_arguments(chat: Chat) -> None:
-    """A template that writes a tag per argument fails on a call that was cut short."""
+def _drop_broken_arguments(chat: _Messages) -> None:
+    """Empties the arguments of a call that was cut short, on which a template with a tag per argument fails."""
     for message in chat:
         for call in message.get("tool_calls", ()):
             if not isinstance(call["function"]["arguments"], dict):
                 call["function"]["arguments"] = {}
 
 
-def _with_calls_as_text(tokenizer: Tokenizer, chat: Chat, support: ToolSupport) -> Chat:
-    written: Chat = []
+def _with_calls_as_text(tokenizer: Tokenizer, chat: _Messages, support: ToolSupport) -> _Messages:
+    """Writes calls and their results into the messages' content, for a template that does not."""
+    written: _Messages = []
     after_result = False
     for message in chat:
-        role, content = message["role"], message["content"]
+        role = message["role"]
+        content = message["content"]
         if "tool_calls" in message:
             calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
             spelled = support.format.spell(calls, tokenizer.trusted)
@@ -108,10 +118,10 @@ def _with_calls_as_text(tokenizer: Tokenizer, chat: Chat, support: ToolSupport) 
     return written
 
 
-def _with_one_call_per_turn(chat: Chat) -> Chat:
+def _with_one_call_per_turn(chat: _Messages) -> _Messages:
     """Puts each of several calls before its own result."""
-    ordered: Chat = []
-    unanswered: Chat = []
+    ordered: _Messages = []
+    unanswered: _Messages = []
     for message in chat:
         if message["role"] != "tool":
             ordered += unanswered
@@ -121,12 +131,15 @@ def _with_one_call_per_turn(chat: Chat) -> Chat:
             continue
         if unanswered:
             ids = [turn["tool_calls"][0]["id"] for turn in unanswered]
-            ordered.append(unanswered.pop(ids.index(own) if (own := message.get("tool_call_id")) in ids else 0))
+            answered = message.get("tool_call_id")
+            ordered.append(unanswered.pop(ids.index(answered) if answered in ids else 0))
         ordered.append(message)
     return ordered + unanswered
 
 
-def _with_instructions(tokenizer: Tokenizer, chat: Chat, tools: list[dict[str, Any]], support: ToolSupport) -> Chat:
+def _with_instructions(
+    tokenizer: Tokenizer, chat: _Messages, tools: list[dict[str, Any]], support: ToolSupport
+) -> _Messages:
     instructions = _INSTRUCTIONS.format(
         functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
         example=support.format.spell([("function_name", {"argument_name": "value"})], tokenizer.trusted),
@@ -137,8 +150,8 @@ def _with_instructions(tokenizer: Tokenizer, chat: Chat, tools: list[dict[str, A
     return [{"role": "system", "content": instructions}, *chat]
 
 
-def _without_system_turn(chat: Chat) -> Chat:
-    """For templates such as Gemma 2's, which refuse one."""
+def _without_system_turn(chat: _Messages) -> _Messages:
+    """Moves the system message into the first question, for templates that refuse one, as Gemma 2's does."""
     match chat:
         case [{"role": "system", "content": system}, {"role": "user"} as question, *rest]:
             return [{**question, "content": f"{system}\n\n{question['content']}"}, *rest]

@@ -27,15 +27,18 @@ class CallReader:
     ) -> None:
         """A marker is only text inside an opening thought, or inside an answer in JSON."""
         self._only_at_start = answers_in_json or call_format.only_after is not None
-        self._format, self._stop_ids = call_format, tokenizer.stop_ids
+        self._format = call_format
+        self._stop_ids = tokenizer.stop_ids
         self._functions = {function.name: function for function in functions}
         # A delta's own text lacks the special tokens, which some formats are made of.
         self._text = TextStream(tokenizer, (), stop, shown=format_tokens(tokenizer, call_format))
         self._unread = ""
-        # The state. It returns whether it gave way to another.
+        # The current state of a state machine. Each state returns whether it gave way to another.
         self._read: Callable[[], bool] = self._read_thought if in_thought else self._read_start
-        self._ended = self._in_prose = False
-        self._calls = self._whole_calls = 0
+        self._ended = False
+        self._in_prose = False
+        self._calls = 0
+        self._whole_calls = 0
         self._arguments: JsonArguments | TaggedArguments = JsonArguments()
         self._content = ""
         self._changes: dict[int, dict[str, Any]] = {}
@@ -45,12 +48,13 @@ class CallReader:
         return 0 < self._calls == self._whole_calls
 
     def take(self, delta: Delta) -> tuple[str, list[dict[str, Any]]]:
-        """The new text, and what is new in each call, as OpenAI streams it."""
+        """Returns the new text, and what is new in each call, as OpenAI streams it."""
         self._unread += "".join(self._text.push(token) for token in delta.token_ids if token not in self._stop_ids)
         if delta.finish_reason:
             self._unread += self._text.finish()
             self._ended = True
-        self._content, self._changes = "", {}
+        self._content = ""
+        self._changes = {}
         while self._read():
             pass
         return self._content, list(self._changes.values())
@@ -65,7 +69,8 @@ class CallReader:
     def _read_thought(self) -> bool:
         text = self._unread
         if closed := THOUGHT_END in text:
-            safe, self._read = text.index(THOUGHT_END) + len(THOUGHT_END), self._read_text
+            safe = text.index(THOUGHT_END) + len(THOUGHT_END)
+            self._read = self._read_text
         else:
             safe = len(text) if self._ended else unfinished(text, THOUGHT_END)
         self._content += text[:safe]
@@ -73,13 +78,16 @@ class CallReader:
         return closed
 
     def _read_text(self) -> bool:
-        text, markers = self._unread, self._format.markers
-        start, marker = min(((text.find(each), each) for each in markers if each in text), default=(-1, ""))
+        text = self._unread
+        markers = self._format.markers
+        found = [(text.find(each), each) for each in markers if each in text]
+        start, marker = min(found, default=(-1, ""))
         safe = min(unfinished(text, each) for each in markers)
         if self._only_at_start:
             self._in_prose = self._in_prose or not any(each.startswith(text[: len(each)]) for each in markers)
             if self._in_prose:
-                start, safe = -1, len(text)
+                start = -1
+                safe = len(text)
         if start >= 0:
             self._content += text[:start].rstrip()
             self._unread = text[start + len(marker) :]
@@ -100,7 +108,8 @@ class CallReader:
         self._changes[self._calls] = call | {"function": {"name": name, "arguments": ""}}
         self._calls += 1
         self._arguments = TaggedArguments(parameters_of(self._functions[name]) or {}) if form.tags else JsonArguments()
-        self._unread, self._read = rest, self._read_arguments
+        self._unread = rest
+        self._read = self._read_arguments
         return True
 
     def _read_arguments(self) -> bool:

@@ -91,8 +91,9 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
 
 
 def _content_policy(page: str) -> str:
-    """Lets the page run its own script and style, and reach nothing but this server."""
+    """Returns a policy that lets the page run its own script and style, and reach only this server."""
     rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
     for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'")
+        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+        rules.append(f"{tag}-src 'sha256-{digest}'")
     return "; ".join(rules)

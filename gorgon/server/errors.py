@@ -20,7 +20,9 @@ _HEADERS = {
 class HttpError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self._code, self._param = status, code, param
+        self.status = status
+        self._code = code
+        self._param = param
 
     @classmethod
     def of(cls, error: Exception, engine_closed: bool) -> "HttpError":

@@ -19,7 +19,7 @@ from gorgon.server.guards import check_caller, parse_body, read_body
 from gorgon.server.metrics import Metrics
 from gorgon.server.settings import Settings
 
-_HUNG_UP = 499
+_HUNG_UP = 499  # nginx's status for a client that closed the connection
 _WRITE_INTERVAL = 0.02  # seconds; each write takes a core from the model, so quicker steps share one
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -32,11 +32,16 @@ class GenerationRoute:
     def __init__(
         self, kind: type[ChatExchange] | type[CompletionExchange], engine: Engine, settings: Settings, metrics: Metrics
     ) -> None:
-        self._kind, self._engine, self._settings, self._metrics = kind, engine, settings, metrics
+        self._kind = kind
+        self._engine = engine
+        self._settings = settings
+        self._metrics = metrics
         self._preparing = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, exchange, status = time.perf_counter(), None, _HUNG_UP
+        started = time.perf_counter()
+        exchange = None
+        status = _HUNG_UP
         try:
             exchange = await self._prepare(Request(scope, receive))
             status = await self._answer(exchange, scope, receive, send)
@@ -67,6 +72,7 @@ class GenerationRoute:
         return exchange
 
     async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> int:
+        """Sends the answer, whole or streamed, and returns the status for the metrics."""
         doorbell = Doorbell(exchange.cancel)
         exchange.start(doorbell.ring, _WRITE_INTERVAL)
         hang_up = asyncio.ensure_future(receive())  # after the body, a disconnection is all that can come
@@ -105,6 +111,7 @@ class GenerationRoute:
 
 
 def _events(chunks: Iterable[Any]) -> bytes:
+    """Encodes chunks as server-sent events."""
     events = b"".join([b"data: %b\n\n" % pydantic_core.to_json(chunk) for chunk in chunks])
     if not events.isascii():  # some clients split lines as Python's `splitlines` does
         for character in "\x85\u2028\u2029":

@@ -25,6 +25,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_caller(request: Request, settings: Settings) -> None:
+    """Checks the API key if there is one, and otherwise the origin of a browser's request."""
     headers = request.headers
     if settings.api_key is not None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -67,6 +68,7 @@ async def read_body(request: Request, limit: int) -> bytearray:
 
 
 def parse_body(body: bytearray) -> Any:
+    """Parses JSON that is nested at most `MAX_NESTING` deep."""
     too_deep = HttpError(400, f"the body is nested more than {MAX_NESTING} deep; flatten it")
     try:
         value = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")

@@ -27,7 +27,8 @@ _COUNTERS = {
 
 class Metrics:
     def __init__(self, engine: Engine) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         registry.register(_EngineCollector(engine))
         ProcessCollector(registry=registry)
 

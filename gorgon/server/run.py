@@ -54,7 +54,8 @@ def serve(model: str, settings: Settings, engine_options: Mapping[str, Any]) -> 
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, engine: Engine, drain_seconds: float) -> None:
         super().__init__(config)
-        self._engine, self._drain_seconds = engine, drain_seconds
+        self._engine = engine
+        self._drain_seconds = drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn stops accepting and waits for the requests. Those that outlast the drain end with an error."""
