@@ -37,7 +37,8 @@ def write_bundle(plan: Plan, output: Path, library_only: bool = False) -> None:
 
 def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
     """Adds a model's weights and tokenizer to a library that was compiled from its config."""
-    manifest, target = Manifest.read(output), Checkpoint.open(model)
+    manifest = Manifest.read(output)
+    target = Checkpoint.open(model)
     check_files(output, manifest, only=manifest.library_file)
     if config_digest(target.config) != manifest.config_digest:
         raise GorgonError(

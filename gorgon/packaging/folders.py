@@ -12,7 +12,8 @@ from pathlib import Path
 from gorgon.errors import GorgonError
 from gorgon.support.files import expand_home, one_line
 
-_AT_FDCWD, _EXCHANGE = -100, 2
+_AT_FDCWD = -100  # Linux: paths are relative to the working folder
+_EXCHANGE = 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP
 
 
 @contextlib.contextmanager
@@ -73,7 +74,8 @@ def _swap(fresh: Path, output: Path) -> None:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swaps two folders in one step, where the system and the file system can."""
-    one, other = os.fsencode(first), os.fsencode(second)
+    one = os.fsencode(first)
+    other = os.fsencode(second)
     with contextlib.suppress(AttributeError):
         if sys.platform == "linux":
             return bool(ctypes.CDLL(None).renameat2(_AT_FDCWD, one, _AT_FDCWD, other, _EXCHANGE) == 0)

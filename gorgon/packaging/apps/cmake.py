@@ -25,7 +25,8 @@ class CMake:
 
     @classmethod
     def find(cls) -> "CMake":
-        program, ninja = _find_tool("cmake"), _find_tool("ninja")
+        program = _find_tool("cmake")
+        ninja = _find_tool("ninja")
         if not program:
             raise GorgonError("building the runtime needs CMake, and cmake is not on PATH; run `pip install cmake`")
         if os.name == "nt":  # CMake finds Visual Studio itself
@@ -48,6 +49,7 @@ class CMake:
 
 
 def run_tool(*command: object, folder: Path | None = None) -> None:
+    """Runs a build tool. If it fails, the error quotes its output from the first line that says "error"."""
     words = list(map(str, command))
     # DESTDIR would move the installed files out of the package.
     environment = {name: value for name, value in os.environ.items() if name != "DESTDIR"}

@@ -116,7 +116,8 @@ class PackageConfig:
     def read(cls, path: Path) -> "PackageConfig":
         if not os.path.lexists(path):
             raise GorgonError(f"there is no {path}; run this beside one, or name it with --package-config")
-        fields, places = read_json(path), Places(path)
+        fields = read_json(path)
+        places = Places(path)
         if (version := fields.get("format_version", CONFIG_VERSION)) != CONFIG_VERSION:
             problem = f"is {json.dumps(version)} and this Gorgon reads {CONFIG_VERSION}; upgrade Gorgon"
             raise places.error(("format_version",), problem)
@@ -131,11 +132,11 @@ class PackageConfig:
         return config
 
     def path(self, text: str) -> Path:
-        """Relative paths start from the config's folder."""
+        """Returns a path that the config gives. A relative one starts from the config's folder."""
         return self.places.path.parent / expand_home(text)
 
     def model_name(self, text: str) -> str:
-        """A folder, or a hub id."""
+        """Returns the folder or the hub id that the config's text stands for."""
         if text.lower().startswith(_HUB_URL):
             return "HF://" + text[len(_HUB_URL) :]
         return str(self.path(text)) if os.path.exists(self.path(text)) else text  # noqa: PTH110 - this never raises
@@ -155,11 +156,15 @@ class PackageConfig:
 
 
 def _problem(fault: Any) -> str:
-    kind, keys = fault["type"], fault["loc"]
+    """Words one of pydantic's faults as the rest of a sentence that starts with the key."""
+    kind = fault["type"]
+    keys = fault["loc"]
     if kind == "missing":
         return "is missing; add it"
     if kind == "extra_forbidden":
-        known = list({1: _File, 3: ModelEntry}.get(len(keys), Overrides).model_fields)  # type: ignore[attr-defined]
+        # The depth of the key tells which section holds it.
+        sections: dict[int, type[_Section]] = {1: _File, 3: ModelEntry}
+        known = list(sections.get(len(keys), Overrides).model_fields)
         close = difflib.get_close_matches(keys[-1], known, n=1)
         return "is not a known key; " + (f"did you mean {close[0]}?" if close else f"give {', '.join(known)}")
     found = f"is {one_line(json.dumps(fault['input'], ensure_ascii=False), 80)}"

@@ -14,7 +14,10 @@ _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[{}\[\],:]|[^\s{}\[\],:"]+')
 
 
 class Places:
-    """The file must be valid JSON. A key that an object repeats is refused, since JSON readers keep only the last."""
+    """The line of each value in a file of valid JSON.
+
+    A key that an object repeats is refused, since JSON readers keep only the last.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -42,11 +45,12 @@ class Places:
                 previous = token
 
     def error(self, keys: Keys, problem: str) -> GorgonError:
-        """For a key that is missing, the line is that of the object which lacks it."""
+        """Returns an error that points at a key's line, or for a missing key at the object that lacks it."""
         line = next(self._lines[keys[:depth]] for depth in range(len(keys), -1, -1) if keys[:depth] in self._lines)
         return GorgonError(f"{self.path}, line {line}: {spell(keys)} {problem}")
 
 
 def spell(keys: Keys) -> str:
+    """Writes a path of keys in the form `model_list[0].model_id`."""
     steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else json.dumps([key]) for key in keys)
     return "".join(steps).removeprefix(".")

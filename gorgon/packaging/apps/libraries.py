@@ -77,7 +77,8 @@ def _checked(folder: Path, request: LibraryRequest, platform: Platform) -> Manif
     if not (folder / MANIFEST_FILE).is_file():
         raise GorgonError(f"{folder} has no code for {platform.name}; {cure}")
     manifest = Manifest.read(folder)
-    built_for, limits = PLATFORMS.get(manifest.platform), manifest.limits
+    built_for = PLATFORMS.get(manifest.platform)
+    limits = manifest.limits
     runnable = {variant.isa for variant in manifest.variants} <= {*platform.isas, "portable"}
     drafter = config_digest(asdict(request.drafter)) if request.drafter else ""
     mismatches = {

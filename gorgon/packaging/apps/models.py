@@ -35,7 +35,8 @@ class PlannedModel:
 
     @classmethod
     def check(cls, config: PackageConfig, index: int, platforms: tuple[Platform, ...], cache: Cache) -> "PlannedModel":
-        entry, keys = config.models[index], ("model_list", index)
+        entry = config.models[index]
+        keys = ("model_list", index)
         name = config.model_name(entry.model)
         with _blaming(config, keys):
             if is_bundle(name):
@@ -76,12 +77,14 @@ class PlannedModel:
         manifest = seal(folder, manifest)
         # Tells an app which files to download, in a form that needs no JSON parser.
         digests = {**manifest.files, MANIFEST_FILE: file_sha256(folder / MANIFEST_FILE)}
-        (folder / CHECKSUMS_FILE).write_bytes("".join(f"{sum}  {name}\n" for name, sum in digests.items()).encode())
+        lines = [f"{digest}  {name}\n" for name, digest in digests.items()]
+        (folder / CHECKSUMS_FILE).write_bytes("".join(lines).encode())
         return manifest
 
 
 @contextmanager
 def _blaming(config: PackageConfig, keys: Keys) -> Iterator[None]:
+    """Makes an error point at these keys of the config."""
     try:
         yield
     except GorgonError as error:
@@ -89,6 +92,7 @@ def _blaming(config: PackageConfig, keys: Keys) -> Iterator[None]:
 
 
 def _overridden(config: PackageConfig, index: int, request: LibraryRequest) -> LibraryRequest:
+    """Returns the request with the entry's `overrides` applied. Those that would change the answers are refused."""
     overrides = config.models[index].overrides
     model = text_config(request.config)
     window = model.get("sliding_window") if model.get("use_sliding_window", True) else None

@@ -1,4 +1,4 @@
-"""From a package config to the folder that an app is built with."""
+"""Turns a package config into the folder that an app is built with."""
 
 import json
 import os
@@ -36,7 +36,7 @@ class PackagedModel:
 
     @property
     def memory_bytes(self) -> int:
-        """For one conversation that fills the context."""
+        """Returns the memory for one conversation that fills the context."""
         footprint = Footprint.of(self.manifest)
         return footprint.weights + footprint.workspace + footprint.sequence(self.manifest.limits.context)
 
@@ -61,13 +61,16 @@ class Package:
 
 
 def build_package(config_path: Path, output: Path, use_sdk: bool = True) -> Package:
-    config, cache, output = PackageConfig.read(expand_home(config_path)), Cache(), expand_home(output)
+    config = PackageConfig.read(expand_home(config_path))
+    cache = Cache()
+    output = expand_home(output)
     check_output(output, _check_ours)
     device = find_device(config.device, use_sdk)
     planned = [PlannedModel.check(config, index, device.platforms, cache) for index in range(len(config.models))]
     with replacing(output, _check_ours) as folder:
         libraries = [model.library(device.platforms, cache) for model in planned]
-        remaining = device.write(list({library.name: library for library in libraries}.values()), folder, output, cache)
+        distinct = {library.name: library for library in libraries}
+        remaining = device.write(list(distinct.values()), folder, output, cache)
         models = []
         for model, library in zip(planned, libraries, strict=True):
             entry = model.entry
@@ -90,7 +93,7 @@ def _write_json(path: Path, **fields: Any) -> None:
 
 
 def _files(folder: Path) -> list[str]:
-    """Files and links. A folder that cannot be listed is an error, since it might hold anything."""
+    """Lists the files and links below a folder. One that cannot be listed is an error, since it might hold anything."""
     found = []
     for entry in os.scandir(folder):
         if entry.is_dir(follow_symlinks=False):
@@ -101,6 +104,7 @@ def _files(folder: Path) -> list[str]:
 
 
 def _check_ours(output: Path) -> None:
+    """Refuses a folder that holds a file which is neither from an earlier run nor a by-product."""
     foreign = _files(output)
     if _RECORD_FILE in foreign:
         listed = read_json(output / _RECORD_FILE).get("files")

@@ -55,7 +55,9 @@ def _digest(content: bytes) -> str:
 
 def _runtime_sources() -> list[Path]:
     """The modules that `gorgon` imports, directly or not."""
-    sources, seen, waiting = [], set(), ["gorgon"]
+    sources = []
+    seen = set()
+    waiting = ["gorgon"]
     waiting += [f"gorgon.runtime.backends.{name}.device" for name in BACKENDS]  # imported by name
     while waiting:
         name = waiting.pop()

@@ -23,7 +23,7 @@ from gorgon.support.files import expand_home, file_sha256, one_line
 
 RECORD_NAME = ".entry.json"
 _RECORD_VERSION = 1
-_ALWAYS_HASH_BYTES = 32 * 2**20
+_ALWAYS_HASH_BYTES = 32 * 2**20  # a larger file is hashed only when its times have changed
 _ENTRY_NAME = re.compile(r"(?P<kind>\w[\w.-]*)-[0-9a-f]{32}")
 _TEMPORARY_NAME = re.compile(rf"\.(?P<entry>{_ENTRY_NAME.pattern})\.[0-9a-f]+\.tmp")
 # What reading a record that is missing, or damaged in any way, can raise.
@@ -31,7 +31,7 @@ _BAD_RECORD = (OSError, ValueError, LookupError, TypeError, AttributeError, Over
 
 
 def gorgon_home() -> Path:
-    """The folder for everything that Gorgon keeps between runs."""
+    """Returns the folder for everything that Gorgon keeps between runs."""
     if home := os.environ.get("GORGON_HOME"):
         return expand_home(home).absolute()
     import platformdirs
@@ -65,7 +65,7 @@ class CacheEntry:
 
 
 class Cache:
-    """`root` stands in for `gorgon_home()`; the entries are in its `jit` folder."""
+    """The entries in the `jit` folder of `root`, which is `gorgon_home()` by default."""
 
     def __init__(self, root: str | os.PathLike[str] | None = None, policy: JitPolicy | None = None) -> None:
         self.root = gorgon_home() if root is None else Path(root).absolute()
@@ -73,7 +73,10 @@ class Cache:
         self.policy = policy or JitPolicy.from_environment()
 
     def obtain(self, kind: str, key: Mapping[str, Any], label: str, build: Callable[[Path], None]) -> Path:
-        """The entry's folder. If it must be made, `build` fills an empty folder that is then moved into place."""
+        """Returns the entry's folder.
+
+        If it must be made, `build` fills an empty folder that is then moved into place.
+        """
         if self.policy is JitPolicy.OFF:
             raise GorgonError(
                 f"the JIT policy is OFF, so {label} cannot be compiled on load; "
@@ -103,20 +106,25 @@ class Cache:
         return entry
 
     def must_build(self, kind: str) -> bool:
-        """Whether an entry of that kind is sure to be built, whatever its key."""
+        """Returns whether an entry of that kind is sure to be built, whatever its key."""
         holds_one = any(name["kind"] == kind for _, name in self._matching(_ENTRY_NAME))
         return self.policy is JitPolicy.REDO or (self.policy is JitPolicy.ON and not holds_one)
 
     def entries(self) -> list[CacheEntry]:
-        """Every entry, oldest first. Those with an unreadable record are listed too, since they take up space."""
+        """Returns every entry, oldest first.
+
+        Those with an unreadable record are listed too, since they take up space.
+        """
         entries = []
         for path, name in self._matching(_ENTRY_NAME):
             try:
                 record = _read_record(path)
-                label, created = str(record["label"]), datetime.fromtimestamp(record["created"], UTC)
+                label = str(record["label"])
+                created = datetime.fromtimestamp(record["created"], UTC)
             except _BAD_RECORD:
                 try:
-                    label, created = "(damaged)", datetime.fromtimestamp(path.lstat().st_mtime, UTC)
+                    label = "(damaged)"
+                    created = datetime.fromtimestamp(path.lstat().st_mtime, UTC)
                 except OSError:
                     continue  # removed meanwhile
             entries.append(CacheEntry(name["kind"], label, path, _size(path), created.astimezone()))
@@ -135,6 +143,7 @@ class Cache:
         return freed
 
     def _is_sound(self, entry: Path) -> bool:
+        """Returns whether the entry's files are those that its record lists."""
         try:
             record = _read_record(entry)
             refresh = False
@@ -168,7 +177,8 @@ class Cache:
         for path, name in self._matching(_TEMPORARY_NAME):
             if name["entry"] == entry.name:
                 _remove(path)
-        fresh, old = _temporary(entry), _temporary(entry)
+        fresh = _temporary(entry)
+        old = _temporary(entry)
         try:
             fresh.mkdir()
             build(fresh)

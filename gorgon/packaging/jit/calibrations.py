@@ -38,24 +38,26 @@ def save_calibration(checkpoint: Checkpoint, mean_squares: Mapping[str, np.ndarr
 
 
 def find_calibration(checkpoint: Checkpoint, manifest: Manifest, file: Origin) -> Path | None:
-    """The calibration that this weights file should be made with, if any."""
+    """Returns the calibration that this weights file should be made with, if any."""
     if (manifest.quantization, file) != ("q4", "target") or not (gorgon_home() / "calibrations").is_dir():
         return None
     return path if (path := calibration_path(checkpoint)).exists() else None
 
 
 def read_importance(path: Path | None, manifest: Manifest) -> dict[str, np.ndarray]:
-    """What an error in each input's weights costs, by recipe."""
+    """Returns each matrix's importance by its recipe's name: what an error in each input's weights costs."""
     if path is None:
         return {}
-    file, cure = TensorFile(path), "run `gorgon calibrate` again, or delete it"
+    file = TensorFile(path)
+    cure = "run `gorgon calibrate` again, or delete it"
     if _VERSION not in file.entries or file.read_raw(_VERSION).tolist() != [CALIBRATION_FORMAT_VERSION]:
         raise GorgonError(f"{path} is no calibration of format version {CALIBRATION_FORMAT_VERSION}; {cure}")
     importance = {}
     for recipe in manifest.recipes:
         if recipe.name in file.entries:
-            squares = file.read_raw(recipe.name).astype(np.float32)
-            if squares.shape != recipe.shape[1:] or not (np.isfinite(squares) & (squares >= 0)).all():
+            mean_square = file.read_raw(recipe.name).astype(np.float32)
+            if mean_square.shape != recipe.shape[1:] or not (np.isfinite(mean_square) & (mean_square >= 0)).all():
                 raise GorgonError(f"{path} is damaged at {recipe.name!r}; {cure}")
-            importance[recipe.name] = squares / max(float(np.median(squares)), 1e-12) + _FLOOR
+            median = max(float(np.median(mean_square)), 1e-12)
+            importance[recipe.name] = mean_square / median + _FLOOR
     return importance

@@ -65,17 +65,20 @@ def _open_drafter(
 
 
 def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> Iterator[Path]:
-    """The folders of heads that were made for the model's weights, in order of preference."""
+    """Yields the folders of heads that were made for the model's weights, in order of preference."""
     fingerprint = target.fingerprint() if target.has_weights else None
-    for root in [*([gorgon_home() / "heads" / fingerprint] if fingerprint else []), _SHIPPED]:
+    roots = [gorgon_home() / "heads" / fingerprint, _SHIPPED] if fingerprint else [_SHIPPED]
+    for root in roots:
         found = _heads_by_kind(root, fingerprint, target.name)
         yield from (found[kind] for kind in kinds if kind in found)
 
 
 def _heads_by_kind(root: Path, fingerprint: str | None, name: str) -> dict[str, Path]:
+    """Returns the folders in `root` whose heads were made for these weights, or without weights, for this name."""
     found = {}
     for path in sorted(root.glob("[!.]*/config.json")):
         own = read_json(path).get("gorgon", {})
-        if own.get("base_fingerprint") == fingerprint if fingerprint else own.get("base_model") == name:
+        matches = own.get("base_fingerprint") == fingerprint if fingerprint else own.get("base_model") == name
+        if matches:
             found[own.get("kind")] = path.parent
     return found

@@ -12,7 +12,7 @@ from gorgon.packaging.jit.cache import Cache
 
 
 class Device(Protocol):
-    """Making one finds its tools, and fails if one that it cannot do without is missing."""
+    """A `device` of a package config. The constructor finds its tools, and fails if a needed one is missing."""
 
     platforms: tuple[Platform, ...]
 

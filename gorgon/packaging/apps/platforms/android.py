@@ -53,7 +53,7 @@ class Android:
 
 
 def find_ndk() -> Path | None:
-    """The one that the environment names, else the newest in an Android SDK."""
+    """Returns the NDK that the environment names, else the newest in an Android SDK, else None."""
     for variable in ("ANDROID_NDK", "ANDROID_NDK_HOME", "ANDROID_NDK_ROOT"):
         if named := os.environ.get(variable):
             if not (expand_home(named) / _TOOLCHAIN).is_file():

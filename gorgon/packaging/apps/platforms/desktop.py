@@ -25,10 +25,12 @@ class LinkedDesktop:
 
     def __init__(self, name: str) -> None:
         self.platforms: tuple[Platform, ...] = (PLATFORMS[name],)
-        self._compiler, self._cmake = find_c_compiler(PLATFORMS[name]), CMake.find()
+        self._compiler = find_c_compiler(PLATFORMS[name])
+        self._cmake = CMake.find()
 
     def write(self, libraries: list[Library], folder: Path, output: Path, cache: Cache) -> list[str]:
-        [platform], (program, *flags) = self.platforms, self._compiler
+        [platform] = self.platforms
+        program, *flags = self._compiler
         settings = {"CMAKE_C_COMPILER": ";".join([str(shutil.which(program)), *flags])}
         if platform.triple != HOST.triple:
             settings |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": platform.architecture}
@@ -58,7 +60,8 @@ class SdkDesktop:
         self._cmake = CMake.find() if use_sdk and HOST.system == name and _has_sdk(name) else None
 
     def write(self, libraries: list[Library], folder: Path, output: Path, cache: Cache) -> list[str]:
-        project, models = folder / _PROJECT, folder / _PROJECT / "models"
+        project = folder / _PROJECT
+        models = project / "models"
         copy_tree(TEMPLATES / "desktop", project)
         copy_tree(NATIVE, project / "runtime")
         copies = copy_objects(libraries, models)

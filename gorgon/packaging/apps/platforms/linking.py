@@ -49,9 +49,10 @@ def write_cmake_lists(objects: Mapping[str, list[Path]], folder: Path) -> None:
 
 
 def write_symbol_table(libraries: Sequence[Library], path: Path) -> None:
-    """The C table through which the runtime finds the entry points of the architecture that it is built for."""
+    """Writes the C table in which the runtime finds the entry points for the architecture that it is built for."""
     lines = [f"/* {_GENERATED} */", '#include "linked.h"', ""]
-    for index, platform in enumerate({platform.architecture: platform for platform in libraries[0].folders}.values()):
+    by_architecture = {platform.architecture: platform for platform in libraries[0].folders}
+    for index, platform in enumerate(by_architecture.values()):
         symbols = [name for library in libraries for names in library.objects(platform).values() for name in names]
         lines.append(f"#{'elif' if index else 'if'} {_CONDITIONS[platform.architecture]}")
         lines += [f"int32_t {name}(void **, const int32_t *);" for name in symbols]

@@ -12,8 +12,13 @@ _CPU_TYPES = {"aarch64": (0x0100000C, 0), "x86_64": (0x01000007, 3)}  # and subt
 
 
 def archive(members: Sequence[tuple[str, bytes, Sequence[str]]]) -> bytes:
-    """A BSD archive of (name, content, C symbols defined), with the table of contents that Apple's linker requires."""
-    symbols = [(f"_{symbol}\0".encode(), index) for index, (_, _, names) in enumerate(members) for symbol in names]
+    """Returns a BSD archive, with the table of contents that Apple's linker requires.
+
+    Each member is its name, its content and the C symbols that it defines.
+    """
+    symbols = []  # each with the index of its member
+    for index, (_, _, names) in enumerate(members):
+        symbols += [(f"_{name}\0".encode(), index) for name in names]
     strings = _padded(b"".join(symbol for symbol, _ in symbols), 8)
     bodies = [_member(name, content) for name, content, _ in members]
 
@@ -23,7 +28,9 @@ def archive(members: Sequence[tuple[str, bytes, Sequence[str]]]) -> bytes:
         rows = b"".join(struct.pack("<II", at, offsets[index]) for at, (_, index) in zip(starts, symbols, strict=False))
         return _member("__.SYMDEF", struct.pack("<I", len(rows)) + rows + struct.pack("<I", len(strings)) + strings)
 
-    return b"".join([_ARCHIVE_MAGIC, contents(len(_ARCHIVE_MAGIC) + len(contents(0))), *bodies])
+    # The table's size does not depend on the offsets in it.
+    first_offset = len(_ARCHIVE_MAGIC) + len(contents(0))
+    return b"".join([_ARCHIVE_MAGIC, contents(first_offset), *bodies])
 
 
 def universal(slices: dict[str, bytes]) -> bytes:
@@ -31,7 +38,8 @@ def universal(slices: dict[str, bytes]) -> bytes:
     if len(slices) == 1:
         return next(iter(slices.values()))
     alignment = 1 << _FAT_ALIGNMENT_BITS
-    header, body = struct.pack(">II", _FAT_MAGIC, len(slices)), b""
+    header = struct.pack(">II", _FAT_MAGIC, len(slices))
+    body = b""
     for architecture, content in slices.items():
         body = _padded(body, alignment)
         place = alignment + len(body), len(content), _FAT_ALIGNMENT_BITS
@@ -44,6 +52,7 @@ def _member(name: str, content: bytes) -> bytes:
     # The name follows the header, and its padding puts the content on a multiple of 8 bytes.
     label = name.encode() + bytes(-(_HEADER_BYTES + len(name)) % 8)
     body = label + _padded(content, 8)
+    # The header's fields are the name's length, the time, the owner, the group, the mode and the size.
     return f"{f'#1/{len(label)}':<16}{0:<12}{0:<6}{0:<6}{644:<8}{len(body):<10}`\n".encode() + body
 
 

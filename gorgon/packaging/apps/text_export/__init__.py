@@ -6,7 +6,7 @@ from pathlib import Path
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export.chat_format import write_chat_format
 from gorgon.packaging.apps.text_export.pipeline import write_pipeline
-from gorgon.packaging.apps.text_export.source import Source
+from gorgon.packaging.apps.text_export.source import TokenizerSource
 from gorgon.packaging.apps.text_export.table import NotExportable, Table
 from gorgon.packaging.apps.text_export.verify import verify
 from gorgon.packaging.apps.text_export.vocabulary import write_vocabulary
@@ -22,7 +22,7 @@ def export_text(
 
     With `check`, the runtime's C code is compiled for this machine and compared with the Python engine first.
     """
-    source = Source(Path(source_folder))
+    source = TokenizerSource(Path(source_folder))
     table = Table()
     try:
         write_pipeline(table, source)

@@ -7,17 +7,17 @@ from jinja2 import nodes
 
 from gorgon.packaging.apps.text_export import unicode
 from gorgon.packaging.apps.text_export.expressions import Expressions
-from gorgon.packaging.apps.text_export.program import FIXED_VARIABLES, NOTHING, Op, Program
-from gorgon.packaging.apps.text_export.source import Source
+from gorgon.packaging.apps.text_export.program import FIXED_VARIABLES, NOTHING, Op, TemplateProgram
+from gorgon.packaging.apps.text_export.source import TokenizerSource
 from gorgon.packaging.apps.text_export.table import MAX_VARIABLES, NotExportable, Table
 
 
-def write_chat_format(table: Table, source: Source) -> None:
+def write_chat_format(table: Table, source: TokenizerSource) -> None:
     table.settings.variable_count = len(FIXED_VARIABLES)
     template = source.parse_template()
     if template is None:
         return
-    program = Program(table)
+    program = TemplateProgram(table)
     context = {"tools": None, "documents": None, "add_generation_prompt": True, **source.named_tokens}
     _Statements(program, template).root(context)
     if len(program.variables) > MAX_VARIABLES:
@@ -27,7 +27,7 @@ def write_chat_format(table: Table, source: Source) -> None:
 
 
 class _Statements:
-    def __init__(self, program: Program, template: nodes.Template) -> None:
+    def __init__(self, program: TemplateProgram, template: nodes.Template) -> None:
         self._program = program
         self._template = template
         self._expressions = Expressions(program, template)
@@ -49,15 +49,18 @@ class _Statements:
         return self._program.chain([self._statement(statement) for statement in statements])
 
     def _inner_block(self, statements: Iterable[nodes.Node], is_loop: bool = False) -> int:
-        outer = self._at_top, self._expressions.in_loop
+        was_at_top = self._at_top
+        was_in_loop = self._expressions.in_loop
         self._at_top = False
         self._expressions.in_loop |= is_loop
         block = self._block(statements)
-        self._at_top, self._expressions.in_loop = outer
+        self._at_top = was_at_top
+        self._expressions.in_loop = was_in_loop
         return block
 
     def _statement(self, node: nodes.Node) -> int:
-        program, value = self._program, self._expressions.value
+        program = self._program
+        value = self._expressions.value
         match node:
             case nodes.Output():
                 return program.chain([program.node(Op.WRITE, value(part)) for part in node.nodes])
@@ -93,7 +96,8 @@ class _Statements:
 
     def _loop(self, node: nodes.For, name: str) -> int:
         program = self._program
-        items, body = self._expressions.items(node.iter), self._inner_block(node.body, is_loop=True)
+        items = self._expressions.items(node.iter)
+        body = self._inner_block(node.body, is_loop=True)
         if node.test is not None:
             # Jinja filters as it goes, so the filter may see what the body has put in a namespace.
             test = self._expressions.value(node.test)

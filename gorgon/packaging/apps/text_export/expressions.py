@@ -6,7 +6,7 @@ from collections.abc import Callable
 from jinja2 import nodes
 
 from gorgon.packaging.apps.text_export import jinja_builtins
-from gorgon.packaging.apps.text_export.program import ITEM, LOOP_INDEX, LOOP_ITEMS, NOTHING, Kind, Op, Program
+from gorgon.packaging.apps.text_export.program import ITEM, LOOP_INDEX, LOOP_ITEMS, NOTHING, Kind, Op, TemplateProgram
 
 _BINARY = {
     "and": Op.AND,
@@ -22,7 +22,9 @@ _SELECTIONS = ("select", "reject", "selectattr", "rejectattr")
 
 
 class Expressions:
-    def __init__(self, program: Program, template: nodes.Template) -> None:
+    """Adds expressions to a program. Each method returns the row of its expression's node."""
+
+    def __init__(self, program: TemplateProgram, template: nodes.Template) -> None:
         self.in_loop = False
         self._program = program
         macros = list(template.find_all(nodes.Macro))
@@ -71,7 +73,7 @@ class Expressions:
         return program.unsupported(f"Jinja's {type(node).__name__} expression at line {node.lineno}")
 
     def items(self, node: nodes.Node | None) -> int:
-        """A value that is only gone through, once. Here a tuple, range or generator acts as a list."""
+        """Compiles a value that is only iterated over, once. There a tuple, a range or a generator acts as a list."""
         program = self._program
         match node:
             case nodes.Tuple(items=items):
@@ -79,8 +81,13 @@ class Expressions:
             case nodes.Call(node=nodes.Name(name="range"), kwargs=[], dyn_args=None, dyn_kwargs=None) if (
                 1 <= len(node.args) <= 3 and not self._assigned["range"]
             ):
-                bounds = [program.constant(0)] * (len(node.args) == 1) + self._values(node.args)
-                return program.node(Op.RANGE, *[*bounds, program.constant(1)][:3])
+                # The start is 0 and the step is 1, unless they are given.
+                start = program.constant(0)
+                bounds = self._values(node.args)
+                if len(bounds) == 1:
+                    bounds.insert(0, start)
+                bounds.append(program.constant(1))
+                return program.node(Op.RANGE, *bounds[:3])
             case nodes.Filter(name="reverse", args=[], kwargs=[]):
                 ends = program.collect(Kind.LIST, [NOTHING, NOTHING])
                 return program.node(Op.SLICE, self.value(node.node), ends, program.constant(-1))
@@ -121,8 +128,11 @@ class Expressions:
 
     def _loop_field(self, name: str) -> int:
         program = self._program
-        items, index, one = program.variable(LOOP_ITEMS), program.variable(LOOP_INDEX), program.constant(1)
-        node, length = program.node, program.node(Op.LENGTH, items)
+        items = program.variable(LOOP_ITEMS)
+        index = program.variable(LOOP_INDEX)
+        one = program.constant(1)
+        node = program.node
+        length = program.node(Op.LENGTH, items)
         fields: dict[str, Callable[[], int]] = {
             "index0": lambda: index,
             "index": lambda: node(Op.ADD, index, one),
@@ -139,7 +149,8 @@ class Expressions:
         return fields[name]() if name in fields else program.unsupported(f"loop.{name}")
 
     def _selection(self, node: nodes.Filter) -> int:
-        program, arguments = self._program, list(node.args)
+        program = self._program
+        arguments = list(node.args)
         by_field = node.name.endswith("attr")
         if by_field and not arguments:
             return program.unsupported(f"{node.name} without an attribute")
@@ -188,11 +199,13 @@ class Expressions:
         return program.unsupported("a call to a computed function")
 
     def _call_macro(self, macro: nodes.Macro, call: nodes.Call) -> int:
-        program, names = self._program, [parameter.name for parameter in macro.args]
+        program = self._program
+        names = [parameter.name for parameter in macro.args]
         named = {keyword.key: keyword.value for keyword in call.kwargs}
         if len(call.args) > len(names) or not set(named) <= set(names[len(call.args) :]):
             return program.unsupported(f"a call to {macro.name}() with arguments that it does not declare")
-        rows = {name: self.value(given) for name, given in (dict(zip(names, call.args, strict=False)) | named).items()}
+        positional = dict(zip(names, call.args, strict=False))
+        rows = {name: self.value(given) for name, given in (positional | named).items()}
         defaults = dict(zip(reversed(names), reversed(macro.defaults), strict=False))
         for name in names[len(call.args) :]:
             if name not in rows:

@@ -1,6 +1,6 @@
 """Jinja's tests and filters, and Python's methods, in terms of the runtime's operations. Arguments are rows."""
 
-from gorgon.packaging.apps.text_export.program import ITEM, NOTHING, Kind, Op, Program
+from gorgon.packaging.apps.text_export.program import ITEM, NOTHING, Kind, Op, TemplateProgram
 
 _COLLECTIONS = (Kind.UNDEFINED, Kind.STRING, Kind.LIST, Kind.DICT)
 _KIND_TESTS = {
@@ -37,7 +37,7 @@ _STRIPPED_ENDS = {"lstrip": 1, "rstrip": 2, "strip": 3}
 _CAPITALS = {"lower": 0, "capitalize": 1, "upper": 3}
 
 
-def apply_test(program: Program, name: str, operand: int, arguments: list[int]) -> int:
+def apply_test(program: TemplateProgram, name: str, operand: int, arguments: list[int]) -> int:
     match name, arguments:
         case _, [] if name in _KIND_TESTS:
             return program.is_kind(operand, *_KIND_TESTS[name])
@@ -46,12 +46,13 @@ def apply_test(program: Program, name: str, operand: int, arguments: list[int]) 
             return program.node(Op.EQUAL, remainder, program.constant(int(name == "odd")))
         case _, [other] if name in _COMPARISONS:
             operation, swapped, negated = _COMPARISONS[name]
-            result = program.node(operation, *((other, operand) if swapped else (operand, other)))
+            operands = (other, operand) if swapped else (operand, other)
+            result = program.node(operation, *operands)
             return program.node(Op.NOT, result) if negated else result
     return program.unsupported(f"the test {name}")
 
 
-def apply_filter(program: Program, name: str, operand: int, arguments: list[int]) -> int:
+def apply_filter(program: TemplateProgram, name: str, operand: int, arguments: list[int]) -> int:
     def text(row: int) -> int:
         return program.node(Op.TEXT, row)
 
@@ -77,7 +78,7 @@ def apply_filter(program: Program, name: str, operand: int, arguments: list[int]
     return program.unsupported(f"the filter {name}")
 
 
-def apply_method(program: Program, name: str, owner: int, arguments: list[int]) -> int:
+def apply_method(program: TemplateProgram, name: str, owner: int, arguments: list[int]) -> int:
     match name, arguments:
         case _, [] | [_] if name in _STRIPPED_ENDS:
             return program.node(Op.STRIP, owner, *arguments, value=_STRIPPED_ENDS[name])
@@ -96,7 +97,7 @@ def apply_method(program: Program, name: str, owner: int, arguments: list[int]) 
     return program.unsupported(f"this call to {name}()")
 
 
-def _default(program: Program, operand: int, fallback: int, also_if_false: int = NOTHING) -> int:
+def _default(program: TemplateProgram, operand: int, fallback: int, also_if_false: int = NOTHING) -> int:
     # Held in a list, so that each argument is evaluated exactly once.
     arguments = program.collect(Kind.LIST, [operand, fallback, also_if_false])
     operand, fallback, also_if_false = (

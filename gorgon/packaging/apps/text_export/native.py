@@ -57,7 +57,8 @@ class NativeText:
     """A table opened by the C code, with the methods of the Python engine's `Tokenizer`."""
 
     def __init__(self, table: bytes) -> None:
-        self._library = library = _library()
+        library = _library()
+        self._library = library
         self._table = ctypes.create_string_buffer(table, len(table))
         self._handle = _checked(library.gorgon_text_open, self._table, len(table))
         weakref.finalize(self, library.gorgon_text_close, self._handle)
@@ -79,8 +80,9 @@ class NativeText:
     def stream(
         self, ids: Sequence[int], prompt: Sequence[int] = (), stop: Sequence[str] = ()
     ) -> list[tuple[str, bool]]:
-        """What each token releases and then what the end does, each with whether a stop string has appeared."""
-        library, prompt_ids = self._library, (c_int32 * len(prompt))(*prompt)
+        """Returns the text that each token releases, and then the end, each with whether a stop string has appeared."""
+        library = self._library
+        prompt_ids = (c_int32 * len(prompt))(*prompt)
         stream = _checked(
             library.gorgon_text_stream_open, self._handle, prompt_ids, len(prompt), _spans(stop), len(stop)
         )
@@ -119,6 +121,7 @@ def _spans(texts: Sequence[str]) -> "ctypes.Array[_Span]":
 
 
 def _broken_down(now: datetime) -> "ctypes.Array[c_int]":
+    """Returns the time as C's `struct tm`."""
     fields = now.second, now.minute, now.hour, now.day, now.month - 1, now.year - 1900, now.isoweekday() % 7
     return (c_int * _TM_INTS)(*fields)
 
@@ -127,7 +130,8 @@ def _broken_down(now: datetime) -> "ctypes.Array[c_int]":
 def _library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="gorgon-text-", ignore_cleanup_errors=True) as folder:
         # One unit compiles faster than many. Ids must be freed by the C library that allocated them.
-        unit, path = Path(folder, "text.c"), Path(folder, "text.dll" if sys.platform == "win32" else "text.so")
+        unit = Path(folder, "text.c")
+        path = Path(folder, "text.dll" if sys.platform == "win32" else "text.so")
         includes = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCE_FOLDER.glob("*.c")))
         unit.write_text(includes + "void free_ids(void *memory) { free(memory); }\n")
         flags = ["-O1", "-std=c11", "-D_POSIX_C_SOURCE=200809L", "-shared", "-fPIC", f"-I{SOURCE_FOLDER}"]
@@ -145,6 +149,7 @@ def _library() -> ctypes.CDLL:
             ) from error
     for name, (returned, *parameters) in _SIGNATURES.items():
         function = getattr(library, f"gorgon_text_{name}")
-        function.restype, function.argtypes = returned, parameters
+        function.restype = returned
+        function.argtypes = parameters
     library.free_ids.restype = None
     return library

@@ -23,12 +23,12 @@ _Program = tuple[list[tuple[int, int, int, int]], int]
 
 
 def write_pattern(table: Table, pattern: str) -> int:
-    """Returns the pattern's first row."""
+    """Writes a regular expression, and returns its first row."""
     return _write(table, _Parser(table, pattern).parse())
 
 
 def write_sequence(table: Table, classes: list[CharacterClass], most: int = 1) -> int:
-    """A pattern of one to `most` characters from each class in turn."""
+    """Writes a pattern of one to `most` characters from each class in turn, and returns its first row."""
     return _write(table, [(Step.REPEAT, table.character_class(members), 1, most) for members in classes])
 
 
@@ -62,7 +62,8 @@ class _Parser:
         return steps, min(fewest, fewest_in_others)
 
     def _sequence(self, any_case: bool) -> _Program:
-        steps, fewest = [], 0
+        steps = []
+        fewest = 0
         while self._pattern[self._position : self._position + 1] not in ("", "|", ")"):
             if any_case and _FOLDED_PAIR.match(self._pattern, self._position):
                 self._refuse()
@@ -76,8 +77,11 @@ class _Parser:
             return [(Step.NOT_AHEAD, self._class(ahead[1], any_case), 0, 0)], 0
         if group := self._take(_GROUP):
             steps, fewest = self._alternatives(any_case or group[1] == "?i:")
-            self._take(r"\)") or self._refuse()
-            return ([(Step.FORK, len(steps) + 1, 0, 0), *steps], 0) if self._take(r"\?") else (steps, fewest)
+            if not self._take(r"\)"):
+                self._refuse()
+            if self._take(r"\?"):
+                return [(Step.FORK, len(steps) + 1, 0, 0), *steps], 0
+            return steps, fewest
         atom = self._take(_ATOM) or self._refuse()
         fewest, most = self._repeat()
         return [(Step.REPEAT, self._class(atom[0], any_case), fewest, most)], fewest

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from gorgon.packaging.apps.text_export import patterns, unicode
-from gorgon.packaging.apps.text_export.source import Source
+from gorgon.packaging.apps.text_export.source import TokenizerSource
 from gorgon.packaging.apps.text_export.table import (
     FIRST_ALIAS,
     MAX_CONTROLS,
@@ -20,27 +20,27 @@ from gorgon.packaging.apps.text_export.table import (
 
 Stage = enum.IntEnum("Stage", "ADDED ADDED_NORMAL NFC REPLACE PREPEND SPLIT", start=0)
 Prepend = enum.IntFlag("Prepend", "UNLESS_PRESENT ONLY_AT_START")
-Split = enum.IntFlag("Split", "JOIN_GAP_MATCH JOIN_MATCH_GAP JOIN_MATCHES DROP_GAPS DROP_MATCHES")
+SplitFlag = enum.IntFlag("SplitFlag", "JOIN_GAP_MATCH JOIN_MATCH_GAP JOIN_MATCHES DROP_GAPS DROP_MATCHES")
 Added = enum.IntFlag("Added", "LSTRIP RSTRIP SINGLE_WORD SPECIAL ALIAS")
 
 _BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # By behaviour, and whether matches and gaps change roles.
 _SPLIT_FLAGS = {
-    ("Isolated", False): Split(0),
-    ("Isolated", True): Split(0),
-    ("Contiguous", False): Split.JOIN_MATCHES,
-    ("Contiguous", True): Split.JOIN_MATCHES,
-    ("Removed", False): Split.DROP_MATCHES,
-    ("Removed", True): Split.DROP_GAPS,
-    ("MergedWithPrevious", False): Split.JOIN_GAP_MATCH,
-    ("MergedWithPrevious", True): Split.JOIN_MATCH_GAP,
-    ("MergedWithNext", False): Split.JOIN_MATCH_GAP,
-    ("MergedWithNext", True): Split.JOIN_GAP_MATCH,
+    ("Isolated", False): SplitFlag(0),
+    ("Isolated", True): SplitFlag(0),
+    ("Contiguous", False): SplitFlag.JOIN_MATCHES,
+    ("Contiguous", True): SplitFlag.JOIN_MATCHES,
+    ("Removed", False): SplitFlag.DROP_MATCHES,
+    ("Removed", True): SplitFlag.DROP_GAPS,
+    ("MergedWithPrevious", False): SplitFlag.JOIN_GAP_MATCH,
+    ("MergedWithPrevious", True): SplitFlag.JOIN_MATCH_GAP,
+    ("MergedWithNext", False): SplitFlag.JOIN_MATCH_GAP,
+    ("MergedWithNext", True): SplitFlag.JOIN_GAP_MATCH,
 }
 _STAND_IN = "\U0010fffd"  # for an alias, while it is normalised
 
 
-def write_pipeline(table: Table, source: Source) -> None:
+def write_pipeline(table: Table, source: TokenizerSource) -> None:
     _write_added_tokens(table, source)
     if table.rows[Section.ADDED]:
         table.add(Section.STAGES, Stage.ADDED, 0, 0)
@@ -107,7 +107,8 @@ def _write_literal(table: Table, text: str) -> int:
 
 
 def _write_metaspace(table: Table, step: dict[str, Any], is_first: bool) -> None:
-    space, scheme = step["replacement"], step["prepend_scheme"]
+    space = step["replacement"]
+    scheme = step["prepend_scheme"]
     if scheme == "first" and not is_first:
         raise NotExportable("the tokenizer has Metaspace with prepend_scheme 'first' after another pre-tokeniser")
     table.add(Section.STAGES, Stage.REPLACE, table.string(" "), table.string(space))
@@ -115,10 +116,10 @@ def _write_metaspace(table: Table, step: dict[str, Any], is_first: bool) -> None
         flags = Prepend.UNLESS_PRESENT | (Prepend.ONLY_AT_START if scheme == "first" else 0)
         table.add(Section.STAGES, Stage.PREPEND, table.string(space), flags)
     if step["split"]:
-        table.add(Section.STAGES, Stage.SPLIT, _write_literal(table, space), Split.JOIN_MATCH_GAP)
+        table.add(Section.STAGES, Stage.SPLIT, _write_literal(table, space), SplitFlag.JOIN_MATCH_GAP)
 
 
-def _write_added_tokens(table: Table, source: Source) -> None:
+def _write_added_tokens(table: Table, source: TokenizerSource) -> None:
     normalizer = source.backend.normalizer
     rows: dict[bool, dict[bytes, tuple[int, int]]] = {False: {}, True: {}}
 
@@ -145,8 +146,9 @@ def _write_added_tokens(table: Table, source: Source) -> None:
     for normalized, section in ((False, Section.ADDED), (True, Section.ADDED_NORMAL)):
         table.add_by_text(section, ((text, *fields) for text, fields in rows[normalized].items()))
     if any(token.lstrip or token.rstrip or token.single_word for token in tokens.values()):
-        classes = map(table.character_class, unicode.spaces_and_word_characters())
-        table.settings.space_class, table.settings.word_class = classes
+        spaces, word_characters = unicode.spaces_and_word_characters()
+        table.settings.space_class = table.character_class(spaces)
+        table.settings.word_class = table.character_class(word_characters)
 
 
 def _strip_flags(token: tokenizers.AddedToken) -> int:
@@ -154,12 +156,13 @@ def _strip_flags(token: tokenizers.AddedToken) -> int:
 
 
 def _alias(row: int) -> bytes:
-    """A character beyond Unicode, spelt in the manner of UTF-8."""
+    """Returns a control token's alias: a character beyond Unicode, encoded in the manner of UTF-8."""
     code = FIRST_ALIAS + row
-    return bytes([0xF0 | code >> 18, *(0x80 | code >> shift & 0x3F for shift in (12, 6, 0))])
+    continuations = [0x80 | ((code >> shift) & 0x3F) for shift in (12, 6, 0)]
+    return bytes([0xF0 | (code >> 18), *continuations])
 
 
-def _write_post_processor(table: Table, source: Source) -> None:
+def _write_post_processor(table: Table, source: TokenizerSource) -> None:
     # One token of padding shows where the text goes, whatever the vocabulary can spell.
     text = source.backend.encode("", add_special_tokens=False)
     text.pad(1, pad_id=NONE)

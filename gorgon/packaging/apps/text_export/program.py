@@ -16,11 +16,13 @@ Kind = enum.IntEnum("Kind", "UNDEFINED NONE FALSE TRUE INTEGER STRING LIST DICT 
 
 NOTHING = 0  # the row that stands for None, or no statement
 # No template can spell a name with a space.
-LOOP_ITEMS, LOOP_INDEX, ITEM = "loop items", "loop index", "selected item"
+LOOP_ITEMS = "loop items"
+LOOP_INDEX = "loop index"
+ITEM = "selected item"
 FIXED_VARIABLES = ("messages", LOOP_ITEMS, LOOP_INDEX)
 
 
-class Program:
+class TemplateProgram:
     """Adds nodes to a table. Each method returns its node's row."""
 
     def __init__(self, table: Table) -> None:
@@ -70,5 +72,5 @@ class Program:
         return self.unsupported(f"the constant {value!r}")
 
     def unsupported(self, feature: str) -> int:
-        """A node that fails if a chat reaches it. Most such nodes serve tools, and no plain chat does."""
+        """Adds a node that fails if a chat reaches it. Most such nodes serve tools, so no plain chat does."""
         return self.node(Op.UNSUPPORTED, value=self._table.string(feature))

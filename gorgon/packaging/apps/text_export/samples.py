@@ -31,7 +31,7 @@ def texts(count: int, added_tokens: Sequence[str], seed: int = 0) -> list[str]:
 
 
 def chats(count: int, added_tokens: Sequence[str], seed: int = 0) -> Iterator[list[dict[str, str]]]:
-    """Every order of up to three roles, then `count` chats that mostly alternate."""
+    """Yields every order of up to three roles, then `count` chats that mostly alternate."""
     for length in (1, 2, 3):
         for order in product(_ROLES, repeat=length):
             yield [{"role": role, "content": f"Message {index}."} for index, role in enumerate(order)]

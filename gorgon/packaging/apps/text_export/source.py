@@ -13,7 +13,7 @@ from gorgon.runtime.text.tokenizer import _BYTE_OF_CHARACTER, Tokenizer
 BYTE_OF_CHARACTER = _BYTE_OF_CHARACTER
 
 
-class Source:
+class TokenizerSource:
     def __init__(self, folder: Path) -> None:
         self.tokenizer = Tokenizer(folder)
         self.backend = self.tokenizer._backend
@@ -23,12 +23,12 @@ class Source:
         self.has_chat = self.tokenizer._template is not None
 
     def control_tokens(self) -> list[tuple[int, tokenizers.AddedToken]]:
-        """The tokens that a message cannot produce, in the order of their text."""
+        """Returns the tokens that a message cannot produce, in the order of their text."""
         tokens = self.tokenizer._guard._tokens if self.has_chat else {}
         return sorted(tokens.items(), key=lambda item: item[1].content.encode())
 
     def respelling(self, token_id: int, text: str) -> list[int]:
-        """What stands for a control token where a message's own text would have produced it."""
+        """Returns the ids that stand for a control token where a message's own text would have produced it."""
         if token_id == self.tokenizer._guard._unknown_id:
             return [token_id]
         return [piece.id for character in text for piece in self.backend.model.tokenize(character)]

@@ -33,7 +33,7 @@ class NotExportable(Exception):
 
 
 @dataclass
-class Settings:
+class TableSettings:
     byte_level: bool = False
     fuse_unknown: bool = False
     unknown_id: int = NONE
@@ -45,7 +45,7 @@ class Settings:
 
 class Table:
     def __init__(self) -> None:
-        self.settings = Settings()
+        self.settings = TableSettings()
         self.rows: dict[Section, list[tuple[int, ...]]] = {section: [] for section in Section}
         self._strings: dict[bytes, int] = {}
         self._classes: dict[CharacterClass, int] = {}

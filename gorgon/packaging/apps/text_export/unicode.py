@@ -14,7 +14,9 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 from gorgon.packaging.apps.text_export.table import CharacterClass, Section, Table
 
 _END = 0x110000
-_LOWEST_MARK, _HIGHEST_MARK = "\u0334", "\u0345"  # by combining class
+# The marks of the lowest and the highest combining class.
+_LOWEST_MARK = "\u0334"
+_HIGHEST_MARK = "\u0345"
 
 
 def class_of(characters: Iterable[str]) -> CharacterClass:
@@ -25,7 +27,7 @@ def class_of(characters: Iterable[str]) -> CharacterClass:
 
 @cache
 def matched_by(atom: str) -> CharacterClass:
-    """The characters that an expression for one character matches in a Split pattern."""
+    """Returns the characters that an expression for one character matches in a Split pattern."""
     others = decoders.Replace(Regex(f"(?:{atom}){{1,1000}}"), "").decode([_every_character()])
     members = np.zeros(_END + 1, bool)
     members[_codes(_every_character())] = True
@@ -35,14 +37,14 @@ def matched_by(atom: str) -> CharacterClass:
 
 @cache
 def digits() -> CharacterClass:
-    """What the Digits pre-tokeniser isolates."""
+    """Returns the characters that the Digits pre-tokeniser isolates."""
     runs = _pieces(pre_tokenizers.Digits(individual_digits=False), _planes_in_use())
     return class_of(runs[1::2])  # the first character, NUL, is not a digit
 
 
 @cache
 def spaces_and_word_characters() -> tuple[CharacterClass, CharacterClass]:
-    """What added tokens strip, and what they take for part of a word."""
+    """Returns the characters that added tokens strip, and those that they take for part of a word."""
     splitter = pre_tokenizers.Whitespace()  # the same engine's \w+|[^\w\s]+
     runs = _pieces(splitter, _planes_in_use())
     words = (run for run in runs if len(_pieces(splitter, "a" + run[0])) == 1)
@@ -51,7 +53,7 @@ def spaces_and_word_characters() -> tuple[CharacterClass, CharacterClass]:
 
 @cache
 def python_spaces() -> CharacterClass:
-    """What a chat template trims."""
+    """Returns the characters that a chat template trims."""
     return class_of(filter(str.isspace, _planes_in_use()))
 
 
@@ -64,8 +66,9 @@ def write_nfc(table: Table) -> None:
 
 @cache
 def _nfc_data() -> tuple[dict[str, str], dict[str, int], list[str]]:
-    """Each character's decomposition, each mark's rank, and each pair that composes followed by its composite."""
-    nfd, nfc = normalizers.NFD(), normalizers.NFC()
+    """Returns the characters' decompositions, the marks' ranks, and each composing pair with its composite."""
+    nfd = normalizers.NFD()
+    nfc = normalizers.NFC()
     characters = _planes_in_use()[0x80:]
     parts = dict(zip(characters, _normalize_each(nfd, characters), strict=True))
     decompositions = {whole: text for whole, text in parts.items() if text != whole}

@@ -6,17 +6,21 @@ from collections.abc import Callable, Sequence
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export import samples
 from gorgon.packaging.apps.text_export.native import NativeText
-from gorgon.packaging.apps.text_export.source import Source
+from gorgon.packaging.apps.text_export.source import TokenizerSource
 from gorgon.packaging.apps.text_export.table import NotExportable
 from gorgon.runtime.text.text_stream import TextStream
 from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.support.files import one_line
 
-_TEXTS, _CHATS, _STREAMS = 500, 100, 100
+_TEXTS = 500
+_CHATS = 100
+_STREAMS = 100
+_ATTEMPTS = 3
 
 
-def verify(table: bytes, source: Source) -> None:
-    native, tokenizer = NativeText(table), source.tokenizer
+def verify(table: bytes, source: TokenizerSource) -> None:
+    native = NativeText(table)
+    tokenizer = source.tokenizer
     for name in ("size", "stop_ids", "generation_defaults"):
         if getattr(native, name) != getattr(tokenizer, name):
             raise NotExportable(f"its {name} would differ")
@@ -36,7 +40,7 @@ def verify(table: bytes, source: Source) -> None:
 def expected_stream(
     tokenizer: Tokenizer, ids: Sequence[int], prompt: Sequence[int], stop: Sequence[str]
 ) -> list[tuple[str, bool]]:
-    """What `NativeText.stream` should return."""
+    """Returns what `NativeText.stream` should, by the Python engine."""
     stream = TextStream(tokenizer, prompt, stop)
     return [*((stream.push(token_id), stream.stopped) for token_id in ids), (stream.finish(), stream.stopped)]
 
@@ -53,8 +57,9 @@ def _verify_streams(native: NativeText, tokenizer: Tokenizer, texts: list[str]) 
 
 def _verify_chat(native: NativeText, tokenizer: Tokenizer, chat: list[dict[str, str]]) -> None:
     # A template may insert the time, which can move on between the two.
-    for _ in range(3):
-        expected, actual = _outcome(tokenizer.encode_chat, chat), _outcome(native.encode_chat, chat)
+    for _ in range(_ATTEMPTS):
+        expected = _outcome(tokenizer.encode_chat, chat)
+        actual = _outcome(native.encode_chat, chat)
         if actual == expected or (isinstance(actual, str) and isinstance(expected, str)):
             return
     if isinstance(actual, str):
@@ -64,7 +69,7 @@ def _verify_chat(native: NativeText, tokenizer: Tokenizer, chat: list[dict[str, 
 
 
 def _outcome(encode: Callable[..., list[int]], argument: object) -> list[int] | str:
-    """The ids, or the reason for refusing."""
+    """Returns the ids, or the reason for refusing."""
     try:
         return encode(argument)
     except GorgonError as error:

@@ -5,15 +5,16 @@ import struct
 from bisect import bisect_left
 from typing import Any
 
-from gorgon.packaging.apps.text_export.source import BYTE_OF_CHARACTER, Source
+from gorgon.packaging.apps.text_export.source import BYTE_OF_CHARACTER, TokenizerSource
 from gorgon.packaging.apps.text_export.table import NONE, NotExportable, Section, Table
 
 DEFAULT_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MAX_TOKENS = 2**24
 
 
-def write_vocabulary(table: Table, source: Source) -> None:
-    model, tokenizer = source.description["model"], source.tokenizer
+def write_vocabulary(table: Table, source: TokenizerSource) -> None:
+    model = source.description["model"]
+    tokenizer = source.tokenizer
     if model["type"] != "BPE":
         raise NotExportable(f"the tokenizer's model is {model['type']}, not BPE")
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
@@ -27,7 +28,8 @@ def write_vocabulary(table: Table, source: Source) -> None:
         _write_words(table, model["vocab"])
     for token_id in range(tokenizer.size):
         if tokenizer.has_text(token_id):
-            later, first = tokenizer.token_bytes(token_id), tokenizer.token_bytes(token_id, first=True)
+            later = tokenizer.token_bytes(token_id)
+            first = tokenizer.token_bytes(token_id, first=True)
             table.add(Section.TOKENS, table.string(later), table.string(first))
         else:
             table.add(Section.TOKENS, NONE, NONE)
@@ -53,7 +55,8 @@ def _write_alphabet(table: Table, model: dict[str, Any]) -> None:
     if model["unk_token"] is not None:
         if model["unk_token"] not in vocabulary:
             raise NotExportable(f"the tokenizer's unk_token {model['unk_token']!r} is not in its vocabulary")
-        table.settings.unknown_id, table.settings.fuse_unknown = vocabulary[model["unk_token"]], model["fuse_unk"]
+        table.settings.unknown_id = vocabulary[model["unk_token"]]
+        table.settings.fuse_unknown = model["fuse_unk"]
 
 
 def _write_merges(table: Table, model: dict[str, Any], size: int) -> None:
