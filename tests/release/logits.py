@@ -9,6 +9,14 @@ from tests.release.support import read_json, sha256, write_json
 PROMPT = [2 + (index * index // 3 + 7 * index) % 256 for index in range(300)]
 # The first row has no context, and the last has all of it. They are kept whole, to tell how large a difference is.
 _KEPT_ROWS = [0, -1]
+# Each model and precision whose logits are recorded.
+ALL = [
+    *(("llama", precision) for precision in ("f32", "f16", "q8", "q4")),
+    *(("qwen2_moe", precision) for precision in ("f32", "f16", "q8", "q4")),
+    *(("qwen3_5_text", precision) for precision in ("f32", "f16", "q8", "q4")),
+    # Which of this family's matrices get more bits at q4 is not pinned.
+    *(("granitemoehybrid", precision) for precision in ("f32", "f16", "q8")),
+]
 
 
 def record_logits(release, case, logits):

@@ -3,7 +3,7 @@
 import pytest
 
 from gorgon import Engine
-from tests.release.logits import PROMPT, assert_recorded_logits
+from tests.release.logits import ALL, PROMPT, assert_recorded_logits
 from tests.release.support import read_json, runnable_variants, sha256, x86_64_linux
 
 pytestmark = x86_64_linux
@@ -16,13 +16,6 @@ QUICK = [
     ("qwen3_5_text", "q4"),
     ("granitemoehybrid", "f16"),
     ("granitemoehybrid", "q8"),
-]
-ALL = [
-    *(("llama", precision) for precision in ("f32", "f16", "q8", "q4")),
-    *(("qwen2_moe", precision) for precision in ("f32", "f16", "q8", "q4")),
-    *(("qwen3_5_text", precision) for precision in ("f32", "f16", "q8", "q4")),
-    # Which of this family's matrices get more bits at q4 is not pinned.
-    *(("granitemoehybrid", precision) for precision in ("f32", "f16", "q8")),
 ]
 
 

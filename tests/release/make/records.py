@@ -10,11 +10,10 @@ from unittest.mock import patch
 
 from gorgon import Engine
 from tests.release.answers import FIXED_TREE, GREEDY, TEXT, answers, spell
-from tests.release.logits import PROMPT, record_logits
+from tests.release.logits import ALL, PROMPT, record_logits
 from tests.release.make.stored import CALIBRATED, HEADS, LIBRARIES
 from tests.release.support import VARIANTS, gorgon, read_json, write_json
 from tests.release.surface import PARTS
-from tests.release.test_logits import ALL
 
 _NEAR_TIE = 0.1  # between two logits; far more than a GPU's float16 inputs move them by
 
