@@ -19,11 +19,17 @@ class AsyncEngine:
 
     def __init__(self, model: str | os.PathLike[str], *arguments: Any, **options: Any) -> None:
         """Takes `Engine`'s arguments, and blocks while the model loads; `open` does not."""
-        self.engine = engine = Engine(model, *arguments, **options)
-        self.name, self.manifest, self.tokenizer = engine.name, engine.manifest, engine.tokenizer
-        self.threads, self.context_window_size = engine.threads, engine.context_window_size
-        self.device, self.device_note = engine.device, engine.device_note
-        self.chat, self.completions = AsyncChat(engine), AsyncCompletions(engine)
+        engine = Engine(model, *arguments, **options)
+        self.engine = engine
+        self.name = engine.name
+        self.manifest = engine.manifest
+        self.tokenizer = engine.tokenizer
+        self.threads = engine.threads
+        self.context_window_size = engine.context_window_size
+        self.device = engine.device
+        self.device_note = engine.device_note
+        self.chat = AsyncChat(engine)
+        self.completions = AsyncCompletions(engine)
 
     @classmethod
     async def open(cls, model: str | os.PathLike[str], *arguments: Any, **options: Any) -> Self:
@@ -53,23 +59,23 @@ class AsyncEngine:
 
     async def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Output]:
         """Answers the prompts as one batch. With a `seed`, prompt i uses seed + i."""
-        batch = _Batch(self.engine, streams=False)
+        group = _RequestGroup(self.engine, streams=False)
 
         def prepare() -> None:
             for prompt, own in each_request(prompts, options):
-                batch.add(prompt, own)
+                group.add(prompt, own)
 
         await asyncio.to_thread(prepare)
-        answers: list[list[Delta]] = [[] for _ in batch.jobs]
-        async for index, delta in batch.run():
+        answers: list[list[Delta]] = [[] for _ in group.jobs]
+        async for index, delta in group.run():
             answers[index].append(delta)
         return [Output.join(deltas) for deltas in answers]
 
     def stream(self, prompt: Prompt, **options: Any) -> AsyncStream[Delta]:
         """Yields a delta per step. Closing or dropping the iterator cancels the request."""
-        batch = _Batch(self.engine, streams=True)
-        batch.add(prompt, options)  # here, so that a bad request fails at the call
-        return AsyncStream((delta async for _, delta in batch.run()), batch.cancel)
+        group = _RequestGroup(self.engine, streams=True)
+        group.add(prompt, options)  # here, so that a bad request fails at the call
+        return AsyncStream((delta async for _, delta in group.run()), group.cancel)
 
     async def logits(self, token_ids: Iterable[int]) -> np.ndarray:
         return await asyncio.to_thread(self.engine.logits, token_ids)
@@ -78,12 +84,13 @@ class AsyncEngine:
         return await asyncio.to_thread(self.engine.features, token_ids, layers)
 
 
-class _Batch:
+class _RequestGroup:
     """Requests that are queued together, and end together if one fails."""
 
     def __init__(self, engine: Engine, streams: bool) -> None:
         self.jobs: list[Generation] = []
-        self._engine, self._streams = engine, streams
+        self._engine = engine
+        self._streams = streams  # the caller is woken for every delta, not only for the last
         self._events: deque[tuple[int, Delta | Exception]] = deque()
         self._wake: Callable[[], None] = lambda: None
 
@@ -98,14 +105,17 @@ class _Batch:
         self.jobs.append(self._engine.prepare(prompt, sink, options))
 
     def cancel(self) -> None:
-        jobs, self.jobs = self.jobs, []  # their sinks refer to this object
+        jobs = self.jobs
+        self.jobs = []  # their sinks refer to this object
         for job in jobs:
             job.cancelled = True
         if jobs:
             self._wake()
 
     async def run(self) -> AsyncGenerator[tuple[int, Delta], None]:
-        doorbell, running = Doorbell(self.cancel), len(self.jobs)
+        """Submits the requests, and yields each delta after its request's index."""
+        doorbell = Doorbell(self.cancel)
+        running = len(self.jobs)
         self._wake = doorbell.ring
         try:
             self._engine.submit(*self.jobs)
@@ -115,7 +125,8 @@ class _Batch:
                     index, event = self._events.popleft()
                     if isinstance(event, Exception):
                         raise event
-                    running -= event.finish_reason is not None
+                    if event.finish_reason:
+                        running -= 1
                     yield index, event
         finally:
             self.cancel()

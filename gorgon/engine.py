@@ -6,13 +6,14 @@ import os
 import queue
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.formats.bundle import ModelFiles, no_compiler
-from gorgon.runtime.backends.base import Device
+from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.config import EngineConfig
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.loading import LoadedModel, load_model
@@ -34,6 +35,18 @@ if TYPE_CHECKING:
     from gorgon.protocol.api import Chat, Completions
 
 Prompt: TypeAlias = str | Iterable[int] | Sequence[Mapping[str, Any]]  # raw text, token ids or chat messages
+
+
+@dataclass(frozen=True)
+class Internals:
+    """An engine's parts, for Gorgon's own tools and tests. They may change in any release.
+
+    They belong to the loop's thread, so use them from a sink, or while the engine has no requests.
+    """
+
+    library: Library
+    scheduler: Scheduler
+    stepper: Stepper
 
 
 class Engine:
@@ -109,14 +122,14 @@ class Engine:
 
     @property
     def chat(self) -> "Chat":
-        """`chat.completions.create`, as the OpenAI client has it."""
+        """Offers `chat.completions.create`, as the OpenAI client has it."""
         from gorgon.protocol.api import Chat  # pydantic is slow to import
 
         return Chat(self)
 
     @property
     def completions(self) -> "Completions":
-        """`completions.create`, as the OpenAI client has it."""
+        """Offers `completions.create`, as the OpenAI client has it."""
         from gorgon.protocol.api import Completions
 
         return Completions(self)
@@ -125,6 +138,10 @@ class Engine:
     def stage_seconds(self) -> dict[str, float]:
         """The time that decoding has spent so far in each stage of the loop."""
         return dict(self._loop.stepper.stage_seconds)
+
+    @property
+    def internals(self) -> Internals:
+        return Internals(self._library, self._loop.scheduler, self._loop.stepper)
 
     def statistics(self) -> Statistics:
         return self._loop.statistics()
@@ -176,16 +193,21 @@ class Engine:
         return deltas()
 
     def logits(self, token_ids: Iterable[int]) -> np.ndarray:
-        """float32 [tokens, vocabulary]."""
+        """Returns the logits after each token, as float32 [tokens, vocabulary]."""
         return self._score(token_ids, ("logits",))
 
     def features(self, token_ids: Iterable[int], layers: Sequence[int] = ()) -> np.ndarray:
-        """float32 [tokens, 1 + len(layers), hidden]: the state after the final norm, then that entering each layer."""
+        """Returns hidden states as float32 [tokens, 1 + len(layers), hidden].
+
+        The first of each token's is the one after the final norm, and the others are those that enter the layers.
+        """
         taps = self.manifest.tap_layers
         if not set(layers) <= set(taps):
             raise GorgonError(f"the library exposes only the layers {list(taps)}, not {list(layers)}; ask for those")
         rows = self._score(token_ids, ("hidden", "taps"))
-        return rows.reshape(len(rows), 1 + len(taps), -1)[:, [0, *(1 + taps.index(layer) for layer in layers)]]
+        states = rows.reshape(len(rows), 1 + len(taps), -1)
+        wanted = [0, *(1 + taps.index(layer) for layer in layers)]
+        return states[:, wanted]
 
     def prepare(self, prompt: Prompt | ChatPrompt, sink: Sink, options: Mapping[str, Any]) -> Generation:
         """Checks and tokenises a request, for `submit`. `sink` gets each delta, or an error, on the loop's thread."""
@@ -200,8 +222,9 @@ class Engine:
             prompt = self.tokenizer.encode(prompt)
         elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
             prompt = ChatPrompt(self.tokenizer, prompt, {}, bound=constraint is not None)
+        is_chat = isinstance(prompt, ChatPrompt)
         tokens = self._checked(prompt.tokens if isinstance(prompt, ChatPrompt) else prompt, room=1)
-        text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not isinstance(prompt, ChatPrompt))
+        text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not is_chat)
         return Generation(tokens, sink, resolved, self.context_window_size, self.tokenizer.stop_ids, text, constraint)
 
     def submit(self, *requests: Job) -> None:
@@ -221,6 +244,7 @@ class Engine:
             running.close()
 
     def _run(self, jobs: Sequence[Job], events: queue.SimpleQueue[Any]) -> Generator[Any, None, None]:
+        """Submits the jobs and yields what their sinks queue. However it ends, the jobs are cancelled."""
         try:
             self._loop.submit(*jobs)
             while not isinstance(event := events.get(), Exception):
@@ -232,10 +256,12 @@ class Engine:
 
     def _check_fixed_tree(self, depth: int) -> None:
         drafter = self.manifest.drafter if self._loop.stepper.policy.drafter else None
-        if depth > (heads := len(drafter.levels) if drafter else 0):
+        heads = len(drafter.levels) if drafter else 0
+        if depth > heads:
             raise GorgonError(f"the fixed tree is {depth} deep, but the engine has {heads} draft heads; shorten it")
 
     def _checked(self, token_ids: Any, room: int) -> list[int]:
+        """Returns the ids as a list, provided that the context has `room` for that many more."""
         if not isinstance(token_ids, Iterable) or isinstance(token_ids, Mapping | bytes):
             raise GorgonError(f"the prompt is a {type(token_ids).__name__}; give text, token ids or a list of messages")
         tokens = [check_number("a token id", token, int, 0, self.manifest.vocabulary - 1) for token in token_ids]
@@ -250,12 +276,13 @@ class Engine:
 
 
 def each_request(prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[tuple[Prompt, dict[str, Any]]]:
-    """Each prompt of a batch with its own options."""
+    """Returns each prompt of a batch with its own options."""
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):  # a text would be answered letter by letter
         raise GorgonError(f"prompts is a {type(prompts).__name__}; give a list of prompts, or call generate")
-    given = options.get("seed")
-    seed = None if given is None else check_number("seed", given, int, -math.inf)
-    return [(prompt, {**options, "seed": None if seed is None else seed + i}) for i, prompt in enumerate(prompts)]
+    if options.get("seed") is None:
+        return [(prompt, dict(options)) for prompt in prompts]
+    seed = check_number("seed", options["seed"], int, -math.inf)
+    return [(prompt, {**options, "seed": seed + index}) for index, prompt in enumerate(prompts)]
 
 
 def _has_jit() -> bool:

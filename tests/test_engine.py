@@ -113,15 +113,15 @@ def budget_for(engine, pages):
 def test_preempted_scoring_returns_each_row_once(tiny_folder, plain, monkeypatch):
     tokens, starts = tiny.prompt(300), []
     with Engine(tiny_folder, "f32", "off", max_memory=budget_for(plain, 8)) as engine:
-        step, stream = engine._loop.stepper.step, engine.stream(tiny.prompt(61), max_tokens=20, ignore_eos=True)
+        step, stream = engine.internals.stepper.step, engine.stream(tiny.prompt(61), max_tokens=20, ignore_eos=True)
 
         def watched(batch):
             starts.extend(job.computed for job, _ in batch if job.prompt_length == len(tokens))
-            while not (starts or engine._loop._arrivals) and batch[0][0].decoding:
+            while not (starts or engine.statistics().waiting) and batch[0][0].decoding:
                 time.sleep(0.01)  # until the scoring has been asked for
             return step(batch)
 
-        monkeypatch.setattr(engine._loop.stepper, "step", watched)
+        monkeypatch.setattr(engine.internals.stepper, "step", watched)
         next(stream)
         assert np.array_equal(engine.logits(tokens), plain.logits(tokens))
     assert starts.count(0) == 2
@@ -129,7 +129,7 @@ def test_preempted_scoring_returns_each_row_once(tiny_folder, plain, monkeypatch
 
 def test_a_fault_in_the_loop_reaches_the_caller(tiny_folder, monkeypatch):
     with Engine(tiny_folder, "f32", "off") as engine:
-        monkeypatch.setattr(engine._loop.scheduler, "next_batch", lambda: 1 / 0)
+        monkeypatch.setattr(engine.internals.scheduler, "next_batch", lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             engine.generate(PROMPT)
         with pytest.raises(GorgonError, match="closed"):
@@ -162,10 +162,10 @@ def test_calls_from_several_threads(plain):
 
 
 def test_a_dropped_stream_ends_its_request(plain, monkeypatch):
-    step, steps = plain._loop.stepper.step, []
-    monkeypatch.setattr(plain._loop.stepper, "step", lambda batch: steps.append(time.sleep(0.01)) or step(batch))
+    step, steps = plain.internals.stepper.step, []
+    monkeypatch.setattr(plain.internals.stepper, "step", lambda batch: steps.append(time.sleep(0.01)) or step(batch))
     next(plain.stream(PROMPT, ignore_eos=True))
-    while plain._loop.scheduler.running:
+    while plain.internals.scheduler.running:
         time.sleep(0.01)
     assert len(steps) < 100  # of the 492 that the answer would take
 
@@ -199,9 +199,9 @@ def test_one_text_is_not_taken_for_a_batch_of_letters(plain):
 
 def test_a_full_queue_refuses_and_later_accepts(tiny_folder, monkeypatch):
     with Engine(tiny_folder, "f32", "off", max_queue=2) as engine:
-        step, stepping, proceed = engine._loop.stepper.step, threading.Event(), threading.Event()
+        step, stepping, proceed = engine.internals.stepper.step, threading.Event(), threading.Event()
         monkeypatch.setattr(
-            engine._loop.stepper, "step", lambda batch: stepping.set() or (proceed.wait() and step(batch))
+            engine.internals.stepper, "step", lambda batch: stepping.set() or (proceed.wait() and step(batch))
         )
         requests = [engine.prepare(PROMPT, lambda _: None, {"max_tokens": 1}) for _ in range(4)]
         try:

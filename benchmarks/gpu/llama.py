@@ -58,7 +58,7 @@ def prefill_seconds(engine: Engine) -> float:
 
 def verify_seconds(engine: Engine, rows: int) -> float:
     """Of a binary tree with logits at every node. It overwrites pages, so the engine is of no use for text after."""
-    library = engine._library
+    library = engine.internals.library
     library.state.page_table[0, :4], library.state.row_price[:] = range(4), 0
     library.state.batch_hints[0, : rows - 1] = [(node + 5, node // 2) for node in range(rows - 1)] or 0
     lay_out(library, 1, start=PROMPT, chain=1, budget=rows - 1, hint_count=rows - 1)

@@ -35,7 +35,7 @@ def run(folder: Path) -> None:
         return torch_seconds(lambda: torch.multinomial(processors(*given).softmax(-1), 1).cpu())
 
     with random_engine(folder) as engine:
-        library = engine._library
+        library = engine.internals.library
         settings = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": TOP_P, "repetition_penalty": PENALTY}
         for name, value in settings.items():
             library[name][:BATCH] = value

@@ -36,7 +36,7 @@ def profile_kernels(plain: Engine, drafting: Engine, depth: int = 512) -> dict[s
 
 def _time(engine: Engine, prompt: list[int]) -> tuple[Figures, Figures]:
     """Returns the kernels' times in the prefill, and in an average step after it."""
-    library = engine._library
+    library = engine.internals.library
     deltas: list[Delta] = []
     phases: queue.SimpleQueue[list[KernelTime] | Exception] = queue.SimpleQueue()
 

@@ -1,6 +1,7 @@
 """The two kinds of work that the loop does for a caller: generating an answer, and scoring a text."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -10,22 +11,27 @@ from gorgon.runtime.backends.base import Library
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
 from gorgon.runtime.scheduling.sequence import Sequence
+from gorgon.runtime.state_view import StateView
 from gorgon.runtime.text.grammar import Constraint
 from gorgon.runtime.text.text_stream import TextStream
 
 Sink: TypeAlias = Callable[[Any], None]  # takes results or an exception, on the loop's thread
 Hints: TypeAlias = list[tuple[int, int]]  # token and parent; the root is node 0, hint i is node i + 1
 
-_SCORING_CHUNK = 64  # bounds the memory that logits take
+_SCORING_CHUNK = 64  # rows in one step, which bounds the memory that their logits take
 
 
-class Job(Sequence):
+class Job(Sequence, ABC):
+    """A sequence with a caller, who hears of its results through `sink`."""
+
     def __init__(self, tokens: list[int], sink: Sink) -> None:
         super().__init__(tokens)
-        self.sink, self.prompt_length = sink, len(tokens)
-        self.length_limit = len(tokens)
-        self.done = self.cancelled = False
-        self.drafted = 0  # tokens that a draft model has read
+        self.sink = sink
+        self.prompt_length = len(tokens)
+        self.length_limit = len(tokens)  # of the prompt and the answer together
+        self.done = False
+        self.cancelled = False  # the only attribute that another thread may set
+        self.drafted = 0  # the tokens that a draft model has read
         self.constraint: Constraint | None = None
         self.submitted = time.perf_counter()
 
@@ -35,38 +41,40 @@ class Job(Sequence):
         return min(self.length_limit, self.horizon or self.length_limit)
 
     def configure(self, library: Library) -> None:
-        """Writes the job's settings to its slot."""
-        library.state.tokens[self.slot, : len(self.tokens)] = self.tokens
-        library.state.prompt_length[self.slot] = self.prompt_length
-        library.state.state_table[self.slot] = max(self.state, 0)
-        library.state.masked[self.slot] = self.constraint is not None
-        library.state.choice_count[self.slot] = 0
+        """Writes the job's text and settings to its slot."""
+        state = library.state
+        state.tokens[self.slot, : len(self.tokens)] = self.tokens
+        state.prompt_length[self.slot] = self.prompt_length
+        state.state_table[self.slot] = max(self.state, 0)
+        state.masked[self.slot] = self.constraint is not None
+        state.choice_count[self.slot] = 0
 
+    @abstractmethod
     def outputs(self, rows: int) -> int:
-        """How many of the next `rows` need logits."""
-        return 0
+        """Returns how many of the next `rows`, counted from their end, need logits."""
 
+    @abstractmethod
     def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
-        raise NotImplementedError
+        """Sends the caller what the step yielded for this job, which was that batch entry."""
 
 
 class Scoring(Job):
-    """Sends the rows of the named tensors, a chunk at a time, then None."""
+    """Sends the rows of the named tensors side by side, a chunk at a time, and then None."""
 
     def __init__(self, tokens: list[int], sink: Sink, tensors: tuple[str, ...]) -> None:
         super().__init__(tokens, sink)
-        self._tensors, self.shares_prefix = tensors, False
-        self._sent = 0  # rows; a preempted job computes them again
+        self.shares_prefix = False  # a cached prefix would yield no rows
         self.chunk_limit = _SCORING_CHUNK if "logits" in tensors else None
+        self._tensors = tensors
+        self._sent = 0  # rows; a preempted job computes them again
 
     def outputs(self, rows: int) -> int:
         return rows if "logits" in self._tensors else 0
 
     def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
-        roots = [library.state.root_output if name == "logits" else library.state.root_row for name in self._tensors]
-        ends = [root[entry] + 1 for root in roots]
-        if (fresh := self.computed - self._sent) > 0:
-            parts = [library[name][end - fresh : end] for name, end in zip(self._tensors, ends, strict=True)]
+        unsent = self.computed - self._sent
+        if unsent > 0:
+            parts = [_last_rows(library, name, entry, unsent) for name in self._tensors]
             self.sink(np.concatenate(parts, axis=1))
             self._sent = self.computed
         if not self.pending:
@@ -74,8 +82,15 @@ class Scoring(Job):
             self.sink(None)
 
 
+def _last_rows(library: Library, name: str, entry: int, count: int) -> np.ndarray:
+    """The logits have a row for each output, and the other tensors one for each row of the step."""
+    roots = library.state.root_output if name == "logits" else library.state.root_row
+    end = roots[entry] + 1
+    return library[name][end - count : end]
+
+
 class Generation(Job):
-    """Sends a `Delta` after each step."""
+    """Sends a `Delta` after each step that yields tokens."""
 
     def __init__(
         self,
@@ -88,38 +103,25 @@ class Generation(Job):
         constraint: Constraint | None,
     ) -> None:
         super().__init__(prompt, sink)
-        self.options, self._text, self.constraint = options, text, constraint
+        self.options = options
+        self.constraint = constraint
         self.length_limit = min(context, len(prompt) + (options.max_tokens or context))
+        self._text = text
+        # A finished grammar allows only an end token, so that cannot be ignored.
         self._stop_ids = frozenset() if options.ignore_eos and not constraint else stop_ids
-        self._steps = self._cached = 0
-        self._first_token = 0.0
+        self._decode_steps = 0
+        self._cached_tokens = 0  # at the first token; a preemption changes `reused`
+        self._first_token_time = 0.0
 
     def configure(self, library: Library) -> None:
         super().configure(library)
-        options, slot = self.options, self.slot
-        library.state.temperature[slot] = options.temperature
-        library.state.top_k[slot] = options.top_k
-        library.state.top_p[slot] = options.top_p
-        library.state.min_p[slot] = options.min_p
-        library.state.repetition_penalty[slot] = options.repetition_penalty
-        library.state.presence_penalty[slot] = options.presence_penalty
-        library.state.frequency_penalty[slot] = options.frequency_penalty
-        library.state.seed[slot] = np.array([options.seed % 2**64], np.uint64).view(np.int32)
-        library.state.logprob_count[slot] = 0 if options.logprobs is None else options.logprobs + 1
-        library.state.typical[slot] = options.acceptance == "typical"
-        # The library's list only ends accepted runs early; `collect` is what stops an answer.
-        stops = sorted(self._stop_ids)[: library.state.stop_ids.shape[1]]
-        library.state.stop_count[slot], library.state.stop_ids[slot, : len(stops)] = len(stops), stops
-        library.state.bias_count[slot] = count = len(options.logit_bias)
-        library.state.bias_ids[slot, :count] = list(options.logit_bias)
-        library.state.bias_values[slot, :count] = list(options.logit_bias.values())
-        if options.medusa_choices:
-            paths = [(), *options.medusa_choices]
-            library.state.choice_count[slot] = len(paths)
-            library.state.choices[slot, 1 : len(paths)] = [(paths.index(path[:-1]), path[-1]) for path in paths[1:]]
+        self._configure_sampler(library.state)
+        self._configure_stops(library.state)
+        if self.options.medusa_choices:
+            self._configure_fixed_tree(library.state)
 
     def outputs(self, rows: int) -> int:
-        return int(rows == self.pending)
+        return 1 if rows == self.pending else 0
 
     def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
         if not sampled:
@@ -127,28 +129,59 @@ class Generation(Job):
         if self.constraint:
             self.constraint.advance(sampled)
         now = time.perf_counter()
-        if self._first_token:
-            self._steps += 1
+        if self._first_token_time:
+            self._decode_steps += 1
         else:
-            self._first_token, self._cached = now, self.reused
-        text, count, reason = self._read(sampled)
-        self.done = reason is not None
+            self._first_token_time = now
+            self._cached_tokens = self.reused
+        text, count, finish_reason = self._detokenize(sampled)
+        self.done = finish_reason is not None
         delta = Delta(
             text=text,
             token_ids=sampled[:count],
-            finish_reason=reason,
-            logprobs=self._logprobs(library, entry, sampled[:count]),
-            sources=[SOURCES[code] for code in library.state.accepted_sources[entry, :count]],
-            steps=self._steps,
+            finish_reason=finish_reason,
+            logprobs=self._logprobs(library.state, entry, sampled[:count]),
+            sources=[SOURCES[flags] for flags in library.state.accepted_sources[entry, :count].tolist()],
+            steps=self._decode_steps,
             prompt_tokens=self.prompt_length,
-            cached_tokens=self._cached,
-            prefill_seconds=self._first_token - self.submitted,
-            decode_seconds=now - self._first_token,
+            cached_tokens=self._cached_tokens,
+            prefill_seconds=self._first_token_time - self.submitted,
+            decode_seconds=now - self._first_token_time,
         )
         self.sink(delta)
 
-    def _read(self, sampled: list[int]) -> tuple[str, int, str | None]:
-        """The new text, how many of the tokens belong to the answer, and why it ended if it did."""
+    def _configure_sampler(self, state: StateView) -> None:
+        options = self.options
+        slot = self.slot
+        state.temperature[slot] = options.temperature
+        state.top_k[slot] = options.top_k
+        state.top_p[slot] = options.top_p
+        state.min_p[slot] = options.min_p
+        state.repetition_penalty[slot] = options.repetition_penalty
+        state.presence_penalty[slot] = options.presence_penalty
+        state.frequency_penalty[slot] = options.frequency_penalty
+        state.seed[slot] = np.array([options.seed % 2**64], np.uint64).view(np.int32)
+        state.logprob_count[slot] = 0 if options.logprobs is None else options.logprobs + 1
+        state.typical[slot] = options.acceptance == "typical"
+        biases = options.logit_bias
+        state.bias_count[slot] = len(biases)
+        state.bias_ids[slot, : len(biases)] = list(biases)
+        state.bias_values[slot, : len(biases)] = list(biases.values())
+
+    def _configure_stops(self, state: StateView) -> None:
+        """The library's list may be cut short, since it only ends accepted runs early; `collect` stops an answer."""
+        stops = sorted(self._stop_ids)[: state.stop_ids.shape[1]]
+        state.stop_count[self.slot] = len(stops)
+        state.stop_ids[self.slot, : len(stops)] = stops
+
+    def _configure_fixed_tree(self, state: StateView) -> None:
+        paths = [(), *self.options.medusa_choices]  # the root's is empty
+        parents_and_ranks = [(paths.index(path[:-1]), path[-1]) for path in paths[1:]]
+        state.choice_count[self.slot] = len(paths)
+        state.choices[self.slot, 1 : len(paths)] = parents_and_ranks
+
+    def _detokenize(self, sampled: list[int]) -> tuple[str, int, str | None]:
+        """Returns the new text, how many of the tokens belong to the answer, and why it ended if it did."""
         text = ""
         for count, token in enumerate(sampled, 1):
             if token not in self._stop_ids:
@@ -159,13 +192,16 @@ class Generation(Job):
             return text + self._text.finish(), len(sampled), "length"
         return text, len(sampled), None
 
-    def _logprobs(self, library: Library, entry: int, tokens: list[int]) -> list[TokenLogprobs]:
-        if (wanted := self.options.logprobs) is None:
+    def _logprobs(self, state: StateView, entry: int, tokens: list[int]) -> list[TokenLogprobs]:
+        wanted = self.options.logprobs
+        if wanted is None:
             return []
-        chosen = library.state.accepted_logprobs[entry].tolist()
-        tables = (library.state.top_tokens, library.state.top_logprobs)
-        top = [table[entry, : len(tokens)][:, :wanted].tolist() for table in tables]
+        count = len(tokens)
+        chosen = state.accepted_logprobs[entry, :count].tolist()
+        # Whole rows are read and then cut, since an index must select one run of memory.
+        top_ids = state.top_tokens[entry, :count][:, :wanted].tolist()
+        top_values = state.top_logprobs[entry, :count][:, :wanted].tolist()
         return [
             TokenLogprobs(token, logprob, tuple(zip(ids, values, strict=True)))
-            for token, logprob, ids, values in zip(tokens, chosen, *top, strict=False)
+            for token, logprob, ids, values in zip(tokens, chosen, top_ids, top_values, strict=True)
         ]

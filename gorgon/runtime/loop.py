@@ -17,17 +17,23 @@ from gorgon.runtime.speculation.stepper import Batch, Stepper
 
 
 class Loop:
+    """Starts its thread at once. That thread owns the scheduler and the library, and closes the library at the end."""
+
     def __init__(self, scheduler: Scheduler, stepper: Stepper, max_queue: int | None) -> None:
-        self.scheduler, self.stepper, self._max_queue = scheduler, stepper, max_queue
-        self._changed = threading.Condition()
-        self._arrivals: list[Job] = []
-        self._jobs: list[Job] = []
-        self._numbers = itertools.count()
-        self.closed, self._process = False, os.getpid()
+        self.scheduler = scheduler
+        self.stepper = stepper
+        self.closed = False
+        self._max_queue = max_queue
+        self._changed = threading.Condition()  # guards `closed` and the arrivals
+        self._arrivals: list[Job] = []  # submitted, and not yet seen by the loop's thread
+        self._jobs: list[Job] = []  # in the scheduler
+        self._request_numbers = itertools.count()  # for the trace
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="gorgon-loop", daemon=True)
         self._thread.start()
 
     def submit(self, *jobs: Job) -> None:
+        """Queues all of the jobs, or raises and queues none."""
         if os.getpid() != self._process:
             raise GorgonError("the engine's threads did not survive a fork; open an engine in each process")
         with self._changed:
@@ -39,35 +45,37 @@ class Loop:
             self._changed.notify()
 
     def statistics(self) -> Statistics:
-        allocator, stepper = self.scheduler.allocator, self.stepper
-        pools = [pool for pool in (allocator.pages, allocator.windows) if pool]
+        allocator = self.scheduler.allocator
+        pools = [pool for pool in (allocator.pages, allocator.window_pages) if pool]
         return Statistics(
             running=len(self.scheduler.running),
             waiting=self._waiting,
             pages=sum(pool.size for pool in pools),
             pages_used=sum(pool.used for pool in pools),
             pages_cached=sum(pool.cached for pool in pools),
-            steps=stepper.steps,
-            drafted_tokens=stepper.drafted_tokens,
-            accepted_tokens=stepper.accepted_tokens,
+            steps=self.stepper.steps,
+            drafted_tokens=self.stepper.drafted_tokens,
+            accepted_tokens=self.stepper.accepted_tokens,
         )
 
-    @property
-    def _waiting(self) -> int:
-        return len(self._arrivals) + len(self.scheduler.waiting)
-
     def close(self) -> None:
+        """Ends every job with an error, and waits for the loop's thread unless that is the caller."""
         with self._changed:
             self.closed = True
             self._changed.notify()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    @property
+    def _waiting(self) -> int:
+        return len(self._arrivals) + len(self.scheduler.waiting)
+
     def _run(self) -> None:
         ending: Exception = GorgonError("the engine was closed before the request finished")
         try:
             while self._await_work():
                 self._step(cast(Batch, self.scheduler.next_batch()))
+                self._retire_ended_jobs()
         except Exception as error:  # callers must hear of it, or they would wait for ever
             ending = error
         with self._changed:
@@ -78,27 +86,8 @@ class Loop:
         if self.stepper.trace:
             self.stepper.trace.close()
 
-    def _step(self, batch: Batch) -> None:
-        copies = self.scheduler.allocator.copies
-        for source, target in copies:
-            self.stepper.library.copy_state(source, target)
-        copies.clear()
-        results = self.stepper.step(batch) if batch else []
-        for entry, ((job, rows), sampled) in enumerate(zip(batch, results, strict=True)):
-            self.scheduler.advance(job, rows, sampled)
-            try:
-                job.collect(self.stepper.library, entry, sampled)
-            except Exception as error:
-                _fail(job, error)
-
     def _await_work(self) -> bool:
-        """Drops ended jobs and takes in new ones. Returns False once the loop is closed."""
-        for job in [job for job in self._jobs if job.done or job.cancelled]:
-            self._jobs.remove(job)
-            self.scheduler.remove(job)
-            if trace := self.stepper.trace:
-                counts = {"prompt_tokens": job.prompt_length, "answer_tokens": len(job.tokens) - job.prompt_length}
-                trace.request(next(self._numbers), job.submitted, **counts, cached_tokens=job.reused, finished=job.done)
+        """Sleeps until there is a job, and hands new ones to the scheduler. Returns False once the loop is closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._arrivals or self.closed)
             for job in self._arrivals:
@@ -106,6 +95,36 @@ class Loop:
                 self.scheduler.add(job)
             self._arrivals = []
             return not self.closed
+
+    def _step(self, batch: Batch) -> None:
+        library = self.stepper.library
+        copies = self.scheduler.allocator.copies
+        for source, target in copies:
+            library.copy_state(source, target)
+        copies.clear()
+        if not batch:
+            return
+        new_tokens = self.stepper.step(batch)
+        for entry, (job, rows) in enumerate(batch):
+            self.scheduler.advance(job, rows, new_tokens[entry])
+            try:
+                job.collect(library, entry, new_tokens[entry])
+            except Exception as error:
+                _fail(job, error)
+
+    def _retire_ended_jobs(self) -> None:
+        for job in [job for job in self._jobs if job.done or job.cancelled]:
+            self._jobs.remove(job)
+            self.scheduler.remove(job)
+            if self.stepper.trace:
+                self.stepper.trace.request(
+                    next(self._request_numbers),
+                    job.submitted,
+                    prompt_tokens=job.prompt_length,
+                    answer_tokens=len(job.tokens) - job.prompt_length,
+                    cached_tokens=job.reused,
+                    finished=job.done,
+                )
 
 
 def _fail(job: Job, error: Exception) -> None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+from gorgon.formats.state import Source
 
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """From the model's own distribution, before penalties, temperature and filters."""
+    """A token's log-probability and its likeliest alternatives, taken before penalties, temperature and filters."""
 
     token_id: int
     logprob: float
@@ -29,7 +32,14 @@ class Delta:
     decode_seconds: float = 0.0
 
 
-SOURCES = ("target", "drafter", "lookup", "drafter+lookup", "hint")  # by the library's code
+# The name of each combination of `Source` flags that a token can have. With none, no draft foresaw it.
+SOURCES: dict[int, str] = {
+    0: "target",
+    Source.DRAFTER: "drafter",
+    Source.LOOKUP: "lookup",
+    Source.DRAFTER | Source.LOOKUP: "drafter+lookup",
+    Source.HINT: "hint",
+}
 
 
 @dataclass(frozen=True)
@@ -38,15 +48,18 @@ class Output(Delta):
 
     @classmethod
     def join(cls, deltas: Sequence[Delta]) -> "Output":
-        lists = {
-            name: [item for delta in deltas for item in getattr(delta, name)]
-            for name in ("token_ids", "logprobs", "sources")
+        """Joins the deltas' texts and lists, and takes the totals from the last."""
+        joined: dict[str, Any] = {
+            "text": "".join(delta.text for delta in deltas),
+            "token_ids": [token for delta in deltas for token in delta.token_ids],
+            "logprobs": [logprobs for delta in deltas for logprobs in delta.logprobs],
+            "sources": [source for delta in deltas for source in delta.sources],
         }
-        return cls(**{**vars(deltas[-1]), **lists, "text": "".join(delta.text for delta in deltas)})
+        return cls(**(vars(deltas[-1]) | joined))
 
     @property
     def tokens_per_step(self) -> float:
-        """Like the speed, this leaves out the first token, which the prefill yields."""
+        """Like `tokens_per_second`, this leaves out the first token, which the prefill yields."""
         return (len(self.token_ids) - 1) / self.steps if self.steps else 1.0
 
     @property

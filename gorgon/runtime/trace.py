@@ -19,23 +19,26 @@ class Trace:
         except OSError as error:
             raise GorgonError(f"cannot write the trace {path}: {error.strerror}; choose another file") from error
         self._origin = time.perf_counter()
-        self._write("[" + json.dumps({"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "gorgon"}}))
+        metadata = {"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "gorgon"}}
+        self._write("[" + json.dumps(metadata))
 
     def span(self, name: str, began: float, *, ended: float | None = None, **details: Any) -> None:
-        """Work of the loop, which ends now unless it has `ended`."""
-        self._event(ph="X", name=name, ts=self._time(began), dur=self._time(ended) - self._time(began), args=details)
+        """Records a piece of the loop's work, which ends now unless it has `ended`."""
+        start = self._microseconds(began)
+        self._event(ph="X", name=name, ts=start, dur=self._microseconds(ended) - start, args=details)
 
     def request(self, number: int, began: float, **details: Any) -> None:
-        """A request that ends now."""
-        self._event(ph="b", cat="request", name="request", id=number, ts=self._time(began), args=details)
-        self._event(ph="e", cat="request", name="request", id=number, ts=self._time())
+        """Records a request that ends now, as a pair of asynchronous events."""
+        self._event(ph="b", cat="request", name="request", id=number, ts=self._microseconds(began), args=details)
+        self._event(ph="e", cat="request", name="request", id=number, ts=self._microseconds())
 
     def close(self) -> None:
         self._write("]\n")
         with contextlib.suppress(OSError):
             self._file.close()
 
-    def _time(self, moment: float | None = None) -> int:
+    def _microseconds(self, moment: float | None = None) -> int:
+        """Returns the trace's time for a reading of `perf_counter`, or for now."""
         return round(((moment or time.perf_counter()) - self._origin) * 1e6)
 
     def _event(self, **fields: Any) -> None:

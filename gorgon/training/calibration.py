@@ -28,7 +28,7 @@ def calibrate(model: str, tokens: int, threads: int | None = None) -> Path:
         with Engine(bundle, speculation="off", device="cpu", threads=threads) as engine:
             seen = _write_text(engine, tokens)
             names = [spec.name for spec in engine.manifest.tensors if spec.name.endswith(SQUARES_SUFFIX)]
-            squares = {name.removesuffix(SQUARES_SUFFIX): engine._library[name][:] / seen for name in names}
+            squares = {name.removesuffix(SQUARES_SUFFIX): engine.internals.library[name][:] / seen for name in names}
     return save_calibration(plan.checkpoints["target"], squares)
 
 

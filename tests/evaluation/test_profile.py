@@ -24,7 +24,7 @@ def test_the_profile_accounts_for_every_matrix_once(plain, tiny_model):
 
 
 def test_kernels_are_not_timed_unless_asked(plain):
-    plain._library.time_kernels(True)
-    plain._library.time_kernels(False)
+    plain.internals.library.time_kernels(True)
+    plain.internals.library.time_kernels(False)
     plain.generate([1, 2, 3], max_tokens=2)
-    assert plain._library.time_kernels(False) == []
+    assert plain.internals.library.time_kernels(False) == []

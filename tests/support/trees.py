@@ -1,17 +1,22 @@
 """Draft trees that a test dictates."""
 
+from unittest import mock
+
+from gorgon.formats.state import PAGE
 from tests.support import tiny
 
 PROMPT = [*tiny.prompt(54), 70]  # ends on a whole character; the answer crosses two page boundaries
 
 
+def dictating(engine, hints):
+    """While this is entered, the tree of each job's next step is `hints(job)`, as far as a tree holds it."""
+    return mock.patch.object(engine.internals.stepper, "hints", lambda job: hints(job)[: PAGE - 1])
+
+
 def drafted(engine, hints, **options):
     """Generates with trees from `hints(tokens generated so far)`."""
-    engine._loop.stepper.hints = lambda job: hints(len(job.tokens) - job.prompt_length)
-    try:
+    with dictating(engine, lambda job: hints(len(job.tokens) - job.prompt_length)):
         return engine.generate(PROMPT, **options)
-    finally:
-        engine._loop.stepper.hints = None
 
 
 def chain(tokens):

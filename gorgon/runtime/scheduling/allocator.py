@@ -1,126 +1,164 @@
-"""Gives sequences their K/V pages and recurrent states, starting from what earlier ones left: the prefix cache."""
+"""Gives sequences their K/V pages and recurrent states, starting from the longest prefix that is cached."""
 
 from itertools import takewhile
 
-from gorgon.runtime.scheduling.block_pool import Pool
-from gorgon.runtime.scheduling.sequence import Sequence
+from gorgon.runtime.scheduling.block_pool import BlockPool
+from gorgon.runtime.scheduling.sequence import NONE, Sequence
 
 
 class Allocator:
-    """A text can resume at a page boundary whose pages, window of pages and recurrent state are all remembered."""
+    """Manages one block pool for each kind of layer that the model has.
+
+    A text can resume at a page boundary if all that its layers need there is cached: every earlier page for full
+    attention, the pages within the sliding window for windowed attention, and a snapshot of the recurrent state.
+    """
 
     def __init__(
-        self, page_size: int, pages: Pool, windows: Pool | None = None, window: int = 0, states: Pool | None = None
+        self,
+        page_size: int,
+        pages: BlockPool,
+        window_pages: BlockPool | None = None,
+        window: int = 0,
+        states: BlockPool | None = None,
     ) -> None:
-        self.page_size, self.pages, self.windows, self.states = page_size, pages, windows, states
+        self.page_size = page_size
+        self.pages = pages
+        self.window_pages = window_pages
+        self.states = states
         self._window = window
-        self.copies: list[tuple[int, int]] = []  # of states, source first; the host makes them, in order, before a step
+        # Recurrent states to copy, as (source, target). The loop makes the copies, in order, before the next step.
+        self.copies: list[tuple[int, int]] = []
 
     def attach(self, sequence: Sequence, rows: int) -> bool:
-        """Starts a sequence after its longest remembered prefix. Returns False, holding nothing, if it does not fit."""
+        """Starts a sequence after its longest cached prefix. Returns False, holding nothing, if it does not fit."""
         if self.states and not self.states.available:
             return False
-        keys, count = self._remembered(sequence)
-        sequence.computed = sequence.reused = count * self.page_size
-        sequence.pages = [self.pages.share(key) for key in keys[:count]]
-        if self.windows:
-            sequence.window_start = self._window_start(sequence.computed)
-            sequence.window_pages = [self.windows.share(key) for key in keys[sequence.window_start : count]]
+        keys, reusable = self._match_prefix(sequence)
+        sequence.reused = reusable * self.page_size
+        sequence.computed = sequence.reused
+        sequence.pages = [self.pages.share(key) for key in keys[:reusable]]
+        if self.window_pages:
+            sequence.window_start = self._first_window_page(sequence.computed)
+            sequence.window_pages = [self.window_pages.share(key) for key in keys[sequence.window_start : reusable]]
         if not self.reserve(sequence, rows):
             self.detach(sequence)
             return False
         if self.states:
-            self._start_state(self.states, sequence, keys, count)
+            self._start_state(self.states, sequence, keys[reusable - 1] if reusable else None)
+            self._plan_snapshots(sequence, len(keys), reusable)
         return True
 
     def detach(self, sequence: Sequence) -> None:
+        """Releases all of the sequence's blocks."""
         self.pages.release(sequence.pages)
-        if self.windows:
-            self.windows.release(sequence.window_pages)
-        if self.states and sequence.state >= 0:
+        if self.window_pages:
+            self.window_pages.release(sequence.window_pages)
+        if self.states and sequence.state != NONE:
             self.states.release([sequence.state])
-        sequence.pages, sequence.window_pages, sequence.state = [], [], -1
+        sequence.pages = []
+        sequence.window_pages = []
+        sequence.state = NONE
 
     def reserve(self, sequence: Sequence, rows: int) -> bool:
-        """Pages for all its tokens, window pages for the next `rows`, and one more of each for a draft tree."""
-        wanted = [(self.pages, sequence.pages, self._pages_for(len(sequence.tokens)))]
-        if self.windows:
-            end = self._pages_for(sequence.computed + min(sequence.pending, rows))
-            wanted.append((self.windows, sequence.window_pages, end - sequence.window_start))
-        if any(count - len(held) > pool.available for pool, held, count in wanted):
+        """Allocates pages for all its tokens and window pages for the next `rows`. Returns False if either runs out."""
+        pages = self._pages_for(len(sequence.tokens)) - len(sequence.pages)
+        if pages > self.pages.available:
             return False
-        for pool, held, count in wanted:
-            held += [pool.take() for _ in range(count - len(held))]
+        if self.window_pages:
+            end = sequence.computed + min(sequence.pending, rows)
+            window_pages = self._pages_for(end) - sequence.window_start - len(sequence.window_pages)
+            if window_pages > self.window_pages.available:
+                return False
+            sequence.window_pages += [self.window_pages.allocate() for _ in range(window_pages)]
+        sequence.pages += [self.pages.allocate() for _ in range(pages)]
         return True
 
     def record(self, sequence: Sequence, before: int) -> None:
-        """Remembers what a step from position `before` completed, and takes back the pages that left the window."""
-        size = self.page_size
-        keys = sequence.keys(size) if sequence.shares_prefix else []
-        for index in range(before // size, min(sequence.computed // size, len(keys))):
-            self.pages.remember(sequence.pages[index], keys[index])
-            if self.windows:
-                self.windows.remember(sequence.window_pages[index - sequence.window_start], keys[index])
-        while self.windows and sequence.window_start < self._window_start(sequence.computed):
-            self.windows.release([sequence.window_pages.pop(0)])
+        """Caches the pages that a step from position `before` filled, and releases those that left the window."""
+        keys = sequence.keys(self.page_size)
+        full_pages = min(sequence.computed // self.page_size, len(keys))
+        for index in range(before // self.page_size, full_pages):
+            self.pages.cache(sequence.pages[index], keys[index])
+            if self.window_pages:
+                self.window_pages.cache(sequence.window_pages[index - sequence.window_start], keys[index])
+        while self.window_pages and sequence.window_start < self._first_window_page(sequence.computed):
+            self.window_pages.release([sequence.window_pages.pop(0)])
             sequence.window_start += 1
         if self.states and sequence.shares_prefix:
-            self._checkpoint(self.states, sequence, keys)
+            self._snapshot_if_due(self.states, sequence, keys)
 
     def gains_by_waiting(self, sequence: Sequence, other: Sequence) -> bool:
-        """Whether `other` is about to compute pages that `sequence` could then share."""
-        if not (sequence.shares_prefix and other.shares_prefix):
-            return False
-        ours, theirs = sequence.keys(self.page_size), other.keys(self.page_size)
-        index = max(other.computed // self.page_size, self._remembered(sequence)[1])
+        """Returns whether `other` is about to compute a page that `sequence` could then share."""
+        ours = sequence.keys(self.page_size)
+        theirs = other.keys(self.page_size)
+        _, reusable = self._match_prefix(sequence)
+        index = max(other.computed // self.page_size, reusable)
         return index < min(len(ours), len(theirs)) and ours[index] == theirs[index]
 
     def _pages_for(self, tokens: int) -> int:
+        """A draft tree may reach into the page after the text's last."""
         return -(-tokens // self.page_size) + 1
 
-    def _window_start(self, position: int) -> int:
+    def _first_window_page(self, position: int) -> int:
+        """Returns the index of the first page that a row at `position` sees through the sliding window."""
         return max(position - self._window + 1, 0) // self.page_size
 
-    def _remembered(self, sequence: Sequence) -> tuple[list[bytes], int]:
-        """The keys of its leading pages that the cache has, and how many of those it can resume after."""
-        keys = list(takewhile(self.pages.__contains__, sequence.keys(self.page_size) if sequence.shares_prefix else ()))
-        count = len(keys)
-        while count and not self._can_resume(keys, count):
-            count -= 1
-        return keys, count
+    def _match_prefix(self, sequence: Sequence) -> tuple[list[bytes], int]:
+        """Returns the keys of its leading pages that are cached, and how many of those it can resume after."""
+        keys = list(takewhile(self.pages.__contains__, sequence.keys(self.page_size)))
+        reusable = len(keys)
+        while reusable and not self._can_resume(keys, reusable):
+            reusable -= 1
+        return keys, reusable
 
-    def _can_resume(self, keys: list[bytes], count: int) -> bool:
-        if self.states and keys[count - 1] not in self.states:
+    def _can_resume(self, keys: list[bytes], pages: int) -> bool:
+        if self.states and keys[pages - 1] not in self.states:
             return False
-        window = range(self._window_start(count * self.page_size), count)
-        return not self.windows or all(keys[index] in self.windows for index in reversed(window))
+        if not self.window_pages:
+            return True
+        in_window = range(self._first_window_page(pages * self.page_size), pages)
+        return all(keys[index] in self.window_pages for index in reversed(in_window))
 
-    def _start_state(self, states: Pool, sequence: Sequence, keys: list[bytes], count: int) -> None:
-        source = states.share(keys[count - 1]) if count else -1
-        if count:
-            states.release([source])  # now the most recently used
-        sequence.state = states.take()
-        if count and source != sequence.state:
-            self.copies.append((source, sequence.state))
-        # The next prompt likely parts from this one near its end, or where this one parted from an earlier one.
-        last = len(sequence.keys(self.page_size)) if sequence.shares_prefix else 0
-        pages = {last, len(keys), *(last - 2**power for power in range(last.bit_length()))}
-        sequence.checkpoints = sorted(page * self.page_size for page in pages if page > count)
+    def _start_state(self, states: BlockPool, sequence: Sequence, snapshot_key: bytes | None) -> None:
+        """Allocates the sequence's recurrent state, as a copy of the snapshot if there is one."""
+        if snapshot_key is None:
+            sequence.state = states.allocate()
+            return
+        snapshot = states.share(snapshot_key)
+        states.release([snapshot])  # which makes it the last to be evicted
+        sequence.state = states.allocate()
+        if sequence.state != snapshot:
+            self.copies.append((snapshot, sequence.state))
 
-    def _checkpoint(self, states: Pool, sequence: Sequence, keys: list[bytes]) -> None:
-        page, rest = divmod(sequence.computed, self.page_size)
-        # A state can be kept only between steps, so no accepted run may cross a boundary.
-        sequence.horizon = (page + 1) * self.page_size + 1
-        planned = sequence.checkpoints[:1] == [sequence.computed]
+    def _plan_snapshots(self, sequence: Sequence, matched: int, reused: int) -> None:
+        """Chooses the page boundaries of the prompt at which the recurrent state will be cached.
+
+        The next prompt likely parts from this one near its end, or where this one parted from an earlier one. So
+        the snapshots lie there, and at doubling distances from the end.
+        """
+        last = len(sequence.keys(self.page_size))
+        distances = [2**power for power in range(last.bit_length())]
+        boundaries = {last, matched, *(last - distance for distance in distances)}
+        sequence.snapshots = sorted(page * self.page_size for page in boundaries if page > reused)
+
+    def _snapshot_if_due(self, states: BlockPool, sequence: Sequence, keys: list[bytes]) -> None:
+        """Caches the recurrent state at the prompt's planned boundaries, and at the answer's latest one."""
+        pages, past_boundary = divmod(sequence.computed, self.page_size)
+        # A state can be copied only between steps, so no run of accepted tokens may cross a boundary.
+        sequence.horizon = (pages + 1) * self.page_size + 1
+        planned = sequence.snapshots[:1] == [sequence.computed]
         if planned:
-            del sequence.checkpoints[0]
-        if rest or not (planned or sequence.decoding) or keys[page - 1] in states:
+            del sequence.snapshots[0]
+        if past_boundary or not (planned or sequence.decoding):
+            return
+        key = keys[pages - 1]
+        if key in states:
             return
         if not planned:
-            states.forget(sequence.last_checkpoint)
-            sequence.last_checkpoint = keys[page - 1]
+            states.evict(sequence.answer_snapshot)
+            sequence.answer_snapshot = key
         if states.available:
-            unit = states.take()
-            self.copies.append((sequence.state, unit))
-            states.remember(unit, keys[page - 1])
-            states.release([unit])
+            snapshot = states.allocate()
+            self.copies.append((sequence.state, snapshot))
+            states.cache(snapshot, key)
+            states.release([snapshot])

@@ -1,72 +1,92 @@
-"""Hands out numbered units of memory, and remembers what released ones hold until their room is needed."""
+"""A pool of fixed-size blocks of memory, as in PagedAttention, with reference counts and a prefix cache.
+
+A block is a K/V page or a recurrent state. The pool hands out only their numbers; the library holds their memory.
+"""
 
 from collections.abc import Sequence
 
 
-class Pool:
-    def __init__(self, size: int, idle_limit: int) -> None:
-        """At most `idle_limit` unused units, or the most that were released at once, are remembered."""
-        self.size, self._idle_limit = size, idle_limit
-        self._touched = 0  # units from here on have never been used, so their memory is not committed
+class BlockPool:
+    """A block whose content has a key stays cached after its last user. The least recently used is evicted first."""
+
+    def __init__(self, size: int, cache_limit: int) -> None:
+        """At most `cache_limit` unused blocks stay cached, or the most that were ever released at once."""
+        self.size = size
+        self._cache_limit = cache_limit
+        self._touched = 0  # blocks from here on have never been used, so their memory is not committed
         self._free: list[int] = []
-        self._users: dict[int, int] = {}
-        self._idle: dict[int, None] = {}  # least recently used first
-        self._units: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._references: dict[int, int] = {}  # of the blocks in use
+        self._evictable: dict[int, None] = {}  # cached and unused, least recently used first
+        self._block_of_key: dict[bytes, int] = {}
+        self._key_of_block: dict[int, bytes] = {}
 
     @property
     def used(self) -> int:
-        return len(self._users)
+        return len(self._references)
 
     @property
     def cached(self) -> int:
-        return len(self._idle)
+        """The number of unused blocks that the prefix cache keeps."""
+        return len(self._evictable)
 
     @property
     def available(self) -> int:
+        """The number of blocks that can be allocated, if need be by evicting cached ones."""
         return self.size - self.used
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._units
+        return key in self._block_of_key
 
-    def take(self) -> int:
+    def allocate(self) -> int:
+        """Returns a block with one reference. One must be `available`."""
         if not self._free and self._touched < self.size:
             self._free.append(self._touched)
             self._touched += 1
         if not self._free:
-            self._evict(next(iter(self._idle)))
-        unit = self._free.pop()
-        self._users[unit] = 1
-        return unit
+            self._evict_oldest()
+        block = self._free.pop()
+        self._references[block] = 1
+        return block
 
     def share(self, key: bytes) -> int:
-        unit = self._units[key]
-        self._idle.pop(unit, None)
-        self._users[unit] = self._users.get(unit, 0) + 1
-        return unit
+        """Returns the cached block of that key, with one more reference."""
+        block = self._block_of_key[key]
+        self._evictable.pop(block, None)
+        self._references[block] = self._references.get(block, 0) + 1
+        return block
 
-    def remember(self, unit: int, key: bytes) -> None:
-        """The unit's content is final from now on."""
-        if key not in self._units:
-            self._units[key], self._keys[unit] = unit, key
+    def cache(self, block: int, key: bytes) -> None:
+        """Enters the block in the prefix cache, unless another has that key. Its content must not change again."""
+        if key not in self._block_of_key:
+            self._block_of_key[key] = block
+            self._key_of_block[block] = key
 
-    def forget(self, key: bytes) -> None:
-        if (unit := self._units.get(key, -1)) in self._idle:
-            self._evict(unit)
+    def evict(self, key: bytes) -> None:
+        """Frees the block of that key, if there is one and it is unused."""
+        block = self._block_of_key.get(key)
+        if block is not None and block in self._evictable:
+            self._evict(block)
 
-    def release(self, units: Sequence[int]) -> None:
-        for unit in reversed(units):  # so that a text is evicted from its end
-            self._users[unit] -= 1
-            if not self._users[unit]:
-                del self._users[unit]
-                if unit in self._keys:
-                    self._idle[unit] = None
-                else:
-                    self._free.append(unit)
-        self._idle_limit = max(self._idle_limit, len(units))
-        while len(self._idle) > self._idle_limit:
-            self._evict(next(iter(self._idle)))
+    def release(self, blocks: Sequence[int]) -> None:
+        """Drops one reference to each block."""
+        for block in reversed(blocks):  # so that a text is evicted from its end
+            self._references[block] -= 1
+            if self._references[block]:
+                continue
+            del self._references[block]
+            if block in self._key_of_block:
+                self._evictable[block] = None
+            else:
+                self._free.append(block)
+        self._cache_limit = max(self._cache_limit, len(blocks))
+        while len(self._evictable) > self._cache_limit:
+            self._evict_oldest()
 
-    def _evict(self, unit: int) -> None:
-        del self._idle[unit], self._units[self._keys.pop(unit)]
-        self._free.append(unit)
+    def _evict_oldest(self) -> None:
+        self._evict(next(iter(self._evictable)))
+
+    def _evict(self, block: int) -> None:
+        key = self._key_of_block.pop(block)
+        del self._block_of_key[key]
+        del self._evictable[block]
+        self._free.append(block)

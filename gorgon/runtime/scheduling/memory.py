@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import POOLED, Limits, Manifest, Role
 from gorgon.runtime.scheduling.allocator import Allocator
-from gorgon.runtime.scheduling.block_pool import Pool
+from gorgon.runtime.scheduling.block_pool import BlockPool
 from gorgon.runtime.tensors import tensor_bytes
 
 _MEGABYTE = 10**6
@@ -43,7 +43,7 @@ class MemoryPlan:
     cached_blocks: dict[Role, int]  # the most unused blocks that the prefix cache keeps in each
 
     def allocator(self, limits: Limits) -> Allocator:
-        pools = {role: Pool(count, self.cached_blocks[role]) for role, count in self.blocks.items()}
+        pools = {role: BlockPool(count, self.cached_blocks[role]) for role, count in self.blocks.items()}
         return Allocator(limits.page, pools["pages"], pools.get("window_pages"), limits.window, pools.get("recurrent"))
 
 

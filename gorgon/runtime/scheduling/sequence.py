@@ -1,36 +1,46 @@
-"""A text being computed, and the numbers of the memory that it holds."""
+"""A text being computed, and the numbers of the blocks that it holds."""
 
 import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+NONE = -1  # in place of a slot or a block
+_KEY_BYTES = 16  # enough that two prefixes never collide in practice
+
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
-    shares_prefix: bool = True
-    chunk_limit: int | None = None  # set if every row needs logits
-    slot: int = -1
-    computed: int = 0  # tokens that its pages and state cover
+    shares_prefix: bool = True  # it reads and feeds the prefix cache
+    chunk_limit: int | None = None  # the most rows in one step; set only if every row needs logits
+    slot: int = NONE  # while it is running
+    computed: int = 0  # the tokens that its pages and its recurrent state cover
     reused: int = 0  # how many of those came from the prefix cache
-    decoding: bool = False  # its last token was sampled in this slot
+    decoding: bool = False  # its prefill is over: its last token was sampled in this slot
     horizon: int | None = None  # the most tokens that it may have after the next step
 
-    pages: list[int] = field(default_factory=list)
-    window_pages: list[int] = field(default_factory=list)
-    window_start: int = 0  # the place of the first of those among the sequence's pages
-    state: int = -1
-    checkpoints: list[int] = field(default_factory=list)  # positions ahead at which the state is to be kept
-    last_checkpoint: bytes = b""  # the key of one in the answer, which the next replaces
+    pages: list[int] = field(default_factory=list)  # its block table
+    window_pages: list[int] = field(default_factory=list)  # the same for sliding-window layers, from `window_start`
+    window_start: int = 0  # the number of pages that have left the window
+    state: int = NONE  # its block of recurrent state
+    snapshots: list[int] = field(default_factory=list)  # the positions ahead at which that state is to be cached
+    answer_snapshot: bytes = b""  # the key of the latest snapshot within the answer, which the next one replaces
     _keys: list[bytes] = field(default_factory=list)
 
     @property
     def pending(self) -> int:
+        """The number of tokens that have yet to run."""
         return len(self.tokens) - self.computed
 
     def keys(self, page_size: int) -> list[bytes]:
-        """For each full page before the last token, a digest of the text up to the page's end."""
+        """Returns the prefix cache's key for each full page before the last token, which always has to run.
+
+        A key is the hash of the previous key and the page's tokens, so it stands for the whole text up to there.
+        """
+        if not self.shares_prefix:
+            return []
         for start in range(len(self._keys) * page_size, len(self.tokens) - page_size, page_size):
-            text = b"".join(self._keys[-1:]) + array("i", self.tokens[start : start + page_size]).tobytes()
-            self._keys.append(hashlib.blake2b(text, digest_size=16).digest())
+            previous = self._keys[-1] if self._keys else b""
+            page = array("i", self.tokens[start : start + page_size]).tobytes()
+            self._keys.append(hashlib.blake2b(previous + page, digest_size=_KEY_BYTES).digest())
         return self._keys

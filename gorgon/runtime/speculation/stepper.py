@@ -30,7 +30,6 @@ class Stepper:
     def __init__(self, library: Library, policy: DraftPolicy, planner: Planner | None, trace: Trace | None) -> None:
         self.library, self.policy, self._planner, self.trace = library, policy, planner, trace
         self._limits, self._drafter = library.manifest.limits, library.manifest.drafter
-        self.hints: Callable[[Job], Hints] | None = None  # lets the host draft in place of the drafter
         self.stage_seconds: dict[str, float] = defaultdict(float)  # of steps that only decode
         self.steps = self.drafted_tokens = self.accepted_tokens = 0
         self._decoding_only = False
@@ -114,9 +113,8 @@ class Stepper:
                 self.trace.span(name, began, ended=min(ended, time.perf_counter()))
         self._calls.clear()
 
-    def _hints(self, job: Job) -> Hints:
-        if self.hints:
-            return self.hints(job)[: self._limits.page - 1]
+    def hints(self, job: Job) -> Hints:
+        """Returns the nodes that the host drafts in place of the drafter: the tokens that a grammar forces."""
         if not (job.constraint and self._budget(job)):
             return []
         forced = job.constraint.forced_tokens()[: self._limits.depth]
@@ -126,7 +124,7 @@ class Stepper:
     def _draft(self, batch: Batch) -> int:
         """Lays out the target's rows. Returns how many passes the drafter made."""
         library, count = self.library, len(batch)
-        hints = {job: self._hints(job) for job, _ in batch if job.decoding}
+        hints = {job: self.hints(job) for job, _ in batch if job.decoding}
         decoding = [job for job, _ in batch if job.decoding and not hints[job] and self._budget(job)]
         choices = [job.options.medusa_choices for job in decoding if isinstance(job, Generation)]
         fixed_depth = max((len(paths[-1]) for paths in choices if paths), default=0)

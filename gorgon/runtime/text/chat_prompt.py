@@ -6,14 +6,15 @@ from typing import Any
 
 from gorgon.runtime.text.tokenizer import Tokenizer
 
-THOUGHT_START, THOUGHT_END = "<think>", "</think>"
+THOUGHT_START = "<think>"
+THOUGHT_END = "</think>"
 
 
 class ChatPrompt:
-    """Rendered at once, and tokenised on first use.
+    """A chat that is rendered at once, and tokenised on first use.
 
-    A format holds a `bound` answer from its first token, so the model could never close a thought. Thinking is then
-    turned off, unless the variables insist on it.
+    A `bound` answer is held to a response format from its first token, so the model could never close a thought.
+    Thinking is then turned off, unless the variables insist on it.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ _ROLE = re.compile(r"[\w-]+")
 
 
 class ChatTemplate:
-    """One template, or several by name. `origin` is the file they came from, for error messages."""
+    """Holds one template, or several by name. `origin` is the file they came from, for error messages."""
 
     def __init__(self, templates: Any, origin: str, special_tokens: Mapping[str, Any]) -> None:
         self._origin = origin
@@ -30,15 +30,17 @@ class ChatTemplate:
         return any(text in source for source in self._sources.values())
 
     def rewritten(self, change: Callable[[str], str]) -> "ChatTemplate":
-        """A copy with `change` applied to its sources and its named tokens."""
+        """Returns a copy with `change` applied to its sources and its named tokens."""
         sources = {name: change(source) for name, source in self._sources.items()}
-        return ChatTemplate(sources, self._origin, {key: change(text) for key, text in self._special_tokens.items()})
+        special_tokens = {key: change(text) for key, text in self._special_tokens.items()}
+        return ChatTemplate(sources, self._origin, special_tokens)
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        """The prompt for checked messages. A variable named `chat_template` picks one of several templates."""
+        """Returns the prompt for checked messages. A variable named `chat_template` picks one of several templates."""
         context = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens, **variables}
         for_tools = context["tools"] is not None and "tool_use" in self._sources
-        template = self._template(context.pop("chat_template", None) or ("tool_use" if for_tools else "default"))
+        usual = "tool_use" if for_tools else "default"
+        template = self._template(context.pop("chat_template", None) or usual)
         try:
             return template.render({**context, "messages": messages})
         except Exception as error:  # a template is a foreign program, and can fail in any way
@@ -63,7 +65,7 @@ class ChatTemplate:
 
 
 def check_messages(messages: Any) -> list[dict[str, Any]]:
-    """Copies of the messages with each content as one string, and without the fields that are None."""
+    """Returns copies of the messages with each content as one string, and without the fields that are None."""
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise GorgonError("messages must be a non-empty list, such as [{'role': 'user', 'content': 'Hello'}]")
     checked = []

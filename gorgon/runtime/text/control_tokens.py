@@ -1,7 +1,7 @@
 """Only a chat template may put control tokens in a prompt; a message's text stays text."""
 
-import os
 import re
+import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -12,7 +12,9 @@ import tokenizers
 from gorgon.errors import GorgonError
 from gorgon.runtime.text.chat_template import ChatTemplate
 
-_LONG_TEXT = 1 << 14
+_LONG_TEXT = 1 << 14  # characters; from here on, tokenising takes long enough to hold up the loop's thread
+_SECRET_BITS = 96  # too many for a message to guess
+_ID_DIGITS = 10  # of a token id in a mask, enough for 32 bits
 
 
 class ControlTokenGuard:
@@ -27,18 +29,20 @@ class ControlTokenGuard:
         self._backend = backend
         self._tokens = tokens
         self._ids = {token.content: token_id for token_id, token in tokens.items()}
-        # Digits pass unchanged through tojson, trim and upper.
-        self._secret = str(int.from_bytes(os.urandom(12)) | 1 << 96)
-        controls = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        # A mask is this number and the token's id. Digits pass unchanged through tojson, trim and upper.
+        self._secret = str(secrets.randbits(_SECRET_BITS) | 1 << _SECRET_BITS)
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        controls = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter matches nothing
         # A template's error may quote a mask, so what would give a control token has secrets of its own.
-        self._voucher, self._alias_secret = os.urandom(16).hex(), int.from_bytes(os.urandom(12))
+        self._voucher = secrets.token_hex(16)
+        self._alias_secret = secrets.randbits(_SECRET_BITS)
         self._renamed: dict[ChatTemplate, ChatTemplate] = {}
         # With anything optional before them, `re` would try every token at every character, and hold the GIL.
         self._control = re.compile(f"({controls})({self._voucher})?")
-        self._mask_or_control = re.compile(rf"{self._secret}(\d{{10}})|{controls}")
+        self._mask_or_control = re.compile(rf"{self._secret}(\d{{{_ID_DIGITS}}})|{controls}")
 
     def render(self, template: ChatTemplate, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        """The template's text for a chat whose own control-token text is masked."""
+        """Returns the template's text for a chat, with the messages' own control-token text masked."""
         try:
             masked = _map_strings([chat, variables], lambda text: self._control.sub(self._mask_of, text))
         except RecursionError as error:
@@ -52,16 +56,20 @@ class ControlTokenGuard:
         return text
 
     def vouch(self, text: str) -> str:
+        """Marks the control tokens in the text, so that `render` leaves them unmasked."""
         return self._control.sub(lambda match: match[1] + self._voucher, text)
 
     def is_masked(self, text: str) -> bool:
         return self._secret in text
 
     def encode(self, text: str) -> list[int]:
+        """Returns the ids of rendered text: control tokens as themselves, and masks as the spelling of theirs."""
+
         def rewrite(match: re.Match[str]) -> str:
             if match[1] is None:
                 return self._alias(self._ids[match[0]])
-            return self._tokens[int(match[1])].content if int(match[1]) in self._tokens else ""
+            masked = self._tokens.get(int(match[1]))
+            return masked.content if masked else ""
 
         plain, real_ids = self._plain_backend
         ids = []
@@ -75,7 +83,7 @@ class ControlTokenGuard:
         return ids
 
     def _assembled(self, template: ChatTemplate, chat: list[Any], variables: Mapping[str, Any]) -> Counter[str]:
-        """The control tokens that still appear once all that were written whole are renamed."""
+        """Counts the control tokens that still appear once all that were written whole are renamed."""
 
         def rename(text: str) -> str:
             return self._control.sub(lambda match: f"{self._secret}:{self._ids[match[1]]}:", text)
@@ -86,7 +94,8 @@ class ControlTokenGuard:
         return Counter(match[1] for match in self._control.finditer(text))
 
     def _mask_of(self, match: re.Match[str]) -> str:
-        return match[1] if match[2] else f"{self._secret}{self._ids[match[1]]:010d}"
+        control, voucher = match.groups()
+        return control if voucher else f"{self._secret}{self._ids[control]:0{_ID_DIGITS}d}"
 
     def _alias(self, token_id: int) -> str:
         return f"<{self._alias_secret}:{token_id}>"
@@ -98,15 +107,14 @@ class ControlTokenGuard:
 
     @cached_property
     def _plain_backend(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
-        """The copy that reads special tokens as text, and the real id of each alias."""
+        """The copy of the tokenizer that reads special tokens as text, and the real id of each alias."""
         plain = tokenizers.Tokenizer.from_str(self._backend.to_str())
         plain.encode_special_tokens = True
-        plain.add_tokens(
-            [
-                tokenizers.AddedToken(self._alias(i), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
-                for i, t in self._tokens.items()
-            ]
-        )
+        aliases = []
+        for token_id, token in self._tokens.items():
+            flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": token.normalized}
+            aliases.append(tokenizers.AddedToken(self._alias(token_id), **flags))
+        plain.add_tokens(aliases)
         return plain, {plain.token_to_id(self._alias(token_id)): token_id for token_id in self._tokens}
 
 

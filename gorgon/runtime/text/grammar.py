@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Left free, whitespace lets a small model pad for ever. A schema's "x-guidance" key overrides this.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MASK_BITS = 32  # tokens in one word of a mask
 _TYPES = ("text", "json_object", "json_schema", "regex", "grammar")
 
 
@@ -30,11 +31,13 @@ class Grammars:
     """Compiles response formats for one tokenizer. llguidance is loaded for the first of them."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
         self._tokens: LLTokenizer | None = None
         self._lock = threading.Lock()
 
     def compile(self, response_format: Any) -> "Constraint | None":
+        """Returns the constraint for one answer, or None if the format is free text."""
         if response_format is None or (grammar := _grammar(response_format)) is None:
             return None
         from llguidance import LLMatcher
@@ -63,15 +66,18 @@ class Grammars:
 
 
 class Constraint:
-    """One answer's place in its grammar."""
+    """Tracks one answer's place in its grammar."""
 
     def __init__(self, matcher: "LLMatcher", vocabulary: int, ends: frozenset[int]) -> None:
-        self._matcher, self._start = matcher, matcher.deep_copy()
-        self._words, self._ends = -(-vocabulary // 32), ends
+        self._matcher = matcher
+        self._start = matcher.deep_copy()  # to replay the answer from, should the matcher fail
+        self._words = -(-vocabulary // _MASK_BITS)
+        self._ends = ends
         self._answer: list[int] = []
         self.allows_drafts = True
 
     def forced_tokens(self) -> list[int]:
+        """Returns the tokens that the grammar leaves no choice about, for jump-forward decoding."""
         return self._matcher.compute_ff_tokens()
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -95,15 +101,17 @@ class Constraint:
             mask = masks[node, : self._words]
             mask[:] = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._words]
             for child in children[node]:
-                word, bit = divmod(tokens[child], 32)
-                if word < self._words and mask[word] >> bit & 1 and matcher.consume_token(tokens[child]):
+                word, bit = divmod(tokens[child], _MASK_BITS)
+                allowed = word < self._words and (mask[word] >> bit) & 1
+                if allowed and matcher.consume_token(tokens[child]):
                     visit(child)
                     matcher.rollback(1)
 
         visit(0)
         if not (children[0] and matcher.is_error()):
             return True
-        self._matcher, self.allows_drafts = self._start.deep_copy(), False
+        self.allows_drafts = False
+        self._matcher = self._start.deep_copy()
         self._matcher.consume_tokens(self._answer)
         self.fill_masks(tokens[:1], parents[:1], masks)
         return False
@@ -128,7 +136,7 @@ def _grammar(response_format: Any) -> str | None:
 
 
 def json_schema(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
-    """MLC LLM and llama.cpp put it beside the type, the former as a string; OpenAI nests it."""
+    """Returns the format's schema. OpenAI nests it, llama.cpp and MLC LLM (as a string) put it beside the type."""
     nested = response_format.get("json_schema")
     schema = response_format.get("schema")
     if schema is None and isinstance(nested, Mapping):
@@ -137,8 +145,10 @@ def json_schema(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
     only_named = isinstance(nested, Mapping) and nested.keys() <= {"name", "description", "strict", "schema"}
     if schema is None and not only_named and (nested is not None or response_format["type"] == "json_schema"):
         raise GorgonError('a response_format with a schema needs {"json_schema": {"schema": ...}}; put it there')
+    if schema is None:
+        return {"type": "object"}
     try:
-        schema = {"type": "object"} if schema is None else json.loads(schema) if isinstance(schema, str) else schema
+        schema = json.loads(schema) if isinstance(schema, str) else schema
     except (ValueError, RecursionError) as error:
         raise GorgonError(f"the schema in response_format is not valid JSON ({error}); correct it") from error
     if not isinstance(schema, Mapping):

@@ -10,7 +10,7 @@ _MAX_PENDING_BYTES = 3  # of an incomplete UTF-8 character
 
 
 class TextStream:
-    """The text of one answer. The work per token depends on neither the prompt's length nor the answer's.
+    """Detokenises one answer incrementally. The work per token does not grow with the text.
 
     With `continues_prompt`, the pieces join up to what the answer adds to the prompt's text, leading space included.
     Without, they join up to `tokenizer.decode` of the answer. Either way they end before the first stop string.
@@ -26,11 +26,13 @@ class TextStream:
         shown: Mapping[int, str] | None = None,
     ) -> None:
         self.stopped = False
-        self._tokenizer, self._shown = tokenizer, shown or {}
-        self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self._tokenizer = tokenizer
+        self._shown = shown or {}
+        stops = [stop] if isinstance(stop, str) else stop
+        self._stops = [text for text in stops if text]
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._first = True
-        self._held = ""
+        self._held = ""  # text that may turn out to start a stop string
         if continues_prompt:
             # The prompt may end inside a character that the answer completes.
             tail = list(islice(filter(tokenizer.has_text, reversed(prompt_ids)), _MAX_PENDING_BYTES))
@@ -57,16 +59,19 @@ class TextStream:
 
     def _release(self, new_text: str, final: bool) -> str:
         text = self._held + new_text
-        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        matches = [text.index(stop) for stop in self._stops if stop in text]
+        if matches:
             self.stopped = True
             return text[: min(matches)]
-        safe = len(text) if final else min((unfinished(text, stop) for stop in self._stops), default=len(text))
+        safe = len(text)
+        if self._stops and not final:
+            safe = min(unfinished(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
 
 def unfinished(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` starts; the text's length if there is none."""
+    """Returns the start of the longest ending of `text` that could grow into `stop`, or else the text's length."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

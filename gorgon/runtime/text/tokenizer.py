@@ -17,18 +17,19 @@ from gorgon.support.files import one_line, read_json, read_text
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _END_OF_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF_CHARACTER |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
-    """Text to token ids and back, from the `TEXT_FILES` of a checkpoint or bundle folder."""
+    """Turns text into token ids and back. It is read from the `TEXT_FILES` of a checkpoint or bundle folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = Path(folder)
@@ -73,26 +74,26 @@ class Tokenizer:
         return self._template is not None
 
     def to_json(self) -> str:
-        """As tokenizer.json, with the tokens that only the config declares."""
+        """Returns the text of tokenizer.json, with the tokens that only the config declares."""
         return self._backend.to_str()
 
     def encode(self, text: str) -> list[int]:
-        """The ids of raw text, with the special tokens that the tokenizer adds around it."""
+        """Returns the ids of raw text, with the special tokens that the tokenizer adds around it."""
         return encode_text(self._backend, text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> list[int]:
-        """The ids of a chat, ready for the assistant's answer. Only the template can put control tokens in it."""
+        """Returns the ids of a chat, ready for the answer. Only the template can put control tokens in it."""
         return self.encode_rendered(self.render_chat(messages, **template_variables))
 
     def encode_rendered(self, text: str) -> list[int]:
-        """The ids of what `render_chat` returned."""
+        """Returns the ids of what `render_chat` returned."""
         # As in transformers, BOS is the template's to add: the tokenizer's would be a second one.
         if self._guard.is_masked(text):
             return self._guard.encode(text)
         return encode_text(self._backend, text, add_special_tokens=False)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> str:
-        """The template's text for a chat, in which the messages' own control-token text is masked."""
+        """Returns the template's text for a chat, in which the messages' own control-token text is masked."""
         chat = check_messages(messages)
         if self._template is None:
             raise GorgonError(
@@ -102,32 +103,37 @@ class Tokenizer:
         return self._guard.render(self._template, chat, template_variables)
 
     def trusted(self, text: str) -> str:
-        """Text of our own for a message, marked so that the control tokens in it stay control tokens."""
+        """Marks Gorgon's own text for a message, so that the control tokens in it stay control tokens."""
         return self._guard.vouch(text)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of the ids, without special tokens. Bytes that are not UTF-8 become U+FFFD."""
+        """Returns the text of the ids, without special tokens. Bytes that are not UTF-8 become U+FFFD."""
         with_text = filter(self.has_text, ids)
         pieces = (self.token_bytes(token_id, first=index == 0) for index, token_id in enumerate(with_text))
         return b"".join(pieces).decode("utf-8", "replace")
 
     def has_text(self, token_id: int) -> bool:
-        """False for special tokens, and for a model's spare rows that have no token."""
+        """Returns False for special tokens, and for a model's spare rows that have no token."""
         if token_id in self._added:
             return not self._added[token_id].special
         return 0 <= token_id < 2**32 and self._backend.id_to_token(token_id) is not None
 
     def token_bytes(self, token_id: int, first: bool = False) -> bytes:
-        """The UTF-8, maybe part of a character, that a token adds. The `first` of a text may lose a leading space."""
-        key = (int(token_id), first)
+        """Returns the UTF-8 that a token adds, which may be part of a character.
+
+        The `first` token of a text may lose its leading space.
+        """
+        token_id = int(token_id)
+        key = (token_id, first)
         if key not in self._pieces:
-            token = self._backend.id_to_token(key[0]) if self.has_text(key[0]) else None
+            token = self._backend.id_to_token(token_id) if self.has_text(token_id) else None
             self._pieces[key] = b"" if token is None else self._spell(token, first)
         return self._pieces[key]
 
     def _spell(self, token: str, first: bool) -> bytes:
         decoder = self._backend.decoder
         decode = decoder.decode if decoder is not None else " ".join
+        # Decoders strip the leading space of a text, so any other token is decoded behind a letter.
         text = decode([token]) if first else decode(["a", token])[1:]
         if "\ufffd" in text:  # the decoder hides the bytes of an incomplete character
             if byte := _BYTE_TOKEN.fullmatch(token):
@@ -142,8 +148,9 @@ class Tokenizer:
         return read_json(path) if os.path.lexists(path) else {}
 
     def _read_named_tokens(self) -> dict[str, str]:
-        """bos_token, eos_token and the like."""
-        older, extra = self._optional_json("special_tokens_map.json"), self._config.get("extra_special_tokens")
+        """Returns the text of bos_token, eos_token and the like, by name."""
+        older = self._optional_json("special_tokens_map.json")
+        extra = self._config.get("extra_special_tokens")
         # As in transformers, the older file has the last word only for configs from before it was superseded.
         settings = older | self._config if "added_tokens_decoder" in self._config else self._config | older
         settings |= extra if isinstance(extra, dict) else {}
@@ -156,10 +163,10 @@ class Tokenizer:
         added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         declared = self._config.get("added_tokens_decoder")
         declared = declared if isinstance(declared, dict) else {}
-        for _, fields in sorted(declared.items(), key=lambda item: item[0].zfill(10)):
+        for _, fields in sorted(declared.items(), key=lambda item: item[0].zfill(10)):  # by id, which is a numeral
             if isinstance(fields, dict) and (content := _token_content(fields)) and content not in added:
-                flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-                added[content] = tokenizers.AddedToken(content, **{f: bool(fields[f]) for f in flags if f in fields})
+                flags = {name: bool(fields[name]) for name in _TOKEN_FLAGS if name in fields}
+                added[content] = tokenizers.AddedToken(content, **flags)
                 backend.add_tokens([added[content]])
         names: list[str | None] = [*self._named_tokens.values()]
         for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -200,10 +207,11 @@ class Tokenizer:
             marker = _TURN_MARKER.fullmatch(token.content)
             return token.special or bool(marker and self._template and self._template.mentions(token.content))
 
-        return ControlTokenGuard(self._backend, {i: token for i, token in self._added.items() if is_control(token)})
+        controls = {token_id: token for token_id, token in self._added.items() if is_control(token)}
+        return ControlTokenGuard(self._backend, controls)
 
     def _end_of_turn_ids(self) -> list[int]:
-        """The added token that the template puts after an answer, or failing that, those known to play this part."""
+        """Returns the added token that the template puts after an answer, or else those known to end a turn."""
         answer = "Gorgon0answer"
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
         # Some templates end an answer only by opening the next turn.
@@ -213,10 +221,10 @@ class Tokenizer:
             except GorgonError:
                 break  # a broken template must not stop raw completion
             ending = text.partition(answer)[2].lstrip()
-            found = [i for i, token in self._added.items() if token.content and ending.startswith(token.content)]
+            found = [token_id for token_id, token in self.added_tokens.items() if token and ending.startswith(token)]
             if found:
-                return [max(found, key=lambda i: len(self._added[i].content))]
-        return [i for i, token in self._added.items() if token.content in _END_OF_TURN_TOKENS]
+                return [max(found, key=lambda token_id: len(self.added_tokens[token_id]))]
+        return [token_id for token_id, token in self.added_tokens.items() if token in _END_OF_TURN_TOKENS]
 
 
 def _token_content(value: Any) -> str | None:

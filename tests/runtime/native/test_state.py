@@ -67,7 +67,7 @@ def test_a_library_without_the_capability_runs(later_python, later_c, variant_of
     folder = variant_of(capabilities)
     expected = plain.generate("abc", max_tokens=4, ignore_eos=True, temperature=0)
     with Engine(folder, speculation="off") as engine:
-        assert engine._library.state.extra is None
+        assert engine.internals.library.state.extra is None
         assert engine.generate("abc", max_tokens=4, ignore_eos=True, temperature=0).token_ids == expected.token_ids
     assert run(later_c, folder).split() == ["absent", *map(str, expected.token_ids)]
 
@@ -75,7 +75,7 @@ def test_a_library_without_the_capability_runs(later_python, later_c, variant_of
 def test_a_library_with_the_capability_has_its_tensor(later_python, later_c, variant_of):
     folder = variant_of(("unknown", "later"), shape=(7,))  # that width is the compiler's choice
     with Engine(folder, speculation="off") as engine:
-        assert engine._library.state.extra.shape == (engine.manifest.limits.sequences, 7)
+        assert engine.internals.library.state.extra.shape == (engine.manifest.limits.sequences, 7)
     assert run(later_c, folder).startswith("width 7\n")
 
 

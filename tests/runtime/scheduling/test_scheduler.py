@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gorgon.runtime.scheduling.allocator import Allocator
-from gorgon.runtime.scheduling.block_pool import Pool
+from gorgon.runtime.scheduling.block_pool import BlockPool
 from gorgon.runtime.scheduling.scheduler import Scheduler
 from gorgon.runtime.scheduling.sequence import Sequence
 
@@ -19,10 +19,10 @@ class Host:
     def __init__(self, kind, mode="hybrid", pages=24, windows=12, states=6):
         self.allocator = Allocator(
             PAGE,
-            Pool(pages, pages // 3),
-            Pool(windows, windows // 2) if "window" in kind else None,
+            BlockPool(pages, pages // 3),
+            BlockPool(windows, windows // 2) if "window" in kind else None,
             WINDOW,
-            Pool(states, states) if "recurrent" in kind else None,
+            BlockPool(states, states) if "recurrent" in kind else None,
         )
         self.scheduler = Scheduler(self.allocator, 5, ROWS, mode)
         self.cells, self.window_cells, self.states, self.rows = {}, {}, {}, 0
@@ -49,7 +49,7 @@ class Host:
         sampled = [generator.randrange(2) for _ in range(count)]
         tokens, start, end = sequence.tokens + sampled, sequence.computed, sequence.computed + rows + max(count - 1, 0)
         tables = [(self.cells, dict(enumerate(sequence.pages)), 0)]
-        if self.allocator.windows:
+        if self.allocator.window_pages:
             assert len(sequence.window_pages) <= -(-(WINDOW + ROWS) // PAGE) + 2
             pages = dict(enumerate(sequence.window_pages, sequence.window_start))
             tables.append((self.window_cells, pages, max(start - WINDOW + 1, 0)))
@@ -92,8 +92,8 @@ def test_no_page_is_lost_or_wrongly_shared_and_nobody_starves(kind, mode):
                 del limits[sequence]
         assert not limits
         assert reused or seed < 4
-        for pool in filter(None, (host.allocator.pages, host.allocator.windows, host.allocator.states)):
-            assert sorted(pool.take() for _ in range(pool.available)) == list(range(pool.size))
+        for pool in filter(None, (host.allocator.pages, host.allocator.window_pages, host.allocator.states)):
+            assert sorted(pool.allocate() for _ in range(pool.available)) == list(range(pool.size))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -118,19 +118,19 @@ def test_choices_that_arrive_together_read_their_prompt_once(kind):
     assert host.rows == 42 + 3 * 2
 
 
-def test_the_least_recently_used_unit_goes_first():
-    pool = Pool(3, 3)
+def test_the_least_recently_used_block_goes_first():
+    pool = BlockPool(3, 3)
     for key in (b"a", b"b", b"c"):
-        unit = pool.take()
-        pool.remember(unit, key)
-        pool.release([unit])
+        block = pool.allocate()
+        pool.cache(block, key)
+        pool.release([block])
     pool.release([pool.share(b"a")])
-    pool.take()
+    pool.allocate()
     assert [key in pool for key in (b"a", b"b", b"c")] == [True, False, True]
 
 
 def test_rows_that_need_logits_have_a_limit_of_their_own():
-    scheduler = Scheduler(Allocator(PAGE, Pool(200, 4)), 8, 100, outputs=12)
+    scheduler = Scheduler(Allocator(PAGE, BlockPool(200, 4)), 8, 100, outputs=12)
     decoding, prompt = Sequence([1]), Sequence([2] * 40)
     scheduler.add(decoding)
     scheduler.next_batch()

@@ -8,7 +8,7 @@ import pytest
 
 from gorgon import Engine
 from tests.support import tiny
-from tests.support.trees import PROMPT, chain, drafted, random_tree, wrong
+from tests.support.trees import PROMPT, chain, dictating, drafted, random_tree, wrong
 
 LENGTH = 110
 SETTINGS = {
@@ -101,12 +101,9 @@ def test_sampled_drafts_follow_the_target_distribution(plain, tiny_model):
         for b, q in chances([a]).items()
         for c, r in chances([a, b]).items()
     }
-    plain._loop.stepper.hints = lambda job: tree
-    try:
+    with dictating(plain, lambda job: tree):
         options = {"max_tokens": 4, "temperature": 2.0, "seed": 0, "logit_bias": dict.fromkeys(allowed, 100)}
         outputs = plain.generate_many([prompt] * draws, **options)
-    finally:
-        plain._loop.stepper.hints = None
     seen = Counter(tuple(output.token_ids[:3]) for output in outputs)
     assert sum(output.steps < 3 for output in outputs) > draws / 3
     assert sum((seen[path] - count) ** 2 / count for path, count in expected.items()) < 54  # p = 0.001 at 26 degrees

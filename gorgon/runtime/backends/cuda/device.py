@@ -7,7 +7,7 @@ from gorgon.errors import GorgonError
 from gorgon.formats.backends import Target
 from gorgon.formats.bundle import ModelFiles
 from gorgon.runtime.backends.base import Device
-from gorgon.runtime.backends.cuda.driver import CudaError, Gpu, find_gpu
+from gorgon.runtime.backends.cuda.driver import CudaError, GpuContext, find_gpu
 from gorgon.runtime.backends.cuda.library import CudaLibrary
 from gorgon.runtime.scheduling.memory import Footprint, MemoryPlan, MemoryPolicy, megabytes
 
@@ -23,7 +23,7 @@ class CudaDevice(Device):
     compile_target = "cuda"
     reserves_memory = True
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: GpuContext) -> None:
         self._gpu = gpu
         self.name = gpu.name
 

@@ -1,4 +1,9 @@
-"""The few calls of CUDA's driver that Gorgon makes, and the GPU that it finds through them."""
+"""The few calls of CUDA's driver API that Gorgon makes, and the GPU that it finds through them.
+
+They are bound with ctypes, not through NVIDIA's cuda-bindings. That is a compiled package with a release for each
+major version of CUDA, whereas with ctypes a GPU's bundle runs from the pure Python runtime wheel and needs only the
+driver. Opening the library by name also lets the tests put an emulated driver in its place.
+"""
 
 import ctypes
 import functools
@@ -13,52 +18,79 @@ from gorgon.runtime.backends.base import DeviceAbsent
 
 DRIVER_LIBRARY = "libcuda.so.1"
 
-_OUT_OF_MEMORY = 2
-_CAPABILITY_ATTRIBUTES = (75, 76)
-_OLDEST_CAPABILITY, _OLDEST_DRIVER = (8, 0), 12
+_OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
+_CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+_CAPABILITY_MINOR = 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+_OLDEST_CAPABILITY = (8, 0)
+_OLDEST_DRIVER = 12
+_PORTABLE_VARIANT = "sm_80"  # it comes with PTX, which serves any later GPU
+_NAME_BYTES = 256
 
-# By name: the symbol's suffix, then the arguments. i is an int, u an unsigned, z a size or device address, p a pointer.
-_CALLS = {
-    "cuInit": ("", "u"),
-    "cuDriverGetVersion": ("", "p"),
-    "cuDeviceGet": ("", "pi"),
-    "cuDeviceGetName": ("", "pii"),
-    "cuDeviceGetAttribute": ("", "pii"),
-    "cuDevicePrimaryCtxRetain": ("", "pi"),
-    "cuCtxGetCurrent": ("", "p"),
-    "cuCtxPushCurrent": ("_v2", "p"),
-    "cuCtxPopCurrent": ("_v2", "p"),
-    "cuMemGetInfo": ("_v2", "pp"),
-    "cuMemAlloc": ("_v2", "pz"),
-    "cuMemFree": ("_v2", "z"),
-    "cuMemAllocHost": ("_v2", "pz"),
-    "cuMemFreeHost": ("", "p"),
-    "cuMemsetD8Async": ("", "zuzp"),
-    "cuMemcpyHtoDAsync": ("_v2", "zpzp"),
-    "cuMemcpyDtoHAsync": ("_v2", "pzzp"),
-    "cuMemcpyDtoDAsync": ("_v2", "zzzp"),
-    "cuStreamCreate": ("", "pu"),
-    "cuStreamDestroy": ("_v2", "p"),
-    "cuStreamSynchronize": ("", "p"),
-    "cuModuleLoadData": ("", "pp"),
-    "cuModuleUnload": ("", "p"),
-    "cuModuleGetFunction": ("", "ppp"),
-    "cuFuncSetAttribute": ("", "pii"),
-    "cuGraphCreate": ("", "pu"),
-    "cuGraphAddKernelNode": ("_v2", "pppzp"),
-    "cuGraphAddEventRecordNode": ("", "pppzp"),
-    "cuGraphAddDependencies": ("_v2", "ppppz"),
-    "cuGraphInstantiateWithFlags": ("", "ppz"),
-    "cuGraphLaunch": ("", "pp"),
-    "cuGraphDestroy": ("", "p"),
-    "cuGraphExecDestroy": ("", "p"),
-    "cuEventCreate": ("", "pu"),
-    "cuEventDestroy": ("_v2", "p"),
-    "cuEventRecord": ("", "pp"),
-    "cuEventSynchronize": ("", "p"),
-    "cuEventElapsedTime": ("", "ppp"),
+_Out = c_void_p  # points to where the driver writes a result
+_Handle = c_void_p  # of a context, a stream, a module, a function, a graph, a node or an event
+_HostPointer = c_void_p
+_DevicePointer = c_uint64
+
+# Each symbol with its parameters. All return a CUresult.
+_SIGNATURES: dict[str, dict[str, Any]] = {
+    "cuInit": {"flags": c_uint},
+    "cuDriverGetVersion": {"version": _Out},
+    "cuDeviceGet": {"device": _Out, "ordinal": c_int},
+    "cuDeviceGetName": {"name": _Out, "length": c_int, "device": c_int},
+    "cuDeviceGetAttribute": {"value": _Out, "attribute": c_int, "device": c_int},
+    "cuDevicePrimaryCtxRetain": {"context": _Out, "device": c_int},
+    "cuCtxGetCurrent": {"context": _Out},
+    "cuCtxPushCurrent_v2": {"context": _Handle},
+    "cuCtxPopCurrent_v2": {"context": _Out},
+    "cuMemGetInfo_v2": {"free": _Out, "total": _Out},
+    "cuMemAlloc_v2": {"address": _Out, "size": c_size_t},
+    "cuMemFree_v2": {"address": _DevicePointer},
+    "cuMemAllocHost_v2": {"address": _Out, "size": c_size_t},
+    "cuMemFreeHost": {"address": _HostPointer},
+    "cuMemsetD8Async": {"address": _DevicePointer, "value": c_uint, "size": c_size_t, "stream": _Handle},
+    "cuMemcpyHtoDAsync_v2": {"target": _DevicePointer, "source": _HostPointer, "size": c_size_t, "stream": _Handle},
+    "cuMemcpyDtoHAsync_v2": {"target": _HostPointer, "source": _DevicePointer, "size": c_size_t, "stream": _Handle},
+    "cuMemcpyDtoDAsync_v2": {"target": _DevicePointer, "source": _DevicePointer, "size": c_size_t, "stream": _Handle},
+    "cuStreamCreate": {"stream": _Out, "flags": c_uint},
+    "cuStreamDestroy_v2": {"stream": _Handle},
+    "cuStreamSynchronize": {"stream": _Handle},
+    "cuModuleLoadData": {"module": _Out, "image": _HostPointer},
+    "cuModuleUnload": {"module": _Handle},
+    "cuModuleGetFunction": {"function": _Out, "module": _Handle, "name": _HostPointer},
+    "cuFuncSetAttribute": {"function": _Handle, "attribute": c_int, "value": c_int},
+    "cuGraphCreate": {"graph": _Out, "flags": c_uint},
+    "cuGraphAddKernelNode_v2": {
+        "node": _Out,
+        "graph": _Handle,
+        "dependencies": _HostPointer,
+        "dependency_count": c_size_t,
+        "parameters": _HostPointer,
+    },
+    "cuGraphAddEventRecordNode": {
+        "node": _Out,
+        "graph": _Handle,
+        "dependencies": _HostPointer,
+        "dependency_count": c_size_t,
+        "event": _Handle,
+    },
+    "cuGraphAddDependencies_v2": {
+        "graph": _Handle,
+        "from_nodes": _HostPointer,
+        "to_nodes": _HostPointer,
+        "edge_data": _HostPointer,
+        "count": c_size_t,
+    },
+    "cuGraphInstantiateWithFlags": {"executable": _Out, "graph": _Handle, "flags": c_uint64},
+    "cuGraphLaunch": {"executable": _Handle, "stream": _Handle},
+    "cuGraphDestroy": {"graph": _Handle},
+    "cuGraphExecDestroy": {"executable": _Handle},
+    "cuEventCreate": {"event": _Out, "flags": c_uint},
+    "cuEventDestroy_v2": {"event": _Handle},
+    "cuEventRecord": {"event": _Handle, "stream": _Handle},
+    "cuEventSynchronize": {"event": _Handle},
+    "cuEventElapsedTime": {"milliseconds": _Out, "start": _Handle, "end": _Handle},
 }
-_TYPES: dict[str, Any] = {"i": c_int, "u": c_uint, "z": c_uint64, "p": c_void_p}
+_SYMBOLS = {symbol.removesuffix("_v2"): symbol for symbol in _SIGNATURES}  # by the name that the manual uses
 
 
 class CudaError(GorgonError):
@@ -68,24 +100,27 @@ class CudaError(GorgonError):
 
 
 class Driver:
-    """Its attributes are the calls, which raise `CudaError`."""
+    """Its attributes are the driver's calls, which raise `CudaError` when they fail.
+
+    Each is bound on first use, since an older driver lacks some that only a newer one is asked for.
+    """
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        suffix, arguments = _CALLS[name]
-        function = self._library[name + suffix]
-        function.argtypes = [_TYPES[code] for code in arguments]
+        symbol = _SYMBOLS[name]
+        function = self._library[symbol]
+        function.argtypes = list(_SIGNATURES[symbol].values())
         function.errcheck = functools.partial(self._check, name)
         setattr(self, name, function)
         return function
 
     def create(self, name: str, *arguments: Any) -> int:
-        """A call whose first argument receives a handle or an address."""
-        handle = c_uint64()
-        getattr(self, name)(byref(handle), *arguments)
-        return handle.value
+        """Makes a call whose first parameter receives a handle, an address or a number, and returns that."""
+        result = c_uint64()
+        getattr(self, name)(byref(result), *arguments)
+        return result.value
 
     def _check(self, name: str, status: Any, *_: Any) -> Any:
         if not status:
@@ -93,69 +128,80 @@ class Driver:
         text = c_char_p()
         self._library.cuGetErrorString(status, byref(text))
         cause = text.value.decode() if text.value else f"error {status}"
-        cure = "free some GPU memory" if status == _OUT_OF_MEMORY else "check the GPU with nvidia-smi"
-        raise CudaError(f"CUDA's {name} failed: {cause}; {cure}", status == _OUT_OF_MEMORY)
+        out_of_memory = status == _OUT_OF_MEMORY
+        cure = "free some GPU memory" if out_of_memory else "check the GPU with nvidia-smi"
+        raise CudaError(f"CUDA's {name} failed: {cause}; {cure}", out_of_memory)
 
 
-class Gpu:
-    """The first GPU that CUDA_VISIBLE_DEVICES shows. It shares its context with other libraries, such as torch."""
+class GpuContext:
+    """The first GPU that CUDA_VISIBLE_DEVICES shows, and its primary context, which libraries such as torch share."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         driver.cuInit(0)
-        self.driver_version = driver.create("cuDriverGetVersion")
+        self.driver_version = driver.create("cuDriverGetVersion")  # 1000 * major + 10 * minor
         self.driver_major = self.driver_version // 1000
-        self._device, name = driver.create("cuDeviceGet", 0), ctypes.create_string_buffer(256)
+        self._device = driver.create("cuDeviceGet", 0)
+        name = ctypes.create_string_buffer(_NAME_BYTES)
         driver.cuDeviceGetName(name, len(name), self._device)
         self.name = name.value.decode()
-        self.capability = tuple(
-            driver.create("cuDeviceGetAttribute", each, self._device) for each in _CAPABILITY_ATTRIBUTES
-        )
+        major = driver.create("cuDeviceGetAttribute", _CAPABILITY_MAJOR, self._device)
+        minor = driver.create("cuDeviceGetAttribute", _CAPABILITY_MINOR, self._device)
+        self.capability = (major, minor)
         if self.capability < _OLDEST_CAPABILITY:
-            found = ".".join(map(str, self.capability))
-            raise GorgonError(f"{self.name} has compute capability {found} and Gorgon needs 8.0; use the CPU")
+            raise GorgonError(f"{self.name} has compute capability {major}.{minor} and Gorgon needs 8.0; use the CPU")
         if self.driver_major < _OLDEST_DRIVER:
-            raise GorgonError(f"the NVIDIA driver is for CUDA {self.driver_major} and Gorgon needs 12; upgrade it")
+            raise GorgonError(
+                f"the NVIDIA driver is for CUDA {self.driver_major} and Gorgon needs {_OLDEST_DRIVER}; upgrade it"
+            )
+
+    def current(self) -> AbstractContextManager[None]:
+        """Makes the context current, as all other calls need.
+
+        A thread that had no context keeps this one, which saves two calls next time. Any other gets its own back.
+        """
+        found = self.driver.create("cuCtxGetCurrent")
+        if not found:
+            self.driver.cuCtxPushCurrent(self._context)
+        elif found != self._context:
+            return self._pushed()
+        return nullcontext()
+
+    def free_memory(self) -> int:
+        total = c_size_t()
+        with self.current():
+            return self.driver.create("cuMemGetInfo", byref(total))
+
+    def best_variant(self, names: Iterable[str]) -> str | None:
+        """Returns the variant of this GPU's generation, else the portable one, which GORGON_ISA may also ask for."""
+        preferred = [f"sm_{self.capability[0]}0", _PORTABLE_VARIANT]  # machine code runs within its major version
+        if os.environ.get("GORGON_ISA") == _PORTABLE_VARIANT:
+            preferred.reverse()
+        offered = set(names)
+        return next((name for name in preferred if name in offered), None)
 
     @functools.cached_property
     def _context(self) -> int:
         return self.driver.create("cuDevicePrimaryCtxRetain", self._device)
 
-    def current(self) -> AbstractContextManager[None]:
-        """All other calls need this. A thread that has no context keeps this one; another thread gets its own back."""
-        found = self.driver.create("cuCtxGetCurrent")
-        if not found:
-            self.driver.cuCtxPushCurrent(self._context)
-        return self._visiting() if found not in (0, self._context) else nullcontext()
-
     @contextmanager
-    def _visiting(self) -> Iterator[None]:
+    def _pushed(self) -> Iterator[None]:
         self.driver.cuCtxPushCurrent(self._context)
         try:
             yield
         finally:
             self.driver.cuCtxPopCurrent(byref(c_void_p()))
 
-    def free_memory(self) -> int:
-        with self.current():
-            return self.driver.create("cuMemGetInfo", byref(c_size_t()))
 
-    def best_variant(self, names: Iterable[str]) -> str | None:
-        """Machine code runs within its major version. sm_80 comes with PTX too, which serves any later GPU."""
-        offered = set(names)
-        if (wanted := os.environ.get("GORGON_ISA")) == "sm_80" and wanted in offered:
-            return wanted
-        return next((name for name in (f"sm_{self.capability[0]}0", "sm_80") if name in offered), None)
-
-
-def find_gpu() -> Gpu:
+def find_gpu() -> GpuContext:
     return open_gpu(DRIVER_LIBRARY)
 
 
 @functools.cache
-def open_gpu(name: str) -> Gpu:
+def open_gpu(name: str) -> GpuContext:
+    """Opens the driver library of that name, once for each process."""
     try:
         library = ctypes.CDLL(name)
     except OSError as error:
         raise DeviceAbsent("there is no NVIDIA driver on this machine; install one, or use the CPU") from error
-    return Gpu(Driver(library))
+    return GpuContext(Driver(library))

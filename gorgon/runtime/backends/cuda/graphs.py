@@ -7,89 +7,120 @@ from dataclasses import dataclass
 
 from gorgon.runtime.backends.cuda.driver import CudaError, Driver
 
-_MOST_GRAPHS = 96
-_OVERLAPPING_EDGE = (1, 0, 1)  # CUgraphEdgeData: from the programmatic port, to the default one, programmatic
+_MAX_GRAPHS = 96  # each takes some of the GPU's memory
+_PORT_PROGRAMMATIC = 1  # CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+_DEPENDENCY_PROGRAMMATIC = 1  # CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
 
 
 class _KernelNode(ctypes.Structure):
-    """CUDA_KERNEL_NODE_PARAMS_v2."""
+    """Has the layout of CUDA_KERNEL_NODE_PARAMS_v2."""
 
     _fields_ = (
         ("function", c_void_p),
         ("grid", c_uint * 3),
         ("block", c_uint * 3),
-        ("shared", c_uint),
+        ("shared_bytes", c_uint),
         ("arguments", c_void_p),
         ("unused", c_void_p * 3),
     )
 
 
-class Chain:
-    """Nodes that run one after another."""
+class _EdgeData(ctypes.Structure):
+    """Has the layout of CUgraphEdgeData."""
+
+    _fields_ = (
+        ("from_port", c_uint8),
+        ("to_port", c_uint8),
+        ("type", c_uint8),
+        ("reserved", c_uint8 * 5),
+    )
+
+
+class NodeChain:
+    """Adds nodes to a graph, each of which depends on the one before it."""
 
     def __init__(self, driver: Driver, graph: int) -> None:
-        self._driver, self._graph, self._last = driver, graph, c_void_p()
         self.events: list[int] = []
+        self._driver = driver
+        self._graph = graph
+        self._last = c_void_p()
 
-    def launch(
-        self, function: int, grid: Sequence[int], threads: int, shared: int, arguments: Sequence[int], overlap: bool
+    def add_kernel(
+        self,
+        function: int,
+        grid: Sequence[int],
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[int],
+        overlap: bool,
     ) -> None:
-        """With `overlap` it starts as soon as the kernel before it allows."""
+        """With `overlap` the kernel starts as soon as the one before it allows: a programmatic dependent launch."""
         values = (c_uint64 * len(arguments))(*arguments)
         start = ctypes.addressof(values)
-        pointers = (c_void_p * len(values))(*range(start, start + ctypes.sizeof(values), 8))
-        node = _KernelNode(function, tuple(grid), (threads, 1, 1), shared, ctypes.addressof(pointers))
-        self._add("cuGraphAddKernelNode", byref(node), overlap)
+        addresses = range(start, start + ctypes.sizeof(values), ctypes.sizeof(c_uint64))
+        pointers = (c_void_p * len(values))(*addresses)
+        parameters = _KernelNode(function, tuple(grid), (threads, 1, 1), shared_bytes, ctypes.addressof(pointers))
+        self._add("cuGraphAddKernelNode", byref(parameters), overlap)
 
-    def mark(self) -> None:
-        self.events.append(self._driver.create("cuEventCreate", 0))
-        self._add("cuGraphAddEventRecordNode", self.events[-1], overlap=False)
+    def add_event(self) -> None:
+        event = self._driver.create("cuEventCreate", 0)
+        self.events.append(event)
+        self._add("cuGraphAddEventRecordNode", event, overlap=False)
 
-    def _add(self, call: str, what: object, overlap: bool) -> None:
-        before, count = byref(self._last), int(bool(self._last))
-        node = c_void_p(self._driver.create(call, self._graph, before, 0 if overlap else count, what))
-        if overlap and count:
-            self._driver.cuGraphAddDependencies(self._graph, before, byref(node), (c_uint8 * 8)(*_OVERLAPPING_EDGE), 1)
+    def _add(self, call: str, parameters: object, overlap: bool) -> None:
+        previous = byref(self._last)
+        plain_edges = 1 if self._last and not overlap else 0
+        node = c_void_p(self._driver.create(call, self._graph, previous, plain_edges, parameters))
+        if self._last and overlap:
+            edge = _EdgeData(from_port=_PORT_PROGRAMMATIC, type=_DEPENDENCY_PROGRAMMATIC)
+            self._driver.cuGraphAddDependencies(self._graph, previous, byref(node), byref(edge), 1)
         self._last = node
 
 
 @dataclass(frozen=True)
-class Graph:
+class CudaGraph:
+    """An executable graph, and the events that it records."""
+
     handle: int
     events: list[int]
 
 
-class Graphs:
-    """Keeps those used last, since each takes some of the GPU's memory. The GPU must be current."""
+class GraphCache:
+    """Keeps the graphs that were used last. The GPU's context must be current."""
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._graphs = driver, dict[Hashable, Graph]()
+        self._driver = driver
+        self._graphs: dict[Hashable, CudaGraph] = {}  # least recently used first
 
-    def get(self, key: Hashable, fill: Callable[[Chain], None]) -> Graph:
-        if not (graph := self._graphs.pop(key, None)):
-            self.drop(keep=_MOST_GRAPHS - 1)
+    def get(self, key: Hashable, fill: Callable[[NodeChain], None]) -> CudaGraph:
+        """Returns the graph of that key. If there is none, `fill` adds the nodes of a new one."""
+        graph = self._graphs.pop(key, None)
+        if graph is None:
+            self.evict(keep=_MAX_GRAPHS - 1)
             try:
                 graph = self._build(fill)
             except CudaError as error:
                 if not error.out_of_memory:
                     raise
-                self.drop(keep=0)
+                self.evict(keep=0)
                 graph = self._build(fill)
         self._graphs[key] = graph
         return graph
 
-    def drop(self, keep: int) -> None:
-        """The driver frees a graph that is still running once it ends."""
+    def evict(self, keep: int) -> None:
+        """Destroys all but the last `keep` graphs. The driver frees one that is still running once it ends."""
         while len(self._graphs) > keep:
-            graph = self._graphs.pop(next(iter(self._graphs)))
+            oldest = next(iter(self._graphs))
+            graph = self._graphs.pop(oldest)
             self._driver.cuGraphExecDestroy(graph.handle)
             for event in graph.events:
                 self._driver.cuEventDestroy(event)
 
-    def _build(self, fill: Callable[[Chain], None]) -> Graph:
+    def _build(self, fill: Callable[[NodeChain], None]) -> CudaGraph:
         template = self._driver.create("cuGraphCreate", 0)
         try:
-            fill(chain := Chain(self._driver, template))
-            return Graph(self._driver.create("cuGraphInstantiateWithFlags", template, 0), chain.events)
+            chain = NodeChain(self._driver, template)
+            fill(chain)
+            return CudaGraph(self._driver.create("cuGraphInstantiateWithFlags", template, 0), chain.events)
         finally:
             self._driver.cuGraphDestroy(template)

@@ -1,4 +1,8 @@
-"""A variant's machine code, loaded, and the launches of its entry points."""
+"""Loads one variant of a CUDA library: its kernels' machine code, and the plan that says how to launch them.
+
+The library's file is a zip archive with a folder for each variant. gorgon.compiler.backends.cuda writes it, and
+describes the launch plan.
+"""
 
 import json
 import zipfile
@@ -10,35 +14,59 @@ from typing import Any
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import PLAN_VERSION
 from gorgon.runtime.backends.cuda.driver import CudaError
-from gorgon.runtime.backends.cuda.graphs import Chain
-from gorgon.runtime.backends.cuda.stream import Stream
+from gorgon.runtime.backends.cuda.graphs import NodeChain
+from gorgon.runtime.backends.cuda.stream import CudaStream
 
-_MOST_DYNAMIC_SHARED = 8  # CUfunction_attribute
-_OVERLAPPING_DRIVER = 12030  # from which a graph's kernels can overlap
+_MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_FIRST_OVERLAPPING_DRIVER = 12030  # CUDA 12.3 brought programmatic dependencies to graphs
 
 
-class Kernels:
-    def __init__(self, stream: Stream, path: Path, variant: str) -> None:
-        self._stream, self._functions = stream, dict[str, int]()
-        try:
-            with zipfile.ZipFile(path) as archive:
-                folder = f"{variant}/"
-                files = {n.removeprefix(folder): archive.read(n) for n in archive.namelist() if n.startswith(folder)}
-            self.plan = json.loads(files["plan.json"])
-        except (OSError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-            raise GorgonError(f"cannot read {path}: {error}; compile it again") from error
-        if self.plan["version"] != PLAN_VERSION:
-            raise GorgonError(
-                f"{path} is of version {self.plan['version']} and this Gorgon reads {PLAN_VERSION}; upgrade Gorgon"
-            )
+class LoadedKernels:
+    def __init__(self, stream: CudaStream, path: Path, variant: str) -> None:
+        self._stream = stream
+        self._functions: dict[str, int] = {}
+        files, self.plan = _read_variant(path, variant)
         for index, names in enumerate(self.plan["parts"]):
-            module = self._load(path, files[f"{index}.cubin"], files.get(f"{index}.ptx"))
+            module = self._load_module(path, files[f"{index}.cubin"], files.get(f"{index}.ptx"))
             for name in names:
-                function = self._functions[name] = stream.driver.create("cuModuleGetFunction", module, name.encode())
-                stream.driver.cuFuncSetAttribute(function, _MOST_DYNAMIC_SHARED, self.plan["launches"][name]["shared"])
-        self._overlaps = self.plan["overlaps"] and stream.gpu.driver_version >= _OVERLAPPING_DRIVER
+                function = stream.driver.create("cuModuleGetFunction", module, name.encode())
+                shared_bytes = self.plan["launches"][name]["shared"]
+                stream.driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+                self._functions[name] = function
+        self._can_overlap = self.plan["overlaps"] and stream.gpu.driver_version >= _FIRST_OVERLAPPING_DRIVER
 
-    def _load(self, path: Path, machine_code: bytes, ptx: bytes | None) -> int:
+    def add_call(
+        self,
+        chain: NodeChain,
+        call: Mapping[str, Any],
+        buckets: Mapping[str, int],
+        addresses: Mapping[str, int],
+        overlap: bool,
+    ) -> None:
+        """Adds the launches of one of the plan's calls to a graph.
+
+        `buckets` has the upper bound of each size, which selects the grids. `addresses` has the address of each
+        tensor and of each size.
+        """
+        arguments = [_argument_value(argument, addresses) for argument in call["arguments"]]
+        for name in call["launches"]:
+            launch = self.plan["launches"][name]
+            bounds = [buckets[step_size(call, size)] for size in launch["sizes"]]
+            grid = launch["grids"].get(" ".join(map(str, bounds)))
+            if not grid:  # another launch of the call serves this bucket
+                continue
+            *blocks, split_count = grid
+            chain.add_kernel(
+                self._functions[name],
+                blocks,
+                launch["threads"],
+                launch["shared"],
+                [*arguments, split_count],
+                overlap and self._can_overlap,
+            )
+
+    def _load_module(self, path: Path, machine_code: bytes, ptx: bytes | None) -> int:
+        """Falls back on the PTX, which the driver compiles for a GPU that the machine code does not run on."""
         for image in filter(None, (machine_code, ptx)):
             try:
                 return self._stream.own("cuModuleLoadData", "cuModuleUnload", image)
@@ -46,31 +74,40 @@ class Kernels:
                 if error.out_of_memory:
                     raise
                 failure = error
+        gpu = self._stream.gpu
         raise GorgonError(
-            f"the driver of {self._stream.gpu.name} cannot load {path} ({str(failure).partition(';')[0]}); "
-            f"upgrade the driver, or compile it with CUDA {self._stream.gpu.driver_major}"
+            f"the driver of {gpu.name} cannot load {path} ({str(failure).partition(';')[0]}); "
+            f"upgrade the driver, or compile it with CUDA {gpu.driver_major}"
         ) from failure
 
-    def add_call(
-        self,
-        chain: Chain,
-        call: Mapping[str, Any],
-        bounds: Mapping[str, int],
-        addresses: Mapping[str, int],
-        overlap: bool,
-    ) -> None:
-        """`addresses` has those of the tensors and of the sizes."""
 
-        def value(argument: int | str | tuple[str, int]) -> int:
-            if isinstance(argument, int):
-                return argument
-            return addresses[argument] if isinstance(argument, str) else addresses[argument[0]] + argument[1]
+def step_size(call: Mapping[str, Any], size: str) -> str:
+    """Returns the name of the step's size that a call passes for a kernel's own: "outputs" for "rows", perhaps."""
+    return call["sizes"].get(size, size)
 
-        arguments = [value(argument) for argument in call["arguments"]]
-        for name in call["launches"]:
-            launch = self.plan["launches"][name]
-            bucket = " ".join(str(bounds[call["sizes"].get(size, size)]) for size in launch["sizes"])
-            if grid := launch["grids"].get(bucket):
-                *blocks, setting = grid
-                shape = blocks, launch["threads"], launch["shared"]
-                chain.launch(self._functions[name], *shape, [*arguments, setting], overlap and self._overlaps)
+
+def _argument_value(argument: int | str | list[Any], addresses: Mapping[str, int]) -> int:
+    """An argument is a number, the name of a size, or a tensor's name with an offset in bytes."""
+    if isinstance(argument, int):
+        return argument
+    if isinstance(argument, str):
+        return addresses[argument]
+    tensor, offset = argument
+    return addresses[tensor] + offset
+
+
+def _read_variant(path: Path, variant: str) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """Returns the files of the variant's folder by name, and its launch plan."""
+    folder = f"{variant}/"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.startswith(folder)]
+            files = {name.removeprefix(folder): archive.read(name) for name in names}
+        plan = json.loads(files["plan.json"])
+    except (OSError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise GorgonError(f"cannot read {path}: {error}; compile it again") from error
+    if plan["version"] != PLAN_VERSION:
+        raise GorgonError(
+            f"{path} is of version {plan['version']} and this Gorgon reads {PLAN_VERSION}; upgrade Gorgon"
+        )
+    return files, plan

@@ -1,4 +1,4 @@
-"""One queue of work on a GPU, and all that was created for it."""
+"""A CUDA stream, which owns all the memory and the handles that were created for it."""
 
 import contextlib
 import ctypes
@@ -6,44 +6,52 @@ from typing import Any
 
 import numpy as np
 
-from gorgon.runtime.backends.cuda.driver import CudaError, Gpu
-from gorgon.runtime.backends.cuda.graphs import Graphs
+from gorgon.runtime.backends.cuda.driver import CudaError, GpuContext
+from gorgon.runtime.backends.cuda.graphs import GraphCache
 
-_NON_BLOCKING = 1
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: it does not wait for other libraries' work on the default stream
 
 
-class Stream:
-    """The GPU must be current."""
+class CudaStream:
+    """The GPU's context must be current for every method."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.driver = gpu, gpu.driver
-        self.graphs = Graphs(self.driver)
-        self._owned: list[tuple[str, int]] = []
+    def __init__(self, gpu: GpuContext) -> None:
+        self.gpu = gpu
+        self.driver = gpu.driver
+        self.graphs = GraphCache(self.driver)
+        self._owned: list[tuple[str, int]] = []  # each handle after the name of the call that destroys it
         self.handle = self.own("cuStreamCreate", "cuStreamDestroy", _NON_BLOCKING)
 
     def own(self, create: str, destroy: str, *arguments: Any) -> int:
+        """Returns the handle that the call `create` makes. `close` will pass it to the call `destroy`."""
         handle = self.driver.create(create, *arguments)
         self._owned.append((destroy, handle))
         return handle
 
     def allocate(self, size: int, zeroed: bool = True) -> int:
+        """Returns the address of that many bytes on the GPU."""
         address = self.own("cuMemAlloc", "cuMemFree", max(size, 1))
         if zeroed:
             self.driver.cuMemsetD8Async(address, 0, size, self.handle)
         return address
 
     def pinned(self, size: int) -> np.ndarray:
-        """Bytes of the host that the GPU writes directly. They are gone after `close`."""
+        """Returns page-locked bytes of the host, which the GPU writes directly. They are gone after `close`."""
         address = self.own("cuMemAllocHost", "cuMemFreeHost", size)
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def upload(self, address: int, values: np.ndarray) -> None:
-        """The driver has taken its copy of them on return."""
+        """Queues a copy to the GPU. The values may change on return, since the driver has staged them by then."""
         self.driver.cuMemcpyHtoDAsync(address, values.ctypes.data, values.nbytes, self.handle)
 
     def download(self, values: np.ndarray, address: int) -> None:
+        """Waits for the queued work, and fills `values` from the GPU."""
         self.driver.cuMemcpyDtoHAsync(values.ctypes.data, address, values.nbytes, self.handle)
         self.wait()
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queues a copy within the GPU."""
+        self.driver.cuMemcpyDtoDAsync(target, source, size, self.handle)
 
     def wait(self) -> None:
         self.driver.cuStreamSynchronize(self.handle)
@@ -55,16 +63,21 @@ class Stream:
         self.driver.cuEventRecord(event, self.handle)
 
     def seconds(self, start: int, end: int) -> float:
+        """Waits for the second event, and returns the time between the two."""
         milliseconds = ctypes.c_float()
         self.driver.cuEventSynchronize(end)
         self.driver.cuEventElapsedTime(ctypes.byref(milliseconds), start, end)
         return milliseconds.value / 1000
 
     def close(self) -> None:
-        """After a fault on the GPU every call fails, and there is nothing left to free."""
-        owned, self._owned = self._owned, []
+        """Frees everything. Errors are ignored: after a fault on the GPU every call fails, and nothing is left."""
+        if not self._owned:
+            return
         with contextlib.suppress(CudaError):
-            self.graphs.drop(keep=0)
-        for call, handle in [("cuStreamSynchronize", self.handle), *reversed(owned)] if owned else []:
+            self.graphs.evict(keep=0)
+        with contextlib.suppress(CudaError):
+            self.wait()
+        while self._owned:
+            destroy, handle = self._owned.pop()
             with contextlib.suppress(CudaError):
-                getattr(self.driver, call)(handle)
+                getattr(self.driver, destroy)(handle)

@@ -11,7 +11,7 @@ import numpy as np
 
 from gorgon.formats.manifest import POOLED, Role, TensorSpec
 from gorgon.formats.state import SCHEMA
-from gorgon.runtime.backends.cuda.stream import Stream
+from gorgon.runtime.backends.cuda.stream import CudaStream
 from gorgon.runtime.host_array import HostArray
 from gorgon.runtime.tensors import checked_weight, tensor_bytes
 
@@ -23,7 +23,7 @@ _ALIGNMENT = 128  # a cache line of the GPU
 class _Group:
     """Tensors that lie together on the GPU and on the host, so that one copy moves them all."""
 
-    def __init__(self, stream: Stream, specs: Sequence[TensorSpec], pinned: bool) -> None:
+    def __init__(self, stream: CudaStream, specs: Sequence[TensorSpec], pinned: bool) -> None:
         offsets = {}
         size = 0
         for spec in specs:
@@ -86,7 +86,7 @@ class _Report:
 class _DeviceArray:
     """Any other tensor of the state. Each access copies the run of memory that its index selects."""
 
-    def __init__(self, stream: Stream, address: int, spec: TensorSpec, library_writes: bool) -> None:
+    def __init__(self, stream: CudaStream, address: int, spec: TensorSpec, library_writes: bool) -> None:
         self.shape = spec.shape
         self._stream = stream
         self._library_writes = library_writes
@@ -121,7 +121,7 @@ class DeviceTensors:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: CudaStream,
         specs: Sequence[TensorSpec],
         weights: Mapping[str, np.ndarray],
         blocks: Mapping[Role, int],

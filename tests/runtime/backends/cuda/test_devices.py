@@ -36,7 +36,7 @@ def test_auto_compiles_for_the_gpu_and_its_planner_measures_it(plugged, model, c
     prompt = tiny.prompt(10) * 3
     with Engine(model[1], "f16") as engine:
         assert (engine.device, engine.device_note) == ("cuda", "Emulated GPU")
-        assert engine._loop.stepper._planner._costs.rows[-1] == 64  # as many as this context has room for
+        assert engine.internals.stepper._planner._costs.rows[-1] == 64  # as many as this context has room for
         answer = engine.generate(prompt, max_tokens=6, ignore_eos=True)
     assert reference.shortfalls(model[0], prompt, answer.token_ids).max() < reference.NEAR_TIE
     assert "(f16, sm_90)" in caplog.text
@@ -52,7 +52,9 @@ def test_steps_replay_graphs_and_bring_back_only_tokens_and_counts(plugged, mode
         engine.generate(tiny.prompt(9), max_tokens=2)
         captured, downloads.value = graphs.value, 0
         engine.generate(tiny.prompt(15), max_tokens=10, ignore_eos=True, temperature=1.0, top_p=0.5)
-        reports = sum(engine._library[name][:].nbytes for name in ("accepted_tokens", "accepted_sources")) + 1024
+        reports = (
+            sum(engine.internals.library[name][:].nbytes for name in ("accepted_tokens", "accepted_sources")) + 1024
+        )
     assert graphs.value == captured  # 9 rows and 15 share a bucket
     assert 0 < downloads.value <= 10 * 2 * reports
 

@@ -8,6 +8,7 @@ import pytest
 from gorgon import Engine
 from tests.support import tiny
 from tests.support.cuda import models, reference
+from tests.support.trees import dictating
 
 SAMPLED = {"temperature": 1.0, "seed": 3}
 LENGTHS = (1, 7, 13, 25, 40, 150)  # one for each tiling of the matmul, and more than a page
@@ -81,10 +82,8 @@ def test_trees_give_the_tokens_of_plain_decoding(made):
     prompt, generator, options = tiny.prompt(55, 1), random.Random(0), {"max_tokens": 24, "ignore_eos": True, **SAMPLED}
     with load(made) as engine:
         plain = engine.generate(prompt, **options)
-        engine._loop.stepper.hints = lambda job: random_tree(
-            generator, plain.token_ids[len(job.tokens) - len(prompt) :]
-        )
-        drafted = engine.generate(prompt, **options)
+        with dictating(engine, lambda job: random_tree(generator, plain.token_ids[len(job.tokens) - len(prompt) :])):
+            drafted = engine.generate(prompt, **options)
         assert 0 < engine.statistics().accepted_tokens < engine.statistics().drafted_tokens
     reference.assert_equal_but_for_near_ties(made.reference, prompt, plain.token_ids, drafted.token_ids, **SAMPLED)
 

@@ -20,7 +20,7 @@ def name(request):
 @pytest.fixture
 def library(gpu, name):
     with Engine(gpu(name).bundle, speculation="off") as engine:
-        library = engine._library
+        library = engine.internals.library
         library.state.token_limit[0] = engine.manifest.vocabulary - 3
         yield library
 
