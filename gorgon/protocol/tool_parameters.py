@@ -27,7 +27,7 @@ class BareString:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ToolParameter:
     required: bool
     schema: Mapping[str, Any]  # with the definitions that it may refer to
     bare: BareString | None  # else the value is JSON, which a grammar can hold to any schema
@@ -37,7 +37,7 @@ def spell_parameters(arguments: Mapping[str, str]) -> str:
     return "".join(BEFORE_NAME + name + BEFORE_VALUE + value + AFTER_VALUE for name, value in arguments.items())
 
 
-def parameters_of(function: Function) -> dict[str, Parameter] | None:
+def parameters_of(function: Function) -> dict[str, ToolParameter] | None:
     """None if the schema says more than a list of named parameters can."""
     schema = function.parameters or {"properties": {}}
     properties = schema.get("properties")
@@ -55,7 +55,7 @@ def parameters_of(function: Function) -> dict[str, Parameter] | None:
     if not all(isinstance(name, str) and name in properties for name in required):
         return None
     definitions = {key: schema[key] for key in schema.keys() & DEFINITIONS}
-    return {name: Parameter(name in required, own | definitions, _bare(own)) for name, own in properties.items()}
+    return {name: ToolParameter(name in required, own | definitions, _bare(own)) for name, own in properties.items()}
 
 
 def _bare(schema: Mapping[str, Any]) -> BareString | None:

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from gorgon.packaging.jit.cache import gorgon_home
-from gorgon.training.heads import Heads, MedusaHeads
+from gorgon.training.heads import Heads, TorchMedusa
 
 FORMAT_VERSION = 1
 
@@ -39,11 +39,11 @@ def export(heads: Heads, token_map: Tensor, about: dict[str, Any], folder: Path,
     token_map = token_map.cpu()
     config = {**heads.config(len(token_map)), "base_model_name_or_path": about["base_model"]}
     config["gorgon"] = {"format_version": FORMAT_VERSION, **about}
-    if isinstance(heads, MedusaHeads):
+    if isinstance(heads, TorchMedusa):
         # Not among the tensors, where TGI would not expect it.
         config["gorgon"]["token_map"] = token_map.tolist()
     # The config goes first and comes back last, so that a kill never leaves it beside other weights.
-    for name in ("config.json", Heads.weights_file, MedusaHeads.weights_file):
+    for name in ("config.json", Heads.weights_file, TorchMedusa.weights_file):
         (folder / name).unlink(missing_ok=True)
     _write(folder / heads.weights_file, save(stored(heads.tensors(token_map), int8), {"format": "pt"}))
     _write(folder / "config.json", (json.dumps(config, indent=2) + "\n").encode())

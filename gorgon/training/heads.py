@@ -38,7 +38,7 @@ class Norm(nn.RMSNorm):
         super().__init__(shape.hidden_size, shape.rms_norm_eps)
 
 
-class GatedMlp(nn.Module):
+class TorchMlp(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
@@ -73,7 +73,7 @@ class Heads(nn.Module):
         raise NotImplementedError
 
 
-class MedusaHeads(Heads):
+class TorchMedusa(Heads):
     """Medusa: each depth has its own residual layer over the base model's last state."""
 
     weights_file = "medusa_lm_head.safetensors"
@@ -106,14 +106,14 @@ class ChainedBlock(nn.Module):
         self.mlp_norm = Norm(shape)
         self.output_norm = Norm(shape)
         self.fc = nn.Linear(2 * shape.hidden_size, shape.hidden_size, bias=False)
-        self.mlp = GatedMlp(shape)
+        self.mlp = TorchMlp(shape)
 
     def forward(self, state: Tensor, token: Tensor) -> Tensor:
         x = state + self.fc(torch.cat([self.token_norm(token), self.state_norm(state)], -1))
         return x + self.mlp(self.mlp_norm(x))
 
 
-class ChainedHeads(Heads):
+class TorchChained(Heads):
     """Heads that read the last drafted token.
 
     One block serves every depth, so it sees `depth` times the data, and can draft deeper than it was trained.
@@ -201,13 +201,13 @@ class EagleLayer(nn.Module):
         self.hidden_norm = Norm(shape)
         self.post_attention_layernorm = Norm(shape)
         self.self_attn = EagleAttention(shape)
-        self.mlp = GatedMlp(shape)
+        self.mlp = TorchMlp(shape)
 
     def join(self, token: Tensor, state: Tensor) -> Tensor:
         return torch.cat([self.input_layernorm(token), self.hidden_norm(state)], -1)
 
 
-class Eagle3Heads(Heads):
+class TorchEagle3(Heads):
     """EAGLE-3, trained as it drafts ("training-time test"): each row unrolls its own chain on the true context."""
 
     def __init__(self, shape: Shape) -> None:
@@ -272,7 +272,7 @@ class Eagle3Heads(Heads):
         }
 
 
-HEADS: dict[str, type[Heads]] = {"medusa": MedusaHeads, "chained": ChainedHeads, "eagle3": Eagle3Heads}
+HEADS: dict[str, type[Heads]] = {"medusa": TorchMedusa, "chained": TorchChained, "eagle3": TorchEagle3}
 
 
 def _gather(x: Tensor, positions: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from gorgon.training.measure import Speed, measure
 from gorgon.training.options import SIZE_MULTIPLE, TrainingOptions
 from gorgon.training.teacher import Teacher
 from gorgon.training.workspace import Workspace, open_workspace
-from gorgon.training.writer import SelfWriter, UserWriter, Writer
+from gorgon.training.writer import ExampleWriter, SelfWriter, UserWriter
 
 _logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class TrainingRun:
         options = self.options
         hardware = self.hardware
         corpus = Corpus(options.corpus / self.base.fingerprint if options.corpus else workspace.folder / "corpus")
-        writer: Writer
+        writer: ExampleWriter
         if self.data:
             writer = UserWriter(teacher, self.base.tokenizer, self.context, self.data)
             corpus.add(writer.given, name=self.settings()["--data"][:32])

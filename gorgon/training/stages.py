@@ -15,7 +15,7 @@ from gorgon.training.distill import Distiller
 from gorgon.training.optimizer import Optimizer
 from gorgon.training.progress import TimedStage
 from gorgon.training.workspace import Workspace
-from gorgon.training.writer import Writer
+from gorgon.training.writer import ExampleWriter
 
 _logger = logging.getLogger(__name__)
 
@@ -36,7 +36,12 @@ class Tally:
 
 
 def write(
-    writer: Writer, corpus: Corpus, workspace: Workspace, budget: float, round_prompts: tuple[int, int], seed: str
+    writer: ExampleWriter,
+    corpus: Corpus,
+    workspace: Workspace,
+    budget: float,
+    round_prompts: tuple[int, int],
+    seed: str,
 ) -> Tally:
     """Adds rounds of examples to the corpus, each sized to the time that is left."""
     tally = Tally(**(workspace.load("writing") or {}))

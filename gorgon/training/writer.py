@@ -43,7 +43,7 @@ class PendingChat:
     finish: str = ""
 
 
-class Writer:
+class ExampleWriter:
     """The base of both sources of prompts. It encodes them, and has the teacher answer."""
 
     def __init__(self, teacher: Teacher, tokenizer: Tokenizer, context: int) -> None:
@@ -78,7 +78,7 @@ class Writer:
         return [Example.of(prompt, cut_loop(answer)) for prompt, answer in zip(prompts, answers, strict=True)]
 
 
-class SelfWriter(Writer):
+class SelfWriter(ExampleWriter):
     """Has the model write its own prompts.
 
     Each round draws on the documents and chats of the rounds before, so prompts grow longer as it goes.
@@ -170,7 +170,7 @@ class SelfWriter(Writer):
             request.chat[-1] = user(request.chat[-1]["content"] + text.rstrip())
 
 
-class UserWriter(Writer):
+class UserWriter(ExampleWriter):
     """Answers the user's prompts, greedily at first and then sampled.
 
     Text that is already there is taken as it is, since the labels are the model's own distribution either way.

@@ -11,7 +11,7 @@ from gorgon.packaging.apps.platforms.ios import Ios
 from gorgon.packaging.jit.cache import Cache
 
 
-class Device(Protocol):
+class AppDevice(Protocol):
     """A `device` of a package config. The constructor finds its tools, and fails if a needed one is missing."""
 
     platforms: tuple[Platform, ...]
@@ -20,7 +20,7 @@ class Device(Protocol):
         """Fills `folder`, which will become `output`, and returns the steps that remain for the developer."""
 
 
-def find_device(name: str, use_sdk: bool) -> Device:
+def find_device(name: str, use_sdk: bool) -> AppDevice:
     if name == "android":
         return Android(use_sdk)
     if name in ("iphone", "macabi"):
