@@ -1,82 +1,74 @@
-"""A wheel with just enough of Gorgon to run bundles, for Python apps."""
+"""Builds a wheel with just enough of Gorgon to run bundles, for Python apps."""
 
-import ast
-import base64
-import hashlib
 import importlib.metadata
-import zipfile
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
-from gorgon.formats.backends import BACKENDS
+from gorgon import __version__
+from gorgon.errors import GorgonError
+from gorgon.support.files import one_line
+from gorgon.support.sources import PACKAGE_FOLDER
 
-REQUIREMENTS = (
-    "filelock>=3.13",
-    "jinja2>=3.1.6",
-    "llguidance>=1.9",
-    "numpy>=2.3",
-    "platformdirs>=4",
-    "pydantic>=2.8",
-    "rich>=13",
-    "tokenizers>=0.22,<1",  # 1.0 has another interface; in the whole of Gorgon, transformers keeps it out
-)
+# An import-linter contract keeps these from needing the rest of Gorgon.
+_FILES = ("__init__.py", "async_engine.py", "engine.py", "errors.py", "py.typed")
+_PACKAGES = ("formats", "protocol", "runtime", "support")
+_DEPENDENCIES = ("jinja2", "llguidance", "numpy", "pydantic", "tokenizers")  # their bounds are Gorgon's own
 
-_ROOT = Path(__file__).parents[3]
-# Imported only on the way to compiling a model or writing a bundle.
-_LEFT_OUT = ("gorgon.compiler.build", "gorgon.compiler.layers", "gorgon.packaging.apps")
+_BUILD = "import sys; from flit_core.buildapi import build_wheel; print(build_wheel(sys.argv[1]))"
+_ZIP_EPOCH = "315532800"  # 1980, the date of every file, so that the same sources give the same wheel
 
 
 def write_runtime_wheel(folder: Path) -> Path:
-    version = importlib.metadata.version("gorgon")
-    info = f"gorgon_runtime-{version}.dist-info"
-    metadata = [
-        *("Metadata-Version: 2.4", "Name: gorgon-runtime", f"Version: {version}"),
-        *("Summary: Runs Gorgon bundles, without the compiler", "License-Expression: Apache-2.0"),
-        *("Requires-Python: >=3.11", *(f"Requires-Dist: {requirement}" for requirement in REQUIREMENTS)),
-    ]
-    files = {path.relative_to(_ROOT).as_posix(): path.read_bytes() for path in _runtime_sources()}
-    files["gorgon/py.typed"] = b""
-    files[f"{info}/METADATA"] = "".join(f"{line}\n" for line in metadata).encode()
-    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: gorgon\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    record = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items()]
-    files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
+    """Builds the wheel with flit_core, which needs no network, and returns its path."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"gorgon_runtime-{version}-py3-none-any.whl"
-    with zipfile.ZipFile(path, "w") as wheel:
-        for name, content in files.items():
-            member = zipfile.ZipInfo(name)  # without a date, so that the same sources give the same wheel
-            member.external_attr = 0o100644 << 16
-            wheel.writestr(member, content, zipfile.ZIP_DEFLATED)
-    return path
+    with tempfile.TemporaryDirectory(prefix="gorgon-wheel-") as project:
+        _copy_sources(Path(project, "gorgon"))
+        Path(project, "pyproject.toml").write_text(_pyproject(), encoding="utf-8")
+        # A build back end reads the project in its working folder, so it gets a process of its own.
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", _BUILD, folder.absolute()],
+            cwd=project,
+            env={**os.environ, "SOURCE_DATE_EPOCH": _ZIP_EPOCH},
+            capture_output=True,
+            text=True,
+        )
+    if result.returncode:
+        cause = one_line(result.stderr.strip().rpartition("\n")[2])
+        raise GorgonError(f"cannot build the runtime wheel: {cause}; check the free space, or install Gorgon again")
+    return folder / result.stdout.strip()
 
 
-def _digest(content: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+def _copy_sources(target: Path) -> None:
+    sources = [PACKAGE_FOLDER / name for name in _FILES]
+    for package in _PACKAGES:
+        sources += (PACKAGE_FOLDER / package).rglob("*.py")
+    for source in sources:
+        copy = target / source.relative_to(PACKAGE_FOLDER)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
 
 
-def _runtime_sources() -> list[Path]:
-    """The modules that `gorgon` imports, directly or not."""
-    sources = []
-    seen = set()
-    waiting = ["gorgon"]
-    waiting += [f"gorgon.runtime.backends.{name}.device" for name in BACKENDS]  # imported by name
-    while waiting:
-        name = waiting.pop()
-        base = _ROOT.joinpath(*name.split("."))
-        path = base / "__init__.py" if base.is_dir() else base.with_suffix(".py")
-        if name in seen or not path.is_file():
-            continue
-        seen.add(name)
-        sources.append(path)
-        needed = (name.rpartition(".")[0], *_imports(path))
-        waiting += [module for module in needed if module.startswith("gorgon.") and not module.startswith(_LEFT_OUT)]
-    return sorted(sources)
-
-
-def _imports(path: Path) -> list[str]:
-    names = []
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-    return names
+def _pyproject() -> str:
+    metadata = importlib.metadata.metadata("gorgon")
+    requirements = []
+    for requirement in metadata.get_all("Requires-Dist", []):
+        name = re.split(r"[^\w.-]", requirement)[0]
+        if name in _DEPENDENCIES:
+            requirements.append(requirement)
+    project = {
+        "name": "gorgon-runtime",
+        "version": __version__,
+        "description": "Runs Gorgon bundles, without the compiler",
+        "license": metadata["License-Expression"],
+        "requires-python": metadata["Requires-Python"],
+        "dependencies": requirements,
+    }
+    # A string, or a list of strings, is written alike in JSON and in TOML.
+    fields = [f"{key} = {json.dumps(value)}" for key, value in project.items()]
+    return "\n".join(["[project]", *fields, "[tool.flit.module]", 'name = "gorgon"', ""])

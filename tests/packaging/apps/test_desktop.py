@@ -5,7 +5,6 @@ import json
 import shutil
 import sys
 import sysconfig
-import tomllib
 import venv
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,6 @@ from packaging.requirements import Requirement
 from gorgon import Engine, GorgonError
 from gorgon.compiler.backends.cpu.platforms import HOST
 from gorgon.formats.manifest import Manifest
-from gorgon.packaging.apps import wheel
 from gorgon.packaging.apps.cmake import CMake
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
@@ -117,13 +115,6 @@ except GorgonError as error:
     ).splitlines()
     assert (json.loads(tokens), structured) == (host_engine.generate(CHAT, max_tokens=24).token_ids, "{")
     assert "this installation has no compiler" in refusal
-
-
-def test_the_wheel_asks_for_the_versions_that_gorgon_does():
-    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
-    wanted = {each.name: set(each.specifier) for each in map(Requirement, project["dependencies"])}
-    for requirement in map(Requirement, wheel.REQUIREMENTS):
-        assert set(requirement.specifier) >= wanted[requirement.name]
 
 
 def test_a_second_run_comes_from_the_cache_and_replaces_only_its_own_files(host_dist, project, monkeypatch):
