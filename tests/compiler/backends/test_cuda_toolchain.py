@@ -1,9 +1,7 @@
 """NVIDIA's own compilers make machine code of the kernels. That needs no GPU."""
 
-import importlib.util
 import json
 import os
-import shutil
 import struct
 import subprocess
 import sys
@@ -15,6 +13,8 @@ from gorgon import GorgonError
 from gorgon.compiler.backends.cuda import toolchain
 from gorgon.formats.manifest import Manifest
 from tests.support.cuda import models
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Gorgon compiles for GPUs only on Linux")
 
 _EM_CUDA = 190
 
@@ -39,14 +39,16 @@ def compile_library(name, folder, target):
     return variants
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize(("name", "target"), [("dense", "sm_90"), ("moe", "sm_80"), ("hybrid", "sm_90")])
 def test_nvcc(name, target, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDACXX", "nvcc")
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    nvcc = find_nvidia_binary_utility("nvcc")
+    assert nvcc, "nvcc is missing; install Gorgon's dev extra"
+    monkeypatch.setenv("CUDACXX", nvcc)
     assert compile_library(name, tmp_path, target) == [target]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="needs NVRTC's package")
 @pytest.mark.parametrize(
     ("target", "variants"),
     [("sm_120", ["sm_120"]), pytest.param("cuda", ["sm_120", "sm_100", "sm_90", "sm_80"], marks=pytest.mark.slow)],

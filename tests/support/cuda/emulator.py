@@ -5,10 +5,10 @@ It runs the very source that a GPU would, so it finds wrong indices and missing 
 
 import ctypes
 import hashlib
-import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,10 +27,12 @@ class Emulator:
     major, architectures = 13, frozenset({"sm_80", "sm_90", "sm_100", "sm_120"})
 
     def __init__(self, folder):
-        toolkits = [os.environ.get("CUDA_HOME", ""), "/usr/local/cuda", "/usr"]
-        headers = [Path(each, "include") for each in toolkits if Path(each, "include", "cuda.h").exists()]
-        if not (headers and shutil.which("g++") and "avx2" in runnable_isas()):
-            pytest.skip("the emulated GPU needs g++, cuda.h and AVX2")
+        if not (sys.platform == "linux" and shutil.which("g++") and "avx2" in runnable_isas()):
+            pytest.skip("the emulated GPU needs Linux, g++ and AVX2")
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        headers = find_nvidia_header_directory("cudart")
+        assert headers, "cuda.h is missing; install Gorgon's dev extra"
         self._folder, self.path = folder, folder / "libemulated.so"
         self._options = ["-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         folder.mkdir(exist_ok=True)
@@ -39,7 +41,7 @@ class Emulator:
                 shutil.copy(_HERE / "fibers.h", folder)
                 header = shutil.copy(_HERE / "device.h", folder)
                 _run(*self._options, "-c", "-x", "c++-header", header, "-o", f"{header}.gch")
-                _run("-O2", f"-I{headers[0]}", _HERE / "driver.cpp", _HERE / "fibers.cpp", "-o", self.path)
+                _run("-O2", f"-I{headers}", _HERE / "driver.cpp", _HERE / "fibers.cpp", "-o", self.path)
         self._library = ctypes.CDLL(str(self.path))
 
     def compile(self, source, architecture):
