@@ -136,7 +136,7 @@ def test_linked_code_runs_a_bundle_without_its_library(installed, tiny_folder, c
         f'#include "linked.h"\n{declarations}const GorgonSymbol gorgon_linked_symbols[] = {{{rows}{{0}}}};'
     )
     core = SOURCES / "core"
-    sources = [table, core / "code.c", SOURCES / "examples" / "chat.c", *objects, installed / "lib" / "libgorgon.a"]
+    sources = [table, core / "library.c", SOURCES / "examples" / "chat.c", *objects, installed / "lib" / "libgorgon.a"]
     flags = ["-DGORGON_LINKED_MODELS", f"-I{core}", f"-I{SOURCES / 'include'}", "-pthread", "-lm", "-ldl"]
     run("cc", *sources, *flags, "-o", tmp_path / "linked")
     (copied / "model.so").unlink()

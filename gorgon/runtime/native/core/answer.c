@@ -1,4 +1,4 @@
-/* The loop behind every answer. It holds the model's lock for a step at a time, so sessions take turns. */
+/* The decoding loop of one answer. It holds the model's lock for a step at a time, so sessions take turns. */
 #include <string.h>
 
 #include "buffer.h"
@@ -12,8 +12,9 @@ typedef struct {
     Buffer text;
     gorgon_statistics statistics;
     double began;
-    int32_t tokens[MAX_LEVELS + 1], count; /* of the latest step */
-    bool at_limit;
+    int32_t tokens[MAX_LEVELS + 1]; /* those of the latest step */
+    int32_t count;
+    bool at_limit; /* of max_tokens or of the context */
 } Answer;
 
 gorgon_status gorgon_cancelled(void) { return gorgon_fail(GORGON_CANCELLED, "the call was cancelled"); }
@@ -31,18 +32,20 @@ static gorgon_status open_stream(Answer *answer, const Prompt *prompt) {
     return answer->stream ? GORGON_OK : gorgon_fail(GORGON_ERROR_ARGUMENT, "%s", error.message);
 }
 
-static void copy_scores(gorgon_session *session) {
+static void copy_logprobs(gorgon_session *session) {
     const State *state = &session->model->tensors.state;
     for (int32_t index = 0; index < *state->accepted_count; index++) {
-        Scores *scores = &session->scores[index];
-        size_t top = (size_t)index * state->widths.logprobs;
-        scores->chosen = (Score){state->accepted_tokens[index], state->accepted_logprobs[index]};
-        for (int32_t rank = 0; rank < session->logprob_count - 1; rank++, top++) {
-            scores->rivals[rank] = (Score){state->top_tokens[top], state->top_logprobs[top]};
+        TokenLogprobs *logprobs = &session->logprobs[index];
+        const int32_t *top_tokens = state->top_tokens + (size_t)index * state->widths.logprobs;
+        const float *top_logprobs = state->top_logprobs + (size_t)index * state->widths.logprobs;
+        logprobs->chosen = (Logprob){state->accepted_tokens[index], state->accepted_logprobs[index]};
+        for (int32_t rank = 0; rank < session->logprob_count - 1; rank++) {
+            logprobs->top[rank] = (Logprob){top_tokens[rank], top_logprobs[rank]};
         }
     }
 }
 
+/* Runs one step. The caller holds the model's lock. */
 static gorgon_status step(Answer *answer) {
     gorgon_model *model = answer->session->model;
     const State *state = &model->tensors.state;
@@ -53,7 +56,7 @@ static gorgon_status step(Answer *answer) {
     TRY(gorgon_step(&model->stepper, slot, rows));
     answer->count = *state->accepted_count;
     memcpy(answer->tokens, state->accepted_tokens, (size_t)answer->count * sizeof *answer->tokens);
-    if (answer->session->logprob_count) copy_scores(answer->session);
+    if (answer->session->logprob_count) copy_logprobs(answer->session);
     gorgon_slot_advance(&model->slots, slot, rows, answer->count);
     answer->at_limit = slot->length >= state->length_limit[slot->index];
     return GORGON_OK;
@@ -61,7 +64,7 @@ static gorgon_status step(Answer *answer) {
 
 static void append(Answer *answer, GorgonTextSpan text) { gorgon_append(&answer->text, text.bytes, text.size); }
 
-/* The step's tokens as far as they belong to the answer. */
+/* Returns the step's tokens and their text, as far as they belong to the answer. */
 static gorgon_delta read_step(Answer *answer) {
     gorgon_delta delta = {.size = sizeof delta, .tokens = answer->tokens};
     gorgon_buffer_clear(&answer->text);
@@ -98,7 +101,7 @@ static gorgon_status run(Answer *answer, gorgon_delta_callback callback, void *u
         gorgon_status status = step(answer);
         gorgon_unlock(turn);
         if (status != GORGON_OK) return status;
-        if (!answer->count) continue;
+        if (!answer->count) continue; /* a chunk of the prefill */
         gorgon_delta delta = read_step(answer);
         if (answer->text.failed) return gorgon_out_of_memory();
         count_step(answer, &delta);

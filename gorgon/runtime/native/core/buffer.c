@@ -7,11 +7,17 @@
 
 #include "unicode.h"
 
+enum { SMALLEST_CAPACITY = 64, REPLACEMENT_CHARACTER = 0xFFFD };
+
+/* Makes room for `size` more bytes and the zero after them. */
 static bool make_room(Buffer *buffer, size_t size) {
     if (!buffer->failed && size >= buffer->capacity - buffer->size) {
-        size_t capacity = 2 * (buffer->size + size) + 64;
+        size_t capacity = 2 * (buffer->size + size) + SMALLEST_CAPACITY;
         char *bytes = realloc(buffer->bytes, capacity);
-        if (bytes) buffer->bytes = bytes, buffer->capacity = capacity;
+        if (bytes) {
+            buffer->bytes = bytes;
+            buffer->capacity = capacity;
+        }
         buffer->failed = !bytes;
     }
     return !buffer->failed;
@@ -25,7 +31,8 @@ void gorgon_append(Buffer *buffer, const char *bytes, size_t size) {
 }
 
 void gorgon_append_format(Buffer *buffer, const char *format, ...) {
-    va_list arguments, again;
+    va_list arguments;
+    va_list again;
     va_start(arguments, format);
     va_copy(again, arguments);
     int size = vsnprintf(NULL, 0, format, arguments);
@@ -45,7 +52,7 @@ void gorgon_append_json_string(Buffer *buffer, const char *bytes, size_t size) {
         if (byte == '"' || byte == '\\' || byte == '\n') {
             gorgon_append_format(buffer, "\\%c", byte == '\n' ? 'n' : byte);
         } else if (byte < ' ' || !length) {
-            gorgon_append_format(buffer, "\\u%04x", length ? byte : 0xFFFD);
+            gorgon_append_format(buffer, "\\u%04x", length ? byte : REPLACEMENT_CHARACTER);
         } else {
             gorgon_append(buffer, bytes + at, length);
         }

@@ -13,7 +13,8 @@ static const char *const WEIGHT_FILES[WEIGHT_FILE_COUNT] = {TARGET_WEIGHTS_FILE,
 Path gorgon_bundle_path(const Bundle *bundle, const char *name) {
     Path path = bundle->folder;
     size_t length = strlen(path.text);
-    snprintf(path.text + length, sizeof path.text - length, "%s%s", path.text[length - 1] == '/' ? "" : "/", name);
+    const char *separator = path.text[length - 1] == '/' ? "" : "/";
+    snprintf(path.text + length, sizeof path.text - length, "%s%s", separator, name);
     return path;
 }
 
@@ -43,7 +44,8 @@ static gorgon_status read_manifest(Bundle *bundle) {
     return status;
 }
 
-/* Hashing the weights would take longer than the first answer, so only their layout is checked. */
+/* Checks the small files. Hashing the weights would take longer than the first answer, so only their layout is
+ * checked, and the library is checked only if it is loaded. */
 static gorgon_status check_files(const Bundle *bundle) {
     const Json *files = bundle->manifest.files;
     const char *folder = bundle->folder.text;
@@ -76,7 +78,8 @@ static gorgon_status find_weights(Bundle *bundle, size_t file_count, Weights fil
             bundle->weights[index] = gorgon_weights_find(&files[file], spec);
         }
         if (bundle->weights[index]) continue;
-        const char *name = WEIGHT_FILES[!strncmp(spec->name, "draft.", strlen("draft."))];
+        bool of_drafter = !strncmp(spec->name, "draft.", strlen("draft."));
+        const char *name = of_drafter ? DRAFT_WEIGHTS_FILE : TARGET_WEIGHTS_FILE;
         return gorgon_fail(GORGON_ERROR_BUNDLE, "%s lacks %s as " MANIFEST_FILE " describes it; copy the bundle again",
                            gorgon_bundle_path(bundle, name).text, spec->name);
     }
@@ -87,7 +90,7 @@ static gorgon_status map_weights(Bundle *bundle) {
     bundle->weights = calloc(bundle->manifest.tensor_count, sizeof *bundle->weights);
     if (!bundle->weights) return gorgon_out_of_memory();
     Weights files[WEIGHT_FILE_COUNT] = {0};
-    gorgon_status status = find_weights(bundle, bundle->manifest.drafter ? 2 : 1, files);
+    gorgon_status status = find_weights(bundle, bundle->manifest.drafter ? WEIGHT_FILE_COUNT : 1, files);
     for (size_t file = 0; file < WEIGHT_FILE_COUNT; file++) gorgon_weights_free(&files[file]);
     return status;
 }
@@ -101,7 +104,8 @@ static gorgon_status open_text(Bundle *bundle) {
 }
 
 gorgon_status gorgon_bundle_open(const char *folder, Bundle *bundle) {
-    if (!*folder || strlen(folder) + MAX_NAME_BYTES + 2 > MAX_PATH_BYTES) {
+    size_t longest_path = strlen(folder) + strlen("/") + MAX_NAME_BYTES;
+    if (!*folder || longest_path >= MAX_PATH_BYTES) {
         return gorgon_fail(GORGON_ERROR_ARGUMENT, "the bundle's path has %zu bytes; give its folder", strlen(folder));
     }
     memcpy(bundle->folder.text, folder, strlen(folder) + 1);

@@ -1,5 +1,5 @@
 /* Learns what rows and drafting cost on this device from the steps that run anyway, so that nothing delays the first.
- * Costs are in units of a one-row step. Ratios hold up better than times when the device's load changes. */
+ * Costs are in blocks of a one-row step. Ratios hold up better than times when the device's load changes. */
 #ifndef GORGON_COSTS_H
 #define GORGON_COSTS_H
 

@@ -6,7 +6,9 @@
 
 #include "unicode.h"
 
-static _Thread_local char message[1536];
+enum { MAX_MESSAGE_BYTES = 1536 };
+
+static _Thread_local char message[MAX_MESSAGE_BYTES];
 
 const char *gorgon_last_error(void) { return message; }
 
@@ -16,7 +18,8 @@ gorgon_status gorgon_fail(gorgon_status status, const char *format, ...) {
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
     /* Quoted input may hold anything, and bindings rely on one line of UTF-8. */
-    for (size_t at = 0, end = strlen(message); at < end;) {
+    size_t end = strlen(message);
+    for (size_t at = 0; at < end;) {
         size_t length = gorgon_utf8_length(message + at, end - at);
         if (!length || (unsigned char)message[at] < ' ') message[at] = '?';
         at += length ? length : 1;

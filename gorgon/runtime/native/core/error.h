@@ -16,6 +16,7 @@
 gorgon_status gorgon_fail(gorgon_status status, const char *format, ...) GORGON_PRINTF(2);
 gorgon_status gorgon_out_of_memory(void);
 
+/* Returns from the caller unless the call succeeds. */
 #define TRY(call)                                 \
     do {                                          \
         gorgon_status outcome = (call);           \

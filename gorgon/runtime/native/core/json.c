@@ -8,7 +8,13 @@
 #include "error.h"
 #include "unicode.h"
 
-enum { MAX_NESTING = 128, BLOCK_VALUES = 256, KEPT_DIGITS = 40, MAX_EXPONENT = 100000 };
+enum {
+    MAX_NESTING = 128,     /* bounds the parser's recursion */
+    BLOCK_VALUES = 256,    /* allocated at once */
+    KEPT_DIGITS = 40,      /* of a number; a double has 17 */
+    MAX_EXPONENT = 100000, /* any larger one gives the same infinity or zero */
+};
+enum { HIGH_SURROGATES = 0xD800, LOW_SURROGATES = 0xDC00, SURROGATES_END = 0xE000, REPLACEMENT_CHARACTER = 0xFFFD };
 
 struct JsonBlock {
     struct JsonBlock *previous;
@@ -17,11 +23,13 @@ struct JsonBlock {
 };
 
 typedef struct {
-    const char *at, *end;
+    const char *at;
+    const char *end;
     char *strings; /* where the next one goes; none is longer than its source */
     JsonDocument *document;
 } Parser;
 
+/* Steps past `word` if it comes next. The other take_ functions likewise return whether they found their text. */
 static bool take(Parser *parser, const char *word) {
     size_t length = strlen(word);
     if ((size_t)(parser->end - parser->at) < length || memcmp(parser->at, word, length)) return false;
@@ -44,10 +52,11 @@ static bool at_digit(const Parser *parser) {
 
 static bool take_hex(Parser *parser, uint32_t *unit) {
     *unit = 0;
-    for (int count = 0; count < 4; count++, parser->at++) {
-        int letter = parser->at < parser->end ? *parser->at | 0x20 : 0;
+    for (int count = 0; count < 4; count++) {
+        int letter = parser->at < parser->end ? *parser->at | 0x20 : 0; /* in lower case */
         if (!at_digit(parser) && (letter < 'a' || letter > 'f')) return false;
         *unit = *unit << 4 | (uint32_t)(letter >= 'a' ? letter - 'a' + 10 : letter - '0');
+        parser->at++;
     }
     return true;
 }
@@ -55,30 +64,38 @@ static bool take_hex(Parser *parser, uint32_t *unit) {
 static void put_character(Parser *parser, uint32_t code) {
     static const uint8_t LEADS[] = {0x00, 0xC0, 0xE0, 0xF0};
     int followers = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    *parser->strings++ = (char)(LEADS[followers] | code >> 6 * followers);
-    while (followers--) *parser->strings++ = (char)(0x80 | (code >> 6 * followers & 0x3F));
+    *parser->strings++ = (char)(LEADS[followers] | (code >> (6 * followers)));
+    while (followers--) *parser->strings++ = (char)(0x80 | ((code >> (6 * followers)) & 0x3F));
+}
+
+/* Returns the character of a UTF-16 surrogate and the escape after it, or U+FFFD if they are not a pair. */
+static uint32_t complete_surrogate(Parser *parser, uint32_t first) {
+    const char *after = parser->at;
+    uint32_t second;
+    bool has_second = first < LOW_SURROGATES && take(parser, "\\u") && take_hex(parser, &second);
+    if (has_second && second >= LOW_SURROGATES && second < SURROGATES_END) {
+        return 0x10000 + ((first - HIGH_SURROGATES) << 10) + (second - LOW_SURROGATES);
+    }
+    parser->at = after;
+    return REPLACEMENT_CHARACTER;
 }
 
 static bool parse_escape(Parser *parser) {
-    static const char WRITTEN[] = "\"\\/bfnrt", MEANT[] = "\"\\/\b\f\n\r\t";
-    uint32_t code, low;
+    static const char WRITTEN[] = "\"\\/bfnrt";
+    static const char MEANT[] = "\"\\/\b\f\n\r\t";
     if (!take(parser, "u")) {
         const char *found = parser->at < parser->end && *parser->at ? strchr(WRITTEN, *parser->at++) : NULL;
         if (found) *parser->strings++ = MEANT[found - WRITTEN];
         return found;
     }
+    uint32_t code;
     if (!take_hex(parser, &code)) return false;
-    if (code >> 11 == 0xD800 >> 11) { /* half of a pair, which becomes U+FFFD if it stands alone */
-        const char *after = parser->at;
-        bool paired = code < 0xDC00 && take(parser, "\\u") && take_hex(parser, &low) && low >> 10 == 0xDC00 >> 10;
-        code = paired ? 0x10000 + ((code & 0x3FF) << 10) + (low & 0x3FF) : 0xFFFD;
-        if (!paired) parser->at = after;
-    }
+    if (code >= HIGH_SURROGATES && code < SURROGATES_END) code = complete_surrogate(parser, code);
     put_character(parser, code);
     return true;
 }
 
-/* After the opening quote. */
+/* Parses a string whose opening quote has been taken. */
 static bool parse_string(Parser *parser, const char **text, size_t *size) {
     *text = parser->strings;
     while (!take(parser, "\"")) {
@@ -101,14 +118,15 @@ typedef struct {
     char digits[KEPT_DIGITS + 32];
     size_t count;
     long long exponent;
-    uint64_t bits;
+    uint64_t bits; /* the digits as an integer, modulo 2^64 */
 } Decimal;
 
 static bool take_digits(Parser *parser, Decimal *decimal, bool fraction) {
     if (!at_digit(parser)) return false;
     for (; at_digit(parser); parser->at++) {
         decimal->bits = decimal->bits * 10 + (uint64_t)(*parser->at - '0');
-        decimal->exponent += (decimal->count == KEPT_DIGITS) - fraction;
+        if (decimal->count == KEPT_DIGITS) decimal->exponent++; /* this digit is dropped */
+        if (fraction) decimal->exponent--;
         bool significant = decimal->count || *parser->at != '0';
         if (significant && decimal->count < KEPT_DIGITS) decimal->digits[decimal->count++] = *parser->at;
     }
@@ -210,7 +228,7 @@ bool gorgon_json_parse(const char *text, size_t size, JsonDocument *document) {
     document->out_of_memory = !root;
     if (!root) return false;
     Parser parser = {text, text + size, document->strings, document};
-    take(&parser, "\xEF\xBB\xBF");
+    take(&parser, "\xEF\xBB\xBF"); /* a byte-order mark */
     bool parsed = parse_value(&parser, root, 0);
     if (parsed) skip_space(&parser);
     document->stopped_at = (size_t)(parser.at - text);

@@ -10,12 +10,13 @@ typedef enum { JSON_NULL, JSON_BOOLEAN, JSON_INTEGER, JSON_REAL, JSON_STRING, JS
 
 typedef struct Json {
     JsonKind kind;
-    const char *key;  /* within an object */
-    const char *text; /* of a string: UTF-8, then a zero byte */
-    size_t size;      /* a string's bytes, or a container's items */
-    double number;    /* of a number; 0 or 1 for a boolean */
-    uint64_t bits;    /* an integer, modulo 2^64 */
-    const struct Json *first, *next;
+    const char *key;          /* within an object */
+    const char *text;         /* of a string: UTF-8, then a zero byte */
+    size_t size;              /* a string's bytes, or a container's items */
+    double number;            /* of a number; 0 or 1 for a boolean */
+    uint64_t bits;            /* an integer, modulo 2^64 */
+    const struct Json *first; /* of a container's items */
+    const struct Json *next;  /* in the container that holds this value */
 } Json;
 
 typedef struct {
@@ -32,9 +33,9 @@ void gorgon_json_free(JsonDocument *document);
 
 /* These take NULL for any value. A member that is null counts as absent, and the last of a repeated key wins. */
 const Json *gorgon_json_get(const Json *object, const char *key);
-/* NULL unless it is a string without a zero byte. */
+/* Returns NULL unless the value is a string without a zero byte. */
 const char *gorgon_json_string(const Json *value);
-/* False unless it is an integer in that range, which must lie within 2^53. */
+/* Returns false unless the value is an integer in that range, which must lie within 2^53. */
 bool gorgon_json_integer(const Json *value, int64_t lowest, int64_t highest, int64_t *result);
 
 static inline bool gorgon_json_is(const Json *value, JsonKind kind) { return value && value->kind == kind; }

@@ -5,7 +5,7 @@
 #include "../platform/thread_pool.h"
 
 typedef struct {
-    const char *name; /* {symbol_prefix}_{isa}_{entry} */
+    const char *name; /* {symbol_prefix}_{isa}_{entry point} */
     GorgonEntry entry;
 } GorgonSymbol;
 

@@ -25,7 +25,8 @@ const Dtype *gorgon_find_dtype(const char *name) {
 
 bool gorgon_tensor_bytes(const Json *shape, const Dtype *dtype, uint64_t *bytes) {
     if (!dtype || !gorgon_json_is(shape, JSON_ARRAY)) return false;
-    int64_t product = (int64_t)dtype->size, size;
+    int64_t product = (int64_t)dtype->size;
+    int64_t size;
     JSON_EACH(item, shape) {
         if (!gorgon_json_integer(item, 0, MAX_TENSOR_BYTES / (product ? product : 1), &size)) return false;
         product *= size;
@@ -104,7 +105,8 @@ static bool check_files(const Json *files) {
 
 static bool read_drafter(const Json *drafter, Manifest *manifest) {
     if (!drafter) return true;
-    const Json *levels = gorgon_json_get(drafter, "levels"), *reads_text = gorgon_json_get(drafter, "reads_text");
+    const Json *levels = gorgon_json_get(drafter, "levels");
+    const Json *reads_text = gorgon_json_get(drafter, "reads_text");
     manifest->drafter = string_at(drafter, "kind");
     if (!manifest->drafter || !gorgon_json_is(reads_text, JSON_BOOLEAN)) return false;
     if (!are_strings(levels) || !levels->size || levels->size > (size_t)manifest->limits.depth) return false;
@@ -147,10 +149,12 @@ static gorgon_status check_version(const Json *root, const char *key, int32_t su
                        found, supported);
 }
 
-/* A manifest may end with the SHA-256 of all that comes before. */
+/* A manifest may end with the SHA-256 of all that comes before. Returns false only if it does, and that differs. */
 static bool checksum_holds(const char *text, size_t size) {
-    static const char OPENING[] = ", \"checksum\": \"", CLOSING[] = "\"}";
-    size_t opening = strlen(OPENING), ending = opening + SHA256_DIGITS + strlen(CLOSING);
+    static const char OPENING[] = ", \"checksum\": \"";
+    static const char CLOSING[] = "\"}";
+    size_t opening = strlen(OPENING);
+    size_t ending = opening + SHA256_DIGITS + strlen(CLOSING);
     if (size < ending || memcmp(text + size - ending, OPENING, opening)) return true;
     char digest[SHA256_DIGITS + 1];
     gorgon_sha256(text, size - ending, digest);

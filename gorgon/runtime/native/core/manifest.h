@@ -10,12 +10,14 @@
 #define TARGET_WEIGHTS_FILE "weights.safetensors"
 #define DRAFT_WEIGHTS_FILE "draft.safetensors"
 
+/* Bounds on a manifest's limits, well above what the compiler writes. */
 enum { MAX_LEVELS = 64, MAX_SLOTS = 1024, MAX_ROWS = 4096 };
 
 typedef enum { ROLE_WEIGHT, ROLE_STATE, ROLE_ARENA, ROLE_PAGES, ROLE_WINDOW_PAGES, ROLE_RECURRENT, ROLES } Role;
 
 typedef struct {
-    const char *name, *code; /* numpy's and safetensors' */
+    const char *name; /* numpy's */
+    const char *code; /* safetensors' */
     uint64_t size;
 } Dtype;
 
@@ -24,7 +26,7 @@ typedef struct {
     Role role;
     const Dtype *dtype;
     const Json *shape;
-    uint64_t bytes; /* of one unit, for the roles whose count the host chooses */
+    uint64_t bytes; /* of one block, for the roles whose count the host chooses */
 } TensorSpec;
 
 typedef struct {
@@ -42,13 +44,16 @@ typedef struct {
 
 typedef struct {
     JsonDocument document; /* owns every string and Json here */
-    const char *model, *quantization, *symbol_prefix;
-    const Json *variants, *files;
+    const char *model;
+    const char *quantization;
+    const char *symbol_prefix;
+    const Json *variants;
+    const Json *files;
     const Json *capabilities; /* a list of names, or NULL */
     Limits limits;
     const char *drafter; /* its kind, or NULL */
     bool drafter_reads_text;
-    const char *levels[MAX_LEVELS];
+    const char *levels[MAX_LEVELS]; /* the entry point that grows the tree from each depth */
     int32_t level_count;
     TensorSpec *tensors;
     size_t tensor_count;
@@ -60,11 +65,12 @@ void gorgon_manifest_free(Manifest *manifest);
 gorgon_status gorgon_manifest_damaged(const char *path, const char *part);
 
 bool gorgon_has_capability(const Manifest *manifest, const char *name);
+/* Returns the bytes of all tensors of a role, counting one block of each pooled one. */
 uint64_t gorgon_role_bytes(const Manifest *manifest, Role role);
 
-/* NULL if there is none of that name or code. */
+/* Returns the dtype of that name or code, or NULL. */
 const Dtype *gorgon_find_dtype(const char *name);
-/* False if `shape` is not a list of sizes, or the tensor is absurdly large. */
+/* Returns false if `shape` is not a list of sizes, or the tensor is absurdly large. */
 bool gorgon_tensor_bytes(const Json *shape, const Dtype *dtype, uint64_t *bytes);
 
 #endif

@@ -4,33 +4,46 @@
 
 #include "error.h"
 
-/* Sizes are doubles here, so that no manifest can overflow them. */
+static const double MAX_ROOM = 0x1p48;  /* bytes; no address space is larger */
+static const double MAX_PAGES = 0x1p30; /* so that a page's number fits in an int32 */
+
+/* The size of one block of each pooled role. Sizes are doubles here, so that no manifest can overflow them. */
 typedef struct {
     const Limits *limits;
-    double page, window_page, recurrent;
-} UnitBytes;
+    double page;
+    double window_page;
+    double recurrent;
+} BlockBytes;
 
-static int32_t ring_pages(const UnitBytes *unit, int32_t context) {
-    const Limits *limits = unit->limits;
-    if (!unit->window_page) return 0;
+/* Returns the pages of a session's ring: enough for the sliding window and a whole step, wherever they start. */
+static int32_t ring_pages(const BlockBytes *block, int32_t context) {
+    const Limits *limits = block->limits;
+    if (!block->window_page) return 0;
     int32_t window = limits->window < context ? limits->window : context;
-    int32_t ring = gorgon_pages_for(limits, window + limits->rows) + 1, whole = gorgon_pages_for(limits, context);
+    int32_t ring = gorgon_pages_for(limits, window + limits->rows) + 1;
+    int32_t whole = gorgon_pages_for(limits, context);
     return ring < whole ? ring : whole;
 }
 
-static double fixed_bytes(const UnitBytes *unit, int32_t context) {
-    return ring_pages(unit, context) * unit->window_page + RECURRENT_UNITS * unit->recurrent;
+static double fixed_bytes(const BlockBytes *block, int32_t context) {
+    return ring_pages(block, context) * block->window_page + RECURRENT_BLOCKS * block->recurrent;
 }
 
-static double session_bytes(const UnitBytes *unit, int32_t context) {
-    return gorgon_pages_for(unit->limits, context) * unit->page + fixed_bytes(unit, context);
+static double session_bytes(const BlockBytes *block, int32_t context) {
+    return gorgon_pages_for(block->limits, context) * block->page + fixed_bytes(block, context);
 }
 
-static int32_t longest_context(const UnitBytes *unit, double room) {
-    int32_t fits = 1, too_long = unit->limits->context + 1;
+/* Finds by bisection the longest context of which one session fits. */
+static int32_t longest_context(const BlockBytes *block, double room) {
+    int32_t fits = 1;
+    int32_t too_long = block->limits->context + 1;
     while (too_long - fits > 1) {
         int32_t middle = fits + (too_long - fits) / 2;
-        *(session_bytes(unit, middle) <= room ? &fits : &too_long) = middle;
+        if (session_bytes(block, middle) <= room) {
+            fits = middle;
+        } else {
+            too_long = middle;
+        }
     }
     return fits;
 }
@@ -53,12 +66,16 @@ gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint
         return gorgon_fail(GORGON_ERROR_ARGUMENT, "context_size is %d, but the model has %d; ask for no more", context,
                            limits->context);
     }
-    UnitBytes unit = {limits, (double)gorgon_role_bytes(manifest, ROLE_PAGES),
-                      (double)gorgon_role_bytes(manifest, ROLE_WINDOW_PAGES),
-                      (double)gorgon_role_bytes(manifest, ROLE_RECURRENT)};
-    double weights = (double)gorgon_role_bytes(manifest, ROLE_WEIGHT), workspace = workspace_bytes(manifest);
-    double room = fmin((double)available, 0x1p48) - weights - workspace;
-    double needed = session_bytes(&unit, context ? context : 1);
+    BlockBytes block = {
+        .limits = limits,
+        .page = (double)gorgon_role_bytes(manifest, ROLE_PAGES),
+        .window_page = (double)gorgon_role_bytes(manifest, ROLE_WINDOW_PAGES),
+        .recurrent = (double)gorgon_role_bytes(manifest, ROLE_RECURRENT),
+    };
+    double weights = (double)gorgon_role_bytes(manifest, ROLE_WEIGHT);
+    double workspace = workspace_bytes(manifest);
+    double room = fmin((double)available, MAX_ROOM) - weights - workspace;
+    double needed = session_bytes(&block, context ? context : 1);
     if (needed > room) {
         return gorgon_fail(GORGON_ERROR_RESOURCES,
                            "the model needs %.0f MB (weights %.0f + workspace %.0f + state %.0f) and %.0f MB are "
@@ -66,21 +83,24 @@ gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint
                            megabytes(weights) + megabytes(workspace) + megabytes(needed), megabytes(weights),
                            megabytes(workspace), megabytes(needed), floor((double)available / 1e6));
     }
-    if (!context) context = longest_context(&unit, room);
-    double fixed = fixed_bytes(&unit, context), shortest = fixed + gorgon_pages_for(limits, 1) * unit.page;
-    int32_t sessions = (int32_t)fmin(limits->sequences, room / fmax(shortest, 1));
-    double pages = fmin((double)sessions * gorgon_pages_for(limits, context), fmin(room / fmax(unit.page, 1), 0x1p30));
+    if (!context) context = longest_context(&block, room);
+    double fixed = fixed_bytes(&block, context);
+    double least_session_bytes = fixed + gorgon_pages_for(limits, 1) * block.page;
+    int32_t sessions = (int32_t)fmin(limits->sequences, room / fmax(least_session_bytes, 1));
+    double useful_pages = (double)sessions * gorgon_pages_for(limits, context);
+    double affordable_pages = fmin(room / fmax(block.page, 1), MAX_PAGES);
+    double pages = fmin(useful_pages, affordable_pages);
     *plan = (MemoryPlan){
         .context = context,
         .sessions = sessions,
-        .ring = ring_pages(&unit, context),
-        .units = {[ROLE_STATE] = 1, [ROLE_ARENA] = 1, [ROLE_PAGES] = unit.page ? (uint64_t)pages : 0},
+        .ring = ring_pages(&block, context),
+        .blocks = {[ROLE_STATE] = 1, [ROLE_ARENA] = 1, [ROLE_PAGES] = block.page ? (uint64_t)pages : 0},
         .room = (uint64_t)room,
-        .page_bytes = (uint64_t)unit.page,
+        .page_bytes = (uint64_t)block.page,
         .fixed_bytes = (uint64_t)fixed,
-        .recurrent = unit.recurrent > 0,
+        .recurrent = block.recurrent > 0,
     };
-    plan->units[ROLE_WINDOW_PAGES] = (uint64_t)sessions * (uint64_t)plan->ring;
-    plan->units[ROLE_RECURRENT] = (uint64_t)sessions * RECURRENT_UNITS;
+    plan->blocks[ROLE_WINDOW_PAGES] = (uint64_t)sessions * (uint64_t)plan->ring;
+    plan->blocks[ROLE_RECURRENT] = (uint64_t)sessions * RECURRENT_BLOCKS;
     return GORGON_OK;
 }

@@ -4,22 +4,23 @@
 
 #include "manifest.h"
 
-enum { RECURRENT_UNITS = 2 }; /* per session: the live state, and a copy to go back to */
+enum { RECURRENT_BLOCKS = 2 }; /* per session: the live state, and a snapshot to go back to */
 
 typedef struct {
-    int32_t context, sessions;
-    int32_t ring; /* window pages per session */
-    uint64_t units[ROLES];
-    uint64_t room; /* for all sessions, in bytes */
+    int32_t context;
+    int32_t sessions;
+    int32_t ring;           /* sliding-window pages per session, which it reuses in a circle */
+    uint64_t blocks[ROLES]; /* to reserve, by role */
+    uint64_t room;          /* for all sessions, in bytes */
     uint64_t page_bytes;
-    uint64_t fixed_bytes; /* of a session's ring and recurrent units */
-    bool recurrent;
+    uint64_t fixed_bytes; /* of a session's ring and recurrent blocks */
+    bool recurrent;       /* the model has recurrent layers */
 } MemoryPlan;
 
 /* A `context` of 0 is the model's own, or as much of it as fits. */
 gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint64_t available, MemoryPlan *plan);
 
-/* A draft tree may reach into the page after a text's last. */
+/* Returns the pages that a text needs. A draft tree may reach into the page after its last. */
 static inline int32_t gorgon_pages_for(const Limits *limits, int32_t tokens) {
     return (tokens + limits->page - 1) / limits->page + 1;
 }

@@ -39,7 +39,7 @@ static gorgon_status start_stepper(gorgon_model *model, const gorgon_model_optio
         .forced = !automatic && speculation != GORGON_SPECULATION_OFF,
         .rows = options->draft_rows,
     };
-    model->stepper = (Stepper){.code = &model->code, .tensors = &model->tensors, .policy = policy};
+    model->stepper = (Stepper){.library = &model->library, .tensors = &model->tensors, .policy = policy};
     gorgon_planner_start(&model->stepper.planner, guess_level_cost(&model->bundle));
     return GORGON_OK;
 }
@@ -56,9 +56,9 @@ static gorgon_status load(gorgon_model *model, const char *folder, const gorgon_
     uint64_t available = options->max_memory ? options->max_memory : gorgon_available_memory();
     TRY(gorgon_plan_memory(manifest, options->context_size, available, &plan));
     Path path = gorgon_bundle_path(bundle, MANIFEST_FILE);
-    TRY(gorgon_tensors_open(manifest, path.text, bundle->weights, plan.units, &model->tensors));
+    TRY(gorgon_tensors_open(manifest, path.text, bundle->weights, plan.blocks, &model->tensors));
     TRY(gorgon_slots_open(&model->tensors, &plan, &model->slots));
-    TRY(gorgon_code_open(bundle, model->threads, &model->code));
+    TRY(gorgon_library_open(bundle, model->threads, &model->library));
     for (size_t file = 0; file < WEIGHT_FILE_COUNT; file++) gorgon_prefetch(bundle->weight_files[file]);
 
     int32_t known = gorgon_text_size(bundle->text);
@@ -88,7 +88,7 @@ gorgon_status gorgon_open(const char *bundle_folder, const gorgon_model_options 
 
 void gorgon_close(gorgon_model *model) {
     if (!model || atomic_fetch_sub(&model->references, 1) > 1) return;
-    gorgon_code_close(&model->code);
+    gorgon_library_close(&model->library);
     gorgon_slots_close(&model->slots);
     gorgon_tensors_close(&model->tensors);
     gorgon_bundle_close(&model->bundle);
@@ -103,7 +103,7 @@ gorgon_status gorgon_get_model_info(const gorgon_model *model, gorgon_model_info
         .name = manifest->model,
         .quantization = manifest->quantization,
         .drafter = manifest->drafter ? manifest->drafter : "",
-        .isa = model->code.isa,
+        .isa = model->library.isa,
         .context_size = model->slots.plan.context,
         .vocabulary_size = model->token_limit,
         .threads = model->threads,

@@ -1,3 +1,4 @@
+/* An open model, which its sessions share. */
 #ifndef GORGON_MODEL_H
 #define GORGON_MODEL_H
 
@@ -8,7 +9,7 @@
 struct gorgon_model {
     atomic_int references; /* the caller's handle, and each session */
     Bundle bundle;
-    Code code;
+    Library library;
     Tensors tensors;
     int32_t threads;
     int32_t token_limit; /* ids from here on are never sampled */

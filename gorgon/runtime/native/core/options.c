@@ -7,7 +7,7 @@
 #include "ranges.h"
 #include "sized.h"
 
-static const size_t FIRST_SIZE = SIZE_THROUGH(gorgon_options, ignore_eos);
+static const size_t FIRST_SIZE = SIZE_THROUGH(gorgon_options, ignore_eos); /* as first released */
 
 gorgon_status gorgon_check_range(const char *name, double value, double lowest, double highest) {
     if (value >= lowest && value <= highest) return GORGON_OK;
@@ -79,7 +79,8 @@ gorgon_status gorgon_resolve_options(const gorgon_model *model, const gorgon_opt
 }
 
 static void write_biases(const State *state, size_t slot, size_t width, const gorgon_options *options) {
-    int32_t *ids = state->bias_ids + slot * width, count = 0;
+    int32_t *ids = state->bias_ids + slot * width;
+    int32_t count = 0;
     float *values = state->bias_values + slot * width;
     for (size_t index = 0; index < options->logit_bias_count; index++) {
         gorgon_bias bias = options->logit_bias[index];
@@ -87,18 +88,18 @@ static void write_biases(const State *state, size_t slot, size_t width, const go
         while (place < count && ids[place] != bias.token) place++;
         ids[place] = bias.token;
         values[place] = fmaxf(bias.value, -LARGEST_BIAS);
-        count += place == count;
+        if (place == count) count++;
     }
     state->bias_count[slot] = count;
 }
 
 void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_options *options) {
     const State *state = &model->tensors.state;
-    size_t index = (size_t)slot->index, stop_count;
+    size_t index = (size_t)slot->index;
     int32_t room = model->slots.plan.context - slot->length;
     state->prompt_length[index] = slot->length;
-    state->length_limit[index] =
-        slot->length + (options->max_tokens && options->max_tokens < room ? options->max_tokens : room);
+    int32_t answer_limit = options->max_tokens && options->max_tokens < room ? options->max_tokens : room;
+    state->length_limit[index] = slot->length + answer_limit;
     state->temperature[index] = options->temperature;
     state->top_k[index] = options->top_k;
     state->top_p[index] = options->top_p;
@@ -110,17 +111,21 @@ void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_
     write_biases(state, index, state->widths.biases, options);
 
     /* The library's list only ends accepted runs early; answer.c is what stops an answer. */
+    size_t stop_count;
     const int32_t *stop_ids = gorgon_text_stop_ids(model->bundle.text, &stop_count);
     if (options->ignore_eos) stop_count = 0;
     if (stop_count > state->widths.stops) stop_count = state->widths.stops;
-    for (size_t stop = 0; stop < stop_count; stop++)
+    for (size_t stop = 0; stop < stop_count; stop++) {
         state->stop_ids[index * state->widths.stops + stop] = stop_ids[stop];
+    }
     state->stop_count[index] = (int32_t)stop_count;
 }
 
 bool gorgon_is_end_token(const GorgonText *text, int32_t token) {
     size_t count;
     const int32_t *stop_ids = gorgon_text_stop_ids(text, &count);
-    while (count && stop_ids[count - 1] != token) count--;
-    return count;
+    for (size_t index = 0; index < count; index++) {
+        if (stop_ids[index] == token) return true;
+    }
+    return false;
 }

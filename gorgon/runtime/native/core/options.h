@@ -8,7 +8,7 @@ enum { MAX_STOPS = 64, MAX_STOP_BYTES = 4096 };
 
 gorgon_status gorgon_check_range(const char *name, double value, double lowest, double highest);
 
-/* The model's defaults, overlaid with `given`, which may be NULL, and checked. */
+/* Fills `options` with the model's defaults, overlays `given`, which may be NULL, and checks the result. */
 gorgon_status gorgon_resolve_options(const gorgon_model *model, const gorgon_options *given, gorgon_options *options);
 
 /* Writes resolved options to a slot. The caller holds the model's lock. */

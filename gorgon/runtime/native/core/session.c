@@ -12,7 +12,9 @@ gorgon_status gorgon_session_open(gorgon_model *model, gorgon_session **result) 
     *result = NULL;
     if (!model) return gorgon_null_argument("model");
     gorgon_session *session = calloc(1, sizeof *session);
-    if (!session || !(session->statistics_lock = gorgon_lock_create())) {
+    if (!session) return gorgon_out_of_memory();
+    session->statistics_lock = gorgon_lock_create();
+    if (!session->statistics_lock) {
         free(session);
         return gorgon_out_of_memory();
     }
@@ -126,8 +128,9 @@ static gorgon_status encode_messages(const gorgon_model *model, const gorgon_mes
     if (!count) return gorgon_fail(GORGON_ERROR_ARGUMENT, "there are no messages; give at least one");
     if (!messages) return gorgon_null_argument("messages");
     for (size_t index = 0; index < count; index++) {
-        if (!messages[index].role || !messages[index].content)
+        if (!messages[index].role || !messages[index].content) {
             return gorgon_null_argument("a message's role or content");
+        }
     }
     GorgonTextMessage *spans = calloc(count, sizeof *spans);
     if (!spans) return gorgon_out_of_memory();
@@ -139,7 +142,7 @@ static gorgon_status encode_messages(const gorgon_model *model, const gorgon_mes
     return status;
 }
 
-/* Answers `text`, or else the messages. */
+/* Answers `text`, or if that is NULL the messages. */
 static gorgon_status serve(gorgon_session *session, const char *text, const gorgon_message *messages, size_t count,
                            const gorgon_options *given, gorgon_delta_callback callback, void *user_data) {
     TRY(gorgon_session_enter(session));

@@ -1,3 +1,4 @@
+/* One conversation with a model: its slot, and the call that it is serving. */
 #ifndef GORGON_SESSION_H
 #define GORGON_SESSION_H
 
@@ -8,11 +9,12 @@ typedef enum { SESSION_IDLE, SESSION_RUNNING, SESSION_CANCELLED } Activity;
 typedef struct {
     int32_t token;
     float logprob;
-} Score;
+} Logprob;
 
 typedef struct {
-    Score chosen, rivals[MAX_RIVALS];
-} Scores;
+    Logprob chosen;
+    Logprob top[MAX_TOP_LOGPROBS]; /* the likeliest tokens at its position, best first */
+} TokenLogprobs;
 
 struct gorgon_session {
     gorgon_model *model;
@@ -20,8 +22,8 @@ struct gorgon_session {
     atomic_int activity;
     Lock *statistics_lock;
     gorgon_statistics statistics;
-    int32_t logprob_count;         /* of the running call: 0, or one more than the rivals that it wants */
-    Scores scores[MAX_LEVELS + 1]; /* then, of its latest delta's tokens */
+    int32_t logprob_count;                  /* 0, or one more than the top tokens that the call wants */
+    TokenLogprobs logprobs[MAX_LEVELS + 1]; /* then, those of its latest delta's tokens */
 };
 
 typedef struct {
@@ -32,12 +34,14 @@ typedef struct {
 /* Every call that uses a session's slot runs between these. */
 gorgon_status gorgon_session_enter(gorgon_session *session);
 void gorgon_session_leave(gorgon_session *session);
+/* Publishes statistics for gorgon_get_statistics. */
 void gorgon_session_report(gorgon_session *session, const gorgon_statistics *statistics);
 
-/* The caller frees the prompt's ids. */
+/* These tokenise a prompt. The caller frees its ids. */
 gorgon_status gorgon_encode_text(const gorgon_model *model, GorgonTextSpan text, Prompt *prompt);
 gorgon_status gorgon_encode_chat(const gorgon_model *model, const GorgonTextMessage *messages, size_t count,
                                  Prompt *prompt);
+/* Fails unless the ids are the model's, and leave room in the context for an answer. */
 gorgon_status gorgon_check_prompt(gorgon_session *session, const Prompt *prompt);
 
 /* Steps until the answer to a checked prompt ends, with resolved options. Its time is counted from `began`. */

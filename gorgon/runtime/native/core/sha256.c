@@ -1,4 +1,4 @@
-/* FIPS 180-4. */
+/* SHA-256 as FIPS 180-4 specifies it. */
 #include "sha256.h"
 
 #include <stdint.h>
@@ -24,23 +24,38 @@ static uint32_t rotate(uint32_t word, int bits) { return word >> bits | word << 
 
 static void absorb(uint32_t state[8], const uint8_t *block) {
     uint32_t words[64];
-    for (int index = 0; index < 16; index++, block += 4) {
-        words[index] = (uint32_t)block[0] << 24 | (uint32_t)block[1] << 16 | (uint32_t)block[2] << 8 | block[3];
+    for (int index = 0; index < 16; index++) {
+        const uint8_t *word = block + 4 * index;
+        words[index] = (uint32_t)word[0] << 24 | (uint32_t)word[1] << 16 | (uint32_t)word[2] << 8 | word[3];
     }
     for (int index = 16; index < 64; index++) {
-        uint32_t early = words[index - 15], late = words[index - 2];
+        uint32_t early = words[index - 15];
+        uint32_t late = words[index - 2];
         words[index] = words[index - 16] + (rotate(early, 7) ^ rotate(early, 18) ^ early >> 3) + words[index - 7] +
                        (rotate(late, 17) ^ rotate(late, 19) ^ late >> 10);
     }
-    uint32_t a = state[0], b = state[1], c = state[2], d = state[3];
-    uint32_t e = state[4], f = state[5], g = state[6], h = state[7];
+    uint32_t a = state[0];
+    uint32_t b = state[1];
+    uint32_t c = state[2];
+    uint32_t d = state[3];
+    uint32_t e = state[4];
+    uint32_t f = state[5];
+    uint32_t g = state[6];
+    uint32_t h = state[7];
     for (int round = 0; round < 64; round++) {
-        uint32_t choice = (e & f) ^ (~e & g), majority = (a & b) ^ (a & c) ^ (b & c);
+        uint32_t choice = (e & f) ^ (~e & g);
+        uint32_t majority = (a & b) ^ (a & c) ^ (b & c);
         uint32_t first = h + (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25)) + choice;
         first += ROUND_CONSTANTS[round] + words[round];
         uint32_t second = (rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22)) + majority;
-        h = g, g = f, f = e, e = d + first;
-        d = c, c = b, b = a, a = first + second;
+        h = g;
+        g = f;
+        f = e;
+        e = d + first;
+        d = c;
+        c = b;
+        b = a;
+        a = first + second;
     }
     const uint32_t mixed[8] = {a, b, c, d, e, f, g, h};
     for (int index = 0; index < 8; index++) state[index] += mixed[index];
@@ -51,19 +66,25 @@ void gorgon_sha256(const void *data, size_t size, char digits[SHA256_DIGITS + 1]
     memcpy(state, INITIAL_STATE, sizeof state);
     const uint8_t *bytes = data;
     size_t rest = size;
-    for (; rest >= BLOCK; rest -= BLOCK, bytes += BLOCK) absorb(state, bytes);
+    while (rest >= BLOCK) {
+        absorb(state, bytes);
+        bytes += BLOCK;
+        rest -= BLOCK;
+    }
 
+    /* The padding is a set bit, zeros, and the length in bits, big-endian. */
     uint8_t tail[2 * BLOCK] = {0};
     memcpy(tail, bytes, rest);
     tail[rest] = 0x80;
     size_t end = rest < BLOCK - LENGTH_BYTES ? BLOCK : 2 * BLOCK;
     for (size_t index = 0; index < LENGTH_BYTES; index++) {
-        tail[end - 1 - index] = (uint8_t)((uint64_t)size * 8 >> 8 * index);
+        tail[end - 1 - index] = (uint8_t)(((uint64_t)size * 8) >> (8 * index));
     }
     for (size_t start = 0; start < end; start += BLOCK) absorb(state, tail + start);
 
     for (int index = 0; index < SHA256_DIGITS; index++) {
-        digits[index] = "0123456789abcdef"[state[index / 8] >> (28 - index % 8 * 4) & 15];
+        int shift = 28 - 4 * (index % 8);
+        digits[index] = "0123456789abcdef"[(state[index / 8] >> shift) & 15];
     }
     digits[SHA256_DIGITS] = '\0';
 }

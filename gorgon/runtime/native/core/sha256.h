@@ -1,3 +1,4 @@
+/* SHA-256, for the hashes in a manifest. */
 #ifndef GORGON_SHA256_H
 #define GORGON_SHA256_H
 

@@ -4,7 +4,7 @@
 
 #include "error.h"
 
-enum { LARGEST_STRUCT = 4096 };
+enum { LARGEST_STRUCT = 4096 }; /* a larger `size` was most likely never set */
 
 /* A field that was added in the padding at a struct's end would leave its size as it was. */
 #define ENDS_WITH(type, field) \

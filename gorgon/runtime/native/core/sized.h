@@ -4,7 +4,7 @@
 
 #include "gorgon.h"
 
-/* Where a struct ended in the first release. */
+/* Gives the size of a struct up to and including a field, such as the one that ended it in the first release. */
 #define SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 
 /* Copies the caller's fields over `own`, which holds the defaults. Fields that this version lacks must be zero. */

@@ -5,9 +5,9 @@
 
 #include "error.h"
 
-/* The recurrent state is copied this many tokens before a prompt's end, since the next turn's prompt may tokenise
- * that end differently, or drop an empty reasoning block from it. */
-enum { SAVING_MARGIN = 8 };
+/* The recurrent state's snapshot is taken this many tokens before a prompt's end, since the next turn's prompt may
+ * tokenise that end differently, or drop an empty reasoning block from it. */
+enum { SNAPSHOT_MARGIN = 8 };
 
 static int32_t least(int32_t first, int32_t second) { return first < second ? first : second; }
 
@@ -21,12 +21,13 @@ static size_t first_window_page(const Slots *slots, const Slot *slot) {
     return (size_t)slot->index * (size_t)slots->plan.ring;
 }
 
-static size_t live_unit(const Slot *slot) { return (size_t)slot->index * RECURRENT_UNITS; }
+static size_t live_block(const Slot *slot) { return (size_t)slot->index * RECURRENT_BLOCKS; }
+static size_t snapshot_block(const Slot *slot) { return live_block(slot) + 1; }
 
 gorgon_status gorgon_slots_open(const Tensors *tensors, const MemoryPlan *plan, Slots *slots) {
     *slots = (Slots){.tensors = tensors, .plan = *plan, .free_bytes = plan->room};
     slots->slots = calloc((size_t)plan->sessions, sizeof *slots->slots);
-    slots->returned_pages = calloc((size_t)plan->units[ROLE_PAGES] + 1, sizeof *slots->returned_pages);
+    slots->returned_pages = calloc((size_t)plan->blocks[ROLE_PAGES] + 1, sizeof *slots->returned_pages);
     return slots->slots && slots->returned_pages ? GORGON_OK : gorgon_out_of_memory();
 }
 
@@ -41,17 +42,19 @@ Slot *gorgon_slot_take(Slots *slots) {
         Slot *slot = &slots->slots[index];
         if (slot->taken) continue;
         *slot = (Slot){.index = index, .taken = true, .tokens = state->tokens + (size_t)index * state->widths.tokens};
-        state->state_table[index] = (int32_t)live_unit(slot);
+        state->state_table[index] = (int32_t)live_block(slot);
         return slot;
     }
     return NULL;
 }
 
+/* Frees the slot's pages from the end, until at most `count` are left. */
 static void keep_pages(Slots *slots, Slot *slot, int32_t count) {
     const int32_t *table = row_of(slots, slots->tensors->state.page_table, slot);
     for (; slot->pages > count; slot->pages--) {
         if (!slots->plan.page_bytes) continue;
-        int32_t page = slots->returned_pages[slots->returned_count++] = table[slot->pages - 1];
+        int32_t page = table[slot->pages - 1];
+        slots->returned_pages[slots->returned_count++] = page;
         gorgon_tensors_discard(slots->tensors, ROLE_PAGES, (size_t)page, 1);
         slots->free_bytes += slots->plan.page_bytes;
     }
@@ -62,17 +65,19 @@ void gorgon_slot_clear(Slots *slots, Slot *slot) {
     if (slot->has_fixed) {
         size_t ring = (size_t)slots->plan.ring;
         gorgon_tensors_discard(slots->tensors, ROLE_WINDOW_PAGES, first_window_page(slots, slot), ring);
-        gorgon_tensors_discard(slots->tensors, ROLE_RECURRENT, live_unit(slot), RECURRENT_UNITS);
+        gorgon_tensors_discard(slots->tensors, ROLE_RECURRENT, live_block(slot), RECURRENT_BLOCKS);
         slots->free_bytes += slots->plan.fixed_bytes;
     }
     *slot = (Slot){.index = slot->index, .taken = slot->taken, .tokens = slot->tokens};
 }
 
+/* Evicts idle slots, least recently used first, until that many bytes are free. */
 static gorgon_status make_room(Slots *slots, uint64_t bytes) {
     while (slots->free_bytes < bytes) {
         Slot *stalest = NULL;
         for (Slot *slot = slots->slots; slot < slots->slots + slots->plan.sessions; slot++) {
-            if (slot->has_fixed && !slot->answering && (!stalest || slot->last_use < stalest->last_use)) stalest = slot;
+            bool evictable = slot->has_fixed && !slot->answering;
+            if (evictable && (!stalest || slot->last_use < stalest->last_use)) stalest = slot;
         }
         if (!stalest) {
             return gorgon_fail(GORGON_ERROR_RESOURCES,
@@ -88,7 +93,7 @@ static gorgon_status take_fixed(Slots *slots, Slot *slot) {
     size_t ring = (size_t)slots->plan.ring;
     TRY(make_room(slots, slots->plan.fixed_bytes));
     TRY(gorgon_tensors_commit(slots->tensors, ROLE_WINDOW_PAGES, first_window_page(slots, slot), ring));
-    TRY(gorgon_tensors_commit(slots->tensors, ROLE_RECURRENT, live_unit(slot), RECURRENT_UNITS));
+    TRY(gorgon_tensors_commit(slots->tensors, ROLE_RECURRENT, live_block(slot), RECURRENT_BLOCKS));
     slots->free_bytes -= slots->plan.fixed_bytes;
     slot->has_fixed = true;
     return GORGON_OK;
@@ -116,29 +121,34 @@ static gorgon_status add_page(Slots *slots, Slot *slot) {
     return GORGON_OK;
 }
 
-/* How many of the first `common` tokens need not run again. */
+/* Returns how many of the first `common` tokens need not run again. */
 static int32_t reusable(const Slots *slots, const Slot *slot, int32_t common) {
     int32_t kept = least(common, slot->computed);
-    if (slots->plan.recurrent && kept < slot->computed) kept = slot->saved <= kept ? slot->saved : 0;
+    /* A recurrent state cannot be cut short, only restored from its snapshot. */
+    if (slots->plan.recurrent && kept < slot->computed) kept = slot->snapshot <= kept ? slot->snapshot : 0;
     bool window_lost = slot->oldest > 0 && kept - limits_of(slots)->window + 1 < slot->oldest;
     return window_lost ? 0 : kept;
 }
 
-static void save_if_due(Slots *slots, Slot *slot) {
-    if (!slot->save_at || slot->save_at != slot->computed) return;
-    gorgon_tensors_copy(slots->tensors, ROLE_RECURRENT, live_unit(slot), live_unit(slot) + 1);
-    slot->saved = slot->save_at;
-    slot->save_at = 0;
+static void snapshot_if_due(Slots *slots, Slot *slot) {
+    if (!slot->snapshot_at || slot->snapshot_at != slot->computed) return;
+    gorgon_tensors_copy(slots->tensors, ROLE_RECURRENT, live_block(slot), snapshot_block(slot));
+    slot->snapshot = slot->snapshot_at;
+    slot->snapshot_at = 0;
 }
 
 void gorgon_slot_begin(Slots *slots, Slot *slot, const int32_t *prompt, int32_t length) {
-    int32_t common = 0, most = least(slot->length, length - 1); /* the last token always runs, for its logits */
+    int32_t common = 0;
+    int32_t most = least(slot->length, length - 1); /* the last token always runs, for its logits */
     while (common < most && slot->tokens[common] == prompt[common]) common++;
     int32_t kept = reusable(slots, slot, common);
     if (slots->plan.recurrent && kept && kept < slot->computed) {
-        gorgon_tensors_copy(slots->tensors, ROLE_RECURRENT, live_unit(slot) + 1, live_unit(slot));
+        gorgon_tensors_copy(slots->tensors, ROLE_RECURRENT, snapshot_block(slot), live_block(slot));
     }
-    if (!kept) slot->oldest = slot->saved = 0;
+    if (!kept) {
+        slot->oldest = 0;
+        slot->snapshot = 0;
+    }
     memcpy(slot->tokens, prompt, (size_t)length * sizeof *prompt);
     slot->length = length;
     slot->computed = kept;
@@ -146,25 +156,26 @@ void gorgon_slot_begin(Slots *slots, Slot *slot, const int32_t *prompt, int32_t 
     slot->decoding = false;
     slot->answering = true;
     slot->last_use = ++slots->uses;
-    slot->save_at = slots->plan.recurrent ? length - least(SAVING_MARGIN, length - kept) : 0;
-    save_if_due(slots, slot);
+    slot->snapshot_at = slots->plan.recurrent ? length - least(SNAPSHOT_MARGIN, length - kept) : 0;
+    snapshot_if_due(slots, slot);
     keep_pages(slots, slot, gorgon_pages_for(limits_of(slots), length));
 }
 
 gorgon_status gorgon_slot_prepare(Slots *slots, Slot *slot, int32_t *rows) {
     if (!slot->has_fixed) TRY(take_fixed(slots, slot));
     while (slot->pages < gorgon_pages_for(limits_of(slots), slot->length)) TRY(add_page(slots, slot));
-    *rows = least((slot->save_at ? slot->save_at : slot->length) - slot->computed, limits_of(slots)->rows);
+    int32_t end = slot->snapshot_at ? slot->snapshot_at : slot->length;
+    *rows = least(end - slot->computed, limits_of(slots)->rows);
     return GORGON_OK;
 }
 
 void gorgon_slot_advance(Slots *slots, Slot *slot, int32_t rows, int32_t sampled) {
-    int32_t page = limits_of(slots)->page, reach = slot->computed + rows + page; /* past any cell of the step's tree */
-    if (slots->plan.ring && reach - slots->plan.ring * page > slot->oldest) {
-        slot->oldest = reach - slots->plan.ring * page;
-    }
+    int32_t page = limits_of(slots)->page;
+    int32_t reach = slot->computed + rows + page; /* past any cell of the step's tree */
+    int32_t overwritten = reach - slots->plan.ring * page;
+    if (slots->plan.ring && overwritten > slot->oldest) slot->oldest = overwritten;
     slot->length += sampled;
-    slot->computed += rows + (sampled ? sampled - 1 : 0);
+    slot->computed += rows + (sampled ? sampled - 1 : 0); /* the last sampled token has yet to run */
     slot->decoding = sampled > 0;
-    save_if_due(slots, slot);
+    snapshot_if_due(slots, slot);
 }

@@ -19,7 +19,8 @@ static int32_t tree_rows(const Stepper *stepper) {
 static void call(Stepper *stepper, GorgonEntry entry, int32_t level) {
     const Tensors *tensors = stepper->tensors;
     const int32_t sizes[] = {1, *tensors->state.row_count, *tensors->state.output_count, level};
-    if (!stepper->failure) stepper->failure = stepper->code->run(stepper->code->pool, entry, tensors->table, sizes);
+    if (!stepper->failure)
+        stepper->failure = stepper->library->run(stepper->library->pool, entry, tensors->table, sizes);
 }
 
 static void write_entry(const State *state, const Slot *slot, int32_t start, int32_t rows, bool samples) {
@@ -60,9 +61,9 @@ static void catch_up(Stepper *stepper, Slot *slot) {
     while (slot->length - slot->drafted > allowance) {
         int32_t rows = least(slot->computed - slot->drafted, allowance);
         write_entry(&stepper->tensors->state, slot, slot->drafted, rows, false);
-        call(stepper, stepper->code->plant, 0);
-        call(stepper, stepper->code->choose, 0);
-        call(stepper, stepper->code->read, 0);
+        call(stepper, stepper->library->plant, 0);
+        call(stepper, stepper->library->choose, 0);
+        call(stepper, stepper->library->read, 0);
         slot->drafted += rows;
     }
 }
@@ -71,7 +72,7 @@ static int32_t expand(Stepper *stepper) {
     const State *state = &stepper->tensors->state;
     int32_t level = 0;
     for (double score = *state->output_count; score > 0 && (!level || should_expand(stepper, level, score, 0));) {
-        call(stepper, stepper->code->levels[level], level);
+        call(stepper, stepper->library->levels[level], level);
         gorgon_planner_record_level(&stepper->planner, level++, score, *state->draft_gain);
         score = *state->beam_mass;
     }
@@ -93,25 +94,25 @@ static int32_t draft(Stepper *stepper, Slot *slot, int32_t rows, double *level_s
         *state->batch_draft_start = reads_text ? slot->drafted : slot->computed;
         slot->drafted = slot->length;
     }
-    call(stepper, stepper->code->plant, 0);
+    call(stepper, stepper->library->plant, 0);
     double began = gorgon_seconds();
     int32_t levels = drafting ? expand(stepper) : 0;
     *level_seconds = levels && backlog <= TYPICAL_BACKLOG ? (gorgon_seconds() - began) / levels : 0;
-    call(stepper, stepper->code->choose, 0);
+    call(stepper, stepper->library->choose, 0);
     return levels;
 }
 
 gorgon_status gorgon_step(Stepper *stepper, Slot *slot, int32_t rows) {
     const State *state = &stepper->tensors->state;
-    const Code *code = stepper->code;
+    const Library *library = stepper->library;
     stepper->failure = 0;
     double level_seconds;
     int32_t levels = draft(stepper, slot, rows, &level_seconds), verified = *state->row_count;
     double began = gorgon_seconds();
-    call(stepper, code->verify, 0);
-    call(stepper, code->accept, 0);
-    call(stepper, code->commit, 0);
-    if (stepper->policy.drafter && !stepper->tensors->manifest->drafter_reads_text) call(stepper, code->read, 0);
+    call(stepper, library->verify, 0);
+    call(stepper, library->accept, 0);
+    call(stepper, library->commit, 0);
+    if (stepper->policy.drafter && !stepper->tensors->manifest->drafter_reads_text) call(stepper, library->read, 0);
     double seconds = gorgon_seconds() - began;
     if (stepper->failure) {
         return gorgon_fail(GORGON_ERROR_INTERNAL, "the model's code returned %d; please report this", stepper->failure);

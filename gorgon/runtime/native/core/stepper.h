@@ -2,7 +2,7 @@
 #ifndef GORGON_STEPPER_H
 #define GORGON_STEPPER_H
 
-#include "code.h"
+#include "library.h"
 #include "planner.h"
 #include "slots.h"
 
@@ -13,7 +13,7 @@ typedef struct {
 } DraftPolicy;
 
 typedef struct {
-    const Code *code;
+    const Library *library;
     const Tensors *tensors;
     DraftPolicy policy;
     Planner planner;

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "error.h"
 #include "../platform/platform.h"
+#include "error.h"
 
 static size_t reserved_bytes(const Tensors *tensors, const TensorSpec *spec) {
-    return (size_t)(tensors->units[spec->role] * spec->bytes) + 1; /* never empty */
+    return (size_t)(tensors->blocks[spec->role] * spec->bytes) + 1; /* never empty */
 }
 
 static const TensorSpec *find_state(const Manifest *manifest, const char *name) {
@@ -49,13 +49,13 @@ static const char *bind_state(Tensors *tensors) {
         if (!has_shape(spec, binding, &state->widths)) return binding->name;
         memcpy((char *)state + binding->pointer, &tensors->table[spec - manifest->tensors], sizeof(void *));
     }
-    return state->widths.logprobs < MAX_RIVALS ? "top_tokens" : NULL;
+    return state->widths.logprobs < MAX_TOP_LOGPROBS ? "top_tokens" : NULL;
 }
 
 gorgon_status gorgon_tensors_open(const Manifest *manifest, const char *manifest_path, const void *const *weights,
-                                  const uint64_t units[ROLES], Tensors *tensors) {
+                                  const uint64_t blocks[ROLES], Tensors *tensors) {
     tensors->manifest = manifest;
-    memcpy(tensors->units, units, sizeof tensors->units);
+    memcpy(tensors->blocks, blocks, sizeof tensors->blocks);
     tensors->table = calloc(manifest->tensor_count, sizeof *tensors->table);
     if (!tensors->table) return gorgon_out_of_memory();
     for (size_t index = 0; index < manifest->tensor_count; index++) {
@@ -83,14 +83,14 @@ void gorgon_tensors_close(Tensors *tensors) {
     free(tensors->table);
 }
 
-static char *unit_start(const Tensors *tensors, size_t index, size_t unit) {
-    return (char *)tensors->table[index] + unit * tensors->manifest->tensors[index].bytes;
+static char *block_start(const Tensors *tensors, size_t index, size_t block) {
+    return (char *)tensors->table[index] + block * tensors->manifest->tensors[index].bytes;
 }
 
 gorgon_status gorgon_tensors_commit(const Tensors *tensors, Role role, size_t first, size_t count) {
     for (size_t index = 0; index < tensors->manifest->tensor_count; index++) {
         const TensorSpec *spec = &tensors->manifest->tensors[index];
-        if (spec->role == role && !gorgon_commit(unit_start(tensors, index, first), count * spec->bytes)) {
+        if (spec->role == role && !gorgon_commit(block_start(tensors, index, first), count * spec->bytes)) {
             return gorgon_out_of_memory();
         }
     }
@@ -100,14 +100,15 @@ gorgon_status gorgon_tensors_commit(const Tensors *tensors, Role role, size_t fi
 void gorgon_tensors_discard(const Tensors *tensors, Role role, size_t first, size_t count) {
     for (size_t index = 0; index < tensors->manifest->tensor_count; index++) {
         const TensorSpec *spec = &tensors->manifest->tensors[index];
-        if (spec->role == role) gorgon_discard(unit_start(tensors, index, first), count * spec->bytes);
+        if (spec->role == role) gorgon_discard(block_start(tensors, index, first), count * spec->bytes);
     }
 }
 
 void gorgon_tensors_copy(const Tensors *tensors, Role role, size_t source, size_t target) {
     for (size_t index = 0; index < tensors->manifest->tensor_count; index++) {
         const TensorSpec *spec = &tensors->manifest->tensors[index];
-        if (spec->role == role)
-            memcpy(unit_start(tensors, index, target), unit_start(tensors, index, source), spec->bytes);
+        if (spec->role == role) {
+            memcpy(block_start(tensors, index, target), block_start(tensors, index, source), spec->bytes);
+        }
     }
 }

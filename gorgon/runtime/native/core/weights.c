@@ -5,8 +5,9 @@
 
 #include "error.h"
 
-enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 }; /* the format's own limit */
-static const int64_t MAX_OFFSET = (int64_t)1 << 52;
+enum { LENGTH_BYTES = 8 };                          /* the file starts with its header's length, little-endian */
+enum { MAX_HEADER_BYTES = 100000000 };              /* the format's own limit */
+static const int64_t MAX_OFFSET = (int64_t)1 << 52; /* which a double holds exactly */
 
 static gorgon_status damaged(const char *path, const char *reason) {
     return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is not a valid safetensors file: %s; copy it again", path, reason);
@@ -18,7 +19,8 @@ static gorgon_status cut_short(const char *path, uint64_t size, uint64_t needed)
 }
 
 static int by_place(const void *first, const void *second) {
-    const Weight *a = first, *b = second;
+    const Weight *a = first;
+    const Weight *b = second;
     if (a->data != b->data) return a->data < b->data ? -1 : 1;
     return (a->bytes > b->bytes) - (a->bytes < b->bytes);
 }
@@ -27,27 +29,30 @@ static int by_name(const void *first, const void *second) {
     return strcmp(((const Weight *)first)->name, ((const Weight *)second)->name);
 }
 
-static gorgon_status read_entry(const Json *fields, Mapping file, uint64_t start, const char *path, Weight *entry) {
+/* `start` is the offset in the file from which the tensors' own offsets count. */
+static gorgon_status read_weight(const Json *fields, Mapping file, uint64_t start, const char *path, Weight *weight) {
     const Json *offsets = gorgon_json_get(fields, "data_offsets");
-    int64_t begin, end;
-    entry->name = fields->key;
-    entry->dtype = gorgon_find_dtype(gorgon_json_string(gorgon_json_get(fields, "dtype")));
-    entry->shape = gorgon_json_get(fields, "shape");
-    bool consistent =
-        gorgon_tensor_bytes(entry->shape, entry->dtype, &entry->bytes) && gorgon_json_is(offsets, JSON_ARRAY) &&
-        offsets->size == 2 && gorgon_json_integer(offsets->first, 0, MAX_OFFSET, &begin) &&
-        gorgon_json_integer(offsets->first->next, begin, MAX_OFFSET, &end) && (uint64_t)(end - begin) == entry->bytes;
+    int64_t begin;
+    int64_t end;
+    weight->name = fields->key;
+    weight->dtype = gorgon_find_dtype(gorgon_json_string(gorgon_json_get(fields, "dtype")));
+    weight->shape = gorgon_json_get(fields, "shape");
+    bool has_offsets = gorgon_json_is(offsets, JSON_ARRAY) && offsets->size == 2 &&
+                       gorgon_json_integer(offsets->first, 0, MAX_OFFSET, &begin) &&
+                       gorgon_json_integer(offsets->first->next, begin, MAX_OFFSET, &end);
+    bool consistent = has_offsets && gorgon_tensor_bytes(weight->shape, weight->dtype, &weight->bytes) &&
+                      (uint64_t)(end - begin) == weight->bytes;
     if (!consistent) return damaged(path, "a tensor's entry is inconsistent");
     if (start + (uint64_t)end > file.size) return cut_short(path, file.size, start + (uint64_t)end);
-    entry->data = file.bytes + start + begin;
+    weight->data = file.bytes + start + begin;
     return GORGON_OK;
 }
 
 static gorgon_status check_layout(Weights *weights, const char *start, const char *end, const char *path) {
-    qsort(weights->entries, weights->count, sizeof(Weight), by_place);
+    qsort(weights->tensors, weights->count, sizeof(Weight), by_place);
     for (size_t index = 0; index < weights->count; index++) {
-        if (weights->entries[index].data != start) return damaged(path, "its tensors overlap or leave gaps");
-        start += weights->entries[index].bytes;
+        if (weights->tensors[index].data != start) return damaged(path, "its tensors overlap or leave gaps");
+        start += weights->tensors[index].bytes;
     }
     return start == end ? GORGON_OK : damaged(path, "bytes follow its last tensor");
 }
@@ -56,7 +61,7 @@ gorgon_status gorgon_weights_parse(Mapping file, const char *path, Weights *weig
     *weights = (Weights){0};
     if (file.size <= LENGTH_BYTES) return cut_short(path, file.size, LENGTH_BYTES + 1);
     uint64_t length = 0;
-    for (int index = LENGTH_BYTES; index--;) length = length << 8 | (uint8_t)file.bytes[index];
+    for (int index = LENGTH_BYTES - 1; index >= 0; index--) length = (length << 8) | (uint8_t)file.bytes[index];
     if (length > MAX_HEADER_BYTES) return damaged(path, "it has no header");
     uint64_t start = LENGTH_BYTES + length;
     if (start > file.size) return cut_short(path, file.size, start);
@@ -65,30 +70,31 @@ gorgon_status gorgon_weights_parse(Mapping file, const char *path, Weights *weig
     }
     const Json *root = weights->header.root;
     if (root->kind != JSON_OBJECT) return damaged(path, "its header is not an object");
-    weights->entries = calloc(root->size + 1, sizeof(Weight));
-    if (!weights->entries) return gorgon_out_of_memory();
+    weights->tensors = calloc(root->size + 1, sizeof(Weight));
+    if (!weights->tensors) return gorgon_out_of_memory();
     JSON_EACH(fields, root) {
         if (!strcmp(fields->key, "__metadata__")) continue;
-        TRY(read_entry(fields, file, start, path, &weights->entries[weights->count++]));
+        TRY(read_weight(fields, file, start, path, &weights->tensors[weights->count++]));
     }
     TRY(check_layout(weights, file.bytes + start, file.bytes + file.size, path));
-    qsort(weights->entries, weights->count, sizeof(Weight), by_name);
+    qsort(weights->tensors, weights->count, sizeof(Weight), by_name);
     return GORGON_OK;
 }
 
 void gorgon_weights_free(Weights *weights) {
-    free(weights->entries);
+    free(weights->tensors);
     gorgon_json_free(&weights->header);
 }
 
 const void *gorgon_weights_find(const Weights *weights, const TensorSpec *spec) {
     Weight wanted = {.name = spec->name};
     const Weight *found =
-        weights->count ? bsearch(&wanted, weights->entries, weights->count, sizeof wanted, by_name) : NULL;
+        weights->count ? bsearch(&wanted, weights->tensors, weights->count, sizeof wanted, by_name) : NULL;
     if (!found || found->dtype != spec->dtype || found->shape->size != spec->shape->size) return NULL;
-    for (const Json *has = found->shape->first, *needs = spec->shape->first; has;
-         has = has->next, needs = needs->next) {
-        if (has->number != needs->number) return NULL;
+    const Json *needed = spec->shape->first;
+    JSON_EACH(extent, found->shape) {
+        if (extent->number != needed->number) return NULL;
+        needed = needed->next;
     }
     return found->data;
 }

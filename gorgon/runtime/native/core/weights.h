@@ -2,8 +2,8 @@
 #ifndef GORGON_WEIGHTS_H
 #define GORGON_WEIGHTS_H
 
-#include "manifest.h"
 #include "../platform/platform.h"
+#include "manifest.h"
 
 typedef struct {
     const char *name;
@@ -15,7 +15,7 @@ typedef struct {
 
 typedef struct {
     JsonDocument header;
-    Weight *entries; /* by name */
+    Weight *tensors; /* sorted by name */
     size_t count;
 } Weights;
 
@@ -23,7 +23,7 @@ typedef struct {
 gorgon_status gorgon_weights_parse(Mapping file, const char *path, Weights *weights);
 void gorgon_weights_free(Weights *weights);
 
-/* NULL unless the file has that tensor, with its dtype and shape. */
+/* Returns the tensor's data, or NULL unless the file has it with that dtype and shape. */
 const void *gorgon_weights_find(const Weights *weights, const TensorSpec *spec);
 
 #endif

@@ -27,8 +27,12 @@ static const char USAGE[] =
 static const char COMMANDS[] = "/reset forgets the conversation, /stats shows the last answer's speed, /exit leaves.";
 
 typedef struct {
-    const char *bundle, *prompt, *system, *seed;
-    bool raw, token_ids;
+    const char *bundle;
+    const char *prompt;
+    const char *system;
+    const char *seed;
+    bool raw;
+    bool token_ids;
     float temperature;
     int32_t max_tokens;
     gorgon_model_options model;
@@ -51,14 +55,16 @@ static void die(const char *what, const char *detail) {
 }
 
 static void *resize(void *memory, size_t size) {
-    if (!(memory = realloc(memory, size))) die("out of memory", "");
+    memory = realloc(memory, size);
+    if (!memory) die("out of memory", "");
     return memory;
 }
 
 static void append(Text *text, const char *bytes, size_t size) {
     text->bytes = resize(text->bytes, text->size + size + 1);
     memcpy(text->bytes + text->size, bytes, size);
-    text->bytes[text->size += size] = '\0';
+    text->size += size;
+    text->bytes[text->size] = '\0';
 }
 
 static void remember(const char *role, const char *content) {
@@ -75,7 +81,8 @@ static void forget_all_but(size_t count) {
 static double number(const char *flag, const char *text, bool whole) {
     char *end;
     double value = strtod(text, &end);
-    if (end == text || *end || (whole && !(value >= 1 && value <= INT32_MAX && value == (int32_t)value))) {
+    bool is_count = value >= 1 && value <= INT32_MAX && value == (int32_t)value;
+    if (end == text || *end || (whole && !is_count)) {
         die(flag, whole ? " takes a whole number from 1" : " takes a number");
     }
     return value;
@@ -164,7 +171,8 @@ static void show_speed(bool details) {
 
 static bool read_line(Text *line) {
     line->size = 0;
-    for (char piece[256]; !line->size || line->bytes[line->size - 1] != '\n';) {
+    char piece[256];
+    while (!line->size || line->bytes[line->size - 1] != '\n') {
         if (!fgets(piece, sizeof piece, stdin)) break;
         append(line, piece, strlen(piece));
     }
@@ -208,8 +216,12 @@ int main(int count, char **arguments) {
     signal(SIGINT, interrupt);
     if (flags.system) remember("system", flags.system);
     gorgon_status status = GORGON_OK;
-    if (!flags.prompt) interact(&options);
-    else if ((status = ask(flags.prompt, &options)) == GORGON_OK) show_speed(false);
+    if (flags.prompt) {
+        status = ask(flags.prompt, &options);
+        if (status == GORGON_OK) show_speed(false);
+    } else {
+        interact(&options);
+    }
     forget_all_but(0);
     free(messages);
     gorgon_session_close(session);

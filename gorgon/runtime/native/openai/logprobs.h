@@ -1,27 +1,31 @@
-/* An answer's log-probabilities: gorgon/protocol/tokens.py. Each token is released with its text, so that the
- * end-of-turn token and those of a stop string are never reported. */
-#ifndef GORGON_TOKEN_LOG_H
-#define GORGON_TOKEN_LOG_H
+/* Reports an answer's log-probabilities, as gorgon/protocol/tokens.py does. Each token is released with its text, so
+ * that the end-of-turn token and those of a stop string are never reported. */
+#ifndef GORGON_LOGPROBS_H
+#define GORGON_LOGPROBS_H
 
 #include "../core/buffer.h"
 #include "../core/session.h"
 
 typedef struct {
     const GorgonText *text;
-    GorgonTextStream *stream;
-    bool first;
-    int32_t rivals;
-    Buffer entries;
-    size_t written, released; /* entries */
-    size_t spelled, sent;     /* characters */
-} TokenLog;
+    GorgonTextStream *stream; /* decodes the tokens without regard to stop strings */
+    bool first;               /* no token has had text yet */
+    int32_t top_count;
+    Buffer tokens;   /* an array of ReportedToken */
+    size_t released; /* the tokens whose text the answer has shown */
+    size_t written;  /* those of them that are in the JSON already */
+    size_t spelled;  /* the characters of all the tokens */
+    size_t sent;     /* the characters that the answer has shown */
+} LogprobReport;
 
-/* `log` starts zeroed, and is to be closed whether or not this succeeds. */
-gorgon_status gorgon_token_log_open(const GorgonText *text, const Prompt *prompt, int32_t rivals, TokenLog *log);
-void gorgon_token_log_close(TokenLog *log);
+/* `report` starts zeroed, and is to be closed whether or not this succeeds. */
+gorgon_status gorgon_logprobs_open(const GorgonText *text, const Prompt *prompt, int32_t top_count,
+                                   LogprobReport *report);
+void gorgon_logprobs_close(LogprobReport *report);
 
-void gorgon_token_log_take(TokenLog *log, const gorgon_delta *delta, const Scores *scores);
+/* Adds a delta's tokens, and releases those whose text has been sent. */
+void gorgon_logprobs_take(LogprobReport *report, const gorgon_delta *delta, const TokenLogprobs *logprobs);
 /* Appends a choice's "logprobs", for the tokens released since the last call. */
-void gorgon_token_log_write(TokenLog *log, bool is_chat, Buffer *json);
+void gorgon_logprobs_write(LogprobReport *report, bool is_chat, Buffer *json);
 
 #endif

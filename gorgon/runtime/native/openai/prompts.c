@@ -1,4 +1,4 @@
-/* A request's "messages" or "prompt", as token ids. */
+/* Turns a request's "messages" or "prompt" into token ids. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -59,8 +59,9 @@ static gorgon_status read_chat(const gorgon_model *model, const Json *list, Prom
 
 static gorgon_status read_prompt(const gorgon_model *model, const Json *given, Prompt *prompt) {
     static const char WANTED[] = "text, token ids, or a list of either";
-    if (given->kind == JSON_STRING)
+    if (given->kind == JSON_STRING) {
         return gorgon_encode_text(model, (GorgonTextSpan){given->text, given->size}, prompt);
+    }
     if (given->kind != JSON_ARRAY) return gorgon_request_malformed("prompt", WANTED);
     prompt->tokens.ids = calloc(given->size + 1, sizeof *prompt->tokens.ids);
     if (!prompt->tokens.ids) return gorgon_out_of_memory();
@@ -75,7 +76,9 @@ static gorgon_status read_prompt(const gorgon_model *model, const Json *given, P
 gorgon_status gorgon_request_read_prompts(const gorgon_model *model, Request *request) {
     const Json *messages = gorgon_json_get(request->document.root, "messages");
     const Json *prompt = gorgon_json_get(request->document.root, "prompt");
-    if (!messages == !prompt) return gorgon_request_malformed("the request", "either messages or prompt");
+    if ((messages && prompt) || (!messages && !prompt)) {
+        return gorgon_request_malformed("the request", "either messages or prompt");
+    }
     request->is_chat = messages;
     if (messages) return read_chat(model, messages, &request->prompts[request->prompt_count++]);
     bool several = prompt->kind == JSON_ARRAY && prompt->size && prompt->first->kind != JSON_INTEGER;

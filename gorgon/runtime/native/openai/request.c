@@ -7,17 +7,55 @@
 
 #include "../core/error.h"
 
-static const char READ[] =
-    " messages prompt stream stream_options n max_tokens max_completion_tokens n_predict temperature top_k top_p min_p"
-    " seed repetition_penalty repeat_penalty presence_penalty frequency_penalty logit_bias stop ignore_eos logprobs"
-    " top_logprobs";
-/* Accepted and dropped, because they cannot change the answer. */
-static const char IGNORED[] =
-    " model user metadata store service_tier safety_identifier prediction prompt_cache_key prompt_cache_retention"
-    " cache_prompt id_slot timings_per_token parallel_tool_calls";
+enum { MAX_ID_DIGITS = 9 }; /* so that a token id fits in an int32 */
+
+/* The fields that are read. Both lists end with NULL. */
+static const char *const READ[] = {
+    "messages",
+    "prompt",
+    "stream",
+    "stream_options",
+    "n",
+    "max_tokens",
+    "max_completion_tokens",
+    "n_predict",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "seed",
+    "repetition_penalty",
+    "repeat_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "stop",
+    "ignore_eos",
+    "logprobs",
+    "top_logprobs",
+    NULL,
+};
+/* These are accepted and dropped, because they cannot change the answer. */
+static const char *const IGNORED[] = {
+    "model",
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "cache_prompt",
+    "id_slot",
+    "timings_per_token",
+    "parallel_tool_calls",
+    NULL,
+};
 /* Features that the runtime lacks, with the values that turn them off. */
 static const struct {
-    const char *name, *json;
+    const char *name;
+    const char *json;
 } NEUTRAL[] = {
     {"tools", "[]"},
     {"tool_choice", "\"none\""},
@@ -36,21 +74,20 @@ gorgon_status gorgon_request_malformed(const char *field, const char *wanted) {
     return gorgon_fail(GORGON_ERROR_ARGUMENT, "%s is malformed; give %s", field, wanted);
 }
 
-/* Each of the `names` follows a space. */
-static bool is_among(const char *name, const char *names) {
-    for (size_t length; *names++; names += length) {
-        length = strcspn(names, " ");
-        if (length == strlen(name) && !memcmp(names, name, length)) return true;
+static bool is_among(const char *name, const char *const *names) {
+    for (; *names; names++) {
+        if (!strcmp(*names, name)) return true;
     }
     return false;
 }
 
-/* Whether `given` equals `plain`, but for members that are null. */
+/* Returns whether `given` equals `plain`, but for members that are null. */
 static bool matches(const Json *given, const Json *plain) {
     if (!plain || given->kind != plain->kind) return false;
     if (given->kind == JSON_STRING) return given->size == plain->size && !strcmp(given->text, plain->text);
-    if (given->kind == JSON_ARRAY)
+    if (given->kind == JSON_ARRAY) {
         return given->size == plain->size && (!given->size || matches(given->first, plain->first));
+    }
     JSON_EACH(member, given) {
         if (member->kind != JSON_NULL && !matches(member, gorgon_json_get(plain, member->key))) return false;
     }
@@ -129,15 +166,16 @@ static gorgon_status read_biases(const Json *given, Request *request, gorgon_opt
     static const char WANTED[] = "an object from token ids to numbers";
     if (!given) return GORGON_OK;
     if (given->kind != JSON_OBJECT) return gorgon_request_malformed("logit_bias", WANTED);
-    options->logit_bias = request->biases = calloc(given->size + 1, sizeof *request->biases);
+    request->biases = calloc(given->size + 1, sizeof *request->biases);
+    options->logit_bias = request->biases;
     if (!request->biases) return gorgon_out_of_memory();
-    JSON_EACH(entry, given) {
+    JSON_EACH(member, given) {
         gorgon_bias *bias = &request->biases[options->logit_bias_count++];
-        size_t digits = strspn(entry->key, "0123456789");
-        if (!digits || digits > 9 || entry->key[digits] || !to_float(entry, &bias->value)) {
+        size_t digits = strspn(member->key, "0123456789");
+        if (!digits || digits > MAX_ID_DIGITS || member->key[digits] || !to_float(member, &bias->value)) {
             return gorgon_request_malformed("logit_bias", WANTED);
         }
-        bias->token = (int32_t)strtol(entry->key, NULL, 10);
+        bias->token = (int32_t)strtol(member->key, NULL, 10);
     }
     return GORGON_OK;
 }
@@ -146,7 +184,7 @@ static gorgon_status read_options(const gorgon_model *model, const Json *root, R
     gorgon_options options = {.size = sizeof options};
     bool ignore_eos = false;
     TRY(gorgon_default_options(model, &options));
-    if (isnan(gorgon_text_defaults(model->bundle.text).temperature)) options.temperature = 1;
+    if (isnan(gorgon_text_defaults(model->bundle.text).temperature)) options.temperature = 1; /* OpenAI's default */
     TRY(read_max_tokens(root, "n_predict", &options));
     TRY(read_max_tokens(root, "max_tokens", &options));
     TRY(read_max_tokens(root, "max_completion_tokens", &options));
@@ -172,15 +210,15 @@ static gorgon_status read_options(const gorgon_model *model, const Json *root, R
 /* A chat has a flag and a count, and a completion only a count. */
 static gorgon_status read_logprobs(const Json *root, Request *request) {
     bool wanted = gorgon_json_get(root, "logprobs");
-    int32_t rivals = 0;
-    TRY(read_count(root, "top_logprobs", 0, &rivals));
+    int32_t top_count = 0;
+    TRY(read_count(root, "top_logprobs", 0, &top_count));
     if (request->is_chat) TRY(read_flag(root, "logprobs", &wanted));
-    if (rivals && !(wanted && request->is_chat)) {
+    if (top_count && !(wanted && request->is_chat)) {
         return gorgon_fail(GORGON_ERROR_ARGUMENT, "top_logprobs is for a chat with logprobs set to true; leave it out");
     }
-    if (!request->is_chat) TRY(read_count(root, "logprobs", 0, &rivals));
-    request->rivals = wanted ? rivals : -1;
-    return gorgon_check_range(request->is_chat ? "top_logprobs" : "logprobs", rivals, 0, MAX_RIVALS);
+    if (!request->is_chat) TRY(read_count(root, "logprobs", 0, &top_count));
+    request->top_count = wanted ? top_count : -1;
+    return gorgon_check_range(request->is_chat ? "top_logprobs" : "logprobs", top_count, 0, MAX_TOP_LOGPROBS);
 }
 
 gorgon_status gorgon_request_parse(const gorgon_model *model, const char *json, Request *request) {
@@ -189,11 +227,13 @@ gorgon_status gorgon_request_parse(const gorgon_model *model, const char *json, 
         return gorgon_fail(GORGON_ERROR_ARGUMENT, "the request is not JSON in UTF-8; correct it near byte %zu",
                            request->document.stopped_at);
     }
-    const Json *root = request->document.root, *stream_options = gorgon_json_get(root, "stream_options");
+    const Json *root = request->document.root;
+    const Json *stream_options = gorgon_json_get(root, "stream_options");
     if (root->kind != JSON_OBJECT) return gorgon_request_malformed("the request", "a JSON object");
     TRY(check_names(root));
-    if (stream_options && stream_options->kind != JSON_OBJECT)
+    if (stream_options && stream_options->kind != JSON_OBJECT) {
         return gorgon_request_malformed("stream_options", "an object");
+    }
     TRY(read_flag(root, "stream", &request->stream));
     TRY(read_flag(stream_options, "include_usage", &request->include_usage));
     request->answers = 1;
@@ -201,7 +241,7 @@ gorgon_status gorgon_request_parse(const gorgon_model *model, const char *json, 
     TRY(read_options(model, root, request));
     TRY(gorgon_request_read_prompts(model, request));
     TRY(read_logprobs(root, request));
-    if (request->rivals > model->token_limit) request->rivals = model->token_limit;
+    if (request->top_count > model->token_limit) request->top_count = model->token_limit;
     return gorgon_check_range("n, times the prompts,", (double)request->answers * request->prompt_count, 1,
                               MAX_CHOICES);
 }

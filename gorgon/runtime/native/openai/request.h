@@ -9,9 +9,11 @@ enum { MAX_CHOICES = 64 }; /* n, times the prompts of a completion */
 
 typedef struct {
     JsonDocument document;
-    bool is_chat, stream, include_usage;
-    int32_t answers; /* per prompt */
-    int32_t rivals;  /* to report with each token's log-probability; -1 for no log-probabilities */
+    bool is_chat;
+    bool stream;
+    bool include_usage;
+    int32_t answers;   /* per prompt */
+    int32_t top_count; /* of the likeliest tokens to report with each token; -1 for no log-probabilities */
     Prompt prompts[MAX_CHOICES];
     int32_t prompt_count;
     gorgon_options options; /* resolved */
@@ -23,7 +25,7 @@ typedef struct {
 gorgon_status gorgon_request_parse(const gorgon_model *model, const char *json, Request *request);
 void gorgon_request_free(Request *request);
 
-/* The part of that which reads "messages" or "prompt". */
+/* Reads "messages" or "prompt", for gorgon_request_parse. */
 gorgon_status gorgon_request_read_prompts(const gorgon_model *model, Request *request);
 gorgon_status gorgon_request_malformed(const char *field, const char *wanted);
 

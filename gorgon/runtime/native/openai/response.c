@@ -3,9 +3,9 @@
 #include <time.h>
 
 #include "../core/buffer.h"
-#include "request.h"
 #include "../core/sized.h"
 #include "logprobs.h"
+#include "request.h"
 
 typedef struct {
     gorgon_session *session;
@@ -15,8 +15,8 @@ typedef struct {
     unsigned long long id;
     long long created;
     Buffer json;
-    Buffer text;  /* of the current choice, unless it is streamed */
-    TokenLog log; /* open if log-probabilities are wanted */
+    Buffer text;          /* of the current choice, unless it is streamed */
+    LogprobReport report; /* open if log-probabilities are wanted */
     int32_t choice;
     bool opened; /* a chat's role has been given */
     gorgon_finish finish;
@@ -29,13 +29,16 @@ static void put_string(Response *response, const char *bytes, size_t size) {
     gorgon_append_json_string(&response->json, bytes, size);
 }
 
-/* Up to the opening of the list of choices. */
+static const char *object_name(const Request *request) {
+    if (!request->is_chat) return "text_completion";
+    return request->stream ? "chat.completion.chunk" : "chat.completion";
+}
+
+/* Writes a response or a chunk up to the opening of its list of choices. */
 static void begin_message(Response *response) {
     const Request *request = response->request;
     const char *name = response->session->model->bundle.manifest.model;
-    const char *object = !request->is_chat ? "text_completion"
-                         : request->stream ? "chat.completion.chunk"
-                                           : "chat.completion";
+    const char *object = object_name(request);
     gorgon_buffer_clear(&response->json);
     gorgon_append_format(&response->json, "{\"id\":\"%scmpl-%016llx\",\"object\":\"%s\",\"created\":%lld,\"model\":",
                          request->is_chat ? "chat" : "", response->id, object, response->created);
@@ -43,7 +46,7 @@ static void begin_message(Response *response) {
     put(response, ",\"choices\":[");
 }
 
-static bool has_logprobs(const Response *response) { return response->log.released > response->log.written; }
+static bool has_logprobs(const Response *response) { return response->report.released > response->report.written; }
 
 static void put_choice(Response *response, const char *text, size_t size, gorgon_finish finish) {
     static const char *const REASONS[] = {"null", "\"stop\"", "\"length\""};
@@ -59,8 +62,9 @@ static void put_choice(Response *response, const char *text, size_t size, gorgon
     }
     if (request->is_chat) put(response, "}");
     put(response, ",\"logprobs\":");
-    if (response->log.stream && (!request->stream || (response->opened && has_logprobs(response)))) {
-        gorgon_token_log_write(&response->log, request->is_chat, &response->json);
+    bool is_due = !request->stream || (response->opened && has_logprobs(response));
+    if (response->report.stream && is_due) {
+        gorgon_logprobs_write(&response->report, request->is_chat, &response->json);
     } else {
         put(response, "null");
     }
@@ -77,6 +81,7 @@ static void put_usage(Response *response) {
                          total->cached_tokens);
 }
 
+/* Closes the message and hands it to the callback. Returns whether to go on. */
 static bool send(Response *response) {
     put(response, "}");
     if (response->json.failed) return false;
@@ -95,15 +100,16 @@ static bool stream_delta(Response *response, const gorgon_delta *delta) {
     if (!response->request->is_chat) {
         return !(has_news || delta->finish) || send_chunk(response, delta->text, delta->text_length, delta->finish);
     }
-    return (response->opened || send_chunk(response, "", 0, GORGON_FINISH_NONE)) &&
-           (!has_news || send_chunk(response, delta->text, delta->text_length, GORGON_FINISH_NONE)) &&
-           (!delta->finish || send_chunk(response, NULL, 0, delta->finish));
+    /* A chat's role and its finish reason each have a chunk of their own. */
+    if (!response->opened && !send_chunk(response, "", 0, GORGON_FINISH_NONE)) return false;
+    if (has_news && !send_chunk(response, delta->text, delta->text_length, GORGON_FINISH_NONE)) return false;
+    return !delta->finish || send_chunk(response, NULL, 0, delta->finish);
 }
 
 static bool take_delta(const gorgon_delta *delta, void *user_data) {
     Response *response = user_data;
-    if (response->log.stream) gorgon_token_log_take(&response->log, delta, response->session->scores);
-    response->json.failed |= response->log.entries.failed;
+    if (response->report.stream) gorgon_logprobs_take(&response->report, delta, response->session->logprobs);
+    response->json.failed |= response->report.tokens.failed;
     if (response->request->stream) return stream_delta(response, delta);
     gorgon_append(&response->text, delta->text, delta->text_length);
     response->finish = delta->finish;
@@ -131,10 +137,11 @@ static gorgon_status answer_choice(Response *response, double began) {
     response->opened = !request->is_chat;
     gorgon_buffer_clear(&response->text);
     const Prompt *prompt = &request->prompts[response->choice / request->answers];
-    gorgon_token_log_close(&response->log);
-    if (request->rivals >= 0)
-        TRY(gorgon_token_log_open(response->session->model->bundle.text, prompt, request->rivals, &response->log));
-    response->session->logprob_count = request->rivals + 1;
+    gorgon_logprobs_close(&response->report);
+    if (request->top_count >= 0) {
+        TRY(gorgon_logprobs_open(response->session->model->bundle.text, prompt, request->top_count, &response->report));
+    }
+    response->session->logprob_count = request->top_count + 1;
     gorgon_status status = gorgon_answer(response->session, prompt, &options, began, take_delta, response);
     add_statistics(response, number == 0);
     if (status == GORGON_OK && !request->stream) {
@@ -174,7 +181,7 @@ gorgon_status gorgon_request(gorgon_session *session, const char *json, gorgon_j
     if (response.json.failed || response.text.failed) status = gorgon_out_of_memory();
     gorgon_buffer_free(&response.json);
     gorgon_buffer_free(&response.text);
-    gorgon_token_log_close(&response.log);
+    gorgon_logprobs_close(&response.report);
     gorgon_request_free(&request);
     gorgon_session_leave(session);
     return status;

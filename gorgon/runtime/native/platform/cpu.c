@@ -1,4 +1,4 @@
-/* CPU features, under numpy's names. */
+/* Detects CPU features, under numpy's names for them. */
 #include <string.h>
 
 #include "platform.h"
@@ -14,11 +14,16 @@
 #endif
 
 enum { EAX, EBX, ECX, EDX };
-enum { OSXSAVE_BIT = 27, AVX_STATE = 0x06, AVX512_STATE = 0xE6 };
+enum { OSXSAVE_BIT = 27 };
+enum { AVX_STATE = 0x06, AVX512_STATE = 0xE6 }; /* the bits of XCR0 for their registers */
 
+/* Each feature's bit in CPUID, and the registers that the system must save for it. */
 static const struct {
     const char *name;
-    uint32_t leaf, word, bit, state;
+    uint32_t leaf;
+    uint32_t word;
+    uint32_t bit;
+    uint32_t state;
 } FEATURES[] = {
     {"AVX", 1, ECX, 28, AVX_STATE},          {"FMA3", 1, ECX, 12, AVX_STATE},
     {"F16C", 1, ECX, 29, AVX_STATE},         {"AVX2", 7, EBX, 5, AVX_STATE},
@@ -39,9 +44,9 @@ static uint32_t cpu_word(uint32_t leaf, uint32_t word) {
     return (uint32_t)words[word];
 }
 
-/* The registers that the system saves when it switches threads. */
+/* Returns the registers that the system saves when it switches threads. */
 static uint32_t saved_state(void) {
-    if (!(cpu_word(1, ECX) >> OSXSAVE_BIT & 1)) return 0;
+    if (!((cpu_word(1, ECX) >> OSXSAVE_BIT) & 1)) return 0;
 #if defined(_MSC_VER) && !defined(__clang__)
     uint32_t state = (uint32_t)_xgetbv(0);
 #else
@@ -59,9 +64,11 @@ static uint32_t saved_state(void) {
 bool gorgon_cpu_has(const char *feature) {
     for (size_t index = 0; index < sizeof FEATURES / sizeof *FEATURES; index++) {
         if (strcmp(FEATURES[index].name, feature)) continue;
-        uint32_t leaf = FEATURES[index].leaf, state = FEATURES[index].state;
-        return leaf <= cpu_word(0, EAX) && (cpu_word(leaf, FEATURES[index].word) >> FEATURES[index].bit & 1) &&
-               (saved_state() & state) == state;
+        uint32_t leaf = FEATURES[index].leaf;
+        uint32_t state = FEATURES[index].state;
+        if (leaf > cpu_word(0, EAX)) return false;
+        bool present = (cpu_word(leaf, FEATURES[index].word) >> FEATURES[index].bit) & 1;
+        return present && (saved_state() & state) == state;
     }
     return false;
 }
@@ -87,8 +94,8 @@ bool gorgon_cpu_has(const char *feature) {
 enum { ASIMDDP_BIT = 20, I8MM_BIT = 13 };
 
 bool gorgon_cpu_has(const char *feature) {
-    if (!strcmp(feature, "ASIMDDP")) return getauxval(AT_HWCAP) >> ASIMDDP_BIT & 1;
-    if (!strcmp(feature, "I8MM")) return getauxval(AT_HWCAP2) >> I8MM_BIT & 1;
+    if (!strcmp(feature, "ASIMDDP")) return (getauxval(AT_HWCAP) >> ASIMDDP_BIT) & 1;
+    if (!strcmp(feature, "I8MM")) return (getauxval(AT_HWCAP2) >> I8MM_BIT) & 1;
     return !strcmp(feature, "ASIMD");
 }
 

@@ -41,7 +41,7 @@ uint64_t gorgon_available_memory(void) {
 #define GORGON_SYSTEM_ROOT ""
 #endif
 
-enum { LINE = 4096 };
+enum { LINE = 4096 }; /* bytes; as long as a path may be */
 
 static uint64_t least(uint64_t first, uint64_t second) { return first < second ? first : second; }
 
@@ -57,8 +57,10 @@ static int read_numbers(const char *folder, const char *name, int64_t numbers[2]
     return count;
 }
 
+/* These two return the limit that a control group's folder sets, in the files of version 2 or else of version 1. */
 static uint64_t core_limit(const char *folder) {
-    int64_t quota[2], period[2];
+    int64_t quota[2];
+    int64_t period[2];
     if (read_numbers(folder, "cpu.max", quota) == 2) return (uint64_t)((quota[0] - 1) / quota[1] + 1);
     bool limited = read_numbers(folder, "cpu.cfs_quota_us", quota) && read_numbers(folder, "cpu.cfs_period_us", period);
     return limited ? (uint64_t)((quota[0] - 1) / period[0] + 1) : UINT64_MAX;
@@ -70,21 +72,28 @@ static uint64_t memory_limit(const char *folder) {
     return limited ? (uint64_t)bytes[0] : UINT64_MAX;
 }
 
+/* Returns whether a comma-separated list, which it overwrites, has that name. */
 static bool lists(char *names, const char *wanted) {
-    for (char *rest, *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
+    char *rest;
+    for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
         if (!strcmp(name, wanted)) return true;
     }
     return false;
 }
 
-/* The tightest limit of this process's control groups and their ancestors, of version 1 or 2. */
+/* Returns the tightest limit of this process's control groups and their ancestors, of version 1 or 2. */
 static uint64_t group_limit(const char *controller, uint64_t (*limit_of)(const char *folder)) {
     uint64_t limit = UINT64_MAX;
     FILE *file = fopen(GORGON_SYSTEM_ROOT "/proc/self/cgroup", "re");
     if (!file) return limit;
-    for (char line[LINE], folder[2 * LINE]; fgets(line, sizeof line, file);) {
+    char line[LINE];
+    char folder[2 * LINE];
+    while (fgets(line, sizeof line, file)) { /* each is "id:controllers:group" */
         line[strcspn(line, "\n")] = '\0';
-        char *controllers = strchr(line, ':'), *group = controllers ? strchr(++controllers, ':') : NULL;
+        char *controllers = strchr(line, ':');
+        if (!controllers) continue;
+        controllers++;
+        char *group = strchr(controllers, ':');
         if (!group) continue;
         *group++ = '\0';
         bool unified = !*controllers;
@@ -106,9 +115,11 @@ int32_t gorgon_available_cores(void) {
 }
 
 uint64_t gorgon_available_memory(void) {
-    uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE), kibibytes;
+    uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t kibibytes;
     FILE *file = fopen(GORGON_SYSTEM_ROOT "/proc/meminfo", "re");
-    for (char line[LINE]; file && fgets(line, sizeof line, file);) {
+    char line[LINE];
+    while (file && fgets(line, sizeof line, file)) {
         if (sscanf(line, "MemAvailable: %" SCNu64, &kibibytes) == 1) bytes = kibibytes * 1024;
     }
     if (file) fclose(file);

@@ -1,4 +1,4 @@
-/* All that the runtime asks of an operating system, beside the pool's threads. */
+/* All that the runtime asks of an operating system, beside the thread pool's threads. */
 #ifndef GORGON_PLATFORM_H
 #define GORGON_PLATFORM_H
 
@@ -14,10 +14,10 @@ typedef struct {
 /* Maps a file for reading. Returns NULL, or the reason why it cannot. */
 const char *gorgon_map_file(const char *path, Mapping *mapping);
 void gorgon_unmap_file(Mapping mapping);
-/* A hint that all of it will be read soon. */
+/* Hints that all of the file will be read soon. */
 void gorgon_prefetch(Mapping mapping);
 
-/* Zeroed address space, or NULL. A range is committed before use, and takes memory only as it is touched. */
+/* Returns zeroed address space, or NULL. A range is committed before use, and takes memory only as it is touched. */
 void *gorgon_reserve(size_t size, bool huge_pages);
 bool gorgon_commit(void *start, size_t size);
 /* Gives a range's memory back. Once committed again, each of its bytes is zero or what it was. */
@@ -26,27 +26,28 @@ void gorgon_release(void *start, size_t size);
 
 typedef void (*AnyFunction)(void);
 
-/* Returns NULL, or the reason why it cannot be loaded. */
+/* Loads a shared library. Returns NULL, or the reason why it cannot. */
 const char *gorgon_load_code(const char *path, void **code);
 AnyFunction gorgon_find_function(void *code, const char *name);
 void gorgon_unload_code(void *code);
 
-/* A lock that threads get in the order in which they asked. */
+/* A ticket lock, which threads get in the order in which they asked. */
 typedef struct Lock Lock;
 Lock *gorgon_lock_create(void);
 void gorgon_lock_destroy(Lock *lock);
 void gorgon_lock(Lock *lock);
 void gorgon_unlock(Lock *lock);
 
+/* Returns a monotonic time. */
 double gorgon_seconds(void);
-/* For sampling and identifiers, not for secrets. */
+/* Returns random bits for seeds and identifiers, not for secrets. */
 uint64_t gorgon_random(void);
 
-/* Within the limits set on this process. */
+/* These keep within the limits that are set on this process. */
 int32_t gorgon_available_cores(void);
 uint64_t gorgon_available_memory(void);
 
-/* Whether both the CPU and the system support a feature, by its name in a manifest. */
+/* Returns whether both the CPU and the system support a feature, by its name in a manifest. */
 bool gorgon_cpu_has(const char *feature);
 
 #endif

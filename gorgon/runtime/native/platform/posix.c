@@ -1,4 +1,4 @@
-/* Linux, Android, macOS and iOS. */
+/* Files, memory and shared libraries on Linux, Android, macOS and iOS. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 enum { ANONYMOUS = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE };
+enum { INODE_BITS = 64 };
 
 static const char *map_descriptor(int descriptor, Mapping *mapping) {
     struct stat status;
@@ -54,13 +55,15 @@ void *gorgon_reserve(size_t size, bool huge_pages) {
 }
 
 bool gorgon_commit(void *start, size_t size) {
-    (void)start, (void)size;
+    (void)start;
+    (void)size;
     return true;
 }
 
 void gorgon_discard(void *start, size_t size) {
     uintptr_t mask = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
-    uintptr_t first = ((uintptr_t)start + mask) & ~mask, end = ((uintptr_t)start + size) & ~mask;
+    uintptr_t first = ((uintptr_t)start + mask) & ~mask;
+    uintptr_t end = ((uintptr_t)start + size) & ~mask;
     if (first >= end) return;
 #ifdef __linux__
     madvise((void *)first, end - first, MADV_DONTNEED);
@@ -77,7 +80,7 @@ const char *gorgon_load_code(const char *path, void **code) {
     struct stat status;
     if (stat(path, &status)) return strerror(errno);
     const char *name = strrchr(path, '/') + 1;
-    char *spelling = malloc(strlen(path) + 3 * 64 + 1);
+    char *spelling = malloc(strlen(path) + strlen(".//") * INODE_BITS + 1);
     if (!spelling) return strerror(ENOMEM);
     char *end = spelling + sprintf(spelling, "%.*s", (int)(name - path), path);
     for (uint64_t bits = status.st_ino; bits; bits >>= 1) end = stpcpy(end, bits & 1 ? "./" : ".//");
@@ -85,7 +88,8 @@ const char *gorgon_load_code(const char *path, void **code) {
     *code = dlopen(spelling, RTLD_NOW | RTLD_LOCAL);
     const char *reason = *code ? NULL : dlerror();
     size_t length = strlen(spelling);
-    if (reason && !strncmp(reason, spelling, length) && reason[length] == ':') reason += length + 2;
+    /* The caller's message names the file, so that spelling is left out. */
+    if (reason && !strncmp(reason, spelling, length) && reason[length] == ':') reason += length + strlen(": ");
     free(spelling);
     return reason;
 }

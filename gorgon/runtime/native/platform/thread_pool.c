@@ -1,4 +1,6 @@
-/* Each thread owns a run of consecutive tasks, so that it streams weights forwards, and steals from the far end of
+/* A work-stealing thread pool for the kernels' parallel loops.
+ *
+ * Each thread owns a run of consecutive tasks, so that it streams weights forwards, and steals from the far end of
  * other runs when its own is done. A loop ends when its tasks do: nobody waits for a thread that is merely late. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -12,7 +14,13 @@
 
 #include "threading.h"
 
-enum { CACHE_LINE = 128, STACK_BYTES = 8 << 20, SPINS_PER_CHECK = 256, MOST_KERNELS = 256 };
+enum {
+    CACHE_LINE = 128,                       /* the largest in use, which is Apple's */
+    STACK_BYTES = 8 << 20,                  /* kernels keep scratch arrays on the stack */
+    SPINS_PER_CHECK = 256,                  /* between an idle worker's readings of the clock */
+    SPINS_PER_YIELD = 16 * SPINS_PER_CHECK, /* while the caller waits for the last tasks */
+    MOST_KERNELS = 256,                     /* that a profile tells apart */
+};
 static const double IDLE_SECONDS = 1e-3; /* long enough to bridge the host's work between two steps */
 
 typedef struct {
@@ -28,17 +36,19 @@ typedef struct {
 } Worker;
 
 struct GorgonPool {
-    alignas(CACHE_LINE) _Atomic uint32_t generation;
+    alignas(CACHE_LINE) _Atomic uint32_t generation; /* counts the loops */
     Task task;
     void *closure;
     TaskGroup group;
-    int32_t threads, started;
+    int32_t threads;
+    int32_t started;
     atomic_bool closing;
     alignas(CACHE_LINE) _Atomic int32_t unfinished;
     alignas(CACHE_LINE) _Atomic int32_t sleepers;
     Monitor monitor;
     atomic_bool profiling;
-    GorgonKernelTime *running, times[MOST_KERNELS + 1];
+    GorgonKernelTime *running; /* the kernel being timed */
+    GorgonKernelTime times[MOST_KERNELS + 1];
     double running_since;
     Worker workers[];
 };
@@ -58,17 +68,21 @@ static int32_t claim(Worker *owner, bool steal) {
     return -1;
 }
 
+/* Runs the thread's own tasks, then whatever it can steal from each other thread in turn. */
 static void work(GorgonPool *pool, int32_t self) {
     int32_t finished = 0;
     for (int32_t distance = 0; distance < pool->threads; distance++) {
         Worker *owner = &pool->workers[(self + distance) % pool->threads];
-        for (int32_t index; (index = claim(owner, distance > 0)) >= 0; finished++) {
+        int32_t index;
+        while ((index = claim(owner, distance > 0)) >= 0) {
             pool->task(index, &pool->group, pool->closure);
+            finished++;
         }
     }
     if (finished) atomic_fetch_sub(&pool->unfinished, finished);
 }
 
+/* Spins until the next loop starts, and after IDLE_SECONDS sleeps instead. */
 static void await_change(GorgonPool *pool, uint32_t seen) {
     double deadline = 0;
     for (uint32_t spins = 1; atomic_load(&pool->generation) == seen; spins++) {
@@ -104,6 +118,7 @@ static ThreadResult serve(void *argument) {
     }
 }
 
+/* Runs one parallel loop, with the caller as thread 0. */
 static int launch(Task task, void *closure, int unused) {
     (void)unused;
     GorgonPool *pool = current_pool;
@@ -117,23 +132,28 @@ static int launch(Task task, void *closure, int unused) {
     pool->closure = closure;
     pool->group = group;
     atomic_store_explicit(&pool->unfinished, group.tasks, memory_order_relaxed);
-    uint64_t threads = (uint64_t)pool->threads, first = 0;
+    uint64_t threads = (uint64_t)pool->threads;
+    uint64_t first = 0;
     for (uint64_t index = 0; index < threads; index++) {
         uint64_t end = ((uint64_t)group.tasks * (index + 1) + threads - 1) / threads;
-        atomic_store_explicit(&pool->workers[index].unclaimed, end << 32 | first, memory_order_release);
+        atomic_store_explicit(&pool->workers[index].unclaimed, (end << 32) | first, memory_order_release);
         first = end;
     }
     announce(pool);
     work(pool, 0);
     for (uint32_t spins = 1; atomic_load(&pool->unfinished); spins++) {
         spin_once();
-        if (spins % (16 * SPINS_PER_CHECK) == 0) yield_core(); /* the last task's thread may be waiting for it */
+        if (spins % SPINS_PER_YIELD == 0) yield_core(); /* the last task's thread may be waiting for it */
     }
     return 0;
 }
 
 /* Compiled kernels announce a parallel loop's extent, then launch it through this pointer. */
-int32_t gorgon_pool_expect(int32_t tasks) { return expected_tasks = tasks; }
+int32_t gorgon_pool_expect(int32_t tasks) {
+    expected_tasks = tasks;
+    return tasks;
+}
+
 int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
 
 /* An entry point names each kernel before it calls it. A NULL name only ends the last one's time. */
@@ -186,9 +206,9 @@ void gorgon_pool_destroy(GorgonPool *pool) {
     free_aligned(pool);
 }
 
-int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry, void **tensors, const int32_t *sizes) {
+int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry_point, void **tensors, const int32_t *sizes) {
     current_pool = pool;
-    int32_t status = entry(tensors, sizes);
+    int32_t status = entry_point(tensors, sizes);
     gorgon_pool_mark(NULL, 0);
     current_pool = NULL;
     return status;

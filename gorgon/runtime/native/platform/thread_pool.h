@@ -6,19 +6,20 @@
 
 typedef struct GorgonPool GorgonPool;
 
-/* A library's entry point: its tensors in the manifest's order, and the sizes that vary between calls. */
+/* A library's entry point takes its tensors in the manifest's order, and the sizes that vary between calls. */
 typedef int32_t (*GorgonEntry)(void **tensors, const int32_t *sizes);
 
 /* `threads` counts the caller, which takes part in the work. Returns NULL if they cannot be started. */
 GorgonPool *gorgon_pool_create(int32_t threads);
 void gorgon_pool_destroy(GorgonPool *pool);
 
-/* Calls `entry` with its parallel loops spread over the pool. One caller at a time per pool. */
-int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry, void **tensors, const int32_t *sizes);
+/* Calls the entry point with its parallel loops spread over the pool, which serves one caller at a time. */
+int32_t gorgon_pool_run(GorgonPool *pool, GorgonEntry entry_point, void **tensors, const int32_t *sizes);
 
 typedef struct {
     const char *name; /* NULL ends a table */
-    int64_t calls, rows;
+    int64_t calls;
+    int64_t rows;
     double seconds;
 } GorgonKernelTime;
 

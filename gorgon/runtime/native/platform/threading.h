@@ -1,4 +1,4 @@
-/* Threads and time on POSIX and Windows. All inline, so that thread_pool.c builds alone. */
+/* Threads and time on POSIX and Windows. Everything is inline, so that thread_pool.c builds alone. */
 #ifndef GORGON_THREADING_H
 #define GORGON_THREADING_H
 
@@ -49,7 +49,8 @@ static inline void *allocate_aligned(size_t alignment, size_t size) { return _al
 static inline void free_aligned(void *memory) { _aligned_free(memory); }
 
 static inline double monotonic_seconds(void) {
-    LARGE_INTEGER ticks, frequency;
+    LARGE_INTEGER ticks;
+    LARGE_INTEGER frequency;
     QueryPerformanceCounter(&ticks);
     QueryPerformanceFrequency(&frequency);
     return (double)ticks.QuadPart / (double)frequency.QuadPart;

@@ -1,3 +1,4 @@
+/* The lock and the clock, on every system. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
@@ -6,7 +7,8 @@
 
 struct Lock {
     Monitor monitor;
-    uint32_t next_ticket, serving;
+    uint32_t next_ticket;
+    uint32_t serving;
 };
 
 Lock *gorgon_lock_create(void) {
@@ -22,7 +24,8 @@ void gorgon_lock_destroy(Lock *lock) {
 
 void gorgon_lock(Lock *lock) {
     monitor_enter(&lock->monitor);
-    for (uint32_t ticket = lock->next_ticket++; ticket != lock->serving;) monitor_wait(&lock->monitor);
+    uint32_t ticket = lock->next_ticket++;
+    while (ticket != lock->serving) monitor_wait(&lock->monitor);
     monitor_leave(&lock->monitor);
 }
 

@@ -1,4 +1,4 @@
-/* Windows 10 and later. */
+/* The whole platform layer on Windows 10 and later. */
 #include "platform.h"
 
 #ifdef _WIN32
@@ -24,7 +24,7 @@ static const char *last_reason(void) {
     return reason;
 }
 
-/* The caller frees it. */
+/* Returns the path in UTF-16, which the caller frees, or NULL. */
 static wchar_t *widen(const char *path) {
     int length = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, NULL, 0);
     wchar_t *wide = length ? malloc((size_t)length * sizeof *wide) : NULL;
@@ -41,7 +41,8 @@ static const char *map_handle(HANDLE file, Mapping *mapping) {
     }
     HANDLE section = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
     if (!section) return last_reason();
-    const char *bytes = MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0), *reason = bytes ? NULL : last_reason();
+    const char *bytes = MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0);
+    const char *reason = bytes ? NULL : last_reason();
     CloseHandle(section);
     if (bytes) *mapping = (Mapping){bytes, (size_t)size.QuadPart};
     return reason;
@@ -74,8 +75,9 @@ void *gorgon_reserve(size_t size, bool huge_pages) {
 bool gorgon_commit(void *start, size_t size) { return !size || VirtualAlloc(start, size, MEM_COMMIT, PAGE_READWRITE); }
 
 void gorgon_discard(void *start, size_t size) {
-    uintptr_t mask = MEMORY_PAGE - 1, first = ((uintptr_t)start + mask) & ~mask,
-              end = ((uintptr_t)start + size) & ~mask;
+    uintptr_t mask = MEMORY_PAGE - 1;
+    uintptr_t first = ((uintptr_t)start + mask) & ~mask;
+    uintptr_t end = ((uintptr_t)start + size) & ~mask;
     if (first < end) VirtualFree((void *)first, end - first, MEM_DECOMMIT);
 }
 
@@ -98,14 +100,16 @@ AnyFunction gorgon_find_function(void *code, const char *name) { return (AnyFunc
 void gorgon_unload_code(void *code) { FreeLibrary(code); }
 
 uint64_t gorgon_random(void) {
-    unsigned int low = 0, high = 0;
+    unsigned int low = 0;
+    unsigned int high = 0;
     rand_s(&low);
     rand_s(&high);
     return (uint64_t)high << 32 | low;
 }
 
 int32_t gorgon_available_cores(void) {
-    DWORD_PTR process, system;
+    DWORD_PTR process;
+    DWORD_PTR system;
     int32_t cores = 0;
     if (GetProcessAffinityMask(GetCurrentProcess(), &process, &system)) {
         for (; process; process &= process - 1) cores++;

@@ -1,4 +1,4 @@
-/* strftime_now, in English whatever locale the app has set. */
+/* Implements a chat template's strftime_now, in English whatever locale the app has set. */
 #if !defined(_WIN32) && !defined(_POSIX_C_SOURCE)
 #define _POSIX_C_SOURCE 200809L
 #endif

@@ -13,9 +13,11 @@ typedef struct {
 
 static void run_stage(GtEncoder *encoder, Piece piece);
 
+/* Hands a part of the piece to the next stage, unless it is empty. */
 static void pass_on(GtEncoder *encoder, Piece piece, size_t start, size_t end) {
-    if (start < end)
+    if (start < end) {
         run_stage(encoder, (Piece){gt_slice(piece.span, start, end), piece.stage + 1, piece.at_start && start == 0});
+    }
 }
 
 static void pass_on_rewritten(GtEncoder *encoder, Piece piece, GtBuffer *rewritten) {
@@ -32,9 +34,12 @@ static void append_id(GtEncoder *encoder, uint32_t id) {
 void gt_emit(GtEncoder *encoder, uint32_t id) {
     const GorgonText *text = encoder->text;
     uint32_t rows = encoder->guarded ? gt_rows(text, GT_RESPELLINGS) : 0;
-    uint32_t first = gt_lower_bound(text, GT_RESPELLINGS, 0, rows, 0, id), row = first;
-    for (; row < rows && gt_row(text, GT_RESPELLINGS, row)[0] == id; row++)
-        if (gt_row(text, GT_RESPELLINGS, row)[1] != GT_NONE) append_id(encoder, gt_row(text, GT_RESPELLINGS, row)[1]);
+    uint32_t first = gt_lower_bound(text, GT_RESPELLINGS, 0, rows, 0, id);
+    uint32_t row = first;
+    for (; row < rows && gt_row(text, GT_RESPELLINGS, row)[0] == id; row++) {
+        uint32_t piece = gt_row(text, GT_RESPELLINGS, row)[1];
+        if (piece != GT_NONE) append_id(encoder, piece);
+    }
     if (row == first) append_id(encoder, id);
 }
 
@@ -44,37 +49,49 @@ static bool touches_word(const GorgonText *text, GtSpan span, size_t start, size
 }
 
 static size_t spaces_before(const GorgonText *text, GtSpan span, size_t position, size_t limit) {
-    for (size_t before = position; position > limit; position = before)
+    for (size_t before = position; position > limit; position = before) {
         if (!gt_in_class(text, text->settings.space_class, gt_previous(span, &before))) break;
+    }
     return position > limit ? position : limit;
 }
 
 static size_t spaces_after(const GorgonText *text, GtSpan span, size_t position) {
-    for (size_t after = position; position < span.size; position = after)
+    for (size_t after = position; position < span.size; position = after) {
         if (!gt_in_class(text, text->settings.space_class, gt_next(span, &after))) break;
+    }
     return position;
 }
 
+/* Emits the added tokens in the piece, and passes on the text between them. */
 static void split_added(GtEncoder *encoder, Piece piece, GtSectionName section) {
     const GorgonText *text = encoder->text;
     GtSpan span = piece.span;
-    size_t done = 0, stripped_to = 0;
+    size_t done = 0;
+    size_t stripped_to = 0;
     for (size_t position = 0; position < span.size && !encoder->task.failed;) {
         uint32_t row = gt_longest_prefix(text, section, gt_slice(span, position, span.size));
         if (row == GT_NONE) {
             position++;
             continue;
         }
-        const uint32_t *token = gt_row(text, section, row);
-        uint32_t id = token[1], flags = token[2];
-        size_t start = position, end = position + gt_string(text, token[0]).size;
+        GtAddedToken token = gt_added_token(text, section, row);
+        uint32_t flags = token.flags;
+        size_t start = position;
+        size_t end = position + token.text.size;
         position = end; /* stripped spaces are searched too, and may hold tokens of their own */
-        if (encoder->guarded && flags & GT_SPECIAL) continue;
-        if (flags & GT_SINGLE_WORD && touches_word(text, span, start, end)) continue;
+        if (encoder->guarded && (flags & GT_SPECIAL)) continue;
+        if ((flags & GT_SINGLE_WORD) && touches_word(text, span, start, end)) continue;
         if (flags & GT_LSTRIP) start = spaces_before(text, span, start, done);
-        if (flags & GT_RSTRIP) end = stripped_to = spaces_after(text, span, end > stripped_to ? end : stripped_to);
+        if (flags & GT_RSTRIP) {
+            end = spaces_after(text, span, end > stripped_to ? end : stripped_to);
+            stripped_to = end;
+        }
         pass_on(encoder, piece, done, start);
-        if (start < end) (flags & GT_ALIAS ? append_id : gt_emit)(encoder, id);
+        if (start < end && (flags & GT_ALIAS)) {
+            append_id(encoder, token.id);
+        } else if (start < end) {
+            gt_emit(encoder, token.id);
+        }
         done = end;
     }
     pass_on(encoder, piece, done, span.size);
@@ -83,13 +100,16 @@ static void split_added(GtEncoder *encoder, Piece piece, GtSectionName section) 
 typedef struct {
     Piece piece;
     uint32_t flags;
-    size_t start, end; /* of what is waiting to be passed on */
+    size_t start; /* of what is waiting to be passed on */
+    size_t end;
     bool ends_in_match;
 } Splitter;
 
+/* Takes the match or the gap that reaches to `end`, and joins it to what is waiting if the flags say so. */
 static void add_part(GtEncoder *encoder, Splitter *splitter, size_t end, bool is_match) {
     if (end == splitter->end) return;
-    uint32_t join = !is_match ? GT_JOIN_MATCH_GAP : splitter->ends_in_match ? GT_JOIN_MATCHES : GT_JOIN_GAP_MATCH;
+    uint32_t join = GT_JOIN_MATCH_GAP;
+    if (is_match) join = splitter->ends_in_match ? GT_JOIN_MATCHES : GT_JOIN_GAP_MATCH;
     if (!(splitter->flags & join)) {
         pass_on(encoder, splitter->piece, splitter->start, splitter->end);
         splitter->start = splitter->end;
@@ -117,15 +137,17 @@ static void split(GtEncoder *encoder, Piece piece, uint32_t pattern, uint32_t fl
 
 static void replace(GtTask *task, GtSpan input, GtSpan old_text, GtSpan new_text, GtBuffer *output) {
     size_t done = 0;
-    for (size_t found; (found = gt_find(task, input, old_text, done)) != GT_NOWHERE; done = found + old_text.size) {
+    size_t found;
+    while ((found = gt_find(task, input, old_text, done)) != GT_NOWHERE) {
         gt_append(task, output, gt_slice(input, done, found));
         gt_append(task, output, new_text);
+        done = found + old_text.size;
     }
     gt_append(task, output, gt_slice(input, done, input.size));
 }
 
 static void prepend(GtTask *task, Piece piece, GtSpan prefix, uint32_t flags, GtBuffer *output) {
-    bool present = flags & GT_UNLESS_PRESENT && gt_starts_with(piece.span, prefix);
+    bool present = (flags & GT_UNLESS_PRESENT) && gt_starts_with(piece.span, prefix);
     if (!present && (piece.at_start || !(flags & GT_ONLY_AT_START))) gt_append(task, output, prefix);
     gt_append(task, output, piece.span);
 }
@@ -138,15 +160,15 @@ static void run_stage(GtEncoder *encoder, Piece piece) {
         gt_merge_word(encoder, piece.span);
         return;
     }
-    const uint32_t *stage = gt_row(text, GT_STAGES, piece.stage);
+    GtStage stage = gt_stage(text, piece.stage);
     GtBuffer rewritten = {0};
-    switch (stage[0]) {
+    switch (stage.kind) {
     case GT_STAGE_ADDED: split_added(encoder, piece, GT_ADDED); return;
     case GT_STAGE_ADDED_NORMAL: split_added(encoder, piece, GT_ADDED_NORMAL); return;
-    case GT_STAGE_SPLIT: split(encoder, piece, stage[1], stage[2]); return;
+    case GT_STAGE_SPLIT: split(encoder, piece, stage.first, stage.second); return;
     case GT_STAGE_NFC: gt_normalize_nfc(text, task, piece.span, &rewritten); break;
-    case GT_STAGE_PREPEND: prepend(task, piece, gt_string(text, stage[1]), stage[2], &rewritten); break;
-    default: replace(task, piece.span, gt_string(text, stage[1]), gt_string(text, stage[2]), &rewritten);
+    case GT_STAGE_PREPEND: prepend(task, piece, gt_string(text, stage.first), stage.second, &rewritten); break;
+    default: replace(task, piece.span, gt_string(text, stage.first), gt_string(text, stage.second), &rewritten);
     }
     pass_on_rewritten(encoder, piece, &rewritten);
 }
@@ -168,8 +190,9 @@ bool gt_finish(GtEncoder *encoder, GorgonTextIds *ids) {
 }
 
 static void append_section(GtEncoder *encoder, GtSectionName name) {
-    for (uint32_t row = 0; row < gt_rows(encoder->text, name); row++)
+    for (uint32_t row = 0; row < gt_rows(encoder->text, name); row++) {
         append_id(encoder, *gt_row(encoder->text, name, row));
+    }
 }
 
 bool gorgon_text_encode(const GorgonText *text, GorgonTextSpan input, GorgonTextIds *ids, GorgonTextError *error) {

@@ -9,7 +9,8 @@ typedef struct {
     GtTask task;
     bool guarded; /* only aliases give control tokens */
     GtBuffer ids;
-    GtBuffer symbols, candidates; /* gt_merge_word's, kept from word to word */
+    GtBuffer symbols; /* this and the next are gt_merge_word's, kept from word to word */
+    GtBuffer candidates;
 } GtEncoder;
 
 /* Runs every stage on `input`, which is UTF-8 with aliases. */
@@ -21,7 +22,7 @@ void gt_emit(GtEncoder *encoder, uint32_t id);
 
 void gt_merge_word(GtEncoder *encoder, GtSpan word);
 void gt_normalize_nfc(const GorgonText *text, GtTask *task, GtSpan input, GtBuffer *output);
-/* Where the pattern's match at `position` ends, or GT_NOWHERE. */
+/* Returns where the pattern's match at `position` ends, or GT_NOWHERE. */
 size_t gt_match(const GorgonText *text, GtTask *task, uint32_t pattern, GtSpan input, size_t position);
 
 #endif

@@ -3,12 +3,16 @@
 
 #include "encoder.h"
 
+enum { ASCII_END = 0x80 }; /* no character below this decomposes or combines */
+
 typedef struct {
-    uint32_t character, rank, position; /* rank 0 is a starter */
+    uint32_t character;
+    uint32_t rank;     /* of its combining class; 0 for a starter */
+    uint32_t position; /* makes the sort stable */
 } Unit;
 
 static void add_unit(const GorgonText *text, GtTask *task, GtBuffer *units, uint32_t character) {
-    uint32_t rank = character < 0x80 ? GT_NONE : gt_look_up(text, GT_COMBINING, character);
+    uint32_t rank = character < ASCII_END ? GT_NONE : gt_look_up(text, GT_COMBINING, character);
     Unit *unit = gt_grow(task, units, sizeof *unit);
     if (unit) *unit = (Unit){character, rank == GT_NONE ? 0 : rank, (uint32_t)units->size};
 }
@@ -16,7 +20,7 @@ static void add_unit(const GorgonText *text, GtTask *task, GtBuffer *units, uint
 static void decompose(const GorgonText *text, GtTask *task, GtSpan input, GtBuffer *units) {
     for (size_t position = 0; position < input.size && !task->failed;) {
         uint32_t character = gt_next(input, &position);
-        uint32_t string = character < 0x80 ? GT_NONE : gt_look_up(text, GT_DECOMPOSITIONS, character);
+        uint32_t string = character < ASCII_END ? GT_NONE : gt_look_up(text, GT_DECOMPOSITIONS, character);
         if (string == GT_NONE) {
             add_unit(text, task, units, character);
             continue;
@@ -27,20 +31,23 @@ static void decompose(const GorgonText *text, GtTask *task, GtSpan input, GtBuff
 }
 
 static int compare_marks(const void *left_unit, const void *right_unit) {
-    const Unit *left = left_unit, *right = right_unit;
+    const Unit *left = left_unit;
+    const Unit *right = right_unit;
     if (left->rank != right->rank) return left->rank < right->rank ? -1 : 1;
     return (left->position > right->position) - (left->position < right->position);
 }
 
 static void order_marks(Unit *units, size_t count) {
-    for (size_t start = 0, end; start < count; start = end + 1) {
-        for (end = start; end < count && units[end].rank;) end++;
+    for (size_t start = 0; start < count;) {
+        size_t end = start;
+        while (end < count && units[end].rank) end++;
         if (end - start > 1) qsort(units + start, end - start, sizeof *units, compare_marks);
+        start = end + 1;
     }
 }
 
 static uint32_t composite(const GorgonText *text, uint32_t first, uint32_t second) {
-    if (second < 0x80) return GT_NONE;
+    if (second < ASCII_END) return GT_NONE;
     uint32_t rows = gt_rows(text, GT_COMPOSITIONS);
     uint32_t low = gt_lower_bound(text, GT_COMPOSITIONS, 0, rows, 0, first);
     uint32_t high = gt_lower_bound(text, GT_COMPOSITIONS, low, rows, 0, first + 1);
@@ -49,7 +56,7 @@ static uint32_t composite(const GorgonText *text, uint32_t first, uint32_t secon
     return gt_row(text, GT_COMPOSITIONS, row)[2];
 }
 
-/* Returns how many units remain. */
+/* Composes in place, and returns how many units remain. */
 static size_t compose(const GorgonText *text, Unit *units, size_t count) {
     size_t kept = 0;
     Unit *starter = NULL;

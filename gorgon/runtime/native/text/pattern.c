@@ -9,38 +9,45 @@ typedef struct {
     GtSpan input;
 } Matcher;
 
+/* Steps past the next character if it is in the class. */
 static bool take(const Matcher *matcher, uint32_t class_index, size_t *position) {
     size_t after = *position;
-    if (after == matcher->input.size || !gt_in_class(matcher->text, class_index, gt_next(matcher->input, &after)))
+    if (after == matcher->input.size || !gt_in_class(matcher->text, class_index, gt_next(matcher->input, &after))) {
         return false;
+    }
     *position = after;
     return true;
 }
 
+/* Runs the pattern from `row`. Returns where its match ends, or GT_NOWHERE. */
 static size_t match(const Matcher *matcher, uint32_t row, size_t position, int depth) {
-    if (depth > MAX_DEPTH)
+    if (depth > MAX_DEPTH) {
         gt_fail(matcher->task, "the tokenizer's pattern is nested too deeply; package the model again");
+    }
     while (gt_spend(matcher->task, 1)) {
-        const uint32_t *step = gt_row(matcher->text, GT_PATTERNS, row++);
-        size_t start = position, end;
+        GtStep step = gt_step(matcher->text, row++);
+        size_t start = position;
+        size_t end;
         uint32_t count = 0;
-        switch (step[0]) {
+        switch (step.kind) {
         case GT_STEP_REPEAT:
-            while (count < step[3] && take(matcher, step[1], &position)) count++;
-            if (!gt_spend(matcher->task, count) || count < step[2]) return GT_NOWHERE;
-            for (; count > step[2] && position > start; count--) {
-                if ((end = match(matcher, row, position, depth + 1)) != GT_NOWHERE) return end;
+            while (count < step.most && take(matcher, step.operand, &position)) count++;
+            if (!gt_spend(matcher->task, count) || count < step.fewest) return GT_NOWHERE;
+            for (; count > step.fewest && position > start; count--) {
+                end = match(matcher, row, position, depth + 1);
+                if (end != GT_NOWHERE) return end;
                 gt_previous(matcher->input, &position);
             }
             break;
         case GT_STEP_NOT_AHEAD:
-            if (take(matcher, step[1], &position)) return GT_NOWHERE;
+            if (take(matcher, step.operand, &position)) return GT_NOWHERE;
             break;
         case GT_STEP_FORK:
-            if ((end = match(matcher, row, position, depth + 1)) != GT_NOWHERE) return end;
-            row = step[1];
+            end = match(matcher, row, position, depth + 1);
+            if (end != GT_NOWHERE) return end;
+            row = step.operand;
             break;
-        case GT_STEP_JUMP: row = step[1]; break;
+        case GT_STEP_JUMP: row = step.operand; break;
         default: return position;
         }
     }

@@ -13,7 +13,7 @@ static size_t scope_bytes(const GtRenderer *renderer) {
     return renderer->text->settings.variable_count * sizeof(GtValue);
 }
 
-/* The caller frees it. NULL after a failure. */
+/* Returns a copy of the scope, which the caller frees, or NULL after a failure. */
 static GtValue *inner_scope(GtRenderer *renderer, const GtValue *outer) {
     if (!gt_spend(renderer->task, renderer->text->settings.variable_count)) return NULL;
     GtValue *scope = malloc(scope_bytes(renderer));
@@ -22,6 +22,7 @@ static GtValue *inner_scope(GtRenderer *renderer, const GtValue *outer) {
     return NULL;
 }
 
+/* Enters a node, within the limits on depth and work. The caller leaves it by lowering the depth. */
 static bool descend(GtRenderer *renderer) {
     if (renderer->depth >= GT_MAX_DEPTH) gt_unsupported(renderer, "nesting this deep");
     if (!gt_spend(renderer->task, 1)) return false;
@@ -40,8 +41,9 @@ static GtValue collect(GtRenderer *renderer, uint32_t chain, uint32_t kind, GtVa
     size_t count = 0;
     for (uint32_t rest = chain; rest; next_item(renderer, &rest)) count++;
     GtValue items = gt_new_items(renderer, kind == GT_KIND_LIST ? GT_KIND_LIST : GT_KIND_DICT, count);
-    for (uint32_t index = 0; index < items.size; index++)
+    for (uint32_t index = 0; index < items.size; index++) {
         items.items[index] = evaluate(renderer, next_item(renderer, &chain), scope);
+    }
     if (kind != GT_KIND_NAMESPACE) return items;
     GtValue holder = gt_new_items(renderer, GT_KIND_NAMESPACE, 1);
     if (holder.size) holder.items[0] = items;
@@ -49,23 +51,26 @@ static GtValue collect(GtRenderer *renderer, uint32_t chain, uint32_t kind, GtVa
 }
 
 static GtValue select_items(GtRenderer *renderer, GtNode node, GtValue *scope) {
-    GtValue list = gt_as_list(renderer, evaluate(renderer, node.first, scope)), shadowed = scope[node.value];
+    GtValue list = gt_as_list(renderer, evaluate(renderer, node.first, scope));
+    GtValue shadowed = scope[node.value];
     GtValue selected = gt_new_items(renderer, GT_KIND_LIST, list.size);
     selected.size = 0;
     for (uint32_t index = 0; index < list.size && !renderer->task->failed; index++) {
         scope[node.value] = list.items[index];
-        if (gt_is_true(evaluate(renderer, node.second, scope)))
+        if (gt_is_true(evaluate(renderer, node.second, scope))) {
             selected.items[selected.size++] = evaluate(renderer, node.third, scope);
+        }
     }
     scope[node.value] = shadowed;
     return selected;
 }
 
-/* Takes over the scope. */
+/* Returns what the body writes, as a string. It frees the scope. */
 static GtValue capture(GtRenderer *renderer, uint32_t body, GtValue *scope) {
     GtBuffer output = {0};
-    if (scope && execute(renderer, body, scope, &output) != CARRY_ON)
+    if (scope && execute(renderer, body, scope, &output) != CARRY_ON) {
         gt_unsupported(renderer, "break or continue inside a block");
+    }
     free(scope);
     return gt_keep_string(renderer, &output);
 }
@@ -115,9 +120,9 @@ static Flow loop(GtRenderer *renderer, GtNode node, GtValue *scope, GtBuffer *ou
     GtValue list = gt_as_list(renderer, evaluate(renderer, node.first, scope));
     Flow flow = CARRY_ON;
     bool finished_a_pass = false; /* Jinja runs the else part unless some pass reaches the body's end */
-    GtValue *inner;
-    for (uint32_t index = 0; index < list.size && flow != BREAK_LOOP && (inner = inner_scope(renderer, scope));
-         index++) {
+    for (uint32_t index = 0; index < list.size && flow != BREAK_LOOP; index++) {
+        GtValue *inner = inner_scope(renderer, scope);
+        if (!inner) break;
         inner[GT_VARIABLE_LOOP_ITEMS] = list;
         inner[GT_VARIABLE_LOOP_INDEX] = gt_integer(renderer, index);
         inner[node.value] = list.items[index];
@@ -125,7 +130,9 @@ static Flow loop(GtRenderer *renderer, GtNode node, GtValue *scope, GtBuffer *ou
         finished_a_pass |= flow == CARRY_ON;
         free(inner);
     }
-    if (finished_a_pass || !node.third || !(inner = inner_scope(renderer, scope))) return CARRY_ON;
+    if (finished_a_pass || !node.third) return CARRY_ON;
+    GtValue *inner = inner_scope(renderer, scope);
+    if (!inner) return CARRY_ON;
     flow = execute(renderer, node.third, inner, output);
     free(inner);
     return flow;
@@ -136,8 +143,9 @@ static Flow execute_node(GtRenderer *renderer, uint32_t row, GtValue *scope, GtB
     Flow flow = CARRY_ON;
     switch (node.operation) {
     case GT_OP_CHAIN:
-        while (row && flow == CARRY_ON && gt_spend(renderer->task, 1))
+        while (row && flow == CARRY_ON && gt_spend(renderer->task, 1)) {
             flow = execute(renderer, next_item(renderer, &row), scope, output);
+        }
         return flow;
     case GT_OP_IF:
         return execute(renderer, gt_is_true(evaluate(renderer, node.first, scope)) ? node.second : node.third, scope,

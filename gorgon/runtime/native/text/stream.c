@@ -7,28 +7,32 @@
 enum { MAX_PENDING_BYTES = 3 }; /* of an incomplete character */
 static const char REPLACEMENT[] = "\xEF\xBF\xBD";
 
-/* Knuth-Morris-Pratt, so that no text is searched twice. */
+/* A stop string, matched by Knuth-Morris-Pratt so that no text is searched twice. */
 typedef struct {
     char *bytes;
     uint32_t *fallbacks; /* by index: the longest start of the stop string that also ends there */
-    size_t size, matched;
+    size_t size;
+    size_t matched;
 } Stop;
 
 struct GorgonTextStream {
     const GorgonText *text;
-    bool first, stopped;
+    bool first;
+    bool stopped;
     char *undecoded; /* the pending bytes, with room for a token's */
     size_t undecoded_size;
     char *held; /* text, with room for a token's */
     size_t held_size;
-    char *released;
+    char *released; /* what the latest call returned */
     size_t stop_count;
     Stop stops[];
 };
 
+/* Returns how many of the stop string's bytes match after one more byte of text. */
 static size_t advance(const Stop *stop, size_t matched, char byte) {
-    while (matched > 0 && (matched == stop->size || stop->bytes[matched] != byte))
+    while (matched > 0 && (matched == stop->size || stop->bytes[matched] != byte)) {
         matched = stop->fallbacks[matched - 1];
+    }
     return matched + (stop->bytes[matched] == byte);
 }
 
@@ -39,15 +43,18 @@ static bool add_stop(GtTask *task, GorgonTextStream *stream, GtSpan span) {
     *stop = (Stop){malloc(span.size), calloc(span.size, sizeof(uint32_t)), span.size, 0};
     if (!stop->bytes || !stop->fallbacks) return gt_out_of_memory(task);
     memcpy(stop->bytes, span.bytes, span.size);
-    for (size_t index = 1; index < span.size; index++)
+    for (size_t index = 1; index < span.size; index++) {
         stop->fallbacks[index] = (uint32_t)advance(stop, stop->fallbacks[index - 1], span.bytes[index]);
+    }
     return true;
 }
 
 static bool make_room(GtTask *task, GorgonTextStream *stream) {
-    size_t longest_stop = 0, undecoded = MAX_PENDING_BYTES + stream->text->longest_token;
-    for (size_t index = 0; index < stream->stop_count; index++)
+    size_t longest_stop = 0;
+    size_t undecoded = MAX_PENDING_BYTES + stream->text->longest_token;
+    for (size_t index = 0; index < stream->stop_count; index++) {
         if (stream->stops[index].size > longest_stop) longest_stop = stream->stops[index].size;
+    }
     if (undecoded > SIZE_MAX / 8) return gt_out_of_memory(task);
     size_t room = longest_stop + undecoded * strlen(REPLACEMENT) + 1;
     stream->undecoded = malloc(undecoded);
@@ -78,7 +85,8 @@ static void decode_bytes(GorgonTextStream *stream, bool final) {
 }
 
 GorgonTextSpan gorgon_text_token_bytes(const GorgonText *text, int32_t id, bool first) {
-    uint32_t string = id >= 0 && id < gorgon_text_size(text) ? gt_row(text, GT_TOKENS, (uint32_t)id)[first] : GT_NONE;
+    bool is_known = id >= 0 && id < gorgon_text_size(text);
+    uint32_t string = is_known ? gt_row(text, GT_TOKENS, (uint32_t)id)[first] : GT_NONE;
     return string == GT_NONE ? (GtSpan){NULL, 0} : gt_string(text, string);
 }
 
@@ -94,17 +102,21 @@ static void decode_token(GorgonTextStream *stream, int32_t id) {
 /* The prompt may end inside a character that the answer completes. */
 static void follow_prompt(GorgonTextStream *stream, const int32_t *prompt, size_t count) {
     size_t start = count;
-    for (int found = 0; start > 0 && found < MAX_PENDING_BYTES;)
-        found += gorgon_text_token_bytes(stream->text, prompt[--start], false).bytes != NULL;
+    for (int found = 0; start > 0 && found < MAX_PENDING_BYTES;) {
+        start--;
+        if (gorgon_text_token_bytes(stream->text, prompt[start], false).bytes) found++;
+    }
     for (; start < count; start++) {
         decode_token(stream, prompt[start]);
         stream->held_size = 0;
     }
 }
 
-/* `searched` bytes of the held text have been through the stop strings already. */
+/* Returns the held text that no stop string can still claim. Its first `searched` bytes have been matched already. */
 static GtSpan release(GorgonTextStream *stream, size_t searched, bool final) {
-    size_t size = stream->held_size, stop_at = size, unfinished = 0;
+    size_t size = stream->held_size;
+    size_t stop_at = size;
+    size_t unfinished = 0;
     for (Stop *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++) {
         for (size_t position = searched; position < size; position++) {
             stop->matched = advance(stop, stop->matched, stream->held[position]);

@@ -22,10 +22,12 @@ void gt_write(GtRenderer *renderer, GtValue value, GtBuffer *output) {
 GtValue gt_characters(GtRenderer *renderer, GtSpan text) {
     GtValue list = gt_new_items(renderer, GT_KIND_LIST, text.size);
     if (renderer->task->failed) return GT_UNDEFINED;
-    if (gt_has_mask(text))
+    if (gt_has_mask(text)) {
         return gt_unsupported(renderer, "the characters of a message that holds a control token's text");
+    }
     list.size = 0;
-    for (size_t start = 0, end = 0; start < text.size; start = end) {
+    for (size_t end = 0; end < text.size;) {
+        size_t start = end;
         gt_next(text, &end);
         list.items[list.size++] = gt_text_value(gt_slice(text, start, end));
     }
@@ -33,31 +35,40 @@ GtValue gt_characters(GtRenderer *renderer, GtSpan text) {
 }
 
 static bool is_stripped(GtRenderer *renderer, GtValue characters, uint32_t character) {
-    if (characters.kind == GT_KIND_NONE)
+    if (characters.kind == GT_KIND_NONE) {
         return gt_spend(renderer->task, 1) &&
                gt_in_class(renderer->text, renderer->text->settings.trim_class, character);
+    }
     GtSpan set = gt_as_string(renderer, characters);
-    for (size_t position = 0; position < set.size && gt_spend(renderer->task, 1);)
+    for (size_t position = 0; position < set.size && gt_spend(renderer->task, 1);) {
         if (gt_next(set, &position) == character) return true;
+    }
     return false;
 }
 
 GtValue gt_strip(GtRenderer *renderer, GtSpan text, GtValue characters, bool left, bool right) {
-    if (characters.kind != GT_KIND_NONE) gt_as_string(renderer, characters);
-    for (size_t after = 0; left && text.size && is_stripped(renderer, characters, gt_next(text, &after)); after = 0)
+    if (characters.kind != GT_KIND_NONE) gt_as_string(renderer, characters); /* fails unless it is one */
+    while (left && text.size) {
+        size_t after = 0;
+        if (!is_stripped(renderer, characters, gt_next(text, &after))) break;
         text = gt_slice(text, after, text.size);
-    for (size_t before = text.size;
-         right && text.size && is_stripped(renderer, characters, gt_previous(text, &before));)
+    }
+    while (right && text.size) {
+        size_t before = text.size;
+        if (!is_stripped(renderer, characters, gt_previous(text, &before))) break;
         text.size = before;
+    }
     return gt_text_value(text);
 }
 
 GtValue gt_split(GtRenderer *renderer, GtSpan text, GtSpan separator, int64_t most_cuts) {
     if (separator.size == 0) return gt_unsupported(renderer, "an empty separator");
     int64_t cuts = 0;
-    for (size_t from = 0; cuts != most_cuts && (from = gt_find(renderer->task, text, separator, from)) != GT_NOWHERE;
-         cuts++)
-        from += separator.size;
+    for (size_t from = 0; cuts != most_cuts; cuts++) {
+        size_t found = gt_find(renderer->task, text, separator, from);
+        if (found == GT_NOWHERE) break;
+        from = found + separator.size;
+    }
     GtValue parts = gt_new_items(renderer, GT_KIND_LIST, (size_t)cuts + 1);
     size_t start = 0;
     for (uint32_t index = 0; index < parts.size; index++) {

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_TEXT_BYTES = 1 << 28, MAX_BUFFER_BYTES = INT32_MAX };
+enum { MAX_TEXT_BYTES = 1 << 28, MAX_BUFFER_BYTES = INT32_MAX, SMALLEST_CAPACITY = 64 };
 
 /* A message may quote a template's words, and may have been cut inside a character. */
 static void make_one_line(char *message) {
@@ -41,7 +41,7 @@ void *gt_grow(GtTask *task, GtBuffer *buffer, size_t size) {
     if (!gt_spend(task, size)) return NULL;
     if (!buffer->bytes || size > buffer->capacity - buffer->size) {
         bool fits = size <= MAX_BUFFER_BYTES - buffer->size;
-        size_t capacity = buffer->size + size + buffer->size / 2 + 64;
+        size_t capacity = buffer->size + size + buffer->size / 2 + SMALLEST_CAPACITY;
         if (capacity > MAX_BUFFER_BYTES) capacity = MAX_BUFFER_BYTES;
         char *bytes = fits ? realloc(buffer->bytes, capacity) : NULL;
         if (!bytes) {
@@ -62,10 +62,16 @@ void gt_append(GtTask *task, GtBuffer *buffer, GtSpan span) {
 
 void gt_append_character(GtTask *task, GtBuffer *buffer, uint32_t character) {
     static const uint8_t LEAD[] = {0, 0, 0xC0, 0xE0, 0xF0};
-    size_t size = character < 0x80 ? 1 : character < 0x800 ? 2 : character < 0x10000 ? 3 : 4;
+    size_t size = 1;
+    if (character >= 0x80) size = 2;
+    if (character >= 0x800) size = 3;
+    if (character >= 0x10000) size = 4;
     uint8_t *bytes = gt_grow(task, buffer, size);
     if (!bytes) return;
-    for (size_t index = size - 1; index > 0; index--, character >>= 6) bytes[index] = 0x80 | (character & 0x3F);
+    for (size_t index = size - 1; index > 0; index--) {
+        bytes[index] = 0x80 | (character & 0x3F);
+        character >>= 6;
+    }
     bytes[0] = (uint8_t)(LEAD[size] | character);
 }
 
@@ -90,18 +96,26 @@ size_t gt_find(GtTask *task, GtSpan text, GtSpan needle, size_t from) {
 
 static bool is_continuation(char byte) { return ((uint8_t)byte & 0xC0) == 0x80; }
 
+/* Returns the length of the character that starts with a byte from 0xC0. */
+static size_t size_from_lead(uint8_t lead) {
+    if (lead < 0xE0) return 2;
+    return lead < 0xF0 ? 3 : 4;
+}
+
 uint32_t gt_next(GtSpan text, size_t *position) {
     uint32_t character = (uint8_t)text.bytes[(*position)++];
     if (character < 0xC0) return character;
-    int missing = character < 0xE0 ? 1 : character < 0xF0 ? 2 : 3;
+    size_t missing = size_from_lead((uint8_t)character) - 1;
     character &= 0x3Fu >> missing;
-    for (; missing > 0 && *position < text.size && is_continuation(text.bytes[*position]); missing--)
-        character = character << 6 | ((uint8_t)text.bytes[(*position)++] & 0x3F);
+    for (; missing > 0 && *position < text.size && is_continuation(text.bytes[*position]); missing--) {
+        character = (character << 6) | ((uint8_t)text.bytes[(*position)++] & 0x3F);
+    }
     return character;
 }
 
 uint32_t gt_previous(GtSpan text, size_t *position) {
-    size_t end = *position, start = end - 1;
+    size_t end = *position;
+    size_t start = end - 1;
     while (start > 0 && end - start < 4 && is_continuation(text.bytes[start])) start--;
     *position = start;
     return gt_next(text, &start);
@@ -111,12 +125,21 @@ size_t gt_scan_character(GtSpan text, bool *whole) {
     uint8_t lead = (uint8_t)text.bytes[0];
     *whole = lead < 0x80;
     if (lead < 0xC2 || lead > 0xF4) return *whole;
-    size_t size = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4, good = 1;
+    size_t size = size_from_lead(lead);
     /* The second byte's range rules out overlong forms, surrogates and what is beyond Unicode. */
-    uint8_t low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-    uint8_t high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-    for (; good < size && good < text.size; good++, low = 0x80, high = 0xBF)
-        if ((uint8_t)text.bytes[good] < low || (uint8_t)text.bytes[good] > high) break;
+    uint8_t low = 0x80;
+    uint8_t high = 0xBF;
+    if (lead == 0xE0) low = 0xA0;
+    if (lead == 0xF0) low = 0x90;
+    if (lead == 0xED) high = 0x9F;
+    if (lead == 0xF4) high = 0x8F;
+    size_t good = 1;
+    for (; good < size && good < text.size; good++) {
+        uint8_t byte = (uint8_t)text.bytes[good];
+        if (byte < low || byte > high) break;
+        low = 0x80;
+        high = 0xBF;
+    }
     *whole = good == size;
     return good;
 }
@@ -128,8 +151,9 @@ bool gt_accept_text(GtTask *task, GtSpan *text, const char *what) {
     for (size_t position = 0; position < text->size;) {
         bool whole;
         size_t size = gt_scan_character(gt_slice(*text, position, text->size), &whole);
-        if (!whole)
+        if (!whole) {
             return gt_fail(task, "%s is not UTF-8 at byte %lu; send valid UTF-8", what, (unsigned long)position);
+        }
         position += size;
     }
     return true;

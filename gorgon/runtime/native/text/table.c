@@ -7,6 +7,8 @@
 #include "template.h"
 
 enum { VERSION_WORD = 2, SIZE_WORD, CHECKSUM_WORD, HEADER_WORDS };
+enum { WORD_BYTES = 4 };
+static const char MAGIC[] = "GORGONTX";
 
 /* A letter per column: s is a string, i an id and c a class; capitals may also be GT_NONE; a dot is not an index. */
 static const char *const COLUMNS[GT_SECTION_COUNT] = {
@@ -34,7 +36,8 @@ static bool find_sections(GorgonText *text, const uint32_t *words, uint32_t coun
     if (count < GT_SECTION_COUNT) return false;
     uint32_t used = GT_SECTION_COUNT;
     for (int name = 0; name < GT_SECTION_COUNT; name++) {
-        uint32_t rows = words[name], width = (uint32_t)strlen(COLUMNS[name]);
+        uint32_t rows = words[name];
+        uint32_t width = (uint32_t)strlen(COLUMNS[name]);
         if (rows > (count - used) / width) return false;
         text->sections[name] = (GtSection){words + used, rows, width};
         used += rows * width;
@@ -45,10 +48,12 @@ static bool find_sections(GorgonText *text, const uint32_t *words, uint32_t coun
            gt_rows(text, GT_STAGES) <= GT_MAX_STAGES && gt_rows(text, GT_CONTROLS) <= GT_MAX_CONTROLS;
 }
 
+/* Returns whether a section of one column never falls, and ends at `limit` or below. */
 static bool rises_to(const GorgonText *text, GtSectionName name, uint64_t limit) {
     const GtSection *section = &text->sections[name];
-    for (uint32_t row = 1; row < section->rows; row++)
+    for (uint32_t row = 1; row < section->rows; row++) {
         if (section->words[row] < section->words[row - 1]) return false;
+    }
     return section->rows == 0 || section->words[section->rows - 1] <= limit;
 }
 
@@ -56,8 +61,8 @@ static bool column_is_valid(const GorgonText *text, GtSectionName name, int colu
     char kind = COLUMNS[name][column];
     if (kind == '.') return true;
     bool optional = kind == 'S' || kind == 'I';
-    uint32_t limit =
-        kind == 's' || kind == 'S' ? string_count(text) : gt_rows(text, kind == 'c' ? GT_CLASSES : GT_TOKENS);
+    uint32_t limit = gt_rows(text, kind == 'c' ? GT_CLASSES : GT_TOKENS);
+    if (kind == 's' || kind == 'S') limit = string_count(text);
     for (uint32_t row = 0; row < gt_rows(text, name); row++) {
         uint32_t value = gt_row(text, name, row)[column];
         if (value >= limit && !(optional && value == GT_NONE)) return false;
@@ -71,28 +76,29 @@ static bool class_is_valid(const GorgonText *text, uint32_t row) {
 }
 
 static bool stage_is_valid(const GorgonText *text, uint32_t row) {
-    const uint32_t *stage = gt_row(text, GT_STAGES, row);
-    switch (stage[0]) {
+    GtStage stage = gt_stage(text, row);
+    switch (stage.kind) {
     case GT_STAGE_ADDED:
     case GT_STAGE_ADDED_NORMAL:
     case GT_STAGE_NFC: return true;
     case GT_STAGE_REPLACE:
-        return stage[1] < string_count(text) && stage[2] < string_count(text) && gt_string(text, stage[1]).size > 0;
-    case GT_STAGE_PREPEND: return stage[1] < string_count(text);
-    case GT_STAGE_SPLIT: return stage[1] < gt_rows(text, GT_PATTERNS);
+        return stage.first < string_count(text) && stage.second < string_count(text) &&
+               gt_string(text, stage.first).size > 0;
+    case GT_STAGE_PREPEND: return stage.first < string_count(text);
+    case GT_STAGE_SPLIT: return stage.first < gt_rows(text, GT_PATTERNS);
     default: return false;
     }
 }
 
 static bool step_is_valid(const GorgonText *text, uint32_t row) {
-    const uint32_t *step = gt_row(text, GT_PATTERNS, row);
+    GtStep step = gt_step(text, row);
     uint32_t rows = gt_rows(text, GT_PATTERNS);
-    switch (step[0]) {
+    switch (step.kind) {
     case GT_STEP_ACCEPT: return true;
     case GT_STEP_REPEAT:
-    case GT_STEP_NOT_AHEAD: return step[1] < gt_rows(text, GT_CLASSES) && row + 1 < rows;
+    case GT_STEP_NOT_AHEAD: return step.operand < gt_rows(text, GT_CLASSES) && row + 1 < rows;
     case GT_STEP_FORK:
-    case GT_STEP_JUMP: return step[1] > row && step[1] < rows;
+    case GT_STEP_JUMP: return step.operand > row && step.operand < rows;
     default: return false;
     }
 }
@@ -113,8 +119,9 @@ static bool node_is_valid(const GorgonText *text, uint32_t row) {
 }
 
 static bool every_row(const GorgonText *text, GtSectionName name, bool (*is_valid)(const GorgonText *, uint32_t)) {
-    for (uint32_t row = 0; row < gt_rows(text, name); row++)
+    for (uint32_t row = 0; row < gt_rows(text, name); row++) {
         if (!is_valid(text, row)) return false;
+    }
     return true;
 }
 
@@ -122,12 +129,15 @@ static bool read_sections(GorgonText *text, const uint32_t *words, uint32_t coun
     if (!find_sections(text, words, count)) return false;
     memcpy(&text->settings, gt_row(text, GT_SETTINGS, 0), sizeof text->settings);
     if (text->settings.variable_count < GT_FIXED_VARIABLES || text->settings.variable_count > GT_MAX_VARIABLES ||
-        !rises_to(text, GT_STRING_STARTS, (uint64_t)gt_rows(text, GT_STRING_BYTES) * 4) ||
-        !rises_to(text, GT_MERGE_STARTS, gt_rows(text, GT_MERGES)) || !rises_to(text, GT_STOP_IDS, INT32_MAX))
+        !rises_to(text, GT_STRING_STARTS, (uint64_t)gt_rows(text, GT_STRING_BYTES) * WORD_BYTES) ||
+        !rises_to(text, GT_MERGE_STARTS, gt_rows(text, GT_MERGES)) || !rises_to(text, GT_STOP_IDS, INT32_MAX)) {
         return false;
-    for (int name = 0; name < GT_SECTION_COUNT; name++)
-        for (int column = 0; COLUMNS[name][column]; column++)
+    }
+    for (int name = 0; name < GT_SECTION_COUNT; name++) {
+        for (int column = 0; COLUMNS[name][column]; column++) {
             if (!column_is_valid(text, (GtSectionName)name, column)) return false;
+        }
+    }
     for (uint32_t index = 0; index < 2 * gt_rows(text, GT_TOKENS); index++) {
         uint32_t string = text->sections[GT_TOKENS].words[index];
         size_t size = string == GT_NONE ? 0 : gt_string(text, string).size;
@@ -138,27 +148,34 @@ static bool read_sections(GorgonText *text, const uint32_t *words, uint32_t coun
 }
 
 static bool read_table(GtTask *task, GorgonText *text, const void *table, size_t size) {
-    if (!table || size < HEADER_WORDS * 4 || memcmp(table, "GORGONTX", 8) != 0)
+    if (!table || size < HEADER_WORDS * WORD_BYTES || memcmp(table, MAGIC, strlen(MAGIC)) != 0) {
         return gt_fail(task, "not a Gorgon text table; package the model again");
-    if ((uintptr_t)table % 4) return gt_fail(task, "the text table is not aligned; load it at a multiple of 4 bytes");
+    }
+    if ((uintptr_t)table % WORD_BYTES) {
+        return gt_fail(task, "the text table is not aligned; load it at a multiple of 4 bytes");
+    }
     const uint32_t *words = table;
-    if (words[VERSION_WORD] != GT_VERSION)
+    if (words[VERSION_WORD] != GT_VERSION) {
         return gt_fail(task,
                        "the text table has format version %lu, and this runtime reads %d; package the model again",
                        (unsigned long)words[VERSION_WORD], GT_VERSION);
-    if ((uint64_t)words[SIZE_WORD] * 4 != size)
+    }
+    if ((uint64_t)words[SIZE_WORD] * WORD_BYTES != size) {
         return gt_fail(task, "the text table is cut short or too long; copy it again, or package the model again");
+    }
     uint32_t count = words[SIZE_WORD] - HEADER_WORDS;
     if (checksum(words + HEADER_WORDS, count) != words[CHECKSUM_WORD] ||
-        !read_sections(text, words + HEADER_WORDS, count))
+        !read_sections(text, words + HEADER_WORDS, count)) {
         return gt_fail(task, "the text table is damaged; copy it again, or package the model again");
+    }
     return true;
 }
 
 GorgonText *gorgon_text_open(const void *table, size_t size, GorgonTextError *error) {
     GtTask task = {.error = error};
     GorgonText *text = calloc(1, sizeof *text);
-    if (text ? read_table(&task, text, table, size) : gt_out_of_memory(&task)) return text;
+    if (!text) gt_out_of_memory(&task);
+    if (text && read_table(&task, text, table, size)) return text;
     free(text);
     return NULL;
 }

@@ -44,9 +44,12 @@ typedef enum {
 } GtSectionName;
 
 typedef struct {
-    uint32_t byte_level, fuse_unknown, unknown_id;
-    uint32_t space_class, word_class; /* around added tokens */
-    uint32_t trim_class;              /* what a chat format trims */
+    uint32_t byte_level;
+    uint32_t fuse_unknown;
+    uint32_t unknown_id;
+    uint32_t space_class; /* what an added token may strip beside itself */
+    uint32_t word_class;  /* what a single-word added token may not touch */
+    uint32_t trim_class;  /* what a chat format trims */
     uint32_t variable_count;
 } GtSettings;
 
@@ -83,7 +86,8 @@ typedef enum {
 
 typedef struct {
     const uint32_t *words;
-    uint32_t rows, width;
+    uint32_t rows;
+    uint32_t width;
 } GtSection;
 
 struct GorgonText {
@@ -103,12 +107,49 @@ static inline GtSpan gt_string(const GorgonText *text, uint32_t index) {
     return (GtSpan){(const char *)text->sections[GT_STRING_BYTES].words + starts[0], starts[1] - starts[0]};
 }
 
-/* The first row in [low, high) whose `column` is at least `key`, or `high`. */
+/* A row of GT_ADDED or GT_ADDED_NORMAL. */
+typedef struct {
+    GtSpan text;
+    uint32_t id;
+    uint32_t flags;
+} GtAddedToken;
+
+static inline GtAddedToken gt_added_token(const GorgonText *text, GtSectionName name, uint32_t row) {
+    const uint32_t *words = gt_row(text, name, row);
+    return (GtAddedToken){gt_string(text, words[0]), words[1], words[2]};
+}
+
+/* A row of GT_STAGES. GtStageKind says what the operands are. */
+typedef struct {
+    uint32_t kind;
+    uint32_t first;
+    uint32_t second;
+} GtStage;
+
+static inline GtStage gt_stage(const GorgonText *text, uint32_t row) {
+    const uint32_t *words = gt_row(text, GT_STAGES, row);
+    return (GtStage){words[0], words[1], words[2]};
+}
+
+/* A row of GT_PATTERNS. GtPatternStep says what the operand is. */
+typedef struct {
+    uint32_t kind;
+    uint32_t operand;
+    uint32_t fewest;
+    uint32_t most;
+} GtStep;
+
+static inline GtStep gt_step(const GorgonText *text, uint32_t row) {
+    const uint32_t *words = gt_row(text, GT_PATTERNS, row);
+    return (GtStep){words[0], words[1], words[2], words[3]};
+}
+
+/* Returns the first row in [low, high) whose `column` is at least `key`, or `high`. */
 uint32_t gt_lower_bound(const GorgonText *text, GtSectionName name, uint32_t low, uint32_t high, int column,
                         uint32_t key);
-/* The second column of the row that starts with `key`, or GT_NONE. */
+/* Returns the second column of the row that starts with `key`, or GT_NONE. */
 uint32_t gt_look_up(const GorgonText *text, GtSectionName name, uint32_t key);
-/* The row with the longest text that `input` starts with, or GT_NONE. */
+/* Returns the row with the longest text that `input` starts with, or GT_NONE. */
 uint32_t gt_longest_prefix(const GorgonText *text, GtSectionName name, GtSpan input);
 bool gt_in_class(const GorgonText *text, uint32_t class_index, uint32_t character);
 

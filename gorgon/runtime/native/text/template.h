@@ -60,8 +60,13 @@ typedef enum {
     GT_OP_COUNT
 } GtOperation;
 
+/* A node's three children are earlier rows, and the last row is the root. */
 typedef struct {
-    uint32_t operation, value, first, second, third; /* children are earlier rows; the last row is the root */
+    uint32_t operation;
+    uint32_t value;
+    uint32_t first;
+    uint32_t second;
+    uint32_t third;
 } GtNode;
 
 enum { GT_VARIABLE_MESSAGES, GT_VARIABLE_LOOP_ITEMS, GT_VARIABLE_LOOP_INDEX, GT_FIXED_VARIABLES };
@@ -113,12 +118,14 @@ static inline GtSpan gt_control_text(const GorgonText *text, uint32_t row) {
     return gt_string(text, gt_row(text, GT_CONTROLS, row)[0]);
 }
 
-/* How much of it fits in an error. */
+/* Returns how much of the text fits in an error. */
 static inline int gt_quoted_size(GtSpan text) { return text.size < GT_MAX_QUOTED ? (int)text.size : GT_MAX_QUOTED; }
 
 static inline GtValue gt_text_value(GtSpan span) {
     return (GtValue){.kind = GT_KIND_STRING, .size = (uint32_t)span.size, .bytes = span.bytes};
 }
+
+static inline bool gt_is_number(GtValue value) { return value.kind >= GT_KIND_FALSE && value.kind <= GT_KIND_INTEGER; }
 
 static inline GtValue gt_boolean(bool truth) {
     return (GtValue){.kind = truth ? GT_KIND_TRUE : GT_KIND_FALSE, .integer = truth};
@@ -130,7 +137,7 @@ void gt_render(GtRenderer *renderer, GtValue messages, GtBuffer *output);
 /* values.c. After a failure these give undefined, or something empty. */
 GtValue gt_unsupported(GtRenderer *renderer, const char *feature);
 GtValue gt_new_items(GtRenderer *renderer, GtKind kind, size_t count);
-/* Takes over the buffer. */
+/* Returns the buffer's text as a value, and takes over its memory. */
 GtValue gt_keep_string(GtRenderer *renderer, GtBuffer *buffer);
 void gt_release_values(GtRenderer *renderer);
 GtValue gt_integer(GtRenderer *renderer, int64_t integer);
@@ -139,7 +146,7 @@ GtSpan gt_as_string(GtRenderer *renderer, GtValue value);
 GtValue gt_as_list(GtRenderer *renderer, GtValue value);
 bool gt_is_true(GtValue value);
 bool gt_equal(GtRenderer *renderer, GtValue left, GtValue right);
-/* A dict's or namespace's value for the key, or NULL. */
+/* Returns a dict's or namespace's value for the key, or NULL. */
 GtValue *gt_field(GtRenderer *renderer, GtValue container, GtValue key);
 void gt_set_field(GtRenderer *renderer, GtValue container, GtValue key, GtValue value);
 

@@ -26,7 +26,8 @@ typedef struct {
 } GorgonTextSpan;
 
 typedef struct {
-    GorgonTextSpan role, content;
+    GorgonTextSpan role;
+    GorgonTextSpan content;
 } GorgonTextMessage;
 
 /* The caller releases `ids` with free(). It is NULL after a failure, and may be when there are none. */
@@ -37,30 +38,34 @@ typedef struct {
 
 /* The model's generation_config.json. NaN stands for a value that it does not give. */
 typedef struct {
-    double temperature, top_k, top_p, min_p, repetition_penalty;
+    double temperature;
+    double top_k;
+    double top_p;
+    double min_p;
+    double repetition_penalty;
 } GorgonTextDefaults;
 
 /* Checks the whole table and uses it in place: it must be aligned to 4 bytes, and outlive the result. */
 GorgonText *gorgon_text_open(const void *table, size_t size, GorgonTextError *error);
 void gorgon_text_close(GorgonText *text);
 
-/* The highest token id plus one. */
+/* Returns the highest token id plus one. */
 int32_t gorgon_text_size(const GorgonText *text);
-/* Every token that ends an answer, in rising order. A model's config may name ids beyond gorgon_text_size. */
+/* Returns every token that ends an answer, in rising order. A config may name ids beyond gorgon_text_size. */
 const int32_t *gorgon_text_stop_ids(const GorgonText *text, size_t *count);
 GorgonTextDefaults gorgon_text_defaults(const GorgonText *text);
 bool gorgon_text_has_chat(const GorgonText *text);
 
-/* The ids of raw text, with the special tokens that the tokenizer adds around it. Refuses bytes that are not UTF-8. */
+/* Encodes raw text, with the special tokens that the tokenizer adds around it. Refuses bytes that are not UTF-8. */
 bool gorgon_text_encode(const GorgonText *text, GorgonTextSpan input, GorgonTextIds *ids, GorgonTextError *error);
 
-/* The ids of a chat, ready for the assistant's answer. Only the chat format can put control tokens in it.
+/* Encodes a chat, ready for the assistant's answer. Only the chat format can put control tokens in it.
  * Some formats insert the date: `now` gives it, and NULL stands for the local time. */
 bool gorgon_text_encode_chat(const GorgonText *text, const GorgonTextMessage *messages, size_t count,
                              const struct tm *now, GorgonTextIds *ids, GorgonTextError *error);
 
-/* The bytes that a token adds, maybe part of a character; NULL if it has no text. They last as long as the table.
- * The `first` of a text may lose a leading space. */
+/* Returns the bytes that a token adds, maybe part of a character, or NULL if it has no text.
+ * They last as long as the table. The `first` of a text may lose a leading space. */
 GorgonTextSpan gorgon_text_token_bytes(const GorgonText *text, int32_t id, bool first);
 
 /* Starts the text of one answer, which ends before the first of the `stops`; they are copied.
@@ -74,7 +79,7 @@ void gorgon_text_stream_close(GorgonTextStream *stream);
 GorgonTextSpan gorgon_text_stream_push(GorgonTextStream *stream, int32_t id);
 /* Ends the answer and returns the text that was held back. */
 GorgonTextSpan gorgon_text_stream_finish(GorgonTextStream *stream);
-/* Whether a stop string has appeared. From then on the stream returns no more text. */
+/* Returns whether a stop string has appeared. From then on the stream returns no more text. */
 bool gorgon_text_stream_stopped(const GorgonTextStream *stream);
 
 #endif

@@ -4,18 +4,19 @@
 
 #include "template.h"
 
+enum { COMPARED_BYTES_PER_WORK = 16 }; /* memcmp is that much cheaper than the rest of what a budget pays for */
+
 GtValue gt_unsupported(GtRenderer *renderer, const char *feature) {
     gt_fail(renderer->task,
             "the chat format cannot render this chat: it needs %s; change the messages, or send raw text", feature);
     return GT_UNDEFINED;
 }
 
+/* Takes over the buffer until gt_release_values, or frees it after a failure. */
 static bool keep(GtRenderer *renderer, GtBuffer *buffer) {
     char **slot = gt_grow(renderer->task, &renderer->allocations, sizeof *slot);
-    if (slot)
-        *slot = buffer->bytes;
-    else
-        free(buffer->bytes);
+    if (slot) *slot = buffer->bytes;
+    else free(buffer->bytes);
     return slot != NULL;
 }
 
@@ -43,10 +44,8 @@ GtValue gt_integer(GtRenderer *renderer, int64_t integer) {
     return (GtValue){.kind = GT_KIND_INTEGER, .integer = integer};
 }
 
-static bool is_number(GtValue value) { return value.kind >= GT_KIND_FALSE && value.kind <= GT_KIND_INTEGER; }
-
 int64_t gt_as_integer(GtRenderer *renderer, GtValue value) {
-    if (is_number(value)) return value.integer;
+    if (gt_is_number(value)) return value.integer;
     gt_unsupported(renderer, "arithmetic on something other than integers");
     return 0;
 }
@@ -92,11 +91,12 @@ static bool same_items(GtRenderer *renderer, GtValue left, GtValue right) {
 bool gt_equal(GtRenderer *renderer, GtValue left, GtValue right) {
     if (renderer->depth >= GT_MAX_DEPTH) gt_unsupported(renderer, "nesting this deep");
     if (!gt_spend(renderer->task, 1)) return false;
-    if (is_number(left) && is_number(right)) return left.integer == right.integer;
+    if (gt_is_number(left) && gt_is_number(right)) return left.integer == right.integer;
     if (left.kind != right.kind || left.size != right.size) return false;
     switch (left.kind) {
     case GT_KIND_STRING:
-        return gt_spend(renderer->task, left.size / 16) && memcmp(left.bytes, right.bytes, left.size) == 0;
+        return gt_spend(renderer->task, left.size / COMPARED_BYTES_PER_WORK) &&
+               memcmp(left.bytes, right.bytes, left.size) == 0;
     case GT_KIND_NAMESPACE: return left.items == right.items;
     case GT_KIND_MACRO: return left.integer == right.integer;
     case GT_KIND_LIST:
@@ -112,8 +112,9 @@ bool gt_equal(GtRenderer *renderer, GtValue left, GtValue right) {
 GtValue *gt_field(GtRenderer *renderer, GtValue container, GtValue key) {
     GtValue dict = container.kind == GT_KIND_NAMESPACE ? container.items[0] : container;
     if (key.kind == GT_KIND_LIST || key.kind == GT_KIND_DICT) gt_unsupported(renderer, "a list or dict as a key");
-    for (uint32_t index = 0; index + 1 < dict.size; index += 2)
+    for (uint32_t index = 0; index + 1 < dict.size; index += 2) {
         if (gt_equal(renderer, dict.items[index], key)) return &dict.items[index + 1];
+    }
     return NULL;
 }
 
@@ -122,7 +123,8 @@ void gt_set_field(GtRenderer *renderer, GtValue container, GtValue key, GtValue 
         gt_unsupported(renderer, "an assignment to a field outside a namespace");
         return;
     }
-    GtValue *field = gt_field(renderer, container, key), old = container.items[0];
+    GtValue *field = gt_field(renderer, container, key);
+    GtValue old = container.items[0];
     if (field) {
         *field = value;
         return;

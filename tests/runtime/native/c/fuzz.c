@@ -19,7 +19,7 @@ static void fuzz_manifest(const char *bytes, size_t size) {
         require(plan.sessions > 0 && plan.context > 0);
         const void **weights = calloc(manifest.tensor_count, sizeof *weights);
         for (size_t index = 0; index < manifest.tensor_count; index++) weights[index] = bytes;
-        gorgon_tensors_open(&manifest, "manifest", weights, plan.units, &tensors);
+        gorgon_tensors_open(&manifest, "manifest", weights, plan.blocks, &tensors);
         gorgon_tensors_close(&tensors);
         free(weights);
     }
@@ -29,10 +29,10 @@ static void fuzz_manifest(const char *bytes, size_t size) {
 static void fuzz_weights(const char *bytes, size_t size) {
     Weights weights;
     if (!gorgon_weights_parse((Mapping){bytes, size}, "weights", &weights)) {
-        for (const Weight *entry = weights.entries; entry < weights.entries + weights.count; entry++) {
-            TensorSpec spec = {entry->name, ROLE_WEIGHT, entry->dtype, entry->shape, entry->bytes};
+        for (const Weight *weight = weights.tensors; weight < weights.tensors + weights.count; weight++) {
+            TensorSpec spec = {weight->name, ROLE_WEIGHT, weight->dtype, weight->shape, weight->bytes};
             const char *data = gorgon_weights_find(&weights, &spec);
-            require(!data || (data >= bytes && data + entry->bytes <= bytes + size));
+            require(!data || (data >= bytes && data + weight->bytes <= bytes + size));
         }
     }
     gorgon_weights_free(&weights);
