@@ -77,7 +77,8 @@ class _Report:
     def __getitem__(self, index: Any) -> Any:
         if self._name in self._group.outdated:
             self._group.download()
-        return self._array[index].copy()
+        values = self._array[index]
+        return values.copy() if values.ndim else values  # the next download would change a view
 
     def __setitem__(self, index: Any, values: Any) -> None:
         raise TypeError(f"only the library writes {self._name}")
