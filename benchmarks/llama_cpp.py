@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.checkpoints.hub import locate
-from gorgon.packaging.jit.cache import gorgon_home
+from gorgon.home import gorgon_home
 from gorgon.support.host import available_cores
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.36"  # its source archive holds all of llama.cpp

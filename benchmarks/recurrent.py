@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.alternating import DECODE, PREFILL, alternate, peer_flags, speeds
 from benchmarks.llama_cpp import FORMATS, LlamaCpp
 from gorgon import Engine
+from gorgon.home import gorgon_home
 from gorgon.ops import selective_state_update
-from gorgon.packaging.jit.cache import gorgon_home
 from gorgon.runtime.scheduling.memory import Footprint
 from gorgon.runtime.tensors import tensor_bytes
 

@@ -12,8 +12,8 @@ import transformers
 
 from gorgon.formats.state import Capacity
 from gorgon.support.host import available_cores, default_isa
-from gorgon.tir_kernels.cpu.acceptance import accept
-from gorgon.tir_kernels.dsl.vector import LOWEST
+from gorgon.tir_kernels.dsl.maths import LOWEST
+from gorgon.tir_kernels.ops.sampling import Accept
 from tests.tir_kernels.harness import Library, Loop, lay_out
 
 BATCH, VOCABULARY, HISTORY, ROUNDS = 40, 152064, 1024, 15
@@ -39,13 +39,14 @@ def main() -> None:
         return scores.numpy()
 
     capacity = Capacity(BATCH, BATCH, HISTORY, VOCABULARY)
-    kernel, state = accept(capacity), Loop(capacity)
-    library = Library(default_isa(), {"accept": kernel})
+    state = Loop(capacity)
+    library = Library(default_isa(), {"accept": Accept(VOCABULARY)}, capacity)
+    kernel = library.kernels["accept"]
     lay_out(state, [(slot, HISTORY - 1, 1, [-1]) for slot in range(BATCH)])
     state.tokens[:, :HISTORY], state.batch_samples[:], state.repetition_penalty[:] = history, 1, PENALTY
     state.temperature[:], state.top_k[:], state.top_p[:] = TEMPERATURE, TOP_K, TOP_P
     work = np.zeros((BATCH, 2, VOCABULARY), np.float32)
-    given = {**vars(state), "sequences": BATCH, "logits": logits, "work": work}
+    given = {**vars(state), "sequences": BATCH, "outputs": BATCH, "logits": logits, "work": work}
     arguments = [given[p.name] if p.shape is None else SimpleNamespace(array=given[p.name]) for p in kernel.parameters]
     call = partial(library.native.call, "test_accept", arguments)  # without the harness's copies and canaries
 

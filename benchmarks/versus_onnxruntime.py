@@ -17,7 +17,7 @@ from benchmarks.alternating import DECODE, PREFILL, alternate, speeds
 from gorgon import Engine
 from gorgon.checkpoints.hub import locate
 from gorgon.cli.chat import DEFAULT_MODEL
-from gorgon.packaging.jit.cache import gorgon_home
+from gorgon.home import gorgon_home
 from gorgon.support.host import available_cores
 
 PRECISIONS = {"q8": "int8", "q4": "int4"}

@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from shutil import copytree, rmtree
 from statistics import median
@@ -18,11 +17,12 @@ from tokenizers import Tokenizer, models
 
 from gorgon import Engine
 from gorgon.compiler.request import LibraryRequest
+from gorgon.formats.backends import Target
 from gorgon.formats.bundle import weight_origins
 from gorgon.formats.manifest import WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Recipe
-from gorgon.formats.weights.layout import FORMATS, PANEL
-from gorgon.formats.weights.quantization import pad, stored_type
+from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
+from gorgon.formats.weights.base import pad
 from gorgon.packaging.bundle import seal
 
 _DEVIATION = 0.02
@@ -30,33 +30,34 @@ _POOL = 2**22
 
 
 def compile_library(
-    folder: Path, config: dict[str, Any], quantization: str, target: str, *how: Any, **changes: Any
+    folder: Path, config: dict[str, Any], quantization: str, target: str, model: Any = None, **changes: Any
 ) -> None:
-    from gorgon.compiler.build import build_library
+    from gorgon.compiler.build import compile_model
+    from gorgon.compiler.importer import import_model
 
     rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    request = LibraryRequest(config, quantization, ("portable",)).for_gpu((target,))
-    build_library(replace(request, **changes), folder, lambda done: None, *how)
+    request = LibraryRequest(config, quantization, Target("cuda", (target,)), **changes)
+    compile_model(model or import_model(request), request, folder)
 
 
 @functools.cache
 def _random_words(name: str, size: int) -> np.ndarray:
     """Whole blocks of that format. Converting 8 billion weights would take minutes, and run no differently."""
-    rng, format = np.random.default_rng(0), FORMATS[name]
-    if not format.quantized:
+    rng, format = np.random.default_rng(0), WEIGHT_FORMATS[name]
+    if format.input_packing == "float":
         return np.resize((rng.standard_normal(_POOL, np.float32) * _DEVIATION).astype(np.float16), size)
-    blocks = rng.integers(-(2**31), 2**31, (_POOL // format.block, format.block), np.int32)
+    blocks = rng.integers(-(2**31), 2**31, (_POOL // format.block_size, format.block_size), np.int32)
     scale = np.float16(_DEVIATION * 12**0.5 / 2**format.decoded_bits)
-    blocks[:, format.value_words :] = np.full(PANEL, scale).view(np.int32)
+    blocks[:, format.scales_start :] = np.full(PANEL, scale).view(np.int32)
     return np.resize(blocks, size)
 
 
 def random_weight(recipe: Recipe) -> np.ndarray:
-    dtype, shape = stored_type(recipe)
+    dtype, shape = recipe.stored_type
     if recipe.values:
         return pad(np.array(recipe.values, np.float32), PANEL)
-    if recipe.format in FORMATS:
+    if recipe.format in WEIGHT_FORMATS:
         return _random_words(recipe.format, int(np.prod(shape))).reshape(shape)
     return np.arange(shape[0], dtype=dtype) if recipe.format == "vocabulary" else np.ones(shape, dtype)
 

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.gpu.common import alternate, compile_library, copy_bandwidth, lay_out, random_weight, ratio
 from gorgon.formats.bundle import ModelFiles
-from gorgon.formats.manifest import Manifest, TensorSpec
+from gorgon.formats.manifest import Manifest
 from gorgon.formats.tensor_file import write_tensor_file
 from gorgon.runtime.backends.cuda.driver import find_gpu
 from gorgon.runtime.backends.cuda.library import CudaLibrary
@@ -29,37 +29,35 @@ WEIGHTS = {"A": np.linspace(-2, -0.1, HEADS), "D": np.linspace(0.5, 1.5, HEADS),
 
 
 def compile_libraries(folder: Path, target: str) -> None:
-    compile_library(folder, {"model_type": "mamba2"}, "f16", target, _import, sequences=max(BATCHES), outputs=ROWS)
+    limits = {"sequences": max(BATCHES), "max_rows": ROWS, "max_outputs": ROWS}
+    compile_library(folder, {"model_type": "mamba2"}, "f16", target, _bare_recurrences(), **limits)
 
 
-def _import(request: Any, isa: str) -> Any:
+def _bare_recurrences() -> Any:
     """The engine's own recurrence, with nothing around it."""
-    from gorgon.compiler.graph import Program
+    from gorgon.compiler.graph import HostTensor, Program
+    from gorgon.compiler.importer import ImportedModel
     from gorgon.compiler.layers.recurrence import Columns, Recurrence
-    from gorgon.compiler.layers.weights import Store
-    from gorgon.formats.state import Capacity
-    from gorgon.tir_kernels.cpu.recurrence_rules import SelectiveUpdate
-    from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
-    from gorgon.tir_kernels.cuda.gpu import Gpu
-    from gorgon.tir_kernels.cuda.schedules import Schedules
-    from gorgon.tir_kernels.portable import tree
+    from gorgon.compiler.layers.weights import WeightScope
+    from gorgon.tir_kernels.ops.rules import SelectiveUpdate
+    from gorgon.tir_kernels.ops.trees import Choose, Plant
 
-    capacity = Capacity(request.sequences, ROWS, 256, 32)
-    program, store = Program(Schedules(Gpu(ARCHITECTURES[isa], capacity)), capacity), Store("target", "f16")
-    program.tensors |= {name: TensorSpec(name, "state", "float32", (ROWS, size)) for name, size in INPUTS.items()}
-    weights = {name: store.constant(name, tuple(values.tolist())) for name, values in WEIGHTS.items()}
+    program = Program()
+    scope = WeightScope("target", "f16")
+    program.tensors |= {name: HostTensor(name, "state", "float32", ("max_rows", size)) for name, size in INPUTS.items()}
+    weights = {name: scope.constant(name, tuple(values.tolist())) for name, values in WEIGHTS.items()}
     layers = [Recurrence(f"layer{index}", SelectiveUpdate(HEADS, WIDTH, DEPTH), weights) for index in range(LAYERS)]
-    with program.entry("plant") as g:
-        g.call(tree.plant, capacity, 0)
-    with program.entry("choose") as g:
-        g.call(tree.choose, capacity)
-    with program.entry("verify") as g:
+    with program.entry_point("plant") as g:
+        g.call(Plant(shift=0))
+    with program.entry_point("choose") as g:
+        g.call(Choose())
+    with program.entry_point("verify") as g:
         results = [layer(g, **{name: Columns(g.published(name)) for name in INPUTS}) for layer in layers]
         g.publish("y", results[-1])
-    with program.entry("commit") as g:
+    with program.entry_point("commit") as g:
         for layer in layers:
             layer.commit(g)
-    return program, (), None
+    return ImportedModel(program, context=256, vocabulary=32)
 
 
 def open_library(folder: Path) -> CudaLibrary:

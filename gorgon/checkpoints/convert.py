@@ -13,8 +13,8 @@ from gorgon.errors import GorgonError
 from gorgon.formats.manifest import FORMAT_VERSION
 from gorgon.formats.recipes import EXPERT, Origin, Recipe, Run, Source
 from gorgon.formats.tensor_file import write_tensor_file
-from gorgon.formats.weights.layout import FORMATS, PANEL
-from gorgon.formats.weights.quantization import interleave, pack_matrix, pad, stored_type
+from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
+from gorgon.formats.weights.base import interleave, pad
 
 _CHUNK_VALUES = 1 << 17  # small enough for the packing arithmetic to stay in the CPU's cache
 _NO_TOKEN = np.iinfo(np.int32).max
@@ -44,7 +44,7 @@ def convert(
             yield from reader.make(recipe, importance.get(recipe.name))
             report(float(done / sizes[-1]))
 
-    specs = [(recipe.name, *stored_type(recipe)) for recipe in recipes]
+    specs = [(recipe.name, *recipe.stored_type) for recipe in recipes]
     write_tensor_file(path, specs, chunks(), {"gorgon_format_version": str(FORMAT_VERSION)})
 
 
@@ -115,7 +115,7 @@ class _Reader:
         else:
             for expert in _experts(recipe):
                 for rows in self._chunks(recipe, expert):
-                    yield pack_matrix(rows, FORMATS[recipe.format], importance)
+                    yield WEIGHT_FORMATS[recipe.format].encode(rows, importance)
 
     def _vocabulary(self, recipe: Recipe) -> np.ndarray:
         listed = draft_vocabulary(self._checkpoints["draft"])

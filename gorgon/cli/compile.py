@@ -7,12 +7,16 @@ from typing import Annotated
 from typer import Option
 
 from gorgon.cli.flags import Draft, Model, Quantization, Speculation
+from gorgon.errors import GorgonError
+from gorgon.support.files import expand_home
 
 _TARGET_HELP = (
     "host; linux-x86_64 or linux-aarch64, which hold a variant for each kind of CPU; "
     "one instruction set of this machine's architecture, such as avx2 or neon; "
     "cuda, for every NVIDIA GPU from sm_80 on; or one generation of those, such as sm_90."
 )
+_DUMP_HELP = "Also write the module after each pass, and the generated source, to this folder."
+_SKIP_HELP = "Leave out an optional pass, such as FuseAddNorm; may be repeated."
 
 
 def compile_bundle(
@@ -23,19 +27,20 @@ def compile_bundle(
     quantization: Quantization = "auto",
     speculation: Speculation = "auto",
     draft: Draft = None,
+    dump_ir: Annotated[Path | None, Option(help=_DUMP_HELP, metavar="DIR")] = None,
+    skip_pass: Annotated[list[str] | None, Option(help=_SKIP_HELP, metavar="NAME")] = None,
 ) -> None:
     """Compile a model into a bundle that runs without the compiler or the network."""
-    from gorgon.compiler.backends.cpu.platforms import CUDA, find_target
-    from gorgon.compiler.backends.cpu.toolchain import find_linker
-    from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
+    from gorgon.compiler.backends import find_backend, find_target
     from gorgon.packaging.bundle import write_bundle
-    from gorgon.packaging.jit.build import Plan
+    from gorgon.packaging.jit.build import ModelBuild
 
-    platform, isas = find_target(target)
-    find_cuda_compiler() if platform is CUDA else find_linker(platform)  # before any weights are downloaded
-    plan = Plan.make(model, quantization, speculation, draft, "portable", weights=not library_only)
-    request = (
-        plan.request.for_gpu(isas) if platform is CUDA else replace(plan.request, isas=isas, platform=platform.name)
-    )
-    write_bundle(replace(plan, request=request), output, library_only)
+    dump_folder = dump_ir and expand_home(dump_ir).resolve()
+    if dump_folder and dump_folder.is_relative_to(expand_home(output).resolve()):
+        raise GorgonError(f"--dump-ir lies in {output}, which will hold the bundle alone; choose a folder outside it")
+    chosen = find_target(target)
+    find_backend(chosen.backend).check_tools(chosen)  # before any weights are downloaded
+    build = ModelBuild.make(model, quantization, speculation, draft, chosen, weights=not library_only)
+    request = replace(build.request, skipped_passes=tuple(skip_pass or ()))
+    write_bundle(replace(build, request=request), output, library_only, dump_folder)
     print(f"Wrote {output}")

@@ -1,1 +1,1 @@
-"""From a checkpoint to a library and its weights. Importing this package does not import TVM."""
+"""Imports a model into Relax, runs the passes, and generates a library through one of the back ends."""

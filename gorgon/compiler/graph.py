@@ -1,169 +1,139 @@
-"""Builds one entry point as straight-line Relax."""
+"""Builds a model's entry points as straight-line Relax, which is the same for every back end."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
-from gorgon.formats.manifest import SIZES, Role, TensorSpec
+from gorgon.compiler.operators import STATE, OperatorCall
+from gorgon.compiler.operators import Tensor as Tensor
+from gorgon.compiler.operators import dimensions as dimensions
+from gorgon.formats.manifest import SIZES, Role
 from gorgon.formats.recipes import Recipe
-from gorgon.formats.state import MAX_DEPTH, Capacity
-from gorgon.formats.weights.quantization import stored_type
-from gorgon.tir_kernels.cpu.isa import Isa
-from gorgon.tir_kernels.cpu.kv_cache import CacheShape
-from gorgon.tir_kernels.cuda.schedules import Schedules
-from gorgon.tir_kernels.dsl.builder import Kernel
+from gorgon.formats.weights import PANEL
+from gorgon.support.arithmetic import round_up
+from gorgon.tir_kernels.ops.base import UNITS, Dimension, Operand, Operator
 
-Tensor: TypeAlias = Any  # a Relax variable
-Target: TypeAlias = Isa | Schedules
-
-RESULTS_ATTRIBUTE = "gorgon.results"
+RESULTS_ATTRIBUTE = "gorgon.results"  # names the host's tensor that each of a function's results is
+ALL_OUTPUTS_ATTRIBUTE = "gorgon.all_rows_are_outputs"
 
 
-def operator(name: str, arguments: Sequence[Tensor], result: Any, **attributes: Any) -> Any:
-    """A call of one of our own high-level operators, which a pass later fuses or replaces with a kernel."""
-    encoded = tvm.ir.StringImm(json.dumps(attributes))
-    return relax.call_pure_packed(f"gorgon.{name}", encoded, *arguments, ty_args=result)
+@dataclass(frozen=True)
+class HostTensor:
+    """A tensor that the host allocates and that outlives a call. Its shape may name the library's limits."""
 
-
-def dimensions(tensor: Tensor) -> list[Any]:
-    return [int(size) if isinstance(size, tirx.IntImm) else size for size in tensor.ty.shape.values]
-
-
-def floats(*shape: Any) -> Any:
-    return relax.TensorType(shape, "float32")
-
-
-def call_kernel(builder: Any, function: Any, kernel: Kernel, arguments: Sequence[Any]) -> list[Tensor]:
-    """Emits a `call_tir`. Returns the arguments that the kernel updates in place, then its outputs."""
-    inputs = list(zip(kernel.parameters, arguments, strict=False))
-    sizes = {parameter.name: value for parameter, value in inputs if parameter.shape is None}
-    updated = [index for index, (parameter, _) in enumerate(inputs) if parameter.access == "update"]
-    outputs = [
-        relax.TensorType([sizes[size] if isinstance(size, str) else size for size in output.shape or ()], output.dtype)
-        for output in kernel.parameters[len(arguments) :]
-    ]
-    values = [relax.prim_value(value) if parameter.shape is None else value for parameter, value in inputs]
-    types = [arguments[index].ty for index in updated] + outputs
-    if updated:
-        result = builder.emit(relax.call_tir_inplace(function, values, updated + [-1] * len(outputs), types))
-    else:
-        result = builder.emit(relax.call_tir(function, values, types))
-    return [result] if len(types) == 1 else [builder.emit(result[index]) for index in range(len(types))]
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[Dimension, ...]
 
 
 class Program:
     """A module under construction, with the host's tensors that its entry points have named so far."""
 
-    def __init__(self, isa: Target, capacity: Capacity, calibrating: bool = False) -> None:
-        self.isa, self.capacity, self.calibrating = isa, capacity, calibrating
-        self.builder = relax.BlockBuilder()
-        self.tensors: dict[str, TensorSpec] = {}
+    def __init__(self, calibrating: bool = False) -> None:
+        self.calibrating = calibrating
+        self.tensors: dict[str, HostTensor] = {}
         self.recipes: dict[str, Recipe] = {}
-        self.entries: list[str] = []
-        self.window = 0  # the widest among the caches that give pages back
-        self._kernels: dict[tuple[Any, ...], tuple[Any, Kernel]] = {}
-
-    def kernel(self, make: Any, *arguments: Any) -> tuple[Any, Kernel]:
-        """Builds and adds each distinct kernel once."""
-        key = (make, *arguments)
-        if key not in self._kernels:
-            kernel = self.isa.kernel(make, *arguments)
-            self._kernels[key] = self.builder.add_func(kernel.function, f"{kernel.name}_kernel"), kernel
-        return self._kernels[key]
+        self.entry_points: dict[str, Any] = {}
+        self.window = 0  # the widest sliding window among the caches that give pages back
 
     @contextmanager
-    def entry(self, name: str, all_outputs: bool = False) -> Iterator["Graph"]:
-        """With `all_outputs`, every row gets logits, which may bound their number."""
-        graph = Graph(self)
-        bounds = graph.bounds
-        bounds["rows"] = bounds["outputs" if all_outputs else "rows"]
-        with self.builder.function(name, attrs={"tir_var_upper_bound": bounds, "relax.force_pure": True}):
-            with self.builder.dataflow():
+    def entry_point(self, name: str, all_outputs: bool = False) -> Iterator["Graph"]:
+        """Opens a function. With `all_outputs` every row gets logits, which may bound the number of rows."""
+        graph = Graph(self, all_outputs)
+        builder = graph.builder
+        with builder.function(name, attrs={"relax.force_pure": True, ALL_OUTPUTS_ATTRIBUTE: all_outputs}):
+            with builder.dataflow():
                 yield graph
-                # Returning the updated state keeps the calls that update it alive.
-                result = self.builder.emit_output(relax.Tuple(list(graph.results.values())))
-            sizes = relax.Var("sizes", relax.ShapeType(list(graph.sizes.values())))
-            function = self.builder.emit_func_output(result, [sizes, *graph.parameters.values()])
-        self.builder.update_func(function, self.builder.get()[function].with_attr(RESULTS_ATTRIBUTE, [*graph.results]))
-        self.entries.append(name)
+                # Returning the updated tensors keeps the calls that update them alive.
+                results = builder.emit_output(relax.Tuple(list(graph.results.values())), "results")
+            function = builder.emit_func_output(results, [graph.sizes, *graph.parameters.values()])
+        self.entry_points[name] = builder.get()[function].with_attr(RESULTS_ATTRIBUTE, list(graph.results))
+
+    def module(self) -> Any:
+        return tvm.IRModule(self.entry_points)
 
 
 class Graph:
-    def __init__(self, program: Program) -> None:
-        self.program, self.isa, self.capacity = program, program.isa, program.capacity
-        self.sizes = {name: tirx.Var(name, "int64") for name in SIZES}
-        most = self.capacity
-        self.bounds = {"sequences": most.sequences, "rows": most.rows, "outputs": most.most_outputs, "level": MAX_DEPTH}
-        self.parameters: dict[str, Tensor] = {}
-        self.results: dict[str, Tensor] = {}
-        self.shared: dict[str, Tensor] = {}  # values that several layers use
+    """One entry point. It takes the step's sizes, the loop's state as one object, and the tensors that it names."""
 
-    def emit(self, expression: Any) -> Tensor:
-        return self.program.builder.emit(expression)
+    def __init__(self, program: Program, all_outputs: bool) -> None:
+        self.program = program
+        self.builder = relax.BlockBuilder()
+        self._all_outputs = all_outputs
+        self._symbols = {name: tirx.Var(name, "int64") for name in SIZES}
+        self.sizes = relax.Var("sizes", relax.ShapeType(list(self._symbols.values())))
+        self.parameters: dict[str, Tensor] = {STATE: relax.Var(STATE, relax.AnyType())}
+        self.results: dict[str, Tensor] = {}  # the newest version of each that was updated or published
+        self.shared: dict[str, Any] = {}  # values that several layers use
+
+    def emit(self, expression: Any, name: str = "") -> Tensor:
+        """Adds an expression of standard Relax operators. `name` is what the dumped IR calls the result."""
+        return self.builder.emit(expression, name)
+
+    def call(self, operator: Operator, **arguments: Any) -> list[Tensor]:
+        """Adds a call of one of Gorgon's operators, and returns its outputs. Arguments that it lacks are ignored."""
+        call = OperatorCall(
+            operator,
+            inputs={name: arguments[name] for name in operator.inputs},
+            scalars={name: arguments[name] for name in operator.scalars},
+            step=(self.sizes, self._newest(STATE)) if operator.takes_state else (),
+        )
+        names = call.result_names
+        result = self.emit(call.to_relax(), operator.name)
+        values = [result] if len(names) == 1 else [self.emit(result[index], name) for index, name in enumerate(names)]
+        results = dict(zip(names, values, strict=True))
+        for name in operator.updated_inputs:
+            self.results[self._name_of(call.inputs[name])] = results[name]
+        if operator.updates_state:
+            self.results[STATE] = results[STATE]
+        return [results[name] for name in operator.outputs]
 
     def weight(self, recipe: Recipe) -> Tensor:
+        """Returns the weight that `recipe` makes. A vector's padding is no part of it, unless that lies inside it."""
         self.program.recipes[recipe.name] = recipe
-        dtype, shape = stored_type(recipe)
-        seen_as = recipe.shape if recipe.format == "vector" else shape  # a vector's padding is not part of it
-        return self._host_tensor(TensorSpec(recipe.name, "weight", dtype, shape), seen_as)
+        dtype, shape = recipe.stored_type
+        tensor = HostTensor(recipe.name, "weight", dtype, shape)
+        if recipe.format != "vector":
+            return self._parameter(tensor, shape)
+        return self._parameter(tensor, (round_up(recipe.shape[0], PANEL),) if recipe.gated else recipe.shape)
 
-    def pages(self, name: str, shape: CacheShape, window: int = 0) -> Tensor:
-        """With a `window`, the pages are found through `window_table`, and the host takes back those behind it."""
-        self.program.window = max(self.program.window, window)
-        role: Role = "window_pages" if window else "pages"
-        return self._host_tensor(TensorSpec(name, role, shape.dtype, self.isa.page_shape(shape)), None)
-
-    def recurrent(self, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
-        """States of that shape, found through `state_table`. A row at position 0 must not read its state."""
-        return self._host_tensor(TensorSpec(name, "recurrent", dtype, shape), None)
-
-    def totals(self, name: str, size: int) -> Tensor:
-        """Running sums that the host reads."""
-        return self._host_tensor(TensorSpec(name, "state", "float64", (size,)), (size,))
+    def memory(self, name: str, operand: Operand, role: Role = "state") -> Tensor:
+        """Returns the newest version of a tensor that lasts between calls, such as K/V pages. It starts as zeros."""
+        return self._parameter(HostTensor(name, role, operand.dtype, operand.shape), operand.shape)
 
     def publish(self, name: str, rows: Tensor) -> None:
         """Makes `rows` a result, which the host and later entry points find under `name`."""
-        count, width = dimensions(rows)
-        self.program.tensors[name] = TensorSpec(name, "state", "float32", (self.bounds[count.name], width))
+        count, *rest = dimensions(rows)
+        limit = "max_outputs" if self._all_outputs else f"max_{count.name}"
+        self.program.tensors[name] = HostTensor(name, "state", str(rows.ty.dtype), (limit, *rest))
         self.results[name] = rows
 
     def published(self, name: str) -> Tensor:
-        spec = self.program.tensors[name]
-        return self._host_tensor(spec, (self.sizes["rows"], spec.shape[1]))
+        """Returns what an earlier entry point published, or the host wrote, with a row for each of this step's."""
+        tensor = self.program.tensors[name]
+        limit, *rest = tensor.shape
+        return self._parameter(tensor, (str(limit).removeprefix("max_"), *rest))
 
-    def call(self, make: Any, *options: Any, **bound: Any) -> list[Tensor]:
-        """Calls the kernel `make(*options)` and returns its outputs.
+    def _parameter(self, tensor: HostTensor, shape: tuple[Dimension, ...]) -> Tensor:
+        self.program.tensors.setdefault(tensor.name, tensor)
+        if tensor.name not in self.parameters:
+            extents = [self._symbol(size, tensor.role) if isinstance(size, str) else size for size in shape]
+            self.parameters[tensor.name] = relax.Var(tensor.name, relax.TensorType(extents, tensor.dtype))
+        return self._newest(tensor.name)
 
-        Parameters not `bound` here are the step's sizes and the host's state, by name.
-        """
-        function, kernel = self.program.kernel(make, *options)
-        inputs = [parameter for parameter in kernel.parameters if parameter.access != "output"]
-        for parameter in inputs:
-            if parameter.name in bound:
-                continue
-            if parameter.shape is None:
-                bound[parameter.name] = self.sizes[parameter.name]
-            else:
-                shape = tuple(map(int, parameter.shape))
-                bound[parameter.name] = self._host_tensor(
-                    TensorSpec(parameter.name, "state", parameter.dtype, shape), shape
-                )
-        results = call_kernel(self.program.builder, function, kernel, [bound[parameter.name] for parameter in inputs])
-        for parameter in inputs:
-            if parameter.access == "update":
-                self.results[self._name_of(bound[parameter.name])] = results.pop(0)
-        return results
+    def _symbol(self, name: str, role: Role) -> Any:
+        """The host chooses a number of units for each role."""
+        if name == UNITS:
+            name = f"{role}_{UNITS}"
+        return self._symbols.setdefault(name, tirx.Var(name, "int64"))
 
-    def _host_tensor(self, spec: TensorSpec, shape: Sequence[Any] | None) -> Tensor:
-        """The newest version of one of the host's tensors."""
-        self.program.tensors.setdefault(spec.name, spec)
-        if spec.name not in self.parameters:
-            self.parameters[spec.name] = relax.Var(spec.name, relax.TensorType(shape or (1, *spec.shape), spec.dtype))
-        return self.results.get(spec.name, self.parameters[spec.name])
+    def _newest(self, name: str) -> Tensor:
+        return self.results.get(name, self.parameters[name])
 
     def _name_of(self, tensor: Tensor) -> str:
         return next(name for name, value in {**self.parameters, **self.results}.items() if value.same_as(tensor))

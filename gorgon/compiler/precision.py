@@ -1,21 +1,58 @@
-"""Which matrices of a 4-bit model get more bits. It follows from names and depth alone, never from weight values."""
+"""The precision policy: which format each matrix gets, from its role and its depth alone, and never from its values."""
 
-import re
+import enum
+from dataclasses import dataclass
 
-_LAYER = re.compile(r"(?:^|\.)(\d+)\.")
-_ATTENTION_INPUTS = re.compile(r"\b(v_proj|qkv_proj|c_attn)\.weight")
-_MLP_OUTPUT = re.compile(r"\b(down_proj|mlp\.c_proj)\.weight")
-_MLP_INPUT = re.compile(r"\b(up_proj|gate_up_proj|c_fc)\.weight")
+from gorgon.formats.kv import KV_FORMATS, KvFormat
+
+# A few huge activations are born in the first MLPs and cancelled in the last, and magnify those weights' errors.
+_FIRST_SENSITIVE_OUTPUTS = 4  # layers
+_LAST_SENSITIVE_OUTPUTS = 1
+_LAST_SENSITIVE_INPUTS = 2
 
 
-def mixed_format(name: str, layers: int) -> str:
-    """The format of the matrix `name` in a model of that depth."""
-    if not (found := _LAYER.search(name)):
-        return "q4"
-    layer = int(found[1])
-    # A few huge activations are born in the first MLPs and cancelled in the last, and magnify those weights' errors.
-    if layer >= layers - 2 and _MLP_INPUT.search(name):
-        return "q6"
-    if (layer < 4 or layer == layers - 1) and _MLP_OUTPUT.search(name):
-        return "q6"
-    return "q5" if _ATTENTION_INPUTS.search(name) else "q4"
+class MatrixRole(enum.Enum):
+    """What a layer uses a matrix for."""
+
+    OTHER = enum.auto()
+    VOCABULARY = enum.auto()  # an embedding or an output layer, whose errors reach the logits directly
+    ATTENTION_INPUT = enum.auto()  # the query, key and value projections: small, and the most sensitive per weight
+    MLP_INPUT = enum.auto()
+    MLP_OUTPUT = enum.auto()
+    EXPERT = enum.auto()
+    ROUTER = enum.auto()  # a small error changes which experts run
+    RECURRENT_GATE = enum.auto()  # it sets a decay or a time step, whose errors compound from token to token
+
+
+@dataclass(frozen=True)
+class Precision:
+    quantization: str
+    depth: int = 0  # the model's number of layers, if q4 may spend more bits where they matter
+    layer: int | None = None  # whose matrices are being declared
+
+    @property
+    def kv_format(self) -> KvFormat:
+        return KV_FORMATS[self.float_format]
+
+    @property
+    def float_format(self) -> str:
+        """The format of what is not quantised."""
+        return "f32" if self.quantization == "f32" else "f16"
+
+    def format(self, role: MatrixRole) -> str:
+        """Returns the name of the weight format for a matrix in that role."""
+        if role in (MatrixRole.ROUTER, MatrixRole.RECURRENT_GATE):
+            return self.float_format
+        if self.quantization != "q4":
+            return self.quantization
+        if role is MatrixRole.VOCABULARY:
+            return "q6" if self.depth else "q8"
+        if not self.depth or self.layer is None:
+            return "q4"
+        layers_left = self.depth - self.layer  # this one included
+        if role is MatrixRole.MLP_INPUT and layers_left <= _LAST_SENSITIVE_INPUTS:
+            return "q6"
+        is_outer = self.layer < _FIRST_SENSITIVE_OUTPUTS or layers_left <= _LAST_SENSITIVE_OUTPUTS
+        if role is MatrixRole.MLP_OUTPUT and is_outer:
+            return "q6"
+        return "q5" if role is MatrixRole.ATTENTION_INPUT else "q4"

@@ -1,20 +1,21 @@
-"""Everything that a library depends on. Weight values are not part of it. Needs no TVM."""
+"""Everything that a library depends on. The values of the weights are no part of it, and making one needs no TVM."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from gorgon.checkpoints.drafters import DrafterShape
-from gorgon.compiler.backends.cpu.platforms import CUDA, find_platform
+from gorgon.compiler.backends import find_backend
+from gorgon.compiler.plugins import plugin_digests
 from gorgon.errors import GorgonError
+from gorgon.formats.backends import Target
 from gorgon.support.sources import source_digest
 
 QUANTIZATIONS = ("f32", "f16", "q8", "q4")
 MAX_SEQUENCES = 64
-MAX_ROWS = 256
-GPU_ROWS = 2048  # tensor cores need long chunks of a prompt; no more rows than on a CPU get logits
 
+# All the code that shapes a library.
 SOURCE_PACKAGES = ("checkpoints", "compiler", "formats", "runtime/native", "support", "tir_kernels")
 _BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
 
@@ -23,37 +24,42 @@ _BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dt
 class LibraryRequest:
     config: dict[str, Any]
     quantization: str
-    isas: tuple[str, ...]  # best first
+    target: Target
     drafter: DrafterShape | None = None
     sequences: int = MAX_SEQUENCES
-    rows: int = MAX_ROWS
+    max_rows: int | None = None  # in a step; the back end's own by default
+    max_outputs: int | None = None  # the most rows that get logits, or 0 for all; the back end's own by default
     context: int | None = None  # the model's own by default
-    platform: str = "host"
     symbol_prefix: str = "gorgon"
     keep_objects: bool = False  # beside the shared library; a platform that is not linked gets them anyway
     calibrating: bool = False  # sums the squares of each matrix's inputs
-    outputs: int = 0  # the most rows that get logits, if not all may
     untied: tuple[str, ...] = ()  # the checkpoints whose output layer is their own, whatever the config says
-    cuda_version: int | None = None  # the newest major version whose code the GPU's driver loads
+    skipped_passes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        offered = dict.fromkeys([*find_platform(self.platform).isas, "portable"])
-        if not self.isas or len(set(self.isas) & set(offered)) < len(self.isas):
-            wanted = ", ".join(self.isas) or "none"
-            raise GorgonError(f"{self.platform} has the instruction sets {', '.join(offered)}, not {wanted}")
+        find_backend(self.target.backend).check(self.target, self.quantization)
         if not (self.symbol_prefix.isascii() and self.symbol_prefix.isidentifier()):
             raise GorgonError(f"the symbol prefix {self.symbol_prefix!r} is not a C identifier; choose another")
 
-    def for_gpu(self, isas: tuple[str, ...], cuda_version: int | None = None) -> "LibraryRequest":
-        if self.quantization == "f32":
-            raise GorgonError("f32 runs only on the CPU; for a GPU, choose f16, q8 or q4")
-        return replace(self, platform=CUDA.name, isas=isas, rows=GPU_ROWS, outputs=MAX_ROWS, cuda_version=cuda_version)
+    @property
+    def rows(self) -> int:
+        return self.max_rows or find_backend(self.target.backend).max_rows
+
+    @property
+    def outputs(self) -> int:
+        return find_backend(self.target.backend).max_outputs if self.max_outputs is None else self.max_outputs
 
     def cache_key(self) -> dict[str, Any]:
-        from importlib.metadata import version
+        from importlib.metadata import version  # slow to import, and a bundle does not need it
 
-        toolchain = {"tvm": version("apache-tvm"), "source": source_digest(*SOURCE_PACKAGES)}
-        return {**asdict(self), "config": config_digest(self.config), **toolchain}
+        configs = [self.config, self.drafter.options.get("config", {}) if self.drafter else {}]
+        return {
+            **asdict(self),
+            "config": config_digest(self.config),
+            "tvm": version("apache-tvm"),
+            "source": source_digest(*SOURCE_PACKAGES),
+            "plugins": plugin_digests([config.get("model_type", "") for config in configs]),
+        }
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -61,8 +67,11 @@ class LibraryRequest:
     @classmethod
     def from_json(cls, text: str) -> "LibraryRequest":
         fields = json.loads(text)
-        drafter = fields["drafter"] and DrafterShape(**fields["drafter"])
-        return cls(**{**fields, "isas": tuple(fields["isas"]), "untied": tuple(fields["untied"]), "drafter": drafter})
+        fields["target"] = Target(**{**fields["target"], "variants": tuple(fields["target"]["variants"])})
+        fields["drafter"] = fields["drafter"] and DrafterShape(**fields["drafter"])
+        fields["untied"] = tuple(fields["untied"])
+        fields["skipped_passes"] = tuple(fields["skipped_passes"])
+        return cls(**fields)
 
 
 def config_digest(config: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from gorgon.errors import GorgonError
-from gorgon.formats.backends import CPU
+from gorgon.formats.backends import BACKENDS, CPU
 from gorgon.formats.recipes import Origin, Recipe
 from gorgon.formats.records import field_names, from_known_fields
 from gorgon.support.files import read_json
@@ -17,9 +17,7 @@ ABI_VERSION = 1
 PLAN_VERSION = 1  # of the launches in a GPU's library
 
 MANIFEST_FILE = "manifest.json"
-LIBRARY_FILE = "model.so"
-GPU_LIBRARY_FILE = "model.cuda"
-GPU_PLATFORM = "cuda"
+LIBRARY_FILE = BACKENDS[CPU]
 
 WEIGHT_FILES: dict[Origin, str] = {"target": "weights.safetensors", "draft": "draft.safetensors"}
 
@@ -29,6 +27,11 @@ POOLED: tuple[Role, ...] = ("pages", "window_pages", "recurrent")
 
 # Every entry point takes these sizes, in this order, and uses those it needs.
 SIZES = ("sequences", "rows", "outputs", "level")
+
+
+def entry_symbol(prefix: str, variant: str, entry_point: str) -> str:
+    """Returns the name under which a CPU's library exports one variant of an entry point."""
+    return f"{prefix}_{variant}_{entry_point}"
 
 
 def speculation_of(kind: str) -> str:
@@ -90,6 +93,7 @@ class Manifest:
     entries: tuple[str, ...]
     tensors: tuple[TensorSpec, ...]
     recipes: tuple[Recipe, ...]
+    backend: str = CPU
     platform: str = "host"
     symbol_prefix: str = "gorgon"
     model: str = ""
@@ -99,19 +103,11 @@ class Manifest:
     capabilities: tuple[str, ...] = ()  # optional features of the library; a host ignores those that it does not know
 
     @property
-    def backend(self) -> str:
-        return GPU_PLATFORM if self.for_gpu else CPU
-
-    @property
-    def for_gpu(self) -> bool:
-        return self.platform == GPU_PLATFORM
-
-    @property
     def library_file(self) -> str:
-        return GPU_LIBRARY_FILE if self.for_gpu else LIBRARY_FILE
+        return BACKENDS[self.backend]
 
     def symbol(self, isa: str, entry: str) -> str:
-        return f"{self.symbol_prefix}_{isa}_{entry}"
+        return entry_symbol(self.symbol_prefix, isa, entry)
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, "abi_version": ABI_VERSION, **asdict(self)}
@@ -133,6 +129,11 @@ class Manifest:
                 )
         if not intact:
             raise GorgonError(f"{path} is damaged (its checksum differs); make the bundle again with `gorgon compile`")
+        # A manifest without that key names any back end but the CPU's as its platform.
+        platform = fields.get("platform")
+        backend = fields.setdefault("backend", platform if platform in tuple(BACKENDS) else CPU)
+        if backend not in tuple(BACKENDS):
+            raise GorgonError(f"{path} is for the back end {backend!r}, which this Gorgon lacks; upgrade Gorgon")
         try:
             fields["limits"] = from_known_fields(Limits, fields["limits"])
             fields["variants"] = tuple(from_known_fields(Variant, variant) for variant in fields["variants"])

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from gorgon.formats.records import from_known_fields
+from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
+from gorgon.support.arithmetic import round_up
 
 Origin: TypeAlias = Literal["target", "draft"]
 Run: TypeAlias = tuple[int, int]  # start and stop
@@ -54,6 +56,15 @@ class Recipe:
     draft_rows: bool = False  # keeps only the rows of the drafter's vocabulary
     values: tuple[float, ...] = ()  # for a vector that follows from the config
     experts: int = 0  # stacks this many matrices of that shape
+
+    @property
+    def stored_type(self) -> tuple[str, tuple[int, ...]]:
+        """The dtype and the shape of the weight in its file. A vector is padded to whole panels."""
+        if format := WEIGHT_FORMATS.get(self.format):
+            shape = format.packed_shape(*self.shape)
+            return format.dtype, (self.experts, *shape) if self.experts else shape
+        dtype = "int32" if self.format == "vocabulary" else "float32"
+        return dtype, (round_up(self.shape[0], PANEL),)
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Recipe":

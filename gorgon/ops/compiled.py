@@ -13,7 +13,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from gorgon.compiler.backends.cpu.codegen import write_object
+from gorgon.compiler.backends.cpu.codegen import llvm_source, write_object
 from gorgon.compiler.backends.cpu.platforms import HOST
 from gorgon.compiler.backends.cpu.toolchain import link
 from gorgon.compiler.request import SOURCE_PACKAGES
@@ -21,7 +21,9 @@ from gorgon.errors import GorgonError
 from gorgon.packaging.jit.cache import Cache
 from gorgon.support.host import available_cores, default_isa
 from gorgon.support.sources import source_digest
-from gorgon.tir_kernels.dsl.builder import Builder, Kernel, cast
+from gorgon.tir_kernels.cpu.builder import CpuBuilder
+from gorgon.tir_kernels.dsl.builder import Kernel
+from gorgon.tir_kernels.dsl.expressions import cast
 
 _SYMBOL = "gorgon_operator"
 _LIBRARY = "operator.so"
@@ -50,7 +52,7 @@ def _build(kernel: Kernel, isa: str, folder: Path) -> None:
 
     The entry point reads every argument from a table, sizes too.
     """
-    k = Builder("entry")
+    k = CpuBuilder("entry")
     inner = tvm.ir.GlobalVar(kernel.name)
     table = k.tensor("arguments", "uint64", (len(kernel.parameters),))
     k.tensor("sizes", "int32", (0,))
@@ -61,7 +63,8 @@ def _build(kernel: Kernel, isa: str, folder: Path) -> None:
     k.evaluate(tvm.ir.Call(inner, arguments, ret_ty="int32"))
     entry = k.finish().function.with_attr("global_symbol", _SYMBOL)
     compiled = folder / "operator.o"
-    write_object(tvm.IRModule({inner: kernel.function, tvm.ir.GlobalVar(_SYMBOL): entry}), HOST, isa, compiled)
+    module = tvm.IRModule({inner: kernel.function, tvm.ir.GlobalVar(_SYMBOL): entry})
+    write_object(llvm_source(module, HOST, isa), compiled)
     link([compiled], folder / _LIBRARY, HOST)
     compiled.unlink()
 

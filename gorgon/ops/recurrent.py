@@ -8,7 +8,7 @@ import numpy as np
 from gorgon.errors import GorgonError
 from gorgon.ops.states import States
 from gorgon.ops.tensors import Tensor, check_rank, check_writable, empty_like, floats
-from gorgon.tir_kernels.cpu.recurrence_rules import CausalConvolution, DeltaRule, SelectiveUpdate
+from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, SelectiveUpdate
 
 
 def selective_state_update(

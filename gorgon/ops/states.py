@@ -9,8 +9,8 @@ from gorgon.errors import GorgonError
 from gorgon.ops import compiled
 from gorgon.ops.tensors import Tensor, check_writable, floats, integers
 from gorgon.tir_kernels.cpu import strided_state
-from gorgon.tir_kernels.cpu.recurrence import MAX_STATE_DEPTH, Rule
 from gorgon.tir_kernels.cpu.strided_state import MAX_TREE_TOKENS, Layout
+from gorgon.tir_kernels.ops.rules import MAX_STATE_DEPTH, Rule
 
 
 @dataclass(frozen=True)

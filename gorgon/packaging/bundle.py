@@ -7,14 +7,16 @@ from pathlib import Path
 
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.convert import convert
+from gorgon.compiler.backends import find_backend
 from gorgon.compiler.request import config_digest
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
+from gorgon.formats.backends import BACKENDS
 from gorgon.formats.bundle import check_files, is_bundle, weight_origins
-from gorgon.formats.manifest import GPU_LIBRARY_FILE, LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
+from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
 from gorgon.packaging.folders import replacing
-from gorgon.packaging.jit.build import Plan, write_text_files
+from gorgon.packaging.jit.build import ModelBuild, write_text_files
 from gorgon.packaging.jit.cache import Cache, JitPolicy
 from gorgon.packaging.jit.calibrations import find_calibration, read_importance
 from gorgon.packaging.jit.heads import find_drafter
@@ -22,13 +24,13 @@ from gorgon.support.files import TEXT_FILES, file_sha256
 from gorgon.support.progress import stage
 
 _logger = logging.getLogger(__name__)
-_LIBRARIES = (LIBRARY_FILE, GPU_LIBRARY_FILE)
+_LIBRARIES = tuple(BACKENDS.values())
 
 
-def write_bundle(plan: Plan, output: Path, library_only: bool = False) -> None:
+def write_bundle(plan: ModelBuild, output: Path, library_only: bool = False, dump_folder: Path | None = None) -> None:
     with replacing(output, _check_replaceable) as folder:
         with stage(f"Compiling {plan.name}") as report:
-            compile_library(plan.request, folder, report)
+            compile_library(plan.request, folder, report, dump_folder)
         manifest = Manifest.read(folder)
         if not library_only:
             _add_weights(folder, manifest, plan.checkpoints)
@@ -70,7 +72,7 @@ def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Che
         with stage(f"Converting {checkpoints[origin].name}") as report:
             convert(recipes, checkpoints, folder / WEIGHT_FILES[origin], report, importance)
     write_text_files(checkpoints["target"], folder)
-    if not manifest.for_gpu:
+    if find_backend(manifest.backend).embeddable:
         _add_text_table(folder, checkpoints["target"])
 
 

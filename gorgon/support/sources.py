@@ -19,8 +19,12 @@ def source_files(package: str) -> list[Path]:
 @functools.cache
 def source_digest(*packages: str) -> str:
     """Returns a digest of whole folders, so that no list of files has to be kept up to date."""
+    return files_digest([path for package in packages for path in source_files(package)], PACKAGE_FOLDER)
+
+
+def files_digest(paths: list[Path], root: Path) -> str:
+    """Returns a digest of the files' contents, and of their names below `root`."""
     digest = hashlib.sha256()
-    for package in packages:
-        for path in source_files(package):
-            digest.update(path.relative_to(PACKAGE_FOLDER).as_posix().encode() + b"\0" + path.read_bytes())
+    for path in paths:
+        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()

@@ -1,1 +1,1 @@
-"""TIR kernels. Each is one algorithm; what differs between instruction sets lives in `cpu`."""
+"""Gorgon's operators (`ops`), the language that their kernels are written in (`dsl`), and each back end's schedules."""

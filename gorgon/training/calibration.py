@@ -9,7 +9,7 @@ from gorgon.engine import Engine
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import SQUARES_SUFFIX
 from gorgon.packaging.bundle import write_bundle
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from gorgon.packaging.jit.calibrations import save_calibration
 from gorgon.support.progress import stage
 from gorgon.training import seeds
@@ -21,7 +21,7 @@ _TEMPERATURE = 0.9
 
 def calibrate(model: str, tokens: int, threads: int | None = None) -> Path:
     """Returns the calibration's file, which later q4 conversions of the model use."""
-    plan = Plan.make(model, "q8", "off")
+    plan = ModelBuild.make(model, "q8", "off")
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch) / "bundle"
         write_bundle(replace(plan, request=replace(plan.request, calibrating=True)), bundle)

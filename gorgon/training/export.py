@@ -11,7 +11,7 @@ from filelock import FileLock
 from safetensors.torch import save
 from torch import Tensor
 
-from gorgon.packaging.jit.cache import gorgon_home
+from gorgon.home import gorgon_home
 from gorgon.training.heads import Heads, TorchMedusa
 
 FORMAT_VERSION = 1

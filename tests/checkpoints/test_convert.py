@@ -14,8 +14,8 @@ from gorgon.checkpoints.convert import convert
 from gorgon.compiler.layers.weights import Rows, Store
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import EXPERT, Recipe
-from gorgon.formats.weights.layout import FORMATS, PANEL
-from gorgon.formats.weights.quantization import interleave, pack_matrix, pad
+from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
+from gorgon.formats.weights.base import interleave, pad
 
 STORE = Store("target", "q8")
 ROWS, INPUTS = 150, 2100  # several chunks, the last one short
@@ -57,7 +57,7 @@ def test_matrices(tmp_path):
     ]
     tensors = {"w": w, "t": w.T.copy(), "v": w[:5], "b.c.w": w[:7]}
     for made, (recipe, wanted) in zip(converted(tmp_path, tensors, *(r for r, _ in cases)), cases, strict=True):
-        np.testing.assert_array_equal(made, pack_matrix(wanted, FORMATS[recipe.format]), recipe.name)
+        np.testing.assert_array_equal(made, WEIGHT_FORMATS[recipe.format].encode(wanted), recipe.name)
     assert [recipe.format for recipe, _ in cases].count("f16") == 1
 
 
@@ -79,7 +79,7 @@ def test_experts_packed_or_one_by_one(tmp_path, packed):
     w = normal(3, 2 * ROWS, INPUTS)
     tensors = {"packed": w} if packed else {f"{expert}.w": w[expert, ROWS:] for expert in range(3)}
     (made,) = converted(tmp_path, tensors, stack(STORE, 3, ROWS, INPUTS))
-    np.testing.assert_array_equal(made, [pack_matrix(expert[ROWS:], FORMATS["q8"]) for expert in w])
+    np.testing.assert_array_equal(made, [WEIGHT_FORMATS["q8"].encode(expert[ROWS:]) for expert in w])
 
 
 def test_a_missing_expert_is_named_before_anything_is_written(tmp_path):

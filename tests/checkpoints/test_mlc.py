@@ -11,8 +11,7 @@ from safetensors.numpy import save_file
 from gorgon import Engine, GorgonError
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.evaluation.agreement import check_model
-from gorgon.formats.weights.layout import FORMATS, PANEL
-from gorgon.formats.weights.quantization import pack_matrix
+from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
 from gorgon.packaging.apps.text_table import cached_text_table
 from gorgon.packaging.jit.build import write_text_files
 from gorgon.packaging.jit.cache import Cache
@@ -103,11 +102,11 @@ def test_every_quantization_reads_as_the_values_that_mlc_computes_with(family, q
 
 
 def unpack_q4(packed, shape):
-    format = FORMATS["q4"]
+    format = WEIGHT_FORMATS["q4"]
     panels, groups, _ = packed.shape
-    octets = packed[..., : format.value_words].copy().view(np.uint8).reshape(panels, groups, -1, PANEL, 4)
+    octets = packed[..., : format.scales_start].copy().view(np.uint8).reshape(panels, groups, -1, PANEL, 4)
     levels = np.stack([octets & 15, octets >> 4], axis=3).astype(np.float32) - 8
-    scales = packed[..., format.value_words :].copy().view(np.float16)
+    scales = packed[..., format.scales_start :].copy().view(np.float16)
     values = levels * scales[:, :, None, None, :, None]
     return values.transpose(0, 4, 1, 2, 3, 5).reshape(panels * PANEL, -1)[: shape[0], : shape[1]]
 
@@ -118,7 +117,7 @@ def test_4_bit_groups_survive_requantising_exactly(quantization, tmp_path):
     checkpoint = Checkpoint.open(tmp_path)
     for name in (name for name in checkpoint.shapes if "proj" in name):
         values = checkpoint.read(name)
-        np.testing.assert_array_equal(unpack_q4(pack_matrix(values, FORMATS["q4"]), values.shape), values)
+        np.testing.assert_array_equal(unpack_q4(WEIGHT_FORMATS["q4"].encode(values), values.shape), values)
 
 
 def test_the_engine_runs_one_in_q4_with_its_stop_tokens_and_defaults(converted, tmp_path):

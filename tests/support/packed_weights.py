@@ -4,7 +4,7 @@ import numpy as np
 
 
 def decode_weights(packed, name):
-    """Follows the description in layout.py, and shares no code with the packer."""
+    """Follows the description in gorgon.formats.weights, and shares no code with the packer."""
     panels, groups, _ = packed.shape
     if name.startswith("f"):
         return packed.reshape(panels, groups, 8, 32).transpose(0, 3, 1, 2).reshape(panels * 32, -1).astype(float)

@@ -8,17 +8,21 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from gorgon.compiler.backends.cpu.codegen import write_object
+from gorgon.compiler.backends.cpu.codegen import llvm_source, write_object
 from gorgon.compiler.backends.cpu.platforms import HOST
 from gorgon.compiler.backends.cpu.toolchain import link
 from gorgon.formats import state
 from gorgon.formats.state import Place
 from gorgon.support.host import runnable_isas
+from gorgon.tir_kernels.cpu.isa import ISAS
+from gorgon.tir_kernels.cpu.schedules import CpuSchedules
+from gorgon.tir_kernels.ops.base import Operator
 from tests.support.numerics import assert_close, assert_same_bits, normal  # noqa: F401
 from tests.tir_kernels import emulator
 
 CANARY = 0xFF  # NaN as a float, so an output left unwritten or a read out of bounds shows too
 MARGIN = 4096
+NO_LOOP = state.Capacity(sequences=0, rows=0, context=0, vocabulary=0)
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -56,15 +60,22 @@ class Native(ctypes.CDLL):
 
 
 class Library:
-    def __init__(self, isa, kernels):
-        self.kernels = kernels
+    def __init__(self, isa, kernels, capacity=NO_LOOP):
+        """An operator stands for its kernel. If it has several, each stage's name follows the operator's."""
+        self.kernels = {}
+        for name, given in kernels.items():
+            if isinstance(given, Operator):
+                stages = CpuSchedules(ISAS[isa], capacity).kernels(given)
+                self.kernels |= {name + stage.name.removeprefix(given.label): stage for stage in stages}
+            else:
+                self.kernels[name] = given
         functions = {
-            f"test_{name}": k.function.with_attr("global_symbol", f"test_{name}") for name, k in kernels.items()
+            f"test_{name}": k.function.with_attr("global_symbol", f"test_{name}") for name, k in self.kernels.items()
         }
         platform = HOST if isa in runnable_isas() else emulator.require_tools()
         with tempfile.TemporaryDirectory() as folder:
             compiled, path = Path(folder) / "kernels.o", Path(folder) / "kernels.so"
-            write_object(tvm.IRModule(functions), platform, isa, compiled)
+            write_object(llvm_source(tvm.IRModule(functions), platform, isa), compiled)
             link([compiled], path, platform)
             self.native = Native(path) if platform is HOST else emulator.Emulator(path, emulator.OLDEST_CPU[isa])
 
@@ -80,6 +91,9 @@ class Library:
         """Returns the outputs, and updates other written tensors in place. `loop` supplies the loop's state."""
         values = {**(vars(loop) if loop else {}), **given}
         parameters = self.kernels[name].parameters
+        for p in parameters:
+            if p.shape and isinstance(p.shape[0], str) and p.name in given:
+                values.setdefault(p.shape[0], len(given[p.name]))
         tensors, arguments = {}, []
         for p in parameters:
             if p.shape is None:

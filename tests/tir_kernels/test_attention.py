@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 
+from gorgon.formats.kv import KV_FORMATS
 from gorgon.formats.state import PAGE, Capacity, Place
-from gorgon.tir_kernels.cpu.attention import attention
+from gorgon.tir_kernels.cpu.attention import paged_attention
+from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.isa import ISAS
-from gorgon.tir_kernels.cpu.kv_cache import CacheShape, keep_accepted, rotate_and_store, rotation
-from gorgon.tir_kernels.cpu.segments import Split
+from gorgon.tir_kernels.cpu.split_context import Segmenting
+from gorgon.tir_kernels.ops.attention import CacheShape, CommitKv, PagedAttention, RopeAndStore, RopeTable
 from tests.tir_kernels.harness import (
     Library,
     Loop,
@@ -19,13 +21,17 @@ from tests.tir_kernels.harness import (
 )
 
 CAPACITY = Capacity(3, 300, 256, 32)
-SHAPES = [CacheShape(2, 2, 2, 128, "float32"), CacheShape(2, 6, 2, 64, "float16"), CacheShape(2, 7, 1, 20, "float16")]
-SHAPES += [CacheShape(2, 4, 2, 20, "float16", window) for window in (3, 66)]
+F32 = KV_FORMATS["f32"]
+F16 = KV_FORMATS["f16"]
+SHAPES = [CacheShape(2, 2, 2, 128, F32), CacheShape(2, 6, 2, 64, F16), CacheShape(2, 7, 1, 20, F16)]
+SHAPES += [CacheShape(2, 4, 2, 20, F16, window) for window in (3, 66)]
 LAYER, MAGNITUDE, CAP = 1, 1.25, 2.0
 
 
 @pytest.fixture(
-    scope="module", params=SHAPES, ids=lambda shape: f"{shape.group}x{shape.head_size}-{shape.dtype}-{shape.window}"
+    scope="module",
+    params=SHAPES,
+    ids=lambda shape: f"{shape.group}x{shape.head_size}-{shape.format.dtype}-{shape.window}",
 )
 def shape(request):
     return request.param
@@ -33,21 +39,26 @@ def shape(request):
 
 @pytest.fixture(scope="module")
 def run(any_isa, shape):
-    split = Split(pages=1 + (shape.group == 3), room=1)  # so short that these batches need several waves
+    split = Segmenting(pages=1 + (shape.group == 3), per_wave=1)  # so short that these batches need several waves
+    attention = PagedAttention(shape, CAP if shape.window else None)
+    k = CpuBuilder("attention", ISAS[any_isa], CAPACITY, attention)
+    paged_attention(k, attention, split)
     kernels = {
-        "attention": attention(ISAS[any_isa], CAPACITY, shape, CAP if shape.window else None, split),
-        "rotation": rotation(CAPACITY, shape.head_size, MAGNITUDE),
-        "store": rotate_and_store(CAPACITY, shape),
-        "keep": keep_accepted(CAPACITY, shape),
+        "attention": k.finish(),
+        "rotation": RopeTable(shape.head_size // 2, MAGNITUDE),
+        "store": RopeAndStore(shape, shape.head_size // 2, shape.head_size**-0.5),
+        "keep": CommitKv(shape),
     }
-    return Library(any_isa, kernels)
+    return Library(any_isa, kernels, CAPACITY)
 
 
 def new_cache(rng, shape):
     """Shuffled pages full of NaN, which no cell that a row cannot see may leak."""
     s = Loop(CAPACITY)
     s.page_table[:] = rng.permutation(s.page_table.size).reshape(s.page_table.shape)
-    return s, np.full((s.page_table.size, *shape.page_shape), np.nan, shape.dtype)
+    return s, np.full(
+        (s.page_table.size, shape.layers, shape.kv_heads, 2, PAGE * shape.head_size), np.nan, shape.format.dtype
+    )
 
 
 def cell(s, pool, slot, index):
@@ -69,7 +80,7 @@ def random_batch(rng, shape, spans):
 
 
 def attend(run, s, pool, queries):
-    return run("attention", s, rows=len(queries), layer=LAYER, queries=queries, pool=pool)[0].reshape(queries.shape)
+    return run("attention", s, rows=len(queries), layer=LAYER, queries=queries, pages=pool)[0].reshape(queries.shape)
 
 
 BATCHES = [  # slot, start, chain, tree size
@@ -111,7 +122,7 @@ def test_a_kept_path_decodes_to_the_bits_it_had_in_the_tree(run, shape, rng, spa
             rows.append((s.root_row[entry] + node, slot, root + depth))
             for to, source in zip(cell(s, expected, slot, root + depth), cell(s, pool, slot, root + node), strict=True):
                 to[...] = source
-    run("keep", s, sequences=3, pool=pool)
+    run("keep", s, sequences=3, pages=pool)
     assert_same_bits(pool, expected)
     for row, slot, position in rows:
         lay_out(s, [(slot, position, 1, [-1])])
@@ -137,12 +148,12 @@ def test_rotate_and_store(run, shape, rng):
     turn, expected = normal(rng, rows, 2, shape.head_size // 2), pool.copy()
     low, high = np.split(projected.astype(float), 2, -1)
     turned = (low + 1j * high) * (turn[:, :1] + 1j * turn[:, 1:])
-    turned, most = np.concatenate([turned.real, turned.imag], -1), np.finfo(shape.dtype).max
+    turned, most = np.concatenate([turned.real, turned.imag], -1), np.finfo(shape.format.dtype).max
     for row, (slot, _, index) in enumerate(s.row_place[:rows, :3]):
         if index >= 0:
             keys, values = cell(s, expected, slot, index)
             keys[LAYER] = turned[row, shape.heads : -shape.kv_heads]
             values[LAYER] = projected[row, -shape.kv_heads :].clip(-most, most)
-    queries = run("store", s, rows=rows, layer=LAYER, projected=projected, turn=turn, pool=pool)
-    assert_close(queries, turned[:, : shape.heads] / shape.head_size**0.5)
-    assert_close(pool.astype(float), expected, 1e-3 if shape.dtype == "float16" else 1e-5)
+    queries = run("store", s, rows=rows, layer=LAYER, projected=projected, cos_sin=turn, pages=pool)
+    assert_close(queries.reshape(rows, shape.heads, -1), turned[:, : shape.heads] / shape.head_size**0.5)
+    assert_close(pool.astype(float), expected, 1e-3 if shape.format.dtype == "float16" else 1e-5)

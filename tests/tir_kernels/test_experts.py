@@ -2,41 +2,32 @@ import numpy as np
 import pytest
 import torch
 
-from gorgon.formats.weights.layout import FORMATS
-from gorgon.formats.weights.quantization import interleave, pack_matrix
-from gorgon.tir_kernels.cpu import experts
-from gorgon.tir_kernels.cpu.experts import Mixture
-from gorgon.tir_kernels.cpu.gating import top_k
-from gorgon.tir_kernels.cpu.isa import ISAS
+from gorgon.formats.weights import WEIGHT_FORMATS
+from gorgon.formats.weights.base import interleave
+from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
 from tests.support.packed_weights import decode_weights
 from tests.tir_kernels.harness import Library, assert_close, assert_same_bits, normal
 
 GATES = [(1, 1, True), (5, 5, False), (17, 1, False), (32, 8, True), (60, 4, False), (300, 37, True)]
 # An odd and an even number of gate-and-up panels, and sizes that fill no group.
 MIXTURES = {
-    "f32": Mixture(FORMATS["f32"], 7, 3, 77, 41),
-    "f16": Mixture(FORMATS["f16"], 3, 1, 33, 50),
-    "q8": Mixture(FORMATS["q8"], 4, 4, 64, 64),
-    "q4": Mixture(FORMATS["q4"], 7, 3, 77, 41),
+    "f32": ExpertMatmul(WEIGHT_FORMATS["f32"], 7, 3, 77, 41, "swiglu", has_shared=True, gates_shared=True),
+    "f16": ExpertMatmul(WEIGHT_FORMATS["f16"], 3, 1, 33, 50, "swiglu", has_shared=True),
+    "q8": ExpertMatmul(WEIGHT_FORMATS["q8"], 4, 4, 64, 64, "swiglu"),
+    "q4": ExpertMatmul(WEIGHT_FORMATS["q4"], 7, 3, 77, 41, "swiglu", has_shared=True),
 }
 
 
 @pytest.fixture(scope="module")
 def gate(any_isa):
-    return Library(any_isa, {f"top_{k}_of_{count}": top_k(count, k, renormalize) for count, k, renormalize in GATES})
+    return Library(
+        any_isa, {f"top_{k}_of_{count}": TopKGating(count, k, renormalize) for count, k, renormalize in GATES}
+    )
 
 
 @pytest.fixture(scope="module")
 def run(matmul_isa):
-    kernels, isa = {}, ISAS[matmul_isa]
-    for name, mixture in MIXTURES.items():
-        kernels |= {
-            f"dispatch_{name}": experts.dispatch(mixture),
-            f"up_{name}": experts.up(isa, mixture, "swiglu"),
-            f"down_{name}": experts.down(isa, mixture),
-            f"combine_{name}": experts.combine(mixture, shared=name != "q8", gated=name == "f32"),
-        }
-    return Library(matmul_isa, kernels)
+    return Library(matmul_isa, MIXTURES)
 
 
 @pytest.mark.parametrize(("count", "k", "renormalize"), GATES)
@@ -65,26 +56,28 @@ def test_ties_go_to_the_lowest_index_and_nan_ranks_last(gate, rng, count, k, ren
 
 def mix(run, name, up, down, **rows):
     rows["rows"] = len(rows["x"])
-    slots, starts, used, inputs = run(f"dispatch_{name}", **rows)
+    slots, starts, used, inputs = run(f"{name}_dispatch", **rows)
     # A task runs for each entry, so no expert's weights are read twice, and none in vain.
     assert used[: used[-1]].tolist() == np.unique(rows["chosen"]).tolist()
     plan = {"rows": rows["rows"], "starts": starts, "used": used}
-    inner = run(f"up_{name}", **plan, inputs=inputs, weight=up)
-    return run(f"combine_{name}", **rows, slots=slots, partials=run(f"down_{name}", **plan, inputs=inner, weight=down))
+    inner = run(f"{name}_up", **plan, inputs=inputs, gate_up=up)
+    return run(
+        f"{name}_combine", **rows, assignments=slots, products=run(f"{name}_down", **plan, activations=inner, down=down)
+    )
 
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_experts(run, rng, name):
     m, count = MIXTURES[name], 150
     gates, ups = normal(rng, 2, m.experts, m.width, m.hidden) / 6
-    up = np.stack([pack_matrix(interleave(*pair), m.format) for pair in zip(gates, ups, strict=True)])
-    down = np.stack([pack_matrix(matrix, m.format) for matrix in normal(rng, m.experts, m.hidden, m.width) / 6])
+    up = np.stack([m.format.encode(interleave(*pair)) for pair in zip(gates, ups, strict=True)])
+    down = np.stack([m.format.encode(matrix) for matrix in normal(rng, m.experts, m.hidden, m.width) / 6])
     scores = normal(rng, count, m.experts)
     scores[:140, 2], scores[:, 1] = -9, 9  # one expert has more rows than a tile, and one has none if it can
     rows = {
         "x": normal(rng, count, m.hidden),
-        "chosen": scores.argsort(1)[:, : m.chosen].astype(np.int32),
-        "weights": rng.random((count, m.chosen), np.float32),
+        "chosen": scores.argsort(1)[:, : m.top_k].astype(np.int32),
+        "weights": rng.random((count, m.top_k), np.float32),
         "shared": normal(rng, count, m.hidden),
         "logits": normal(rng, count, m.experts + 1),
     }
@@ -97,7 +90,9 @@ def test_experts(run, rng, name):
         output = (gated / (1 + np.exp(-gated)) * value) @ decode_weights(down[expert], name)[: m.hidden, : m.width].T
         expected = expected + output * (rows["weights"] * (rows["chosen"] == expert)).sum(1, keepdims=True)
     errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (0.03 if m.format.quantized else 1e-5)  # the inputs of both products are rounded to int8
+    assert errors.max() < (
+        0.03 if m.format.input_packing == "quantized" else 1e-5
+    )  # the inputs of both products are rounded to int8
 
     for some in (slice(0, 1), slice(139, 142), slice(None, None, -17)):
         assert_same_bits(mix(run, name, up, down, **{key: value[some] for key, value in rows.items()}), result[some])

@@ -2,13 +2,10 @@ import numpy as np
 import pytest
 
 from gorgon.formats.state import Capacity
-from gorgon.formats.weights.layout import FORMATS
-from gorgon.formats.weights.quantization import interleave, pack_matrix, pad
-from gorgon.tir_kernels.cpu.isa import ISAS
-from gorgon.tir_kernels.cpu.matmul import matmul
-from gorgon.tir_kernels.cpu.norm import rms_norm
-from gorgon.tir_kernels.cpu.packing import pack
-from gorgon.tir_kernels.cpu.rows import embed
+from gorgon.formats.weights import WEIGHT_FORMATS
+from gorgon.formats.weights.base import interleave, pad
+from gorgon.tir_kernels.ops.linear import Embed, Matmul, PackInput
+from gorgon.tir_kernels.ops.norms import Norm
 from tests.support.packed_weights import decode_weights
 from tests.tir_kernels.harness import Library, Loop, assert_close, assert_same_bits, normal
 
@@ -25,16 +22,20 @@ CASES = {  # format, outputs, bias, activation
     "q4_swiglu": ("q4", 42, True, "swiglu"),
     "f16_swiglu": ("f16", 64, False, "swiglu"),
 }
+PACKINGS = {None: None, False: "float", True: "quantized"}
 NORMS = [(False, None), (True, None), (False, False), (True, True)]
 
 
 @pytest.fixture(scope="module")
 def run(matmul_isa):
-    kernels = {f"pack_{quantized}": pack(INPUTS, quantized) for quantized in (False, True)}
-    kernels |= {name: matmul(ISAS[matmul_isa], FORMATS[f], n, INPUTS, *rest) for name, (f, n, *rest) in CASES.items()}
-    kernels |= {f"embed_{name}": embed(CAPACITY, format, 70, INPUTS) for name, format in FORMATS.items()}
-    kernels |= {f"norm_{add}_{quantized}": rms_norm(INPUTS, EPSILON, add, quantized) for add, quantized in NORMS}
-    return Library(matmul_isa, kernels)
+    kernels = {f"pack_{quantized}": PackInput(INPUTS, PACKINGS[quantized]) for quantized in (False, True)}
+    kernels |= {name: Matmul(WEIGHT_FORMATS[f], n, INPUTS, *rest) for name, (f, n, *rest) in CASES.items()}
+    kernels |= {f"embed_{name}": Embed(format, 70, INPUTS) for name, format in WEIGHT_FORMATS.items()}
+    kernels |= {
+        f"norm_{add}_{quantized}": Norm("rms", INPUTS, EPSILON, 1.0 if add else None, PACKINGS[quantized])
+        for add, quantized in NORMS
+    }
+    return Library(matmul_isa, kernels, CAPACITY)
 
 
 def decode_rows(packed):
@@ -46,17 +47,6 @@ def decode_rows(packed):
 def multiply(run, case, x, weight, bias=None):
     packed = run(f"pack_{case.startswith('q')}", rows=len(x), x=x)
     return run(case, rows=len(x), x=packed, weight=weight, bias=bias), decode_rows(packed)
-
-
-@pytest.mark.parametrize(
-    ("name", "bound"), [("f32", 0), ("f16", 3e-4), ("q8", 7e-3), ("q6", 2.2e-2), ("q5", 4.4e-2), ("q4", 9e-2)]
-)
-def test_packed_weights_are_close_and_zero_padded(rng, name, bound):
-    matrix = normal(rng, 70, INPUTS)
-    matrix[3] = 0
-    decoded = decode_weights(pack_matrix(matrix, FORMATS[name]), name)
-    assert np.linalg.norm(decoded[:70, :INPUTS] - matrix) <= bound * np.linalg.norm(matrix)
-    assert not (decoded[3].any() or decoded[70:].any() or decoded[:, INPUTS:].any())
 
 
 def test_pack(run, rng):
@@ -77,7 +67,7 @@ def test_matmul(run, rng, case):
     exact = x.astype(float) @ matrix.T + bias
     if activation == "swiglu":
         matrix, bias = interleave(*np.split(matrix, 2)), interleave(*np.split(bias, 2))
-    weight, bias = pack_matrix(matrix, FORMATS[name]), pad(bias, 32)
+    weight, bias = WEIGHT_FORMATS[name].encode(matrix), pad(bias, 32)
     result, seen = multiply(run, case, x, weight, bias)
     sums = seen @ decode_weights(weight, name).T + bias
     if activation == "swiglu":
@@ -97,7 +87,7 @@ def test_matmul(run, rng, case):
 
 @pytest.mark.parametrize(("name", "extremes"), [("q8", (1, 255)), ("q4", (0x00, 0xFF))])
 def test_extreme_integers_do_not_saturate(run, rng, name, extremes):
-    weight = np.zeros(FORMATS[name].shape(70, INPUTS), np.int32)
+    weight = np.zeros(WEIGHT_FORMATS[name].packed_shape(70, INPUTS), np.int32)
     raw = weight.view(np.uint8)
     raw[0], raw[1], raw[2] = *extremes, rng.choice(extremes, raw[2].shape)
     raw[..., -64:] = np.ones(32, np.float16).view(np.uint8)
@@ -109,14 +99,14 @@ def test_extreme_integers_do_not_saturate(run, rng, name, extremes):
 
 @pytest.mark.parametrize("name", ["f16", "q8", "q4"])
 def test_subnormal_halves_keep_their_value(run, rng, name):
-    weight = pack_matrix(normal(rng, 70, INPUTS) * 2e-5, FORMATS[name])
+    weight = WEIGHT_FORMATS[name].encode(normal(rng, 70, INPUTS) * 2e-5)
     result, seen = multiply(run, name, normal(rng, 3, INPUTS) * 1e4, weight, np.zeros(96, np.float32))
     assert_close(result, seen @ decode_weights(weight, name)[:70].T)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", WEIGHT_FORMATS)
 def test_embed(run, rng, name):
-    s, table = Loop(CAPACITY), pack_matrix(normal(rng, 70, INPUTS), FORMATS[name])
+    s, table = Loop(CAPACITY), WEIGHT_FORMATS[name].encode(normal(rng, 70, INPUTS))
     s.row_token[:71] = [*rng.permutation(70), 5000]  # a drafter's table may be shorter than the vocabulary
     expected = decode_weights(table, name)[np.minimum(s.row_token[:71], 69), :INPUTS]
     assert (run(f"embed_{name}", s, rows=71, table=table) == expected).all()
@@ -134,13 +124,3 @@ def test_rms_norm(run, rng, add, quantized):
     plain = run("norm_False_None", rows=9, x=total, weight=weight)
     assert_close(plain, total / np.sqrt((total.astype(float) ** 2).mean(1, keepdims=True) + EPSILON) * weight)
     assert_same_bits(result, plain if quantized is None else run(f"pack_{quantized}", rows=9, x=plain))
-
-
-@pytest.mark.parametrize("name", ["q4", "q5", "q6"])
-def test_importance_moves_errors_to_the_inputs_that_matter_least(rng, name):
-    matrix, importance = normal(rng, 70, INPUTS), np.exp(2 * normal(rng, INPUTS))
-    errors = [
-        (decode_weights(pack_matrix(matrix, FORMATS[name], given), name)[:70, :INPUTS] - matrix) ** 2 @ importance
-        for given in (None, importance)
-    ]
-    assert errors[1].sum() < 0.8 * errors[0].sum()

@@ -4,14 +4,14 @@ import time
 import numpy as np
 import pytest
 
-from gorgon.tir_kernels.dsl.builder import Builder
+from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from tests.tir_kernels.harness import Library
 
 
 @pytest.fixture(scope="module")
 def run():
     """Loops of 0 to `most` tasks back to back, so that late threads meet the next loop."""
-    k = Builder("count")
+    k = CpuBuilder("count")
     rounds, most = k.scalar("rounds"), k.scalar("most")
     counts, late = k.tensor("counts", "int32", (rounds, most)), k.tensor("late", "int32", (1,))
     with k.loop(rounds) as turn:

@@ -3,20 +3,20 @@ import pytest
 import torch
 
 from gorgon.formats.state import Capacity
-from gorgon.tir_kernels.cpu import rows
-from gorgon.tir_kernels.cpu.norm import layer_norm
-from gorgon.tir_kernels.dsl import vector
-from gorgon.tir_kernels.dsl.builder import Builder
+from gorgon.tir_kernels.cpu.builder import CpuBuilder
+from gorgon.tir_kernels.dsl import maths, vector
+from gorgon.tir_kernels.ops.norms import Norm
+from gorgon.tir_kernels.ops.rows import Add, Concat, GatherOutputs, Rescale
 from tests.tir_kernels.harness import Library, Loop, normal
 
 CAPACITY = Capacity(1, 12, 64, 32)
-FUNCTIONS = (vector.exp, vector.log, vector.silu, vector.sigmoid, vector.gelu, vector.gelu_tanh)
+FUNCTIONS = (maths.exp, maths.log, maths.silu, maths.sigmoid, maths.gelu, maths.gelu_tanh)
 
 
 def elementwise(function):
-    k = Builder(function.__name__)
+    k = CpuBuilder(function.__name__)
     size = k.scalar("size")
-    x, result = k.tensor("x", "float32", (size,)), k.tensor("result", "float32", (size,), output=True)
+    x, result = k.tensor("x", "float32", ("size",)), k.tensor("result", "float32", ("size",), output=True)
     with k.loop(0, size, vector.LANES) as start:
         result[start] = function(k, x.load(start, vector.LANES))
     return k.finish()
@@ -24,9 +24,9 @@ def elementwise(function):
 
 @pytest.fixture(scope="module")
 def run(isa):
-    kernels = {"gather": rows.gather_outputs(CAPACITY, 37), "concat": rows.concat([17, 3, 32]), "add": rows.add(37)}
-    kernels |= {"cap": rows.rescale(37, 0.5, 30.0), "layer_norm": layer_norm(37, 1e-5, add=True, scale=0.5)}
-    return Library(isa, kernels | {f.__name__: elementwise(f) for f in FUNCTIONS})
+    kernels = {"gather": GatherOutputs(37), "concat": Concat((17, 3, 32)), "add": Add(37)}
+    kernels |= {"cap": Rescale(37, 0.5, 30.0), "layer_norm": Norm("layer", 37, 1e-5, addend_scale=0.5)}
+    return Library(isa, kernels | {f.__name__: elementwise(f) for f in FUNCTIONS}, CAPACITY)
 
 
 def test_gather_concat_and_add(run, rng):
@@ -41,7 +41,7 @@ def test_gather_concat_and_add(run, rng):
 def test_exp(run):
     x = np.linspace(-87, 88, 1 << 18, dtype=np.float32)
     np.testing.assert_allclose(run("exp", size=x.size, x=x), np.exp(x.astype(float)), rtol=3e-7)
-    edges = np.float32([0, -88.01, vector.LOWEST, -np.inf] * 4)
+    edges = np.float32([0, -88.01, maths.LOWEST, -np.inf] * 4)
     assert run("exp", size=16, x=edges).tolist() == [1, 0, 0, 0] * 4
 
 

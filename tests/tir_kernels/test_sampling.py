@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from gorgon.formats.state import Capacity, Node, Place
-from gorgon.tir_kernels.cpu.acceptance import accept
-from gorgon.tir_kernels.cpu.drafting import propose
-from gorgon.tir_kernels.dsl.vector import LOWEST
+from gorgon.tir_kernels.dsl.maths import LOWEST
+from gorgon.tir_kernels.ops.sampling import Accept, Propose
 from tests.tir_kernels.harness import Library, Loop, assert_close, lay_out, lineage, normal, random_tree, softmax
 
 SIZE, DRAFT_SIZE, SLOTS = 101, 37, 32
@@ -13,7 +12,7 @@ CAPACITY = Capacity(SLOTS, 80, 512, SIZE)
 
 @pytest.fixture(scope="module")
 def run(isa):
-    return Library(isa, {"accept": accept(CAPACITY), "propose": propose(CAPACITY, DRAFT_SIZE, 1)})
+    return Library(isa, {"accept": Accept(SIZE), "propose": Propose(DRAFT_SIZE, 1)}, CAPACITY)
 
 
 @pytest.fixture

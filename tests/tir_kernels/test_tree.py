@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from gorgon.formats.state import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, PAGE, Capacity, Node, Place
-from gorgon.tir_kernels.cpu import drafting
-from gorgon.tir_kernels.cpu.acceptance import record_accepted
-from gorgon.tir_kernels.portable import tree
+from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 from tests.tir_kernels.harness import Library, Loop, assert_close, lay_out, lineage, normal, random_tree
 
 CAPACITY, SIZE = Capacity(3, 140, 256, 1000), 21
@@ -12,10 +11,9 @@ CAPACITY, SIZE = Capacity(3, 140, 256, 1000), 21
 
 @pytest.fixture(scope="module")
 def run(isa):
-    kernels = {f.__name__: f(CAPACITY) for f in (tree.choose, record_accepted, drafting.follow_accepted)}
-    kernels |= {f.__name__: f(CAPACITY, 1) for f in (tree.plant, tree.grow)}
-    states = drafting.keep_root_states, drafting.load_states, drafting.store_states
-    return Library(isa, kernels | {f.__name__: f(CAPACITY, SIZE) for f in states})
+    operators = [Plant(shift=1), Grow(shift=1), Choose(), RecordAccepted(), FollowAccepted()]
+    operators += [KeepRootFeatures(SIZE), LoadFeatures(SIZE), StoreFeatures(SIZE)]
+    return Library(isa, {operator.name: operator for operator in operators}, CAPACITY)
 
 
 def begin(texts, budget=63):
@@ -218,15 +216,15 @@ def test_commit_records_the_path_and_pairs_rows_with_their_next_token(run):
 
 def test_each_row_loads_the_state_that_its_parent_stored(run, rng):
     s = begin([range(9), range(5), range(7)])
-    s.draft_states, x = np.zeros((3, 1 + PAGE, SIZE), np.float32), normal(rng, 8, SIZE)
+    s.features, x = np.zeros((3, 1 + PAGE, SIZE), np.float32), normal(rng, 8, SIZE)
     s.accepted_count[:], s.accepted_rows[:, :2] = (2, 0, 1), [(0, 3), (4, 5), (6, 7)]
-    run("keep_root_states", s, x=x)
+    run("keep_root_features", s, x=x)
     left = {(0,): x[3], (1,): np.zeros(SIZE), (2,): x[6]}  # by the path of the node that will load it
     for levels in range(4):
         draft(run, s, levels, lambda _: [0.3, 0.5, 0.1], width=3)
         rows = s.row_count[0]
         paths = [(e, *path_of(s, e, n)) for e, n in zip(s.output_entry[:rows], s.row_node[:rows], strict=True)]
-        assert np.array_equal(run("load_states", s, rows=rows), [left[path] for path in paths])
+        assert np.array_equal(run("load_features", s, rows=rows), [left[path] for path in paths])
         x = normal(rng, rows, SIZE)
-        run("store_states", s, rows=rows, x=x)
+        run("store_features", s, rows=rows, x=x)
         left |= {(*path, token): state for path, state in zip(paths, x, strict=True) for token in (100, 101, 102)}

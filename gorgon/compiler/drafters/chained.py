@@ -1,4 +1,4 @@
-"""Chained heads: Medusa heads that each see the token before theirs, and the state of the head before."""
+"""Chained heads: Medusa heads that each see the token before theirs, and the feature of the head before."""
 
 from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.drafters.base import FeatureDrafter
@@ -12,17 +12,17 @@ class ChainedHeads(FeatureDrafter):
         super().__init__(shape, target, quantization)
         self._config = shape.options
         self.depth = min(self._config["num_heads"], self.depth)
-        self.variants = min(self._config["blocks"], self.depth)
+        self.distinct_levels = min(self._config["blocks"], self.depth)
 
-    def step(self, g: Graph, state: Tensor, level: int) -> tuple[Tensor, Tensor]:
-        store, size = self.store.within(f"blocks.{level}."), self.state_size
+    def step(self, g: Graph, feature: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        store = self.store.within(f"blocks.{level}.")
+        size = self.feature_size
 
         def norm(name: str, x: Tensor) -> Tensor:
             return RmsNorm.declare(store, f"{name}_norm", size, self._config["rms_norm_eps"])(g, x)
 
-        joined = concat(g, norm("token", self.target.embedding(g)), norm("state", state))
-        x = add(g, state, Linear.declare(store, {"fc": size}, 2 * size)(g, joined))
-        x = add(
-            g, x, GatedMlp.declare(store.within("mlp."), size, self._config["intermediate_size"])(g, norm("mlp", x))
-        )
+        joined = concat(g, norm("token", self.target.embedding(g)), norm("state", feature))
+        x = add(g, feature, Linear.declare(store, {"fc": size}, 2 * size)(g, joined))
+        mlp = GatedMlp.declare(store.within("mlp."), size, self._config["intermediate_size"])
+        x = add(g, x, mlp(g, norm("mlp", x)))
         return x, self.output(g, norm("output", x))

@@ -1,4 +1,4 @@
-"""Medusa: head i guesses the token i + 2 ahead from the target's last hidden state alone."""
+"""Medusa (Cai et al., 2024): head i guesses the token i + 2 ahead from the target's last hidden state alone."""
 
 from tvm import relax
 
@@ -13,13 +13,15 @@ class MedusaHeads(FeatureDrafter):
     def __init__(self, shape: DrafterShape, target: Decoder, quantization: str) -> None:
         super().__init__(shape, target, quantization)
         self._layout = shape.options
-        self.depth = self.variants = min(self._layout["heads"], self.depth)
+        self.depth = min(self._layout["heads"], self.depth)
+        self.distinct_levels = self.depth
 
-    def step(self, g: Graph, state: Tensor, level: int) -> tuple[Tensor, Tensor]:
-        layout, x = self._layout, state
+    def step(self, g: Graph, feature: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        layout = self._layout
+        x = feature
         for layer in range(layout["layers"]):
             name = layout["block"].format(head=level, layer=layer)
-            linear = Linear.declare(self.store, {name: self.state_size}, self.state_size, layout["bias"])
-            x = add(g, x, g.emit(relax.op.nn.silu(linear(g, x))))
+            linear = Linear.declare(self.store, {name: self.feature_size}, self.feature_size, layout["bias"])
+            x = add(g, x, g.emit(relax.op.nn.silu(linear(g, x)), "silu"))
         output = layout["output"] and layout["output"].format(head=level)
-        return state, self.output(g, x, output, layout["output_rows"])
+        return feature, self.output(g, x, output, layout["output_rows"])

@@ -7,7 +7,7 @@ from gorgon.compiler.drafters.base import Drafter
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import output_rows
 from gorgon.compiler.layers.decoder import Decoder
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models import build_model
 from gorgon.errors import GorgonError
 
@@ -17,7 +17,7 @@ class DraftModel(Drafter):
 
     def __init__(self, shape: DrafterShape, target: Decoder, quantization: str) -> None:
         super().__init__(shape, target, quantization)
-        self._model = build_model(shape.options["config"], Store("draft", quantization))
+        self._model = build_model(shape.options["config"], WeightScope("draft", quantization))
         if self._model.recurrent:
             raise GorgonError(
                 f"a {shape.options['config']['model_type']} model cannot be the draft, since its recurrent state "

@@ -22,14 +22,15 @@ class MtpLayer(AttendingDrafter):
             return family(with_defaults(self.options["config"]).get_text_config(), self.store)
         return super().family()
 
-    def inputs(self, g: Graph, state: Tensor) -> tuple[Tensor, Tensor]:
-        layout, size = self._layout, self.state_size
+    def inputs(self, g: Graph, feature: Tensor) -> tuple[Tensor, Tensor]:
+        layout = self._layout
+        size = self.feature_size
         token = self.blocks.norm(self.store, layout.token_norm)(g, self.target.embedding(g))
-        hidden = self.blocks.norm(self.store, layout.hidden_norm)(g, state)
+        hidden = self.blocks.norm(self.store, layout.hidden_norm)(g, feature)
         joined = concat(g, hidden, token) if layout.hidden_first else concat(g, token, hidden)
         x = Linear.declare(self.store, {layout.projection: size}, 2 * size)(g, joined)
         return x, self.norm(g, "input_layernorm", x)
 
-    def step(self, g: Graph, state: Tensor, level: int) -> tuple[Tensor, Tensor]:
-        x = self.blocks.norm(self.store, self._layout.final_norm)(g, self.run_layer(g, state))
+    def step(self, g: Graph, feature: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        x = self.blocks.norm(self.store, self._layout.final_norm)(g, self.run_layer(g, feature))
         return x, self.output(g, x)

@@ -9,10 +9,12 @@ from gorgon.compiler.layers.attention import Attention, KvCache, head_size
 from gorgon.compiler.layers.basic import Embedding, GatedMlp, Linear, RmsNorm
 from gorgon.compiler.layers.decoder import Block, Cache, Decoder, DecoderLayer
 from gorgon.compiler.layers.rope import Rope
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.errors import GorgonError
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+# transformers' names for the kinds of layer.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 class Assembly:
@@ -21,29 +23,35 @@ class Assembly:
     head_norms = False  # whether each head of the queries and keys is normed
     gated_attention = False
     norm_offset = 0.0  # added to the weights of RMSNorms
-    layer_prefix, embedding_name, final_norm_name = "model.layers.{}.", "model.embed_tokens", "model.norm"
+    layer_prefix = "model.layers.{}."
+    embedding_name = "model.embed_tokens"
+    final_norm_name = "model.norm"
 
-    def __init__(self, config: Any, store: Store) -> None:
-        self.config, self.store, self.hidden = config, store, config.hidden_size
+    def __init__(self, config: Any, store: WeightScope) -> None:
+        self.config = config
+        self.store = store
+        self.hidden = config.hidden_size
 
     @classmethod
-    def build(cls, config: Any, store: Store) -> Decoder:
+    def build(cls, config: Any, store: WeightScope) -> Decoder:
         return cls(config, store).decoder()
 
     def decoder(self) -> Decoder:
-        layers = [
-            self.layer(index, self.store.within(self.layer_prefix.format(index)))
-            for index in range(len(self.layer_types))
-        ]
+        layers = [self.layer(index, self.layer_weights(index)) for index in range(len(self.layer_types))]
         embedding, output = self.vocabulary(self.store)
+        final_norm = self.norm(self.store, self.final_norm_name)
         ropes = [cache.rope for cache in self.kv_caches.values() if cache.rope]
         context = max([self.config.max_position_embeddings, *(rope.context for rope in ropes)])
-        return Decoder(embedding, layers, self.norm(self.store, self.final_norm_name), output, self.caches(), context)
+        return Decoder(embedding, layers, final_norm, output, self.caches(), context)
 
-    def vocabulary(self, weights: Store) -> tuple[Embedding, Linear]:
+    def layer_weights(self, index: int) -> WeightScope:
+        return self.store.in_layer(index, self.layer_prefix.format(index))
+
+    def vocabulary(self, weights: WeightScope) -> tuple[Embedding, Linear]:
+        """Returns the embedding and the output layer."""
         return Embedding.declare_with_output(self.config, weights, self.embedding_name, "lm_head")
 
-    def layer(self, index: int, weights: Store) -> DecoderLayer:
+    def layer(self, index: int, weights: WeightScope) -> DecoderLayer:
         return DecoderLayer(
             self.norm(weights, "input_layernorm"),
             self.mixer(index, weights),
@@ -51,47 +59,53 @@ class Assembly:
             self.mlp(index, weights),
         )
 
-    def norm(self, weights: Store, name: str) -> Block:
+    def norm(self, weights: WeightScope, name: str) -> Block:
+        """Returns a norm of the residual stream."""
         return self.rms_norm(weights, name, self.hidden)
 
-    def rms_norm(self, weights: Store, name: str, size: int) -> RmsNorm:
+    def rms_norm(self, weights: WeightScope, name: str, size: int) -> RmsNorm:
         return RmsNorm.declare(weights.scaled(offset=self.norm_offset), name, size, self.config.rms_norm_eps)
 
-    def mlp(self, index: int, weights: Store) -> Block:
+    def mlp(self, index: int, weights: WeightScope) -> Block:
         config = self.config
         return GatedMlp.declare(weights.within("mlp."), self.hidden, config.intermediate_size, config.hidden_act)
 
-    def mixer(self, index: int, weights: Store) -> Block:
+    def mixer(self, index: int, weights: WeightScope) -> Block:
+        """Returns the block that mixes tokens: attention, or a recurrent block in its place."""
         return self.attention(index, weights.within("self_attn."))
 
-    def attention(self, index: int, weights: Store) -> Attention:
+    def attention(self, index: int, weights: WeightScope) -> Attention:
         cache, place = self.kv_cache(index)
-        sizes = self.hidden, self.hidden
-        block = Attention.declare(weights, cache, place, *sizes, *self.attention_biases(), self.gated_attention)
+        qkv_bias, output_bias = self.attention_biases()
+        hidden = self.hidden
+        block = Attention.declare(weights, cache, place, hidden, hidden, qkv_bias, output_bias, self.gated_attention)
         if not self.head_norms:
             return block
-        queries, keys = (self.rms_norm(weights, name, cache.shape.head_size) for name in ("q_norm", "k_norm"))
-        return replace(block, norms=(queries, keys))
+        query_norm = self.rms_norm(weights, "q_norm", cache.shape.head_size)
+        key_norm = self.rms_norm(weights, "k_norm", cache.shape.head_size)
+        return replace(block, norms=(query_norm, key_norm))
 
     def attention_biases(self) -> tuple[bool, bool]:
-        """Whether the queries, keys and values have a bias, and whether the output has."""
+        """Returns whether the queries, keys and values have a bias, and whether the output has."""
         return self.config.attention_bias, self.config.attention_bias
 
     def rope(self, layer_type: str) -> Rope | None:
         return Rope.from_config(self.config, head_size(self.config), layer_type, self.partial_rotary)
 
     def caches(self) -> list[Cache]:
+        """Returns all that remembers a sequence, and so takes part in a commit."""
         return list(self.kv_caches.values())
 
     def configured_layer_types(self) -> list[str]:
+        if listed := getattr(self.config, "layer_types", None):
+            return listed
         slides = SLIDING in self.layer_kinds and self.config.sliding_window is not None
-        return (
-            getattr(self.config, "layer_types", None) or [SLIDING if slides else FULL] * self.config.num_hidden_layers
-        )
+        return [SLIDING if slides else FULL] * self.config.num_hidden_layers
 
     @cached_property
     def layer_types(self) -> list[str]:
-        types, count = self.configured_layer_types(), self.config.num_hidden_layers
+        types = self.configured_layer_types()
+        count = self.config.num_hidden_layers
         if count < 1 or len(types) != count:
             raise GorgonError(f"config.json has {count} layers and {len(types)} layer_types; correct num_hidden_layers")
         if unknown := next((kind for kind in types if kind not in self.layer_kinds), None):
@@ -101,29 +115,32 @@ class Assembly:
         return types
 
     def place(self, index: int) -> int:
-        """How many layers of the same type come before this one."""
+        """Returns how many layers of the same type come before this one."""
         return self.layer_types[:index].count(self.layer_types[index])
 
     def kv_cache(self, index: int) -> tuple[KvCache, int]:
-        """An attention layer's cache, and its place there."""
+        """Returns an attention layer's cache, and its place there."""
         return self.kv_caches[self.layer_types[index]], self.place(index)
 
     @cached_property
     def kv_caches(self) -> dict[str, KvCache]:
+        """One cache for the layers of each type."""
         caches = {}
         if count := self.layer_types.count(FULL):
             caches[FULL] = KvCache.declare(self.config, self.store, count, self.rope(FULL))
         if count := self.layer_types.count(SLIDING):
-            window, rope = self.config.sliding_window, self.rope(SLIDING)
+            window = self.config.sliding_window
+            rope = self.rope(SLIDING)
             if not isinstance(window, int) or window < 1:
                 raise GorgonError(f"config.json has sliding layers and the sliding_window {window}; give it a size")
-            binds = window < (rope.context if rope else self.config.max_position_embeddings)
-            caches[SLIDING] = KvCache.declare(self.config, self.store.within("window_"), count, rope, window * binds)
+            if window >= (rope.context if rope else self.config.max_position_embeddings):
+                window = 0  # it never hides anything
+            caches[SLIDING] = KvCache.declare(self.config, self.store.within("window_"), count, rope, window)
         return caches
 
 
-def text_part(config: Any, store: Store) -> tuple[Any, Store]:
-    """The config and the weights of the text model inside a multimodal one."""
+def text_part(config: Any, store: WeightScope) -> tuple[Any, WeightScope]:
+    """Returns the config and the weights of the text model inside a multimodal one."""
     text = copy.copy(config.text_config)
     text.tie_word_embeddings = config.tie_word_embeddings
     return text, store.also("model.", "model.language_model.").also("", "language_model.")

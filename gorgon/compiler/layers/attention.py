@@ -1,4 +1,4 @@
-"""Grouped-query self-attention over a paged cache."""
+"""Grouped-query self-attention over a paged K/V cache."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Linear, RmsNorm
 from gorgon.compiler.layers.rope import Rope
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
+from gorgon.compiler.precision import MatrixRole
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import Recipe
-from gorgon.tir_kernels.cpu import kv_cache
-from gorgon.tir_kernels.cpu.attention import attention
-from gorgon.tir_kernels.cpu.kv_cache import CacheShape, HeadSteps
+from gorgon.tir_kernels.ops.attention import CacheShape, CommitKv, GateHeads, PagedAttention, RopeAndStore, RopeTable
 
 
 def head_size(config: Any) -> int:
@@ -20,7 +19,7 @@ def head_size(config: Any) -> int:
 
 @dataclass(frozen=True)
 class KvCache:
-    """The pages of a group of layers, and the rotation that their keys get."""
+    """The pages of a group of layers, and the RoPE that their keys get."""
 
     name: str
     shape: CacheShape
@@ -28,7 +27,7 @@ class KvCache:
     frequencies: Recipe | None
 
     @classmethod
-    def declare(cls, config: Any, store: Store, layers: int, rope: Rope | None, window: int = 0) -> "KvCache":
+    def declare(cls, config: Any, store: WeightScope, layers: int, rope: Rope | None, window: int = 0) -> "KvCache":
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", heads)
         if min(layers, heads, kv_heads) < 1 or heads % kv_heads:
@@ -37,20 +36,30 @@ class KvCache:
             )
         # A draft model lags the target, so it would still need the pages that the host takes back.
         table = "window_table" if window and store.origin == "target" else "page_table"
-        shape = CacheShape(layers, heads, kv_heads, head_size(config), store.cache_dtype, window, table)
-        return cls(store.name("pages"), shape, rope, store.constant("frequencies", rope.frequencies) if rope else None)
+        shape = CacheShape(layers, heads, kv_heads, head_size(config), store.precision.kv_format, window, table)
+        frequencies = store.constant("frequencies", rope.frequencies) if rope else None
+        return cls(store.name("pages"), shape, rope, frequencies)
 
-    def pool(self, g: Graph) -> Tensor:
-        return g.pages(self.name, self.shape, self.shape.window if self.shape.table == "window_table" else 0)
+    @property
+    def rotated_pairs(self) -> int:
+        return self.rope.rotated // 2 if self.rope else 0
 
-    def rotation(self, g: Graph) -> Tensor | None:
+    def pages(self, g: Graph) -> Tensor:
+        """Returns the newest version of the cache."""
+        if self.shape.table == "page_table":
+            return g.memory(self.name, self.shape.pages(), "pages")
+        g.program.window = max(g.program.window, self.shape.window)
+        return g.memory(self.name, self.shape.pages(), "window_pages")
+
+    def cos_sin(self, g: Graph) -> Tensor | None:
+        """Returns RoPE's table for the step's rows, which the first layer to ask computes."""
         if self.rope and self.frequencies and self.name not in g.shared:
-            options = (g.capacity, self.rope.rotated, self.rope.magnitude, self.rope.long_after)
-            g.shared[self.name] = g.call(kv_cache.rotation, *options, frequencies=g.weight(self.frequencies))[0]
+            table = RopeTable(self.rotated_pairs, float(self.rope.magnitude), self.rope.long_after)
+            [g.shared[self.name]] = g.call(table, frequencies=g.weight(self.frequencies))
         return g.shared.get(self.name)
 
     def commit(self, g: Graph) -> None:
-        g.call(kv_cache.keep_accepted, g.capacity, self.shape, pool=self.pool(g))
+        g.call(CommitKv(self.shape), pages=self.pages(g))
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ class Attention:
     @classmethod
     def declare(
         cls,
-        store: Store,
+        store: WeightScope,
         cache: KvCache,
         layer: int,
         inputs: int,
@@ -76,29 +85,37 @@ class Attention:
         output_bias: bool,
         gated: bool = False,
     ) -> "Attention":
-        queries, keys = (heads * cache.shape.head_size for heads in (cache.shape.heads, cache.shape.kv_heads))
-        qkv = Linear.declare(store, {"q_proj": queries * (1 + gated), "k_proj": keys, "v_proj": keys}, inputs, qkv_bias)
-        return cls(qkv, Linear.declare(store, {"o_proj": outputs}, queries, output_bias), cache, layer, gated=gated)
+        queries = cache.shape.query_width
+        keys = cache.shape.kv_width
+        parts = {"q_proj": 2 * queries if gated else queries, "k_proj": keys, "v_proj": keys}
+        qkv = Linear.declare(store, parts, inputs, qkv_bias)
+        output = Linear.declare(store, {"o_proj": outputs}, queries, output_bias)
+        return cls(qkv, output, cache, layer, gated=gated)
 
     def remember(self, g: Graph, x: Tensor) -> None:
         """Only caches the rows' keys and values."""
-        self._store(g, self.qkv(g, x))
+        self._store(g, self.qkv(g, x, MatrixRole.ATTENTION_INPUT))
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        projected, shape = self.qkv(g, x), self.cache.shape
-        inputs = {"queries": self._store(g, projected), "pool": self.cache.pool(g)}
-        cap = self.cap and float(self.cap)
-        mixed, *_ = g.call(attention, g.isa, g.capacity, shape, cap, layer=self.layer, **inputs)
+        shape = self.cache.shape
+        projected = self.qkv(g, x, MatrixRole.ATTENTION_INPUT)
+        queries = self._store(g, projected)
+        attention = PagedAttention(shape, float(self.cap) if self.cap else None)
+        [attended] = g.call(attention, layer=self.layer, queries=queries, pages=self.cache.pages(g))
         if self.gated:
-            [mixed] = g.call(kv_cache.gate_heads, shape, x=mixed, projected=projected)
-        return self.output(g, mixed)
+            [attended] = g.call(GateHeads(shape), x=attended, projected=projected)
+        return self.output(g, attended)
 
     def _store(self, g: Graph, projected: Tensor) -> Tensor:
         """Caches the keys and values, and returns the queries."""
-        cache, epsilon = self.cache, None
-        inputs = {"projected": projected, "turn": cache.rotation(g), "pool": cache.pool(g)}
+        cache = self.cache
+        scale = cache.shape.head_size**-0.5 if self.scale is None else float(self.scale)
+        epsilon = None
+        norms = {}
         if self.norms:
-            epsilon = self.norms[0].epsilon
-            inputs["query_norm"], inputs["key_norm"] = (g.weight(norm.weight) for norm in self.norms)
-        steps = HeadSteps(cache.rope.rotated if cache.rope else 0, self.scale, epsilon, self.gated)
-        return g.call(kv_cache.rotate_and_store, g.capacity, cache.shape, steps, layer=self.layer, **inputs)[0]
+            query_norm, key_norm = self.norms
+            epsilon = query_norm.epsilon
+            norms = {"query_norm": g.weight(query_norm.weight), "key_norm": g.weight(key_norm.weight)}
+        store = RopeAndStore(cache.shape, cache.rotated_pairs, scale, epsilon, self.gated)
+        cos_sin = cache.cos_sin(g)
+        return g.call(store, layer=self.layer, projected=projected, cos_sin=cos_sin, pages=cache.pages(g), **norms)[0]

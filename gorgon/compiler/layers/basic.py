@@ -1,17 +1,21 @@
 """Linear layers, norms, embeddings and MLPs."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import relax
 
-from gorgon.compiler.graph import Graph, Tensor, dimensions, floats, operator
-from gorgon.compiler.layers.weights import Parts, Store
+from gorgon.compiler.graph import Graph, Tensor, dimensions
+from gorgon.compiler.layers.weights import Parts, WeightScope
+from gorgon.compiler.precision import MatrixRole, Precision
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import SQUARES_SUFFIX, Recipe
-from gorgon.formats.weights.layout import FORMATS
-from gorgon.tir_kernels.cpu import rows
-from gorgon.tir_kernels.cpu.epilogue import Activation, result_width
+from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
+from gorgon.support.arithmetic import round_up
+from gorgon.tir_kernels.ops.activations import Activation, is_gated
+from gorgon.tir_kernels.ops.linear import Dequantize, Embed, GatedActivation
+from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, GatherOutputs, Rescale
 
 # By a config's name for it: the activation alone, and as a gate.
 _ACTIVATIONS: dict[str, tuple[Activation, Activation]] = {
@@ -22,28 +26,41 @@ _ACTIVATIONS: dict[str, tuple[Activation, Activation]] = {
     "gelu_fast": ("gelu_tanh", "geglu_tanh"),
     "gelu_pytorch_tanh": ("gelu_tanh", "geglu_tanh"),
 }
+_RELAX_FUNCTIONS: dict[Activation, Callable[[Tensor], Any]] = {
+    "silu": relax.op.nn.silu,
+    "gelu": relax.op.nn.gelu,
+    "gelu_tanh": relax.op.nn.gelu_tanh,
+}
 
 
 @dataclass(frozen=True)
 class Linear:
+    """y = x @ weight.T + bias. A gated one yields its columns interleaved and padded, for `GatedActivation`."""
+
     weight: Recipe
     bias: Recipe | None = None
+    precision: Precision | None = None  # without one, the weight keeps its recipe's format in any role
 
     @classmethod
-    def declare(cls, store: Store, parts: Parts, inputs: int, bias: bool = False, gated: bool = False) -> "Linear":
+    def declare(
+        cls, store: WeightScope, parts: Parts, inputs: int, bias: bool = False, gated: bool = False
+    ) -> "Linear":
+        """Joins the checkpoint's linear layers that `parts` names, each with its number of outputs."""
         weight = store.matrix({f"{name}.weight": size for name, size in parts.items()}, inputs, gated)
-        return cls(
-            weight, store.vector({f"{name}.bias": size for name, size in parts.items()}, gated) if bias else None
-        )
+        biases = store.vector({f"{name}.bias": size for name, size in parts.items()}, gated) if bias else None
+        return cls(weight, biases, store.precision)
 
-    def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        outputs, inputs = self.weight.shape
+    def __call__(self, g: Graph, x: Tensor, role: MatrixRole = MatrixRole.OTHER) -> Tensor:
+        """The layer that uses the matrix states its role, so that no family can forget to."""
+        recipe = replace(self.weight, format=self.precision.format(role)) if self.precision else self.weight
+        outputs, inputs = recipe.shape
         if g.program.calibrating:
-            totals = g.totals(self.weight.name + SQUARES_SUFFIX, inputs)
-            g.call(rows.add_squares, inputs, rows=dimensions(x)[0], x=x, totals=totals)
-        weight = operator("dequantize", [g.weight(self.weight)], floats(inputs, outputs), format=self.weight.format)
-        y = g.emit(relax.op.matmul(x, g.emit(weight)))
-        return g.emit(relax.op.add(y, g.weight(self.bias))) if self.bias else y
+            squares = AccumulateSquares(inputs)
+            g.call(squares, x=x, totals=g.memory(recipe.name + SQUARES_SUFFIX, squares.inputs["totals"]))
+        columns = round_up(outputs, PANEL) if recipe.gated else outputs
+        [weight] = g.call(Dequantize(WEIGHT_FORMATS[recipe.format], columns, inputs), weight=g.weight(recipe))
+        y = g.emit(relax.op.matmul(x, weight), _value_name(recipe))
+        return g.emit(relax.op.add(y, g.weight(self.bias)), _value_name(recipe)) if self.bias else y
 
 
 @dataclass(frozen=True)
@@ -52,11 +69,12 @@ class RmsNorm:
     epsilon: float
 
     @classmethod
-    def declare(cls, store: Store, name: str, size: int, epsilon: float) -> "RmsNorm":
+    def declare(cls, store: WeightScope, name: str, size: int, epsilon: float) -> "RmsNorm":
         return cls(store.vector({f"{name}.weight": size}), epsilon)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        return g.emit(relax.op.nn.rms_norm(x, g.weight(self.weight), axes=[-1], epsilon=self.epsilon))
+        normed = relax.op.nn.rms_norm(x, g.weight(self.weight), axes=[-1], epsilon=self.epsilon)
+        return g.emit(normed, _value_name(self.weight))
 
 
 @dataclass(frozen=True)
@@ -66,12 +84,12 @@ class LayerNorm:
     epsilon: float
 
     @classmethod
-    def declare(cls, store: Store, name: str, size: int, epsilon: float) -> "LayerNorm":
+    def declare(cls, store: WeightScope, name: str, size: int, epsilon: float) -> "LayerNorm":
         return cls(store.vector({f"{name}.weight": size}), store.vector({f"{name}.bias": size}), epsilon)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        weight, bias = g.weight(self.weight), g.weight(self.bias)
-        return g.emit(relax.op.nn.layer_norm(x, weight, bias, axes=[-1], epsilon=self.epsilon))
+        normed = relax.op.nn.layer_norm(x, g.weight(self.weight), g.weight(self.bias), axes=[-1], epsilon=self.epsilon)
+        return g.emit(normed, _value_name(self.weight))
 
 
 @dataclass(frozen=True)
@@ -79,12 +97,13 @@ class Embedding:
     table: Recipe
 
     @classmethod
-    def declare(cls, store: Store, shape: tuple[int, int], *names: str) -> "Embedding":
+    def declare(cls, store: WeightScope, shape: tuple[int, int], *names: str) -> "Embedding":
         source = store.source(shape, *(f"{name}.weight" for name in names))
-        return cls(Recipe(store.name(f"{names[0]}.weight"), store.origin, store.vocabulary_format, shape, (source,)))
+        return cls(store.join(f"{names[0]}.weight", [source], inputs=shape[1], role=MatrixRole.VOCABULARY))
 
     @classmethod
-    def declare_with_output(cls, config: Any, store: Store, name: str, output: str) -> tuple["Embedding", Linear]:
+    def declare_with_output(cls, config: Any, store: WeightScope, name: str, output: str) -> tuple["Embedding", Linear]:
+        """Returns the embedding and the output layer. If they are tied, a checkpoint may hold either."""
         shape = (config.vocab_size, config.hidden_size)
         if config.tie_word_embeddings:
             embedding = cls.declare(store, shape, name, output)
@@ -92,12 +111,14 @@ class Embedding:
         return cls.declare(store, shape, name), Linear(cls.declare(store, shape, output).table)
 
     def __call__(self, g: Graph, by_position: bool = False) -> Tensor:
-        """Of the current rows' tokens, or their positions."""
-        options = (g.capacity, FORMATS[self.table.format], *self.table.shape, by_position)
-        return g.call(rows.embed, *options, table=g.weight(self.table))[0]
+        """Looks up the tokens of the step's rows, or their positions."""
+        entries, width = self.table.shape
+        embed = Embed(WEIGHT_FORMATS[self.table.format], entries, width, by_position)
+        return g.call(embed, table=g.weight(self.table))[0]
 
 
 def activation_of(name: str, gated: bool) -> Activation:
+    """Returns the activation that a config calls `name`."""
     if name not in _ACTIVATIONS:
         raise GorgonError(f"config.json asks for the activation {name!r}; Gorgon supports {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name][gated]
@@ -110,40 +131,53 @@ class Mlp:
     activation: Activation
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        x = self.up(g, x)
-        count, width = dimensions(x)
-        return self.down(g, g.emit(operator(self.activation, [x], floats(count, result_width(width, self.activation)))))
+        x = self.up(g, x, MatrixRole.MLP_INPUT)
+        if is_gated(self.activation):
+            [x] = g.call(GatedActivation(self.activation, self.up.weight.shape[0] // 2), x=x)
+        else:
+            x = g.emit(_RELAX_FUNCTIONS[self.activation](x), self.activation)
+        return self.down(g, x, MatrixRole.MLP_OUTPUT)
 
 
 @dataclass(frozen=True)
 class GatedMlp(Mlp):
-    """`up` interleaves the gate with what it scales."""
+    """SwiGLU or GeGLU. `up` holds the gate too."""
 
     activation: Activation = "swiglu"
 
     @classmethod
-    def declare(cls, store: Store, hidden: int, width: int, activation: str = "silu", bias: bool = False) -> "GatedMlp":
+    def declare(
+        cls, store: WeightScope, hidden: int, width: int, activation: str = "silu", bias: bool = False
+    ) -> "GatedMlp":
         gate_up = Linear.declare(store, {"gate_proj": width, "up_proj": width}, hidden, bias, gated=True)
-        return cls(gate_up, Linear.declare(store, {"down_proj": hidden}, width, bias), activation_of(activation, True))
+        down = Linear.declare(store, {"down_proj": hidden}, width, bias)
+        return cls(gate_up, down, activation_of(activation, gated=True))
 
 
 def add(g: Graph, x: Tensor, addend: Tensor, scale: float = 1.0) -> Tensor:
-    """x + scale * addend."""
-    return g.emit(relax.op.add(x, addend) if scale == 1 else operator("add_scaled", [x, addend], x.ty, scale=scale))
+    """Returns x + scale * addend."""
+    if scale == 1:
+        return g.emit(relax.op.add(x, addend), "residual")
+    return g.call(Add(dimensions(x)[1], float(scale)), x=x, addend=addend)[0]
 
 
 def rescale(g: Graph, x: Tensor, scale: float, cap: float | None = None) -> Tensor:
-    """scale * x, then soft-capped if there is a `cap`."""
+    """Returns scale * x, soft-capped if there is a `cap`."""
     if scale == 1 and not cap:
         return x
-    count, size = dimensions(x)
-    return g.call(rows.rescale, size, float(scale), cap and float(cap), rows=count, x=x)[0]
+    return g.call(Rescale(dimensions(x)[1], float(scale), float(cap) if cap else None), x=x)[0]
 
 
 def concat(g: Graph, *parts: Tensor) -> Tensor:
-    bound = {f"part{index}": part for index, part in enumerate(parts)}
-    return g.call(rows.concat, tuple(dimensions(part)[1] for part in parts), **bound)[0]
+    return g.emit(relax.op.concat(list(parts), axis=1), "joined")
 
 
 def output_rows(g: Graph, x: Tensor) -> Tensor:
-    return g.call(rows.gather_outputs, g.capacity, dimensions(x)[1], x=x)[0]
+    """Keeps the rows that need logits."""
+    return g.call(GatherOutputs(dimensions(x)[1]), x=x)[0]
+
+
+def _value_name(recipe: Recipe) -> str:
+    """Returns what dumped IR calls a layer's result: "gate_proj_up_proj" for "...gate_proj.weight+up_proj.weight"."""
+    modules = [part.partition(".weight")[0].rpartition(".")[2] for part in recipe.name.split("+")]
+    return "_".join(modules)

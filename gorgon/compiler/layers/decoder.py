@@ -20,6 +20,8 @@ class Cache(Protocol):
 
 @dataclass(frozen=True)
 class Chain:
+    """Blocks that run one after another."""
+
     blocks: Sequence[Block]
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
@@ -67,13 +69,15 @@ class Decoder:
         return self.output.weight.shape[1]
 
     def __call__(self, g: Graph) -> tuple[Tensor, list[Tensor]]:
-        """The rows' hidden states after the final norm, and the residual stream entering each layer."""
+        """Returns the rows' hidden states after the final norm, and the residual stream entering each layer."""
         x = rescale(g, self.embedding(g), self.embedding_scale)
-        streams = [add(g, x, self.positions(g, by_position=True)) if self.positions else x]
+        if self.positions:
+            x = add(g, x, self.positions(g, by_position=True))
+        streams = [x]
         for layer in self.layers:
             streams.append(layer(g, streams[-1]))
         return self.norm(g, streams[-1]), streams[:-1]
 
     def logits(self, g: Graph, hidden: Tensor, output: Linear | None = None) -> Tensor:
-        """`output` is a cut-down copy of the model's output layer."""
+        """Applies the model's output layer, or `output`, which is a cut-down copy of it."""
         return rescale(g, (output or self.output)(g, hidden), self.logit_scale, self.logit_cap)

@@ -6,8 +6,9 @@ from typing import Any
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Linear
 from gorgon.compiler.layers.recurrence import GroupNorm, Recurrence, check_heads, split
-from gorgon.compiler.layers.weights import Store
-from gorgon.tir_kernels.cpu.recurrence_rules import DeltaRule
+from gorgon.compiler.layers.weights import WeightScope
+from gorgon.compiler.precision import MatrixRole
+from gorgon.tir_kernels.ops.rules import DeltaRule
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,12 @@ class GatedDeltaNet:
     output: Linear
 
     @classmethod
-    def declare(cls, config: Any, store: Store) -> "GatedDeltaNet":
-        hidden, heads, key_heads = config.hidden_size, config.linear_num_value_heads, config.linear_num_key_heads
-        key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
+    def declare(cls, config: Any, store: WeightScope) -> "GatedDeltaNet":
+        hidden = config.hidden_size
+        heads = config.linear_num_value_heads
+        key_heads = config.linear_num_key_heads
+        key_size = config.linear_key_head_dim
+        value_size = config.linear_value_head_dim
         check_heads(heads, key_heads)
         values = heads * value_size
         channels = 2 * key_heads * key_size + values
@@ -30,8 +34,7 @@ class GatedDeltaNet:
         weights = {"A": store.flat("A_log", (heads,), negative_exp=True), "dt_bias": store.vector({"dt_bias": heads})}
         return cls(
             Linear.declare(store, {"in_proj_qkv": channels, "in_proj_z": values}, hidden),
-            # Errors in the decay compound from token to token.
-            Linear.declare(store.unquantized(), {"in_proj_b": heads, "in_proj_a": heads}, hidden),
+            Linear.declare(store, {"in_proj_b": heads, "in_proj_a": heads}, hidden),
             Recurrence.convolution(store, channels, config.linear_conv_kernel_dim, False, config.hidden_act),
             Recurrence(store.name("delta"), rule, weights),
             GroupNorm(store.vector({"norm.weight": value_size}), heads, config.rms_norm_eps),
@@ -41,7 +44,7 @@ class GatedDeltaNet:
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         sizes = self.scan.rule.inputs
         mixed, z = split(self.input(g, x), self.convolution.rule.columns)
-        beta, decay = split(self.gates(g, x), sizes["beta"])
+        beta, decay = split(self.gates(g, x, MatrixRole.RECURRENT_GATE), sizes["beta"])
         query, key, value = split(self.convolution(g, x=mixed), sizes["query"], sizes["key"])
         y = self.scan(g, query=query, key=key, value=value, decay=decay, beta=beta)
         return self.output(g, self.norm(g, y, z))

@@ -8,9 +8,10 @@ from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Embedding, Linear, RmsNorm, add
 from gorgon.compiler.layers.decoder import Decoder
 from gorgon.compiler.layers.recurrence import Columns, GroupNorm, Recurrence, check_heads, split
-from gorgon.compiler.layers.weights import Rows, Store
+from gorgon.compiler.layers.weights import Rows, WeightScope
+from gorgon.compiler.precision import MatrixRole
 from gorgon.errors import GorgonError
-from gorgon.tir_kernels.cpu.recurrence_rules import SelectiveUpdate
+from gorgon.tir_kernels.ops.rules import SelectiveUpdate
 
 _CONTEXT = 2**17  # state has no limit of its own; this one only sizes the buffer of a sequence's tokens
 
@@ -26,10 +27,12 @@ class Mamba:
     output: Linear
 
     @classmethod
-    def declare(cls, config: Any, store: Store) -> "Mamba":
-        hidden, inner = config.hidden_size, config.intermediate_size
-        depth, rank = config.state_size, config.time_step_rank
-        selected, exact = rank + 2 * depth, store.unquantized()  # errors in these compound from token to token
+    def declare(cls, config: Any, store: WeightScope) -> "Mamba":
+        hidden = config.hidden_size
+        inner = config.intermediate_size
+        depth = config.state_size
+        rank = config.time_step_rank
+        selected = rank + 2 * depth  # x_proj's outputs: the low-rank time step, B and C
         weights = {
             "A": store.flat("A_log", (inner, depth), last_first=True, negative_exp=True),
             "dt_bias": store.vector({"dt_proj.bias": inner}),
@@ -38,18 +41,19 @@ class Mamba:
         return cls(
             Linear.declare(store, {"in_proj": 2 * inner}, hidden, config.use_bias),
             Recurrence.convolution(store, inner, config.conv_kernel, config.use_conv_bias, config.hidden_act),
-            Linear(exact.matrix({"x_proj.weight": Rows(selected, ((0, rank),))}, inner)),
-            Linear.declare(exact, {"dt_proj": inner}, rank),
-            Linear(exact.matrix({"x_proj.weight": Rows(selected, ((rank, selected),))}, inner)),
-            Recurrence(store.name("scan"), SelectiveUpdate(1, inner, depth, tied=False), weights),
+            Linear.declare(store, {"x_proj": Rows(selected, ((0, rank),))}, inner),
+            Linear.declare(store, {"dt_proj": inner}, rank),
+            Linear.declare(store, {"x_proj": Rows(selected, ((rank, selected),))}, inner),
+            Recurrence(store.name("scan"), SelectiveUpdate(1, inner, depth, per_head=False), weights),
             Linear.declare(store, {"out_proj": hidden}, inner, config.use_bias),
         )
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         mixed, z = split(self.input(g, x), self.scan.rule.columns)
         x = self.convolution(g, x=mixed)
-        dt = self.step_up(g, self.step_down(g, x))
-        b, c = split(self.selection(g, x), self.scan.rule.depth)
+        low_rank = self.step_down(g, x, MatrixRole.RECURRENT_GATE)
+        dt = self.step_up(g, low_rank, MatrixRole.RECURRENT_GATE)
+        b, c = split(self.selection(g, x, MatrixRole.RECURRENT_GATE), self.scan.rule.depth)
         return self.output(g, self.scan(g, x=Columns(x), dt=Columns(dt), B=b, C=c, z=z))
 
     def commit(self, g: Graph) -> None:
@@ -68,7 +72,7 @@ class Mamba2:
     @classmethod
     def declare(
         cls,
-        store: Store,
+        store: WeightScope,
         *,
         hidden: int,
         heads: int,
@@ -124,15 +128,19 @@ class _Layer:
         return add(g, x, self.mixer(g, self.norm(g, x)))
 
 
-def backbone(config: Any, store: Store, mixer: Callable[[Store], Mamba | Mamba2]) -> Decoder:
+def backbone(config: Any, store: WeightScope, mixer: Callable[[WeightScope], Mamba | Mamba2]) -> Decoder:
+    """Returns a model whose layers are each one norm and one such block."""
     if not getattr(config, "rms_norm", True):  # the original code's option for LayerNorm, which transformers ignores
         raise GorgonError("config.json sets rms_norm to false; Gorgon supports Mamba models with RMSNorm only")
-    hidden, epsilon = config.hidden_size, config.layer_norm_epsilon
+    hidden = config.hidden_size
+    epsilon = config.layer_norm_epsilon
     if config.num_hidden_layers < 1:
         raise GorgonError(f"config.json has {config.num_hidden_layers} layers; correct num_hidden_layers")
     store = store.also("backbone.", "").also("backbone.embeddings.", "backbone.embedding.")
-    stores = [store.within(f"backbone.layers.{index}.") for index in range(config.num_hidden_layers)]
-    layers = [_Layer(RmsNorm.declare(each, "norm", hidden, epsilon), mixer(each.within("mixer."))) for each in stores]
+    layers = []
+    for index in range(config.num_hidden_layers):
+        weights = store.in_layer(index, f"backbone.layers.{index}.")
+        layers.append(_Layer(RmsNorm.declare(weights, "norm", hidden, epsilon), mixer(weights.within("mixer."))))
     embedding, output = Embedding.declare_with_output(config, store, "backbone.embeddings", "lm_head")
     norm = RmsNorm.declare(store, "backbone.norm_f", hidden, epsilon)
     return Decoder(embedding, layers, norm, output, [layer.mixer for layer in layers], _CONTEXT)

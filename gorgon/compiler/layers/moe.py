@@ -1,17 +1,16 @@
-"""A mixture of experts, in the place of an MLP."""
+"""A mixture of experts (MoE), in the place of an MLP."""
 
 from dataclasses import dataclass, replace
 
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Linear, activation_of
 from gorgon.compiler.layers.decoder import Block
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
+from gorgon.compiler.precision import MatrixRole
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import EXPERT, Recipe, Source
-from gorgon.formats.weights.layout import FORMATS
-from gorgon.tir_kernels.cpu import experts, gating
-from gorgon.tir_kernels.cpu.epilogue import Activation
-from gorgon.tir_kernels.cpu.experts import Mixture
+from gorgon.formats.weights import WEIGHT_FORMATS
+from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
 
 
 @dataclass(frozen=True)
@@ -27,18 +26,17 @@ class ExpertNames:
 
 @dataclass(frozen=True)
 class Experts:
-    mixture: Mixture
     router: Linear  # with one more output if that gates the shared expert
+    gating: TopKGating
+    matmul: ExpertMatmul
     gate_up: Recipe
     down: Recipe
-    activation: Activation
-    renormalize: bool  # whether the weights of a row's experts sum to one
     shared: Block | None = None  # an expert that every row uses
 
     @classmethod
     def declare(
         cls,
-        store: Store,
+        store: WeightScope,
         names: ExpertNames,
         *,
         count: int,
@@ -50,43 +48,59 @@ class Experts:
         shared: Block | None = None,
         shared_gate: str | None = None,
     ) -> "Experts":
-        """`shared_gate` names the matrix whose sigmoid scales the shared expert."""
+        """Each row uses `chosen` of `count` experts. `shared_gate` names the matrix whose sigmoid scales `shared`."""
         if not (isinstance(count, int) and isinstance(chosen, int) and 1 <= chosen <= count):
             raise GorgonError(f"config.json has num_experts_per_tok {chosen} of {count} experts; correct those sizes")
-        # A small error in the router can change which experts run.
         routes = [store.source((count, hidden), *names.router)]
-        routes += [store.source((1, hidden), shared_gate)] if shared_gate else []
-        router = Linear(store.unquantized().join("router", routes, hidden))
+        if shared_gate:
+            routes.append(store.source((1, hidden), shared_gate))
+        router = Linear(store.join("router", routes, hidden, role=MatrixRole.ROUTER))
+        gating = TopKGating(count, chosen, bool(renormalize), spare_columns=len(routes) - 1)
 
-        gate_up = replace(store.source((count, 2 * width, hidden), *names.packed_gate_up), stacked=True)
-        gate, up = (replace(gate_up, runs=((start, start + width),)) for start in (0, width))
-        down = replace(store.source((count, hidden, width), *names.packed_down), stacked=True)
-        if names.separate:
-            gate, up, down = (_one_by_one(store, *pair) for pair in zip(names.separate, (gate, up, down), strict=True))
+        gate, up, down = _expert_sources(store, names, count, hidden, width)
+        gate_up_recipe = store.join("experts.gate_up", [gate, up], hidden, gated=True, role=MatrixRole.EXPERT)
+        down_recipe = store.join("experts.down", [down], width, role=MatrixRole.EXPERT)
+        matmul = ExpertMatmul(
+            WEIGHT_FORMATS[down_recipe.format],
+            experts=count,
+            top_k=chosen,
+            hidden=hidden,
+            width=width,
+            activation=activation_of(activation, gated=True),
+            has_shared=shared is not None,
+            gates_shared=bool(shared_gate),
+        )
         return cls(
-            Mixture(FORMATS[store.quantization], count, chosen, hidden, width),
-            router,
-            replace(store.join("experts.gate_up", [gate, up], hidden, gated=True), experts=count),
-            replace(store.join("experts.down", [down], width), experts=count),
-            activation_of(activation, gated=True),
-            renormalize,
-            shared,
+            router, gating, matmul, replace(gate_up_recipe, experts=count), replace(down_recipe, experts=count), shared
         )
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        mixture = self.mixture
-        gates = self.router.weight.shape[0] - mixture.experts
         logits = self.router(g, x)
-        chosen, weights = g.call(gating.top_k, mixture.experts, mixture.chosen, self.renormalize, gates, logits=logits)
-        slots, starts, used, inputs = g.call(experts.dispatch, mixture, x=x, chosen=chosen)
-        plan = {"starts": starts, "used": used}
-        gate_up, down = g.weight(self.gate_up), g.weight(self.down)
-        [inputs] = g.call(experts.up, g.isa, mixture, self.activation, inputs=inputs, weight=gate_up, **plan)
-        [partials] = g.call(experts.down, g.isa, mixture, inputs=inputs, weight=down, **plan)
-        shared = self.shared(g, x) if self.shared else None
-        terms = {"partials": partials, "slots": slots, "weights": weights, "shared": shared, "logits": logits}
-        return g.call(experts.combine, mixture, shared is not None, gates > 0, **terms)[0]
+        chosen, weights = g.call(self.gating, logits=logits)
+        [result] = g.call(
+            self.matmul,
+            x=x,
+            chosen=chosen,
+            weights=weights,
+            gate_up=g.weight(self.gate_up),
+            down=g.weight(self.down),
+            shared=self.shared(g, x) if self.shared else None,
+            logits=logits,
+        )
+        return result
 
 
-def _one_by_one(store: Store, name: str, packed: Source) -> Source:
-    return replace(store.source((packed.rows, packed.shape[-1]), name), otherwise=packed)
+def _expert_sources(store: WeightScope, names: ExpertNames, count: int, hidden: int, width: int) -> list[Source]:
+    """Returns the gate, up and down matrices, from experts that are saved one by one or else stacked in one tensor."""
+    gate_up = replace(store.source((count, 2 * width, hidden), *names.packed_gate_up), stacked=True)
+    stacked = [
+        replace(gate_up, runs=((0, width),)),
+        replace(gate_up, runs=((width, 2 * width),)),
+        replace(store.source((count, hidden, width), *names.packed_down), stacked=True),
+    ]
+    if not names.separate:
+        return stacked
+    return [
+        replace(store.source((source.rows, source.shape[-1]), name), otherwise=source)
+        for name, source in zip(names.separate, stacked, strict=True)
+    ]

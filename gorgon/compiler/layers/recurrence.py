@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gorgon.compiler.graph import Graph, Tensor, dimensions
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.errors import GorgonError
-from gorgon.formats.manifest import TensorSpec
 from gorgon.formats.recipes import Recipe
-from gorgon.tir_kernels.cpu import recurrent_state
-from gorgon.tir_kernels.cpu.group_norm import group_norm
-from gorgon.tir_kernels.cpu.recurrence import MAX_STATE_DEPTH, Rule
-from gorgon.tir_kernels.cpu.recurrence_rules import CausalConvolution
-from gorgon.tir_kernels.cpu.recurrent_state import Placement
+from gorgon.tir_kernels.ops import norms
+from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate, journal, recurrent_states
+from gorgon.tir_kernels.ops.rows import ColumnSlice
+from gorgon.tir_kernels.ops.rules import MAX_STATE_DEPTH, CausalConvolution, Rule
 
 
 class Columns(NamedTuple):
@@ -23,12 +21,12 @@ class Columns(NamedTuple):
     start: int = 0
 
     @property
-    def placement(self) -> Placement:
-        return self.start, dimensions(self.tensor)[1]
+    def slice(self) -> ColumnSlice:
+        return ColumnSlice(self.start, dimensions(self.tensor)[1])
 
 
 def split(tensor: Tensor, *sizes: int) -> list[Columns]:
-    """Parts of those sizes, and the rest."""
+    """Returns consecutive parts of those sizes, and then the rest."""
     return [Columns(tensor, sum(sizes[:index])) for index in range(len(sizes) + 1)]
 
 
@@ -39,6 +37,8 @@ def check_heads(heads: int, groups: int) -> None:
 
 @dataclass(frozen=True)
 class Recurrence:
+    """One layer's state update, with its states and its journal."""
+
     name: str
     rule: Rule
     weights: Mapping[str, Recipe]
@@ -51,33 +51,32 @@ class Recurrence:
             )
 
     @classmethod
-    def convolution(cls, store: Store, channels: int, taps: int, bias: bool, activation: str) -> "Recurrence":
+    def convolution(cls, store: WeightScope, channels: int, taps: int, bias: bool, activation: str) -> "Recurrence":
         if activation not in ("silu", "swish"):
             raise GorgonError(f"config.json asks for hidden_act {activation!r}; Gorgon supports only silu here")
         weights = {"weight": store.flat("conv1d.weight", (channels, 1, taps), last_first=True)}
         if bias:
             weights["bias"] = store.vector({"conv1d.bias": channels})
-        return cls(store.name("conv1d"), CausalConvolution(1, channels, taps - 1, taps, bias), weights)
+        rule = CausalConvolution(heads=1, width=channels, depth=taps - 1, taps=taps, biased=bool(bias))
+        return cls(store.name("conv1d"), rule, weights)
 
     def __call__(self, g: Graph, **inputs: Columns) -> Tensor:
-        placements = tuple(inputs[name].placement for name in self.rule.inputs)
+        update = StateUpdate(self.rule, tuple(inputs[name].slice for name in self.rule.inputs))
         tensors = {name: columns.tensor for name, columns in inputs.items()}
-        return g.call(recurrent_state.scan, g.capacity, self.rule, placements, **tensors, **self._bound(g))[0]
+        return g.call(update, **tensors, **self._own_tensors(g))[0]
 
     def commit(self, g: Graph) -> None:
-        g.call(recurrent_state.replay, g.capacity, self.rule, **self._bound(g))
+        g.call(CommitState(self.rule), **self._own_tensors(g))
 
-    def _bound(self, g: Graph) -> dict[str, Tensor]:
-        if "draft_plan" not in g.shared:
-            g.shared["draft_plan"] = g.call(recurrent_state.plan_drafts, g.capacity)
-        visits, lines = g.shared["draft_plan"]
-        journal = TensorSpec(f"{self.name}.journal", "state", "float32", (g.capacity.most_outputs, self.rule.kept_size))
-        g.program.tensors.setdefault(journal.name, journal)
+    def _own_tensors(self, g: Graph) -> dict[str, Tensor]:
+        if "walks" not in g.shared:
+            g.shared["walks"] = g.call(PlanWalks())
+        visits, lines = g.shared["walks"]
         return {
             "visits": visits,
             "lines": lines,
-            "journal": g.published(journal.name),
-            "units": g.recurrent(f"{self.name}.state", "float32", g.isa.unit_shape(self.rule)),
+            "journal": g.memory(f"{self.name}.journal", journal(self.rule)),
+            "states": g.memory(f"{self.name}.state", recurrent_states(self.rule), "recurrent"),
             **{name: g.weight(recipe) for name, recipe in self.weights.items()},
         }
 
@@ -92,6 +91,6 @@ class GroupNorm:
 
     def __call__(self, g: Graph, x: Tensor, gate: Columns | None = None) -> Tensor:
         width = dimensions(x)[1]
-        options = (self.groups, width // self.groups, self.epsilon, self.weight.shape[0] < width)
-        gates = {"gates": gate.tensor} if gate else {}
-        return g.call(group_norm, *options, gate and gate.placement, x=x, weight=g.weight(self.weight), **gates)[0]
+        shared_weight = self.weight.shape[0] < width
+        norm = norms.GroupNorm(self.groups, width // self.groups, self.epsilon, shared_weight, gate and gate.slice)
+        return g.call(norm, x=x, weight=g.weight(self.weight), gates=gate and gate.tensor)[0]

@@ -9,6 +9,10 @@ import numpy as np
 
 from gorgon.errors import GorgonError
 
+# YaRN's defaults for how often a pair turns within the original context.
+_YARN_FAST_TURNS = 32
+_YARN_SLOW_TURNS = 1
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -20,10 +24,11 @@ class Rope:
 
     @classmethod
     def from_config(cls, config: Any, head_size: int, layer_type: str = "", partial: bool = False) -> "Rope":
-        """`partial` says whether the family can rotate only a part of each head."""
+        """Reads the RoPE of that type of layer. `partial` says whether the family can rotate a part of a head."""
         given = config.rope_parameters.get(layer_type, config.rope_parameters)
         parameters = {key: value for key, value in given.items() if value is not None}
-        kind, context = parameters.get("rope_type", "default"), config.max_position_embeddings
+        kind = parameters.get("rope_type", "default")
+        context = config.max_position_embeddings
         if kind not in _SCALINGS:
             raise GorgonError(f"config.json asks for RoPE scaling {kind!r}; Gorgon supports {', '.join(_SCALINGS)}")
         rotated = int(head_size * parameters.get("partial_rotary_factor", 1))
@@ -45,13 +50,16 @@ class Rope:
 
 def _llama3(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarray, float]:
     turns = frequencies * parameters["original_max_position_embeddings"] / math.tau
-    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    low = parameters["low_freq_factor"]
+    high = parameters["high_freq_factor"]
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return frequencies * (kept + (1 - kept) / parameters["factor"]), 1.0
 
 
 def _yarn(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarray, float]:
-    factor, pairs = parameters["factor"], len(frequencies)
+    """YaRN (Peng et al., 2023) stretches the slow pairs, keeps the fast ones, and blends those between."""
+    factor = parameters["factor"]
+    pairs = len(frequencies)
 
     def pair_with(turns: float) -> float:
         span = parameters["original_max_position_embeddings"] / (turns * math.tau)
@@ -60,10 +68,13 @@ def _yarn(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarr
     def growth(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1.0
 
-    first, last = pair_with(parameters.get("beta_fast") or 32), pair_with(parameters.get("beta_slow") or 1)
+    first = pair_with(parameters.get("beta_fast") or _YARN_FAST_TURNS)
+    last = pair_with(parameters.get("beta_slow") or _YARN_SLOW_TURNS)
     if parameters.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
     stretched = np.clip((np.arange(pairs) - first) / ((last - first) or 0.001), 0, 1)
     magnitude = growth(1)
     if parameters.get("mscale") and parameters.get("mscale_all_dim"):

@@ -1,4 +1,4 @@
-"""Declares weights: their names in a checkpoint, and the precision that each is stored in."""
+"""Declares weights: their names in a checkpoint, and how each is made from the tensors there."""
 
 import hashlib
 import math
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from gorgon.compiler.precision import mixed_format
+from gorgon.compiler.precision import MatrixRole, Precision
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import Origin, Recipe, Run, Source
 
@@ -23,7 +23,9 @@ Parts: TypeAlias = Mapping[str, int | Rows]  # tensors by name, each with its nu
 
 
 @dataclass(frozen=True)
-class Store:
+class WeightScope:
+    """A place in a checkpoint, with the settings that apply to the weights below it. It makes their recipes."""
+
     origin: Origin
     quantization: str
     prefix: str = ""
@@ -33,41 +35,41 @@ class Store:
     offset: float = 0.0
     inputs_first: bool = False
     mixed_layers: int = 0  # the model's depth, if q4 may spend more bits where they matter
+    layer: int | None = None
 
     @property
-    def cache_dtype(self) -> str:
-        return "float32" if self.quantization == "f32" else "float16"
+    def precision(self) -> Precision:
+        return Precision(self.quantization, self.mixed_layers, self.layer)
 
-    @property
-    def vocabulary_format(self) -> str:
-        """Embeddings and output layers lose too much at 4 bits."""
-        if self.quantization != "q4":
-            return self.quantization
-        return "q6" if self.mixed_layers else "q8"
-
-    def within(self, prefix: str) -> "Store":
+    def within(self, prefix: str) -> "WeightScope":
         return replace(self, prefix=self.prefix + prefix)
 
-    def also(self, prefix: str, alias: str) -> "Store":
-        """Names that start with `prefix` may start with `alias` instead."""
+    def in_layer(self, index: int, prefix: str) -> "WeightScope":
+        """Returns the scope of the model's layer of that index, whose depth the precision policy may consider."""
+        return replace(self.within(prefix), layer=index)
+
+    def also(self, prefix: str, alias: str) -> "WeightScope":
+        """Returns a scope where names that start with `prefix` may start with `alias` instead."""
         return replace(self, aliases=(*self.aliases, (prefix, alias)))
 
-    def scaled(self, scale: float = 1.0, offset: float = 0.0) -> "Store":
-        """Its weights become `value * scale + offset`."""
+    def scaled(self, scale: float = 1.0, offset: float = 0.0) -> "WeightScope":
+        """Returns a scope whose weights become `value * scale + offset`."""
         return replace(self, scale=self.scale * scale, offset=self.offset * scale + offset)
 
-    def transposed(self) -> "Store":
-        """Its matrices are stored as [inputs, outputs]."""
+    def transposed(self) -> "WeightScope":
+        """Returns a scope whose matrices the checkpoint stores as [inputs, outputs]."""
         return replace(self, inputs_first=True)
 
-    def unquantized(self) -> "Store":
-        """For small matrices whose errors are costly."""
-        return replace(self, quantization="f32" if self.quantization == "f32" else "f16")
+    def unquantized(self) -> "WeightScope":
+        """Returns a scope whose matrices stay floats, whatever their roles."""
+        return replace(self, quantization=self.precision.float_format)
 
     def name(self, local: str) -> str:
+        """Returns the name of a weight or a cache in the library."""
         return f"{self.origin}.{self.prefix}{local}"
 
     def source(self, shape: tuple[int, ...], *names: str) -> Source:
+        """Returns the checkpoint's tensor of that shape which has the first of these names, or an alias of one."""
         if not all(isinstance(size, int) and size > 0 for size in shape):
             raise GorgonError(f"config.json gives {self.prefix}{names[0]} the shape {list(shape)}; correct its sizes")
         full = [self.prefix + name for name in names]
@@ -75,37 +77,48 @@ class Store:
         return Source(self.origin, (*full, *others), shape, scale=self.scale, offset=self.offset)
 
     def part(self, name: str, rows: int | Rows, inputs: int | None = None) -> Source:
-        """Rows of a matrix or, without `inputs`, of a vector."""
-        total, runs = (rows.total, rows.runs) if isinstance(rows, Rows) else (rows, ())
+        """Returns rows of a matrix or, without `inputs`, of a vector."""
+        if isinstance(rows, int):
+            rows = Rows(rows, runs=())
         if inputs is None:
-            return replace(self.source((total,), name), runs=runs)
-        shape = (inputs, total) if self.inputs_first else (total, inputs)
-        return replace(self.source(shape, name), runs=runs, transposed=self.inputs_first)
+            return replace(self.source((rows.total,), name), runs=rows.runs)
+        shape = (inputs, rows.total) if self.inputs_first else (rows.total, inputs)
+        return replace(self.source(shape, name), runs=rows.runs, transposed=self.inputs_first)
 
     def matrix(self, parts: Parts, inputs: int, gated: bool = False) -> Recipe:
-        """Several matrices of the checkpoint as one. If `gated`, the first half of the rows gates the second."""
+        """Joins several matrices of the checkpoint. If `gated`, the first half of the rows gates the second."""
         sources = [self.part(name, rows, inputs) for name, rows in parts.items()]
-        recipe = self.join("+".join(parts), sources, inputs, gated)
-        if recipe.format == "q4" and self.mixed_layers:
-            return replace(recipe, format=mixed_format(recipe.name, self.mixed_layers))
-        return recipe
+        return self.join("+".join(parts), sources, inputs, gated)
 
     def vector(self, parts: Parts, gated: bool = False) -> Recipe:
+        """Joins several vectors of the checkpoint."""
         return self.join("+".join(parts), [self.part(name, rows) for name, rows in parts.items()], None, gated)
 
-    def join(self, name: str, sources: Sequence[Source], inputs: int | None = None, gated: bool = False) -> Recipe:
-        """The rows of `sources` as one matrix or, without `inputs`, one vector."""
+    def join(
+        self,
+        name: str,
+        sources: Sequence[Source],
+        inputs: int | None = None,
+        gated: bool = False,
+        role: MatrixRole = MatrixRole.OTHER,
+    ) -> Recipe:
+        """Makes one matrix of the rows of `sources` or, without `inputs`, one vector."""
         rows = sum(source.rows for source in sources)
-        format, shape = ("vector", (rows,)) if inputs is None else (self.quantization, (rows, inputs))
         # One tensor may feed several weights, which need different names.
         if any(source.runs for source in sources):
             name += "." + hashlib.sha256(repr([source.runs for source in sources]).encode()).hexdigest()[:8]
-        return Recipe(self.name(name), self.origin, format, shape, tuple(sources), gated)
+        if inputs is None:
+            return Recipe(self.name(name), self.origin, "vector", (rows,), tuple(sources), gated)
+        return Recipe(self.name(name), self.origin, self.precision.format(role), (rows, inputs), tuple(sources), gated)
 
     def flat(self, name: str, shape: tuple[int, ...], last_first: bool = False, negative_exp: bool = False) -> Recipe:
-        """A tensor of any shape as a vector, perhaps with its last axis moved to the front, or as `-exp(value)`."""
+        """Makes a vector of any tensor, perhaps with its last axis moved to the front, or as `-exp(value)`."""
         source = replace(self.source(shape, name), transposed=last_first, negative_exp=negative_exp)
         return Recipe(self.name(name), self.origin, "vector", (math.prod(shape),), (source,))
 
     def constant(self, name: str, values: tuple[float, ...]) -> Recipe:
+        """Makes a vector that follows from the config."""
         return Recipe(self.name(name), self.origin, "vector", (len(values),), values=values)
+
+
+Store = WeightScope  # also public under this name

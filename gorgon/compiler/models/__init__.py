@@ -1,16 +1,21 @@
-"""Model families: one module per `model_type`, each with a `build(config, store)` that assembles shared layers."""
+"""Model families: one module per `model_type`, each with a `build(config, store)` that assembles shared layers.
+
+Another package can add a family, or replace one, through the entry points of `gorgon.compiler.plugins`.
+"""
 
 import importlib
 import json
 import pkgutil
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gorgon.compiler import plugins
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
 
 if TYPE_CHECKING:
     from gorgon.compiler.layers.decoder import Decoder
-    from gorgon.compiler.layers.weights import Store
+    from gorgon.compiler.layers.weights import WeightScope
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 
@@ -18,33 +23,45 @@ _READ_AS = {"mimo": "qwen2"}  # families that transformers knows under another n
 
 
 def check_family(config: dict[str, Any], name: str) -> None:
-    if config.get("model_type") not in FAMILIES:
+    known = list(dict.fromkeys([*FAMILIES, *plugins.registered(plugins.FAMILIES)]))
+    if config.get("model_type") not in known:
         raise GorgonError(
-            f"{name} has the unknown architecture {config.get('model_type')!r}; Gorgon supports {', '.join(FAMILIES)}"
+            f"{name} has the unknown architecture {config.get('model_type')!r}; Gorgon supports {', '.join(known)}"
         )
 
 
 def with_defaults(config: dict[str, Any]) -> Any:
-    """The config as transformers reads it, which fills in the family's defaults. Runs no code of the checkpoint."""
+    """Returns the config as transformers reads it, with the family's defaults. This runs no code of the checkpoint."""
     from transformers import CONFIG_MAPPING
 
+    _builder(config)  # another package's family may register its config class when it is imported
+    model_type = _READ_AS.get(config["model_type"], config["model_type"])
+    if model_type not in CONFIG_MAPPING:
+        raise GorgonError(
+            f"transformers has no config class for {model_type!r}; "
+            "upgrade it, or call AutoConfig.register in the package that adds the family"
+        )
     try:
         fields = json.loads(json.dumps(config), object_hook=_special_float)
-        model_type = _READ_AS.get(config["model_type"], config["model_type"])
         return CONFIG_MAPPING[model_type].from_dict({**fields, "model_type": model_type})
     except Exception as error:  # its validators raise many types
         raise GorgonError(f"config.json is not valid: {one_line(error)}; correct it or download it again") from error
 
 
-def _special_float(fields: dict[str, Any]) -> Any:
-    """transformers saves an infinity as {"__float__": "Infinity"}."""
-    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
-
-
-def build_model(config: dict[str, Any], store: "Store") -> "Decoder":
-    check_family(config, "the model")
-    family = importlib.import_module(f"{__name__}.{config['model_type']}")
+def build_model(config: dict[str, Any], store: "WeightScope") -> "Decoder":
     settings = with_defaults(config)
     if not all(getattr(part, "is_causal", True) for part in (settings, settings.get_text_config())):
         raise GorgonError("config.json turns is_causal off, so tokens see later ones; give a model that generates text")
-    return family.build(settings, store)
+    return _builder(config)(settings, store)
+
+
+def _builder(config: dict[str, Any]) -> Callable[[Any, "WeightScope"], "Decoder"]:
+    check_family(config, "the model")
+    if entry_point := plugins.registered(plugins.FAMILIES).get(config["model_type"]):
+        return plugins.load(entry_point)
+    return importlib.import_module(f"{__name__}.{config['model_type']}").build
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """transformers saves an infinity as {"__float__": "Infinity"}."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields

@@ -6,7 +6,7 @@ from gorgon.compiler.layers.assembly import FULL, SLIDING, Assembly
 from gorgon.compiler.layers.attention import Attention
 from gorgon.compiler.layers.basic import GatedMlp
 from gorgon.compiler.layers.decoder import Block, Chain, Decoder, DecoderLayer
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.errors import GorgonError
 
 
@@ -23,7 +23,7 @@ class Gemma2(Assembly):
             super().decoder(), embedding_scale=self.hidden**0.5, logit_cap=self.config.final_logit_softcapping
         )
 
-    def layer(self, index: int, weights: Store) -> DecoderLayer:
+    def layer(self, index: int, weights: WeightScope) -> DecoderLayer:
         return DecoderLayer(
             self.norm(weights, "input_layernorm"),
             Chain([self.mixer(index, weights), self.norm(weights, "post_attention_layernorm")]),
@@ -31,11 +31,11 @@ class Gemma2(Assembly):
             Chain([self.mlp(index, weights), self.norm(weights, "post_feedforward_layernorm")]),
         )
 
-    def attention(self, index: int, weights: Store) -> Attention:
-        scale, cap = self.config.query_pre_attn_scalar**-0.5, self.config.attn_logit_softcapping
-        return replace(super().attention(index, weights), scale=scale, cap=cap)
+    def attention(self, index: int, weights: WeightScope) -> Attention:
+        scale = self.config.query_pre_attn_scalar**-0.5
+        return replace(super().attention(index, weights), scale=scale, cap=self.config.attn_logit_softcapping)
 
-    def mlp(self, index: int, weights: Store) -> Block:
+    def mlp(self, index: int, weights: WeightScope) -> Block:
         config = self.config
         return GatedMlp.declare(weights.within("mlp."), self.hidden, config.intermediate_size, config.hidden_activation)
 

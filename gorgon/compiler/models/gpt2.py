@@ -7,12 +7,14 @@ from gorgon.compiler.layers.assembly import Assembly
 from gorgon.compiler.layers.attention import Attention
 from gorgon.compiler.layers.basic import Embedding, LayerNorm, Linear, Mlp, activation_of
 from gorgon.compiler.layers.decoder import Block, Decoder, DecoderLayer
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.errors import GorgonError
 
 
 class Gpt2(Assembly):
-    layer_prefix, embedding_name, final_norm_name = "transformer.h.{}.", "transformer.wte", "transformer.ln_f"
+    layer_prefix = "transformer.h.{}."
+    embedding_name = "transformer.wte"
+    final_norm_name = "transformer.ln_f"
 
     def decoder(self) -> Decoder:
         if self.config.add_cross_attention:
@@ -22,11 +24,11 @@ class Gpt2(Assembly):
         )
         return replace(super().decoder(), positions=positions)
 
-    def vocabulary(self, weights: Store) -> tuple[Embedding, Linear]:
+    def vocabulary(self, weights: WeightScope) -> tuple[Embedding, Linear]:
         # A few elements of the last hidden state are hundreds of times the rest, which int8 inputs would lose.
         return super().vocabulary(weights.unquantized() if weights.quantization == "q8" else weights)
 
-    def layer(self, index: int, weights: Store) -> DecoderLayer:
+    def layer(self, index: int, weights: WeightScope) -> DecoderLayer:
         matrices = weights.transposed()
         return DecoderLayer(
             self.norm(weights, "ln_1"),
@@ -35,15 +37,15 @@ class Gpt2(Assembly):
             self.mlp(index, matrices),
         )
 
-    def norm(self, weights: Store, name: str) -> Block:
+    def norm(self, weights: WeightScope, name: str) -> Block:
         return LayerNorm.declare(weights, name, self.hidden, self.config.layer_norm_epsilon)
 
     def rope(self, layer_type: str) -> None:
         return None
 
-    def attention(self, index: int, weights: Store) -> Attention:
+    def attention(self, index: int, weights: WeightScope) -> Attention:
         cache, place = self.kv_cache(index)
-        size = cache.shape.heads * cache.shape.head_size
+        size = cache.shape.query_width
         scale = cache.shape.head_size**-0.5 if self.config.scale_attn_weights else 1.0
         if self.config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
@@ -51,7 +53,7 @@ class Gpt2(Assembly):
         output = Linear.declare(weights, {"c_proj": self.hidden}, size, bias=True)
         return Attention(qkv, output, cache, place, scale=scale)
 
-    def mlp(self, index: int, weights: Store) -> Block:
+    def mlp(self, index: int, weights: WeightScope) -> Block:
         width = self.config.n_inner or 4 * self.hidden
         return Mlp(
             Linear.declare(weights, {"mlp.c_fc": width}, self.hidden, bias=True),
@@ -60,5 +62,5 @@ class Gpt2(Assembly):
         )
 
 
-def build(config: Any, store: Store) -> Decoder:
+def build(config: Any, store: WeightScope) -> Decoder:
     return Gpt2.build(config, store.also("transformer.", ""))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gorgon.compiler.layers.attention import Attention
 from gorgon.compiler.layers.decoder import Decoder, DecoderLayer
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.llama import Llama
 from gorgon.errors import GorgonError
 
@@ -18,10 +18,10 @@ class Granite(Llama):
             super().decoder(), embedding_scale=config.embedding_multiplier, logit_scale=1 / config.logits_scaling
         )
 
-    def layer(self, index: int, weights: Store) -> DecoderLayer:
+    def layer(self, index: int, weights: WeightScope) -> DecoderLayer:
         return replace(super().layer(index, weights), residual_scale=float(self.config.residual_multiplier))
 
-    def attention(self, index: int, weights: Store) -> Attention:
+    def attention(self, index: int, weights: WeightScope) -> Attention:
         return replace(super().attention(index, weights), scale=self.config.attention_multiplier)
 
 

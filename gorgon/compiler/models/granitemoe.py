@@ -4,7 +4,7 @@ from typing import Any
 
 from gorgon.compiler.layers.decoder import Block
 from gorgon.compiler.layers.moe import ExpertNames, Experts
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.granite import Granite
 
 _NAMES = ExpertNames(
@@ -15,7 +15,7 @@ _NAMES = ExpertNames(
 )
 
 
-def granite_experts(config: Any, weights: Store, shared: Block | None = None) -> Experts:
+def granite_experts(config: Any, weights: WeightScope, shared: Block | None = None) -> Experts:
     return Experts.declare(
         weights.within("block_sparse_moe."),
         _NAMES,
@@ -29,7 +29,7 @@ def granite_experts(config: Any, weights: Store, shared: Block | None = None) ->
 
 
 class GraniteMoe(Granite):
-    def mlp(self, index: int, weights: Store) -> Block:
+    def mlp(self, index: int, weights: WeightScope) -> Block:
         return granite_experts(self.config, weights)
 
 

@@ -7,7 +7,7 @@ from gorgon.compiler.layers.basic import GatedMlp, Linear, activation_of
 from gorgon.compiler.layers.decoder import Block, Cache
 from gorgon.compiler.layers.mamba import Mamba2
 from gorgon.compiler.layers.rope import Rope
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.granite import Granite
 from gorgon.compiler.models.granitemoe import granite_experts
 from gorgon.errors import GorgonError
@@ -18,7 +18,7 @@ MAMBA = "linear_attention"  # transformers reads "mamba" as this
 class GraniteMoeHybrid(Granite):
     layer_kinds = (FULL, MAMBA)
 
-    def mixer(self, index: int, weights: Store) -> Block:
+    def mixer(self, index: int, weights: WeightScope) -> Block:
         return self.mambas.get(index) or super().mixer(index, weights)
 
     def caches(self) -> list[Cache]:
@@ -29,7 +29,7 @@ class GraniteMoeHybrid(Granite):
         config = self.config
         return {
             index: Mamba2.declare(
-                self.store.within(self.layer_prefix.format(index) + "mamba."),
+                self.layer_weights(index).within("mamba."),
                 hidden=self.hidden,
                 heads=config.mamba_n_heads,
                 head_size=config.mamba_d_head,
@@ -52,8 +52,9 @@ class GraniteMoeHybrid(Granite):
             raise GorgonError(f"config.json has the position_embedding_type {kind!r}; Gorgon supports rope and nope")
         return super().rope(layer_type) if kind == "rope" else None
 
-    def mlp(self, index: int, weights: Store) -> Block:
-        config, own = self.config, weights.within("shared_mlp.")
+    def mlp(self, index: int, weights: WeightScope) -> Block:
+        config = self.config
+        own = weights.within("shared_mlp.")
         width = config.shared_intermediate_size
         shared = GatedMlp(
             Linear.declare(own, {"input_linear": 2 * width}, self.hidden, gated=True),

@@ -4,11 +4,11 @@ from typing import Any
 
 from gorgon.compiler.layers.decoder import Decoder
 from gorgon.compiler.layers.mamba import Mamba2, backbone
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 
 
-def build(config: Any, store: Store) -> Decoder:
-    def mixer(weights: Store) -> Mamba2:
+def build(config: Any, store: WeightScope) -> Decoder:
+    def mixer(weights: WeightScope) -> Mamba2:
         return Mamba2.declare(
             weights,
             hidden=config.hidden_size,

@@ -2,7 +2,7 @@
 
 from gorgon.compiler.layers.decoder import Block
 from gorgon.compiler.layers.moe import ExpertNames, Experts
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.mistral import Mistral
 from gorgon.formats.recipes import EXPERT
 
@@ -13,7 +13,7 @@ _NAMES = ExpertNames(
 
 
 class Mixtral(Mistral):
-    def mlp(self, index: int, weights: Store) -> Block:
+    def mlp(self, index: int, weights: WeightScope) -> Block:
         config = self.config
         return Experts.declare(
             weights,

@@ -5,7 +5,7 @@ from typing import Any
 from gorgon.compiler.layers.basic import GatedMlp
 from gorgon.compiler.layers.decoder import Block
 from gorgon.compiler.layers.moe import ExpertNames, Experts
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.qwen2 import Qwen2
 from gorgon.errors import GorgonError
 
@@ -17,7 +17,7 @@ def has_experts(config: Any, layer: int) -> bool:
     return config.num_experts > 0 and layer not in config.mlp_only_layers and (layer + 1) % step == 0
 
 
-def qwen_experts(config: Any, weights: Store, shared: Block | None = None) -> Experts:
+def qwen_experts(config: Any, weights: WeightScope, shared: Block | None = None) -> Experts:
     return Experts.declare(
         weights,
         ExpertNames(),
@@ -36,8 +36,9 @@ class Qwen2Moe(Qwen2):
     def attention_biases(self) -> tuple[bool, bool]:
         return self.config.qkv_bias, False
 
-    def mlp(self, index: int, weights: Store) -> Block:
-        config, width = self.config, self.config.shared_expert_intermediate_size
+    def mlp(self, index: int, weights: WeightScope) -> Block:
+        config = self.config
+        width = config.shared_expert_intermediate_size
         if not has_experts(config, index):
             return super().mlp(index, weights)
         if not width:

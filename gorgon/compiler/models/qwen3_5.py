@@ -4,9 +4,9 @@ from typing import Any
 
 from gorgon.compiler.layers.assembly import text_part
 from gorgon.compiler.layers.decoder import Decoder
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.qwen3_5_text import Qwen35
 
 
-def build(config: Any, store: Store) -> Decoder:
+def build(config: Any, store: WeightScope) -> Decoder:
     return Qwen35.build(*text_part(config, store))

@@ -6,7 +6,7 @@ from typing import Any
 from gorgon.compiler.layers.assembly import FULL, Assembly
 from gorgon.compiler.layers.decoder import Block, Cache, Decoder
 from gorgon.compiler.layers.delta_net import GatedDeltaNet
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.errors import GorgonError
 
 LINEAR = "linear_attention"
@@ -16,7 +16,9 @@ class Qwen35(Assembly):
     """Its RoPE has sections for the axes of an image. For text they share one position, which is plain RoPE."""
 
     layer_kinds = (FULL, LINEAR)
-    partial_rotary = head_norms = gated_attention = True
+    partial_rotary = True
+    head_norms = True
+    gated_attention = True
     norm_offset = 1.0
 
     def decoder(self) -> Decoder:
@@ -25,7 +27,7 @@ class Qwen35(Assembly):
                 raise GorgonError(f"config.json sets {option} to {value!r}; Gorgon supports only {supported[0]!r}")
         return super().decoder()
 
-    def mixer(self, index: int, weights: Store) -> Block:
+    def mixer(self, index: int, weights: WeightScope) -> Block:
         return self._delta_nets[index] if index in self._delta_nets else super().mixer(index, weights)
 
     def caches(self) -> list[Cache]:
@@ -34,12 +36,12 @@ class Qwen35(Assembly):
     @cached_property
     def _delta_nets(self) -> dict[int, GatedDeltaNet]:
         return {
-            index: GatedDeltaNet.declare(self.config, self.store.within(f"model.layers.{index}.linear_attn."))
+            index: GatedDeltaNet.declare(self.config, self.layer_weights(index).within("linear_attn."))
             for index, kind in enumerate(self.layer_types)
             if kind == LINEAR
         }
 
 
-def build(config: Any, store: Store) -> Decoder:
+def build(config: Any, store: WeightScope) -> Decoder:
     # A text model that was cut out of the multimodal one often keeps its names.
     return Qwen35.build(config, store.also("model.", "model.language_model."))

@@ -1,13 +1,13 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers."""
 
 from gorgon.compiler.layers.decoder import Block
-from gorgon.compiler.layers.weights import Store
+from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.qwen2_moe import has_experts, qwen_experts
 from gorgon.compiler.models.qwen3 import Qwen3
 
 
 class Qwen3Moe(Qwen3):
-    def mlp(self, index: int, weights: Store) -> Block:
+    def mlp(self, index: int, weights: WeightScope) -> Block:
         return qwen_experts(self.config, weights) if has_experts(self.config, index) else super().mlp(index, weights)
 
 

@@ -1,33 +1,52 @@
-"""From imported Relax to TIR that runs without a VM."""
+"""From imported Relax to calls of TIR kernels on planned memory. A back end's own pass then ends the pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
-import tvm
+import tvm_ffi
 from tvm import relax
 
-from gorgon.compiler.backends.cpu.driver import lower_to_driver
-from gorgon.compiler.backends.cuda.launches import lower_to_launches
-from gorgon.compiler.graph import Target
-from gorgon.compiler.passes.fusion import fuse_add_rms_norm, fuse_dequantize_matmul_epilogue, fuse_rms_norm_packing
+from gorgon.compiler import plugins
+from gorgon.compiler.dump import IrDump
+from gorgon.compiler.passes import fusion
 from gorgon.compiler.passes.kernels import select_kernels
-from gorgon.tir_kernels.cuda.schedules import Schedules
+from gorgon.compiler.passes.recognition import recognize_operators
+from gorgon.errors import GorgonError
+from gorgon.tir_kernels.schedules import Schedules
+
+tvm_ffi.register_error(GorgonError)  # otherwise one that a pass raises comes back from TVM as a RuntimeError
 
 
-def pipeline(isa: Target, table: Mapping[str, int], prefix: str = "") -> list[Any]:
-    """`table` gives each of the host's tensors its place in the pointer table; `prefix` starts each symbol."""
+def graph_passes(skipped: Collection[str] = ()) -> list[Any]:
+    """Returns the passes that do not depend on the target. Any but the last may be skipped, which costs only speed."""
+    optional = [
+        *(plugins.load(each)() for each in plugins.registered(plugins.PASSES).values()),
+        recognize_operators(),
+        fusion.fuse_dequantize_matmul(),
+        fusion.fuse_matmul_epilogue(),
+        fusion.fuse_norm_packing(),
+        fusion.fuse_add_norm(),
+    ]
+    names = [str(each.info.name) for each in optional]
+    for name in skipped:
+        if name not in names:
+            raise GorgonError(f"there is no optional pass {name!r}; give one of {', '.join(names)}")
+    return [*(each for each in optional if each.info.name not in skipped), relax.transform.LegalizeOps()]
+
+
+def kernel_passes(schedules: Schedules) -> list[Any]:
+    """Returns the passes that apply a back end's schedules, and then TVM's own that make storage explicit."""
     return [
-        fuse_dequantize_matmul_epilogue(isa.packed_type),
-        fuse_rms_norm_packing(),
-        fuse_add_rms_norm(),
-        select_kernels(isa),
+        select_kernels(schedules),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),
         relax.transform.StaticPlanBlockMemory(),
-        lower_to_launches(isa.gpu.capacity) if isinstance(isa, Schedules) else lower_to_driver(table, prefix),
     ]
 
 
-def lower(module: Any, isa: Target, table: Mapping[str, int], prefix: str = "") -> Any:
-    return tvm.transform.Sequential(pipeline(isa, table, prefix))(module)
+def run(passes: Iterable[Any], module: Any, dump: IrDump) -> Any:
+    for each in passes:
+        module = each(module)
+        dump.module(str(each.info.name), module)
+    return module

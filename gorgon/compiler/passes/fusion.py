@@ -1,73 +1,119 @@
-"""Fusions, which merge operators so that one kernel does their work in one pass over memory."""
+"""Fusions, which merge operators so that one kernel does their work in one pass over memory. Each is optional."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import tvm
 from tvm import relax
 
-from gorgon.compiler.graph import dimensions, operator
-from gorgon.compiler.passes.rewriting import Operation, Sweep, sweep_pass
-from gorgon.formats.weights.layout import FORMATS
-from gorgon.tir_kernels.cpu.epilogue import FUNCTIONS
-from gorgon.tir_kernels.cpu.packing import packed_type
+from gorgon.compiler.operators import OperatorCall, Tensor, dimensions, row_width
+from gorgon.compiler.passes.rewriting import Binding, Sweep, new_binding, sweep_pass
+from gorgon.tir_kernels.ops.activations import Activation
+from gorgon.tir_kernels.ops.linear import Dequantize, GatedActivation, Matmul, PackInput
+from gorgon.tir_kernels.ops.norms import Norm
+from gorgon.tir_kernels.ops.rows import Add
 
-_ACTIVATIONS = {"relax.nn.silu": "silu", **{f"gorgon.{name}": name for name in FUNCTIONS}}
+_ACTIVATIONS: dict[str, Activation] = {
+    "relax.nn.silu": "silu",
+    "relax.nn.gelu": "gelu",
+    "relax.nn.gelu_tanh": "gelu_tanh",
+}
 
 
-def fuse_dequantize_matmul_epilogue(packed_type: Callable[..., Any] = packed_type) -> Any:
-    """activation(x @ dequantize(w) + bias) becomes one matmul of pack(x), and the weights are never expanded."""
+def fuse_dequantize_matmul() -> Any:
+    """x @ dequantize(w) becomes matmul(pack_input(x), w), so that the weights are never expanded."""
 
-    def rule(sweep: Sweep, operation: Operation) -> None:
-        if operation.name == "gorgon.dequantize":
-            sweep.replace(operation, None)
-        if operation.name != "relax.matmul" or not (weight := sweep.producer(operation.arguments[1])):
+    def rule(sweep: Sweep, binding: Binding) -> None:
+        if binding.callee != "relax.matmul":
             return
-        x, (inputs, outputs) = sweep.current(operation.arguments[0]), dimensions(weight.variable)
-        quantized = FORMATS[weight.attributes["format"]].quantized
-        dtype, shape = packed_type(dimensions(x)[0], inputs, quantized)
-        packed = sweep.builder.emit(operator("pack", [x], relax.TensorType(shape, dtype), quantized=quantized))
-        arguments, attributes = [packed, *weight.arguments], {**weight.attributes, "shape": [outputs, inputs]}
-        if (bias := sweep.sole_user(operation, "relax.add")) and bias.arguments[1].ty.ndim == 1:
-            sweep.replace(operation, None)
-            operation, arguments = bias, [*arguments, bias.arguments[1]]
-        if activation := sweep.sole_user(operation, *_ACTIVATIONS):
-            sweep.replace(operation, None)
-            operation, attributes["activation"] = activation, _ACTIVATIONS[activation.name]
-        sweep.replace(operation, sweep.builder.emit(operator("matmul", arguments, operation.variable.ty, **attributes)))
+        x, expanded = binding.value.args
+        source = sweep.producer(expanded)
+        if not (row_width(x) and source and source.call and isinstance(weight := source.call.operator, Dequantize)):
+            return
+        packed = new_binding(
+            "packed", OperatorCall(PackInput(weight.in_features, weight.format.input_packing), {"x": x})
+        )
+        matmul = Matmul(weight.format, weight.out_features, weight.in_features)
+        call = OperatorCall(matmul, {"x": packed.variable, **source.call.inputs})
+        sweep.redefine(binding, call.to_relax(), before=[packed])
+        if all(map(sweep.is_replaced, sweep.users(source))):
+            sweep.remove(source)
 
-    return sweep_pass("FuseDequantizeMatmulEpilogue", rule)
+    return sweep_pass("FuseDequantizeMatmul", rule)
 
 
-def fuse_rms_norm_packing() -> Any:
+def fuse_matmul_epilogue() -> Any:
+    """A matmul adds its bias and applies its activation while the sums are still in cache."""
+
+    def rule(sweep: Sweep, binding: Binding) -> None:
+        if not (binding.call and isinstance(matmul := binding.call.operator, Matmul)):
+            return
+        if matmul.bias or matmul.activation:
+            return
+        inputs = dict(binding.call.inputs)
+        covered = [binding]
+        user = sweep.sole_user(binding)
+        if user and (bias := _bias(sweep, user, matmul.out_features)) is not None:
+            matmul = replace(matmul, bias=True)
+            inputs["bias"] = bias
+            covered.append(user)
+            user = sweep.sole_user(user)
+        if user and user.callee in _ACTIVATIONS:
+            matmul = replace(matmul, activation=_ACTIVATIONS[user.callee])
+            covered.append(user)
+        elif user and user.call and isinstance(gate := user.call.operator, GatedActivation):
+            matmul = replace(matmul, activation=gate.activation, out_features=2 * gate.width)
+            covered.append(user)
+        if len(covered) > 1:
+            _merge(sweep, covered, OperatorCall(matmul, inputs))
+
+    return sweep_pass("FuseMatmulEpilogue", rule)
+
+
+def _bias(sweep: Sweep, binding: Binding, width: int) -> Tensor | None:
+    """Returns the vector that a binding adds, if it is a weight. Only those are padded to whole panels."""
+    if binding.callee != "relax.add":
+        return None
+    vector = binding.value.args[1]
+    is_parameter = isinstance(vector, relax.Var) and sweep.producer(vector) is None
+    return vector if is_parameter and vector.ty.ndim == 1 and dimensions(vector) == [width] else None
+
+
+def fuse_norm_packing() -> Any:
     """A norm that feeds only a matmul writes that matmul's packed input."""
 
-    def rule(sweep: Sweep, operation: Operation) -> None:
-        if operation.name not in ("relax.nn.rms_norm", "relax.nn.layer_norm"):
+    def rule(sweep: Sweep, binding: Binding) -> None:
+        if not (binding.call and isinstance(norm := binding.call.operator, Norm)) or norm.adds:
             return
-        last = sweep.sole_user(operation, "gorgon.pack") or operation
-        arguments = [sweep.current(argument) for argument in operation.arguments]
-        name = operation.name.removeprefix("relax.nn.")
-        fused = operator(name, arguments, last.variable.ty, **{**operation.attributes, **last.attributes})
-        sweep.replace(operation, None)
-        sweep.replace(last, sweep.builder.emit(fused))
+        user = sweep.sole_user(binding)
+        if user and user.call and isinstance(pack := user.call.operator, PackInput):
+            _merge(sweep, [binding, user], OperatorCall(replace(norm, packing=pack.packing), binding.call.inputs))
 
-    return sweep_pass("FuseRMSNormPacking", rule)
+    return sweep_pass("FuseNormPacking", rule)
 
 
-def fuse_add_rms_norm() -> Any:
+def fuse_add_norm() -> Any:
     """A residual addition and the norm of its sum become one operator that yields both."""
 
-    def rule(sweep: Sweep, operation: Operation) -> None:
-        norms = sweep.users(operation, "gorgon.rms_norm", "gorgon.layer_norm")
-        if operation.name not in ("relax.add", "gorgon.add_scaled") or not norms:
+    def rule(sweep: Sweep, binding: Binding) -> None:
+        if not (binding.call and isinstance(add := binding.call.operator, Add)):
             return
-        norm = norms[0]
-        arguments = [*map(sweep.current, operation.arguments), *norm.arguments[1:]]
-        both = tvm.ir.TupleType([operation.variable.ty, norm.variable.ty])
-        name = norm.name.replace("gorgon.", "add_")
-        fused = sweep.builder.emit(operator(name, arguments, both, **norm.attributes, **operation.attributes))
-        for index, covered in enumerate((operation, norm)):
-            sweep.replace(covered, sweep.builder.emit(fused[index]))
+        for user in sweep.users(binding):
+            if not (user.call and isinstance(norm := user.call.operator, Norm)) or norm.adds:
+                continue
+            # The norm moves up to the addition, where only the function's parameters are sure to exist already.
+            if any(sweep.producer(tensor) for name, tensor in user.call.inputs.items() if name != "x"):
+                continue
+            call = OperatorCall(replace(norm, addend_scale=add.scale), {**user.call.inputs, **binding.call.inputs})
+            both = new_binding("add_norm", call)
+            sweep.redefine(binding, relax.TupleGetItem(both.variable, 0), before=[both])
+            sweep.redefine(user, relax.TupleGetItem(both.variable, 1))
+            return
 
-    return sweep_pass("FuseAddRMSNorm", rule)
+    return sweep_pass("FuseAddNorm", rule)
+
+
+def _merge(sweep: Sweep, chain: list[Binding], call: OperatorCall) -> None:
+    """Puts one call in the place of the last of some bindings, each of which feeds only the next."""
+    for binding in chain[:-1]:
+        sweep.remove(binding)
+    sweep.redefine(chain[-1], call.to_relax())

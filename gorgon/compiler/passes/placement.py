@@ -10,33 +10,35 @@ from typing import Any
 import tvm
 
 from gorgon.compiler.graph import RESULTS_ATTRIBUTE
-from gorgon.tir_kernels.dsl.vector import round_up
+from gorgon.compiler.passes.rewriting import straight_line
+from gorgon.support.arithmetic import round_up
 
 ARENA = "arena"
 ARENA_ATTRIBUTE = "gorgon.arena_bytes"
-ALIGNMENT = 128
+ALIGNMENT = 128  # bytes: a GPU's cache line, and two of a CPU's
 
 
 class Placement:
-    """Of one entry point. The arena is free from `arena_bytes` on."""
+    """Places one entry point's tensors. The arena is free from `arena_bytes` on, which grows as storage is placed."""
 
     def __init__(self, function: Any, arena_bytes: int = 0) -> None:
-        self._bindings = [binding for block in function.body.blocks for binding in block.bindings]
-        self._values = {binding.var: binding.value for binding in self._bindings}
-        self._places: dict[Any, tuple[str, int]] = {tensor: (tensor.name, 0) for tensor in function.params[1:]}
         self.arena_bytes = arena_bytes
         self.results = [str(name) for name in function.attrs[RESULTS_ATTRIBUTE]]
-        for name, result in zip(self.results, self._values[self._resolve(function.body.body)].fields, strict=True):
+        self._bindings = straight_line(function)
+        self._values = {binding.var: binding.value for binding in self._bindings}
+        self._places: dict[Any, tuple[str, int]] = {tensor: (tensor.name, 0) for tensor in function.params[1:]}
+        returned = self._values[self._resolve(function.body.body)].fields
+        for name, result in zip(self.results, returned, strict=True):
             self._places[self._resolve(result)] = (name, 0)
 
     def calls(self) -> Iterator[Any]:
-        """Of kernels, in order."""
+        """Yields the function's kernel calls in execution order."""
         for binding in self._bindings:
             if isinstance(binding.value, tvm.ir.Call) and isinstance(binding.value.op, tvm.ir.GlobalVar):
                 yield binding.value
 
     def place(self, tensor: Any) -> tuple[str, int]:
-        """The host's tensor that holds it, and the offset there."""
+        """Returns the host's tensor that holds `tensor`, and the offset there in bytes."""
         variable = self._resolve(tensor)
         if variable not in self._places:
             allocation = self._values[variable]

@@ -1,108 +1,116 @@
 """Rewrites straight-line Relax in one sweep, in time linear in its length.
 
-TVM's pattern rewriter starts again after each match, which is quadratic in a model's depth.
+TVM's pattern rewriter starts again after each match, which is quadratic in a model's depth. A rule here gives a
+variable a new definition of the same type, so nothing that uses the variable has to change.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import tvm
 from tvm import relax
 
+from gorgon.compiler.operators import OperatorCall, callee_name
 
-@dataclass(frozen=True)
-class Operation:
-    """A binding, with Relax's operators and our own in one form."""
 
+@dataclass(frozen=True, eq=False)
+class Binding:
     variable: Any
-    name: str
-    arguments: list[Any]
-    attributes: dict[str, Any] = field(default_factory=dict)
+    value: Any
 
+    @cached_property
+    def callee(self) -> str:
+        """The name of the operator that it calls, such as "relax.add" or "gorgon.norm", or else ""."""
+        return callee_name(self.value)
 
-def _operation(binding: Any) -> Operation:
-    value = binding.value
-    if not isinstance(value, tvm.ir.Call):
-        return Operation(binding.var, "", [value])
-    if value.op.name == "relax.call_pure_packed":
-        callee, attributes, *arguments = value.args
-        return Operation(binding.var, callee.global_symbol, arguments, json.loads(attributes.value))
-    epsilon = {"epsilon": value.attrs.epsilon} if value.op.name.endswith("_norm") else {}
-    return Operation(binding.var, value.op.name, list(value.args), epsilon)
-
-
-def _variables(value: Any) -> list[Any]:
-    if isinstance(value, tvm.ir.Tuple):
-        return [variable for item in value.fields for variable in _variables(item)]
-    if isinstance(value, tvm.ir.TupleGetItem):
-        return _variables(value.tuple_value)
-    return [value] if isinstance(value, tvm.ir.Var) else []
+    @cached_property
+    def call(self) -> OperatorCall | None:
+        """The call, if it is of one of Gorgon's operators."""
+        return OperatorCall.read(self.value)
 
 
 class Sweep:
-    """A rule looks ahead from one operation, emits something better, and `replace`s the results it covers."""
+    """Shows a rule each binding of one function. The rule may `redefine` or `remove` it and its neighbours."""
 
-    def __init__(self, builder: Any, function: Any) -> None:
-        self.builder, self._function = builder, function
-        [self._block] = function.body.blocks
-        self._operations = {binding.var: _operation(binding) for binding in self._block.bindings}
-        self._users: dict[Any, list[Operation]] = defaultdict(list)
-        for operation in self._operations.values():
-            for argument in operation.arguments:
-                for variable in _variables(argument):
-                    self._users[variable].append(operation)
-        self._replacements: dict[Any, Any] = {}
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._bindings = {each.var: Binding(each.var, each.value) for each in straight_line(function)}
+        self._replacements: dict[Binding, list[Any]] = {}
 
-    def producer(self, variable: Any) -> Operation | None:
-        return self._operations.get(variable)
+    def producer(self, variable: Any) -> Binding | None:
+        return self._bindings.get(variable)
 
-    def users(self, operation: Operation, *names: str) -> list[Operation]:
-        return [user for user in self._users[operation.variable] if user.name in names]
+    def users(self, binding: Binding) -> list[Binding]:
+        return self._users[binding.variable]
 
-    def sole_user(self, operation: Operation, *names: str) -> Operation | None:
-        users = self._users[operation.variable]
-        return users[0] if len(users) == 1 and users[0].name in names else None
+    def sole_user(self, binding: Binding) -> Binding | None:
+        users = self.users(binding)
+        return users[0] if len(users) == 1 else None
 
-    def replace(self, operation: Operation, value: Any | None) -> None:
-        """None drops an operation whose result is no longer used."""
-        self._replacements[operation.variable] = value
+    def is_replaced(self, binding: Binding) -> bool:
+        return binding in self._replacements
 
-    def current(self, value: Any) -> Any:
-        """`value` in terms of the variables of the new function."""
-        if isinstance(value, tvm.ir.Call):
-            return tvm.ir.Call(
-                value.op, [self.current(argument) for argument in value.args], value.attrs, value.ty_args
-            )
-        if isinstance(value, tvm.ir.Tuple):
-            return relax.Tuple([self.current(item) for item in value.fields])
-        if isinstance(value, tvm.ir.TupleGetItem):
-            return relax.TupleGetItem(self.current(value.tuple_value), value.index)
-        return self._replacements.get(value, value) if isinstance(value, tvm.ir.Var) else value
+    def redefine(self, binding: Binding, value: Any, before: list[Binding] | None = None) -> None:
+        """Gives a variable a new value, which may use the new bindings `before` it."""
+        bindings = [*(before or ()), Binding(binding.variable, value)]
+        self._replacements[binding] = [relax.VarBinding(each.variable, each.value) for each in bindings]
 
-    def run(self, rule: Callable[["Sweep", Operation], None]) -> Any:
-        builder, function = self.builder, self._function
-        builder.begin_scope(function.params)
-        builder._begin_dataflow_block()
-        for binding in self._block.bindings:
-            if binding.var not in self._replacements:
-                rule(self, self._operations[binding.var])
-            if binding.var not in self._replacements:
-                emit = builder.emit if isinstance(binding.var, relax.DataflowVar) else builder.emit_output
-                self._replacements[binding.var] = emit(self.current(binding.value))
-        body = builder.normalize(relax.SeqExpr([builder._end_block()], self.current(function.body.body)))
-        builder.end_scope()
-        return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    def remove(self, binding: Binding) -> None:
+        """Drops a binding whose variable is no longer used."""
+        self._replacements[binding] = []
+
+    def run(self, rule: "Rule") -> Any:
+        for binding in self._bindings.values():
+            if not self.is_replaced(binding):
+                rule(self, binding)
+        function = self._function
+        if not self._replacements:
+            return function
+        bindings = []
+        for old, binding in zip(straight_line(function), self._bindings.values(), strict=True):
+            bindings += self._replacements.get(binding, [old])
+        body = relax.SeqExpr([relax.DataflowBlock(bindings)], function.body.body)
+        rewritten = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+        return relax.BlockBuilder().normalize(rewritten)
+
+    @cached_property
+    def _users(self) -> dict[Any, list[Binding]]:
+        users = defaultdict(list)
+        for binding in self._bindings.values():
+            for variable in _variables(binding.value):
+                users[variable].append(binding)
+        return users
 
 
-def sweep_pass(name: str, rule: Callable[[Sweep, Operation], None]) -> Any:
-    def transform(module: Any, context: Any) -> Any:
-        builder = relax.BlockBuilder(module)
-        for variable, function in module.functions_items():
-            if isinstance(function, relax.Function):
-                builder.update_func(variable, Sweep(builder, function).run(rule))
-        return builder.get()
+Rule = Callable[[Sweep, Binding], None]
 
-    return tvm.transform.module_pass(transform, opt_level=0, name=name)
+
+def new_binding(name: str, call: OperatorCall) -> Binding:
+    value = call.to_relax()
+    return Binding(relax.DataflowVar(name, value.ty), value)
+
+
+def straight_line(function: Any) -> list[Any]:
+    """Returns the bindings of a function that has no control flow, in order."""
+    return [binding for block in function.body.blocks for binding in block.bindings]
+
+
+def sweep_pass(name: str, rule: Rule) -> Any:
+    def transform(function: Any, module: Any, context: Any) -> Any:
+        return Sweep(function).run(rule)
+
+    return relax.transform.function_pass(transform, opt_level=0, name=name)
+
+
+def _variables(value: Any) -> list[Any]:
+    if isinstance(value, tvm.ir.Var):
+        return [value]
+    if isinstance(value, tvm.ir.TupleGetItem):
+        return _variables(value.tuple_value)
+    if isinstance(value, tvm.ir.Call | tvm.ir.Tuple):
+        parts = value.args if isinstance(value, tvm.ir.Call) else value.fields
+        return [variable for part in parts for variable in _variables(part)]
+    return []

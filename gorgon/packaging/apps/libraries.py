@@ -10,7 +10,7 @@ from gorgon.compiler.backends.cpu.platforms import PLATFORMS, Platform
 from gorgon.compiler.request import LibraryRequest, config_digest
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import LIBRARY_FILE, MANIFEST_FILE, Manifest
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from gorgon.packaging.jit.cache import Cache
 from gorgon.support.files import file_sha256
 
@@ -21,16 +21,16 @@ class Library:
     folders: dict[Platform, Path]  # each has a manifest, and model.so or an object per variant
 
     @classmethod
-    def compile(cls, plan: Plan, platforms: tuple[Platform, ...], cache: Cache) -> "Library":
+    def compile(cls, plan: ModelBuild, platforms: tuple[Platform, ...], cache: Cache) -> "Library":
         request = plan.request
         # The prefix is all that ties a bundle to code inside an app, so it changes with whatever shapes that code.
-        shape = {key: value for key, value in request.cache_key().items() if key not in ("isas", "platform")}
+        shape = {key: value for key, value in request.cache_key().items() if key != "target"}
         digest = hashlib.sha256(json.dumps(shape, sort_keys=True).encode()).hexdigest()[:12]
         name = f"{request.config['model_type']}_{request.quantization}_{digest}"
         folders = {}
         for platform in platforms:
             prefix = request.symbol_prefix if platform.linked else name
-            targeted = replace(request, platform=platform.name, isas=platform.isas, symbol_prefix=prefix)
+            targeted = replace(request, target=platform.target, symbol_prefix=prefix)
             folders[platform] = replace(plan, request=targeted).library(cache)
         return cls(name, folders)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gorgon.checkpoints.checkpoint import text_config
 from gorgon.compiler.backends.cpu.platforms import Platform
-from gorgon.compiler.request import MAX_ROWS, MAX_SEQUENCES, LibraryRequest
+from gorgon.compiler.request import MAX_SEQUENCES, LibraryRequest
 from gorgon.errors import GorgonError
 from gorgon.formats.bundle import is_bundle, weight_origins
 from gorgon.formats.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
@@ -17,7 +17,7 @@ from gorgon.packaging.apps.config_places import Keys
 from gorgon.packaging.apps.libraries import Library
 from gorgon.packaging.apps.text_table import cached_text_table
 from gorgon.packaging.bundle import seal
-from gorgon.packaging.jit.build import Plan, write_text_files
+from gorgon.packaging.jit.build import ModelBuild, write_text_files
 from gorgon.packaging.jit.cache import Cache
 from gorgon.support.files import file_sha256
 
@@ -29,7 +29,7 @@ _FEWEST_ROWS = 64  # the largest draft tree
 class PlannedModel:
     config: PackageConfig
     index: int
-    plan: Plan
+    plan: ModelBuild
     text_table: Path
     prebuilt: Library | None
 
@@ -42,7 +42,7 @@ class PlannedModel:
             if is_bundle(name):
                 raise GorgonError(f"{name} is a compiled bundle; give the checkpoint that it was made from")
             draft = entry.draft and config.model_name(entry.draft)
-            plan = Plan.make(name, entry.quantization, entry.speculation, draft, "portable")
+            plan = ModelBuild.make(name, entry.quantization, entry.speculation, draft, platforms[0].target)
         plan = replace(plan, request=_overridden(config, index, plan.request))
         prebuilt = None
         if entry.model_lib in config.libraries:
@@ -109,7 +109,7 @@ def _overridden(config: PackageConfig, index: int, request: LibraryRequest) -> L
     return replace(
         request,
         context=overrides.context_window_size,
-        rows=min(max(overrides.prefill_chunk_size or MAX_ROWS, _FEWEST_ROWS), MAX_ROWS),
+        max_rows=min(max(overrides.prefill_chunk_size or request.rows, _FEWEST_ROWS), request.rows),
         sequences=min(overrides.max_batch_size or MAX_SEQUENCES, MAX_SEQUENCES),
     )
 

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.checkpoints.convert import convert
-from gorgon.compiler.backends.cpu.platforms import HOST
-from gorgon.compiler.backends.cpu.toolchain import check_linker
-from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
+from gorgon.compiler.backends import find_backend, find_target
 from gorgon.compiler.models import check_family
 from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest
 from gorgon.compiler.worker import compile_library
+from gorgon.formats.backends import Target
 from gorgon.formats.bundle import no_compiler
 from gorgon.formats.manifest import WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
@@ -22,7 +21,6 @@ from gorgon.packaging.jit.heads import SPECULATIONS, find_drafter
 from gorgon.packaging.jit.ties import breaks_its_tie
 from gorgon.support.checks import check_choice
 from gorgon.support.files import file_sha256
-from gorgon.support.host import default_isa
 from gorgon.support.progress import stage
 from gorgon.support.sources import source_digest
 
@@ -47,15 +45,15 @@ def _check_compiler(model: str | os.PathLike[str]) -> None:
         raise no_compiler(model) from error
 
 
-def check_tools(model: str | os.PathLike[str], cache: Cache, cuda_version: int | None = None) -> None:
+def check_tools(model: str | os.PathLike[str], cache: Cache, target: Target) -> None:
     """Where compiling is certain, names a missing tool before anything is downloaded."""
     if cache.must_build("library"):
         _check_compiler(model)
-        find_cuda_compiler(cuda_version) if cuda_version else check_linker(HOST)
+        find_backend(target.backend).check_tools(target)
 
 
 @dataclass(frozen=True)
-class Plan:
+class ModelBuild:
     """A model's checkpoints, and the library that they need."""
 
     checkpoints: dict[Origin, Checkpoint]
@@ -68,36 +66,38 @@ class Plan:
         quantization: str = "auto",
         speculation: str = "auto",
         draft: str | os.PathLike[str] | None = None,
-        isa: str | None = None,
+        target: Target | None = None,
         weights: bool = True,
-    ) -> "Plan":
+    ) -> "ModelBuild":
+        """Opens the checkpoints. By default the library is for this machine's CPU."""
         check_choice("quantization", quantization, ("auto", *QUANTIZATIONS))
         check_choice("speculation", speculation, SPECULATIONS)
         _check_compiler(model)
-        target = Checkpoint.open(model, weights=False)
-        check_family(target.config, target.name)
+        main = Checkpoint.open(model, weights=False)
+        check_family(main.config, main.name)
         if weights:
-            target = Checkpoint.open(model)
-            target.shapes  # noqa: B018 - checks the files before any time is spent on compiling
-        drafter = find_drafter(target, speculation, draft)
-        quantization = target.default_quantization if quantization == "auto" else quantization
-        isas = (isa or default_isa(),)
-        checkpoints: dict[Origin, Checkpoint] = {"target": target}
+            main = Checkpoint.open(model)
+            main.shapes  # noqa: B018 - checks the files before any time is spent on compiling
+        if quantization == "auto":
+            quantization = main.default_quantization
+        checkpoints: dict[Origin, Checkpoint] = {"target": main}
         shape = None
-        if drafter:
+        if drafter := find_drafter(main, speculation, draft):
             checkpoints["draft"], shape = drafter
-        models = checkpoints if shape and shape.kind == "model" else {"target": target}
+        models = checkpoints if shape and shape.kind == "model" else {"target": main}
         untied = tuple(origin for origin, checkpoint in models.items() if breaks_its_tie(checkpoint))
-        return cls(checkpoints, LibraryRequest(target.config, quantization, isas, shape, untied=untied))
+        return cls(
+            checkpoints, LibraryRequest(main.config, quantization, target or find_target("host"), shape, untied=untied)
+        )
 
     @property
     def name(self) -> str:
         return self.checkpoints["target"].name
 
     def library(self, cache: Cache) -> Path:
-        """The cache entry that holds the library and its manifest."""
+        """Returns the cache entry that holds the library and its manifest."""
         request = self.request
-        details = [request.quantization, *request.isas, *([request.drafter.kind] if request.drafter else [])]
+        details = [request.quantization, *request.target.variants, *([request.drafter.kind] if request.drafter else [])]
         label = f"{self.name} ({', '.join(details)})"
 
         def build(folder: Path) -> None:
@@ -107,13 +107,14 @@ class Plan:
         return cache.obtain("library", request.cache_key(), label, build)
 
     def text(self, cache: Cache) -> Path:
-        """The folder of the tokenizer, the chat template and the generation defaults."""
+        """Returns the folder of the tokenizer, the chat template and the generation defaults."""
         target = self.checkpoints["target"]
         if not isinstance(target, MlcCheckpoint):
             return target.folder
         return cache.obtain("text", text_digests(target), target.name, lambda folder: write_text_files(target, folder))
 
     def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:
+        """Returns the converted weights of the model or of its drafter."""
         recipes = [recipe for recipe in manifest.recipes if recipe.file == file]
         used = [self.checkpoints["target"], *([self.checkpoints["draft"]] if file == "draft" else [])]
         calibration = find_calibration(used[0], manifest, file)

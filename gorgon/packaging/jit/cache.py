@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.support.files import expand_home, file_sha256, one_line
+from gorgon.home import gorgon_home
+from gorgon.support.files import file_sha256, one_line
 
 RECORD_NAME = ".entry.json"
 _RECORD_VERSION = 1
@@ -28,15 +29,6 @@ _ENTRY_NAME = re.compile(r"(?P<kind>\w[\w.-]*)-[0-9a-f]{32}")
 _TEMPORARY_NAME = re.compile(rf"\.(?P<entry>{_ENTRY_NAME.pattern})\.[0-9a-f]+\.tmp")
 # What reading a record that is missing, or damaged in any way, can raise.
 _BAD_RECORD = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
-
-
-def gorgon_home() -> Path:
-    """Returns the folder for everything that Gorgon keeps between runs."""
-    if home := os.environ.get("GORGON_HOME"):
-        return expand_home(home).absolute()
-    import platformdirs
-
-    return platformdirs.user_cache_path("gorgon", appauthor=False)
 
 
 class JitPolicy(enum.Enum):

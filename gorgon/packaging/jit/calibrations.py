@@ -10,7 +10,7 @@ from gorgon.errors import GorgonError
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.recipes import Origin
 from gorgon.formats.tensor_file import TensorFile, write_tensor_file
-from gorgon.packaging.jit.cache import gorgon_home
+from gorgon.home import gorgon_home
 from gorgon.support.files import one_line
 
 CALIBRATION_FORMAT_VERSION = 1

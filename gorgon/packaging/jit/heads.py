@@ -9,7 +9,7 @@ from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.drafters import DrafterShape, own_mtp, recognise
 from gorgon.compiler.models import check_family
 from gorgon.errors import GorgonError
-from gorgon.packaging.jit.cache import gorgon_home
+from gorgon.home import gorgon_home
 from gorgon.support.files import read_json
 from gorgon.support.sources import PACKAGE_FOLDER
 

@@ -1,16 +1,15 @@
 """Gives the engine the files of a model that is not a bundle, and a library's measured costs, through the JIT cache."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
-from gorgon.compiler.backends.cpu.platforms import CUDA
+from gorgon.compiler.backends import find_backend
 from gorgon.errors import GorgonError
-from gorgon.formats.backends import CPU
 from gorgon.formats.bundle import ModelFiles, weight_origins
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.records import from_known_fields
-from gorgon.packaging.jit.build import Plan, check_tools
+from gorgon.packaging.jit.build import ModelBuild, check_tools
 from gorgon.packaging.jit.cache import Cache, JitPolicy
 from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.config import EngineConfig
@@ -25,12 +24,9 @@ _MEASURING_ATTEMPTS = 3
 def model_files(config: EngineConfig, device: Device) -> ModelFiles:
     """Compiles the model for the device and converts its weights, as far as the cache lacks them."""
     cache = Cache()
-    target = device.target(CUDA.isas)
-    check_tools(config.model, cache, target.toolchain_version)
-    isa = None if target.backend == CPU else "portable"
-    plan = Plan.make(config.model, config.quantization, config.speculation, config.draft, isa)
-    if target.backend != CPU:
-        plan = replace(plan, request=plan.request.for_gpu(target.variants, target.toolchain_version))
+    target = device.target(find_backend(device.backend).variants)
+    check_tools(config.model, cache, target)
+    plan = ModelBuild.make(config.model, config.quantization, config.speculation, config.draft, target)
     folder = plan.library(cache)
     manifest = Manifest.read(folder)
     weights = tuple(plan.weights(cache, manifest, origin) for origin in weight_origins(manifest))

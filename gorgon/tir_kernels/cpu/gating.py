@@ -1,61 +1,43 @@
-"""Picks each row's experts from a router's logits."""
+"""A router's softmax and top-k, by selection: k passes over the scores, each of which takes the best one left."""
 
 import math
 
 from tvm import tirx
 
-from gorgon.tir_kernels.cpu.packing import each_row
-from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, Kernel
-from gorgon.tir_kernels.dsl.vector import (
-    LANES,
-    LOWEST,
-    argmax,
-    exp,
-    like,
-    round_up,
-    select,
-    splat,
-    sum_lanes,
-    vectors,
-)
+from gorgon.support.arithmetic import round_up
+from gorgon.tir_kernels.cpu.builder import CpuBuilder
+from gorgon.tir_kernels.cpu.scores import argmax, sum_over
+from gorgon.tir_kernels.dsl.expressions import like, select
+from gorgon.tir_kernels.dsl.maths import LOWEST, exp
+from gorgon.tir_kernels.dsl.vector import LANES, splat, vectors
+from gorgon.tir_kernels.ops.experts import TopKGating
 
 
-def top_k(experts: int, count: int, renormalize: bool, spare_columns: int = 0) -> Kernel:
-    """Yields the `count` best experts of each row, best first and lowest index first among equals, and their weights.
+def topk_gating(k: CpuBuilder, op: TopKGating) -> None:
+    logits = k.operand("logits")
+    chosen = k.operand("chosen")
+    weights = k.operand("weights")
+    padded_size = round_up(op.experts, LANES)
 
-    The weights are the softmax over all experts. With `renormalize` they sum to one, which makes them the softmax over
-    the chosen logits, so this covers both orders of softmax and top-k. NaN counts as minus infinity.
-    """
-    k = Builder(f"top_{count}_of_{experts}")
-    rows = k.scalar("rows")
-    logits = k.tensor("logits", "float32", (rows, experts + spare_columns))
-    chosen = k.tensor("chosen", "int32", (rows, count), output=True)
-    weights = k.tensor("weights", "float32", (rows, count), output=True)
-
-    with each_row(k, rows) as row:
+    with k.each_row(k.scalar("rows")) as row:
         # Real scores are made finite, so that they all beat the minus infinity of padding and of experts taken.
-        scores = k.scratch("float32", round_up(experts))
-        scores[round_up(experts) - LANES] = splat(-math.inf)
-        for start, lanes in vectors(k, experts):
-            value = k.let(logits.load((row, start), lanes))
-            scores[start] = select(value >= LOWEST, tirx.min(value, like(-LOWEST, value)), LOWEST)
-        highest, total = k.register(LOWEST, "float32"), k.register(0.0, "float32")
-        with k.loop(count) as rank:
+        scores = k.scratch("float32", padded_size)
+        scores[padded_size - LANES] = splat(-math.inf)
+        for start, lanes in vectors(k, op.experts):
+            logit = k.let(logits.load((row, start), lanes))
+            scores[start] = select(logit >= LOWEST, tirx.min(logit, like(-LOWEST, logit)), LOWEST)
+
+        peak = k.register(LOWEST, "float32")
+        total = k.register(0.0, "float32")
+        with k.loop(op.top_k) as rank:
             expert, score = argmax(k, scores)
             scores[expert] = -math.inf
-            highest.value = tirx.max(highest.value, score)
-            weight = exp(k, score - highest.value)
-            chosen[row, rank], weights[row, rank] = expert, weight
+            peak.value = tirx.max(peak.value, score)
+            weight = exp(k, score - peak.value)
+            chosen[row, rank] = expert
+            weights[row, rank] = weight
             total.value = total.value + weight
-        if not renormalize:
-            total.value = total.value + _sum_of_exponentials(k, scores, highest.value)
-        with k.loop(count) as rank:
+        if not op.renormalize:
+            total.value = total.value + sum_over(k, scores, lambda rest, _: exp(k, rest - peak.value))
+        with k.loop(op.top_k) as rank:
             weights[row, rank] = weights[row, rank] / total.value
-    return k.finish()
-
-
-def _sum_of_exponentials(k: Builder, scores: Array, shift: Expr) -> Expr:
-    sums = k.register(splat(0.0))
-    with k.loop(0, scores.shape[0], LANES) as start:
-        sums.value = sums.value + exp(k, scores.load(start, LANES) - shift)
-    return sum_lanes(k, sums.value)

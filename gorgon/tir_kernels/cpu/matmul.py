@@ -1,140 +1,105 @@
-"""Matrix multiplication over packed weights, for any number of rows.
+"""GEMV and GEMM over packed weights, as one kernel for any number of rows.
 
-A task streams one panel of weights from memory. Each block of it is decoded into registers once and then meets every
-row, so one row, a tree's rows and a prefill chunk share one loop, and a row's sums never depend on its neighbours.
+    result [rows, outputs] = activation(x [rows, inputs] @ weight [outputs, inputs].T + bias)
+
+A task streams one panel of 32 outputs from memory, for up to 128 rows. Each block is decoded into registers once and
+then meets every row. One row, a draft tree and a prefill chunk thus share one loop, and every output is summed over its
+groups in order, whatever the other rows are.
 """
 
-from collections.abc import Callable
-from typing import TypeAlias
-
+import numpy as np
 from tvm import tirx
 
-from gorgon.formats.weights.layout import PANEL, RECORD_SCALE, RECORD_VALUES, WeightFormat
-from gorgon.tir_kernels.cpu.epilogue import Activation, result_width, store_panel
+from gorgon.formats.weights import PANEL, WeightFormat
+from gorgon.support.arithmetic import ceil_div
+from gorgon.tir_kernels.cpu.builder import CACHE_LINE, CpuBuilder
+from gorgon.tir_kernels.cpu.decoders import RowUpdate, WeightDecoder, decoder_for
+from gorgon.tir_kernels.cpu.epilogue import store_panel
 from gorgon.tir_kernels.cpu.isa import Isa
-from gorgon.tir_kernels.cpu.packing import packed_rows
-from gorgon.tir_kernels.cpu.unpacking import weight_word
-from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, Kernel, cast, constant
-from gorgon.tir_kernels.dsl.vector import bits, ceil_div, fma, prefetch, splat
-
-RowUpdate: TypeAlias = Callable[[list[Expr]], None]
+from gorgon.tir_kernels.cpu.packing import PACKERS
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.dsl.vector import splat
+from gorgon.tir_kernels.ops.linear import Matmul
 
 ROW_TILE = 128  # rows whose sums fit the first-level cache
-CACHE_LINE = 64
 
 
-def matmul(
-    isa: Isa, format: WeightFormat, outputs: int, inputs: int, bias: bool = False, activation: Activation | None = None
-) -> Kernel:
-    """result = activation(x @ weight.T + bias), where x comes from `packing.pack`."""
-    panels, _, _ = shape = format.shape(outputs, inputs)
-    width = result_width(outputs, activation)
-    k = Builder("_".join(["matmul", format.name, f"{outputs}x{inputs}", *["bias"] * bias, *filter(None, [activation])]))
+def matmul(k: CpuBuilder, op: Matmul) -> None:
     rows = k.scalar("rows")
-    x = packed_rows(k, "x", rows, inputs, format.quantized)
-    weight = k.tensor("weight", format.dtype, shape)
-    biases = k.tensor("bias", "float32", (panels, PANEL)) if bias else None
-    result = k.tensor("result", "float32", (rows, width), output=True)
+    x = PACKERS[op.format.input_packing].declare(k, "x", op.in_features)
+    weight = k.operand("weight")
+    bias = k.operand("bias") if op.bias else None
+    result = k.operand("result")
+    panels = weight.extent()
 
     with k.parallel(ceil_div(rows, ROW_TILE) * panels) as task:
-        panel, first = k.let(task % panels), k.let(task // panels * ROW_TILE)
-        count = k.let(tirx.min(rows - first, ROW_TILE))
-        sums = k.scratch("float32", ROW_TILE, PANEL)
-        with k.loop(count) as row:
-            sums[row, 0] = biases.load((panel, 0), PANEL) if biases else splat(0.0, PANEL)
-        multiply_panel(k, isa, format, weight.window(panel), x, first, count, sums)
-        store_panel(k, sums, count, result.window(first, shape=(ROW_TILE, width)), panel, activation)
-    return k.finish()
+        panel = k.let(task % panels)
+        first_row = k.let(task // panels * ROW_TILE)
+        count = k.let(tirx.min(rows - first_row, ROW_TILE))
+        sums = start_sums(k, count, bias.load(panel * PANEL, PANEL) if bias else None)
+        multiply_panel(k, op.format, weight.view(panel), x, first_row, count, sums)
+        store_panel(k, sums, count, result.view(first_row, shape=result.shape), panel, op.activation)
+
+
+def start_sums(k: CpuBuilder, count: Expr, bias: Expr | None = None) -> Array:
+    """Returns the sums of one panel, as [row][PANEL], with `count` rows set to the bias or to zero."""
+    sums = k.scratch("float32", ROW_TILE, PANEL)
+    with k.loop(count) as row:
+        sums[row, 0] = splat(0.0, PANEL) if bias is None else bias
+    return sums
 
 
 def multiply_panel(
-    k: Builder, isa: Isa, format: WeightFormat, panel: Array, x: Array, first: Expr, count: Expr, sums: Array
+    k: CpuBuilder, format: WeightFormat, panel: Array, x: Array, first_row: Expr, count: Expr, sums: Array
 ) -> None:
-    """Adds to `sums` [row][PANEL] the products of one panel of weights and `count` packed rows from `first` on."""
-    if format.quantized and isa.many_rows:
-        threshold, wide = isa.many_rows
-        with k.when(constant(count, "int32") >= threshold):
-            _stream_panel(k, wide, format, panel, x, first, count, sums)
-        with k.otherwise():
-            _stream_panel(k, isa, format, panel, x, first, count, sums)
-    else:
-        _stream_panel(k, isa, format, panel, x, first, count, sums)
+    """Adds to `sums` the products of one panel of weights and `count` packed rows from `first_row` on."""
+    decoder = decoder_for(k, format)
+    if decoder.many_rows is None:
+        _stream_panel(k, k.isa, decoder, panel, x, first_row, count, sums)
+        return
+    threshold, many_rows_isa = decoder.many_rows
+    with k.when(count >= threshold):
+        _stream_panel(k, many_rows_isa, decoder, panel, x, first_row, count, sums)
+    with k.otherwise():
+        _stream_panel(k, k.isa, decoder, panel, x, first_row, count, sums)
 
 
 def _stream_panel(
-    k: Builder, isa: Isa, format: WeightFormat, panel: Array, x: Array, first: Expr, count: Expr, sums: Array
+    k: CpuBuilder,
+    isa: Isa,
+    decoder: WeightDecoder[WeightFormat],
+    panel: Array,
+    x: Array,
+    first_row: Expr,
+    count: Expr,
+    sums: Array,
 ) -> None:
-    with k.loop(panel.shape[0]) as group:
-        block = panel.window(group)
-        records = x.window(group, first, shape=(ROW_TILE, x.shape[-1]))
+    with k.loop(panel.extent()) as group:
+        block = panel.view(group)
+        records = x.view(group, first_row, shape=(ROW_TILE, x.extent(-1)))
         with k.loop(0, PANEL, isa.lanes * isa.matmul_columns) as column:
             _prefetch_ahead(k, isa, block, column)
             columns = [column + isa.lanes * index for index in range(isa.matmul_columns)]
-            hold = _hold_quantized if format.quantized else _hold_floats
-            _for_rows(k, count, isa.matmul_rows, hold(k, isa, format, block, columns, records, sums))
+            update = decoder.hold(isa, block, columns, records, sums)
+            _update_rows(k, count, isa.matmul_rows, update)
 
 
-def _prefetch_ahead(k: Builder, isa: Isa, block: Array, column: Expr) -> None:
-    """These columns' share of a later block. A whole block at once would stall on the cache's miss buffers."""
-    size, width = 2 if block.dtype == "float16" else 4, isa.lanes * isa.matmul_columns
-    share = block.shape[0] * width // PANEL
-    start = k.let(tirx.truncdiv(column, width) * share)
-    for offset in range(0, share * size, CACHE_LINE):
+def _prefetch_ahead(k: CpuBuilder, isa: Isa, block: Array, column: Expr) -> None:
+    """Fetches these columns' share of a later block. A whole block at once would stall on the cache's miss buffers."""
+    element_bytes = np.dtype(block.dtype).itemsize
+    held_columns = isa.lanes * isa.matmul_columns
+    share = block.extent() * held_columns // PANEL
+    start = k.let(tirx.truncdiv(column, held_columns) * share)
+    for offset in range(0, share * element_bytes, CACHE_LINE):
         for level, distance in isa.prefetches:
-            prefetch(k, block, start + (distance + offset) // size, level=level)
+            k.prefetch(block, start + (distance + offset) // element_bytes, level=level)
 
 
-def _for_rows(k: Builder, count: Expr, interleaved: int, update: RowUpdate) -> None:
+def _update_rows(k: CpuBuilder, count: Expr, interleaved: int, update: RowUpdate) -> None:
+    """Takes the rows `interleaved` at a time, which is a power of two, and then the rest one by one."""
     whole = k.let(count & -interleaved)
     with k.loop(0, whole, interleaved) as row:
         update([row + index for index in range(interleaved)])
     with k.loop(whole, count) as row:
         update([row])
-
-
-def _hold_quantized(
-    k: Builder, isa: Isa, format: WeightFormat, block: Array, columns: list[Expr], records: Array, sums: Array
-) -> RowUpdate:
-    decoded = isa.decoded_bits(format)
-
-    def scale(column: Expr) -> Expr:
-        pairs = block.load(format.value_words + (column >> 1), isa.lanes // 2)
-        stored = isa.to_float(k, tirx.reinterpret(f"float16x{isa.lanes}", pairs))
-        return k.let(stored * 2.0 ** (format.decoded_bits - decoded))
-
-    words = [
-        [weight_word(isa, format, block, i, column, isa.lanes) for column in columns] for i in range(RECORD_VALUES)
-    ]
-    weights = isa.hold(k, words, decoded)
-    scales = [scale(column) for column in columns]
-
-    def update(rows: list[Expr]) -> None:
-        inputs = [records.window(row) for row in rows]
-        for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, decoded), strict=True):
-            row_scale = k.let(bits(record[RECORD_SCALE], "float32"))
-            for column, column_scale, dot in zip(columns, scales, dots, strict=True):
-                total = cast(dot, "float32")
-                sums[row, column] = fma(total, column_scale * row_scale, sums.load((row, column), isa.lanes))
-
-    return update
-
-
-def _hold_floats(
-    k: Builder, isa: Isa, format: WeightFormat, block: Array, columns: list[Expr], records: Array, sums: Array
-) -> RowUpdate:
-    weights = [
-        [k.let(isa.to_float(k, block.load(index * PANEL + column, isa.lanes))) for column in columns]
-        for index in range(format.group)
-    ]
-
-    def update(rows: list[Expr]) -> None:
-        totals = [[k.let(sums.load((row, column), isa.lanes)) for column in columns] for row in rows]
-        inputs = [isa.broadcasts(k, records.window(row), format.group) for row in rows]
-        for held in weights:
-            for r, value in enumerate(map(next, inputs)):
-                totals[r] = [k.let(fma(weight, value, total)) for weight, total in zip(held, totals[r], strict=True)]
-        for row, row_totals in zip(rows, totals, strict=True):
-            for column, total in zip(columns, row_totals, strict=True):
-                sums[row, column] = total
-
-    return update

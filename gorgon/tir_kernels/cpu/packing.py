@@ -1,68 +1,83 @@
-"""Turns rows of floats into a matmul's input: grouped, zero-padded and, for q8 and q4 weights, rounded to int8."""
+"""A matmul's input on a CPU: [group][row][record], padded with zeros, so that one block of weights meets all rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
 
 from tvm import tirx
 
-from gorgon.formats.weights.layout import FORMATS, RECORD_OFFSET, RECORD_SCALE, RECORD_VALUES, RECORD_WORDS
-from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, Kernel, cast
-from gorgon.tir_kernels.dsl.vector import absolute, bits, ceil_div, max_lanes, padded, round_to_int, select, sum_lanes
+from gorgon.formats.weights import InputPacking
+from gorgon.formats.weights.floats import FLOAT_GROUP
+from gorgon.formats.weights.symmetric import INPUT_WORDS, QUANTIZED_GROUP
+from gorgon.support.arithmetic import ceil_div
+from gorgon.tir_kernels.cpu.builder import CpuBuilder
+from gorgon.tir_kernels.cpu.isa.base import RECORD_OFFSET, RECORD_SCALE, RECORD_WORDS
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, bits, cast, select
+from gorgon.tir_kernels.dsl.maths import absolute, round_to_int
+from gorgon.tir_kernels.dsl.vector import max_lanes, padded, sum_lanes
+from gorgon.tir_kernels.ops.linear import PackInput
+
+_LARGEST_INT8 = 127
+_SMALLEST_PEAK = 1e-30  # a group below it is all zeros, since its reciprocal scale could overflow
 
 
-def packed_type(rows: Expr, size: int, quantized: bool) -> tuple[str, tuple[Expr, ...]]:
-    dtype, record = ("int32", RECORD_WORDS) if quantized else ("float32", _group(quantized))
-    return dtype, (ceil_div(size, _group(quantized)), rows, record)
+class Packer(ABC):
+    group_size: int
+    dtype: str
+    record_size: int
+
+    def groups(self, width: int) -> int:
+        return ceil_div(width, self.group_size)
+
+    def declare(self, k: CpuBuilder, name: str, width: int) -> Array:
+        """Declares an operand that holds packed rows."""
+        return k.operand(name, self.dtype, (self.groups(width), "rows", self.record_size))
+
+    def pack_row(self, k: CpuBuilder, values: Array, packed: Array, row: Index) -> None:
+        size = self.group_size
+        whole, rest = divmod(values.extent(), size)
+        with k.loop(whole) as group:
+            self.write_record(k, values.load(group * size, size), packed.view(group, row))
+        if rest:
+            self.write_record(k, padded(k, values.load(whole * size, rest), 0.0, size), packed.view(whole, row))
+
+    @abstractmethod
+    def write_record(self, k: CpuBuilder, group: Expr, record: Array) -> None:
+        """Stores one group, which is a vector of floats."""
 
 
-def packed_rows(k: Builder, name: str, rows: Expr, size: int, quantized: bool, output: bool = False) -> Array:
-    return k.tensor(name, *packed_type(rows, size, quantized), output)
+class FloatPacker(Packer):
+    group_size = FLOAT_GROUP
+    dtype = "float32"
+    record_size = FLOAT_GROUP
+
+    def write_record(self, k: CpuBuilder, group: Expr, record: Array) -> None:
+        record[0] = group
 
 
-def _group(quantized: bool) -> int:
-    return FORMATS["q8" if quantized else "f32"].group
+class Int8Packer(Packer):
+    """Dynamic absmax quantisation to int8, with a scale for each group. `isa.base` describes the record."""
+
+    group_size = QUANTIZED_GROUP
+    dtype = "int32"
+    record_size = RECORD_WORDS
+
+    def write_record(self, k: CpuBuilder, group: Expr, record: Array) -> None:
+        values = k.let(group)
+        peak = max_lanes(k, absolute(values))
+        integers = k.let(round_to_int(values * select(peak > _SMALLEST_PEAK, float(_LARGEST_INT8) / peak, 0.0)))
+        record[0] = tirx.reinterpret(f"int32x{INPUT_WORDS}", cast(integers, "int8"))
+        record[RECORD_SCALE] = bits(peak * (1 / _LARGEST_INT8), "int32")
+        total = sum_lanes(k, integers)
+        for weight_bits, index in RECORD_OFFSET.items():
+            record[index] = total * -(2 ** (weight_bits - 1))
 
 
-@contextmanager
-def each_row(k: Builder, rows: Expr) -> Iterator[Expr]:
-    """For work so light that a few rows are not worth a second thread."""
-    run = k.rows_per_task
-    with k.parallel(ceil_div(rows, run)) as task, k.loop(task * run, tirx.min(rows, (task + 1) * run)) as row:
-        yield row
+PACKERS: dict[InputPacking, Packer] = {"float": FloatPacker(), "quantized": Int8Packer()}
 
 
-def pack_row(k: Builder, values: Array, packed: Array, row: Expr) -> None:
-    quantized = packed.dtype == "int32"
-    size = _group(quantized)
-    whole, rest = divmod(values.shape[0], size)
-
-    def write(group: Expr, vector: Expr) -> None:
-        if quantized:
-            _quantize(k, k.let(vector), packed.window(group, row))
-        else:
-            packed[group, row, 0] = vector
-
-    with k.loop(whole) as group:
-        write(group, values.load(group * size, size))
-    if rest:
-        write(whole, padded(k, values.load(whole * size, rest), 0.0, size))
-
-
-def _quantize(k: Builder, vector: Expr, record: Array) -> None:
-    peak = max_lanes(k, absolute(vector))
-    integers = k.let(round_to_int(vector * select(peak > 1e-30, 127.0 / peak, 0.0)))
-    record[0] = tirx.reinterpret(f"int32x{RECORD_VALUES}", cast(integers, "int8"))
-    record[RECORD_SCALE] = bits(peak * (1 / 127), "int32")
-    total = sum_lanes(k, integers)
-    for weight_bits, index in RECORD_OFFSET.items():
-        record[index] = total * -(1 << (weight_bits - 1))
-
-
-def pack(size: int, quantized: bool) -> Kernel:
-    k = Builder(f"{'quantize' if quantized else 'pack'}_{size}")
-    rows = k.scalar("rows")
-    x = k.tensor("x", "float32", (rows, size))
-    packed = packed_rows(k, "packed", rows, size, quantized, output=True)
-    with each_row(k, rows) as row:
-        pack_row(k, x.window(row), packed, row)
-    return k.finish()
+def pack_input(k: CpuBuilder, op: PackInput) -> None:
+    packer = PACKERS[op.packing]
+    x = k.operand("x")
+    packed = packer.declare(k, "packed", op.width)
+    with k.each_row(k.scalar("rows")) as row:
+        packer.pack_row(k, x.view(row), packed, row)

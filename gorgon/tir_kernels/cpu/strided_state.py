@@ -1,4 +1,4 @@
-"""Recurrences over a caller's own state, which may have any strides and 16-bit elements.
+"""The state update behind `gorgon.ops`, over a caller's own state, which may have any strides and 16-bit elements.
 
 A tile is gathered once as float32, meets all of a sequence's tokens, and is rounded only as it is stored.
 """
@@ -7,28 +7,28 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from gorgon.tir_kernels.cpu.packing import each_row
-from gorgon.tir_kernels.cpu.recurrence import (
-    Arrays,
-    Rule,
-    Tile,
-    Visit,
-    clear,
-    declare_weights,
-    each_tile,
-    plan_walk,
-    tile_stack,
-    walk,
-)
-from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, Kernel, cast
-from gorgon.tir_kernels.dsl.vector import bits, equal, select
+from gorgon.tir_kernels.cpu.builder import CpuBuilder
+from gorgon.tir_kernels.cpu.recurrence_rules import Token, advance
+from gorgon.tir_kernels.cpu.state_tiles import Tile, clear, each_tile, tile_stack, walk
+from gorgon.tir_kernels.dsl.arrays import Array, widen
+from gorgon.tir_kernels.dsl.builder import Kernel
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, bits, cast, equal, select
+from gorgon.tir_kernels.dsl.maths import INFINITY_BITS, magnitude_bits
+from gorgon.tir_kernels.ops.base import UNITS
+from gorgon.tir_kernels.ops.recurrent import Visit
+from gorgon.tir_kernels.ops.rules import Rule
+from gorgon.tir_kernels.portable.records import Arrays, record_at, write_record
+from gorgon.tir_kernels.portable.walks import WORK_ARRAYS, plan_walk
 
 MAX_TREE_TOKENS = 255  # a chain may have any number
+
+_QUIET_NAN_BITS = 0x7FC00000
+_JUST_UNDER_HALF = 0x7FFF  # of a bfloat16's last place
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Of one state. Strides count elements."""
+    """Describes one state in the caller's memory. Strides count elements."""
 
     dtype: str
     head_stride: int
@@ -41,75 +41,102 @@ def update(rule: Rule, layout: Layout, trail_layout: Layout | None) -> Kernel:
 
     The trail receives the state after each token. In `parents`, node 0 is the source state and token t is node t + 1.
     """
-    k = Builder(f"{rule.name}_update")
-    sequences, tokens, nodes, rows = (k.scalar(name) for name in ("sequences", "tokens", "nodes", "rows"))
-    holders = {name: k.tensor(name, "float32", (rows, size)) for name, size in rule.inputs.items()}
-    weights, parents = declare_weights(k, rule), k.tensor("parents", "int32", (sequences, nodes))
-    states = _States(k, "states", rule, layout)
-    sources, targets = (k.tensor(name, "int64", (sequences,)) for name in ("sources", "targets"))
+    k = CpuBuilder(f"{rule.name}_update")
+    sequences = k.scalar("sequences")
+    tokens = k.scalar("tokens")
+    nodes = k.scalar("nodes")
+    rows = k.scalar("rows")
+    tensors = {name: k.tensor(name, "float32", ("rows", size)) for name, size in rule.inputs.items()}
+    weights = {name: k.tensor(name, "float32", (size,)) for name, size in rule.weights.items()}
+    parents = k.tensor("parents", "int32", ("sequences", "nodes"))
+    states = _StridedStates(k, "states", rule, layout)
+    sources = k.tensor("sources", "int64", ("sequences",))
+    targets = k.tensor("targets", "int64", ("sequences",))
     if trail_layout:
-        trail, trail_targets = _States(k, "trail", rule, trail_layout), k.tensor("trail_targets", "int64", (rows,))
-    result = k.tensor("result", "float32", (rows, rule.columns), output=True)
-    records = k.tensor("records", "float32", (rows, rule.record_size), output=True)
-    visits = k.tensor("visits", "int32", (sequences, nodes, len(Visit)), output=True)
-    work = k.tensor("work", "int32", (5, nodes), output=True)
+        trail = _StridedStates(k, "trail", rule, trail_layout)
+        trail_targets = k.tensor("trail_targets", "int64", ("rows",))
+    result = k.tensor("result", "float32", ("rows", rule.columns), output=True)
+    records = k.tensor("records", "float32", ("rows", rule.record_size), output=True)
+    visits = k.tensor("visits", "int32", ("sequences", "nodes", len(Visit)), output=True)
+    work = k.tensor("work", "int32", (WORK_ARRAYS, "nodes"), output=True)
 
     def inputs(row: Expr) -> Arrays:
-        return {name: holder.window(row) for name, holder in holders.items()}
+        return {name: tensor.view(row) for name, tensor in tensors.items()}
 
     with k.loop(sequences) as sequence:
-        plan_walk(k, parents.window(sequence), 0, nodes, visits.window(sequence), work)
-    with each_row(k, rows) as row:
-        rule.prepare(k, inputs(row), weights, rule.record(records, row))
-    with each_tile(k, rule, sequences) as (sequence, index):
-        tile = rule.tile(k, index)
+        plan_walk(k, parents.view(sequence), 0, nodes, visits.view(sequence), work)
+    with k.each_row(rows) as row:
+        write_record(k, rule, inputs(row), weights, record_at(rule, records, row))
+    with each_tile(k, rule, sequences) as (sequence, tile):
         stack = tile_stack(k, rule, MAX_TREE_TOKENS + 1)
         with k.when(sources[sequence] >= 0):
-            states.move(sources[sequence], tile, stack.window(0), load=True)
+            states.gather(sources[sequence], tile, stack.view(0))
         with k.otherwise():
-            clear(k, stack.window(0))
-        with walk(k, visits.window(sequence), nodes, stack) as (node, old, new):
+            clear(k, stack.view(0))
+        with walk(k, visits.view(sequence), nodes, stack) as (node, old, new):
             row = k.let(sequence * tokens + node - 1)
-            result[row, tile.column] = rule.advance(k, tile, rule.record(records, row), weights, old, new, inputs(row))
+            token = Token(record_at(rule, records, row), inputs(row), result.view(row))
+            advance(k, rule, weights, token, tile, old, new)
             if trail_layout:
                 with k.when(trail_targets[row] >= 0):
-                    trail.move(trail_targets[row], tile, new, load=False)
+                    trail.scatter(trail_targets[row], tile, new)
             with k.when(equal(node, tokens), targets[sequence] >= 0):
-                states.move(targets[sequence], tile, new, load=False)
+                states.scatter(targets[sequence], tile, new)
     return k.finish()
 
 
-class _States:
-    def __init__(self, k: Builder, name: str, rule: Rule, layout: Layout) -> None:
-        self._k, self._rule, self._layout = k, rule, layout
-        self._memory = k.tensor(name, "uint16" if layout.dtype == "bfloat16" else layout.dtype, (1,))
+class _StridedStates:
+    """Moves tiles by vectors along whichever axis is contiguous. Along the depth, that takes transposing squares."""
 
-    def move(self, start: Expr, tile: Tile, values: Array, load: bool) -> None:
-        """Between one tile of the state at `start` and `values`, by vectors along whichever axis is contiguous."""
-        k, layout, (depth, lanes) = self._k, self._layout, values.shape
-        head, column = (cast(index, "int64") for index in (tile.head, tile.column - tile.head * self._rule.width))
-        corner = k.let(start + head * layout.head_stride + column * layout.column_stride)
+    def __init__(self, k: CpuBuilder, name: str, rule: Rule, layout: Layout) -> None:
+        self._k = k
+        self._rule = rule
+        self._layout = layout
+        self._memory = k.tensor(name, "uint16" if layout.dtype == "bfloat16" else layout.dtype, (UNITS,))
 
-        def place(level: Expr, lane: Expr) -> Expr:
-            return corner + cast(level, "int64") * layout.depth_stride + cast(lane, "int64") * layout.column_stride
+    def gather(self, start: Expr, tile: Tile, values: Array) -> None:
+        """Reads one tile of the state at `start` into `values` [depth, lanes]."""
+        k = self._k
+        lanes = values.extent(1)
+        corner = self._corner(start, tile)
+        in_squares, run = self._plan(lanes)
+        if in_squares:
+            with k.loop(0, in_squares, lanes) as first:
+                square = [self._load(self._index(corner, first, lane), lanes) for lane in range(lanes)]
+                for offset, vector in enumerate(_transposed(k, square)):
+                    values[first + offset, 0] = vector
+        with k.loop(in_squares, self._rule.depth) as level, k.loop(0, lanes, run) as lane:
+            values[level, lane] = self._load(self._index(corner, level, lane), run)
 
-        squares = depth - depth % lanes if layout.depth_stride == 1 and layout.column_stride != 1 else 0
-        if squares:
-            with k.loop(0, squares, lanes) as first:
-                if load:
-                    square = [self._load(place(first, lane), lanes) for lane in range(lanes)]
-                    for level, vector in enumerate(_transposed(k, square)):
-                        values[first + level, 0] = vector
-                else:
-                    square = [values.load((first + level, 0), lanes) for level in range(lanes)]
-                    for lane, vector in enumerate(_transposed(k, square)):
-                        self._store(place(first, lane), vector)
-        run = lanes if layout.column_stride == 1 else 1
-        with k.loop(squares, depth) as level, k.loop(0, lanes, run) as lane:
-            if load:
-                values[level, lane] = self._load(place(level, lane), run)
-            else:
-                self._store(place(level, lane), values.load((level, lane), run))
+    def scatter(self, start: Expr, tile: Tile, values: Array) -> None:
+        """Writes `values` [depth, lanes] to one tile of the state at `start`."""
+        k = self._k
+        lanes = values.extent(1)
+        corner = self._corner(start, tile)
+        in_squares, run = self._plan(lanes)
+        if in_squares:
+            with k.loop(0, in_squares, lanes) as first:
+                square = [values.load((first + level, 0), lanes) for level in range(lanes)]
+                for column, vector in enumerate(_transposed(k, square)):
+                    self._store(self._index(corner, first, column), vector)
+        with k.loop(in_squares, self._rule.depth) as level, k.loop(0, lanes, run) as lane:
+            self._store(self._index(corner, level, lane), values.load((level, lane), run))
+
+    def _plan(self, lanes: int) -> tuple[int, int]:
+        """Returns how many levels move in squares, and how many lanes of the others move at once."""
+        if self._layout.column_stride == 1:
+            return 0, lanes
+        depth = self._rule.depth
+        return (depth - depth % lanes if self._layout.depth_stride == 1 else 0), 1
+
+    def _corner(self, start: Expr, tile: Tile) -> Expr:
+        column = tile.column - tile.head * self._rule.width
+        layout = self._layout
+        return self._k.let(start + widen(tile.head) * layout.head_stride + widen(column) * layout.column_stride)
+
+    def _index(self, corner: Expr, level: Index, lane: Index) -> Expr:
+        level_offset = cast(level, "int64") * self._layout.depth_stride
+        return corner + level_offset + cast(lane, "int64") * self._layout.column_stride
 
     def _load(self, index: Expr, lanes: int) -> Expr:
         value = self._memory.load(index, lanes)
@@ -119,19 +146,23 @@ class _States:
 
     def _store(self, index: Expr, value: Expr) -> None:
         if self._layout.dtype == "bfloat16":
-            word = self._k.let(bits(value, "int32"))
-            is_nan = (word & 0x7FFFFFFF) > 0x7F800000
-            number = self._k.let(select(is_nan, 0x7FC00000, word))
-            value = (number + 0x7FFF + ((number >> 16) & 1)) >> 16  # to nearest, ties to even
+            value = self._k.let(value)
+            word = self._k.let(select(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN_BITS, bits(value, "int32")))
+            value = (word + _JUST_UNDER_HALF + ((word >> 16) & 1)) >> 16  # to nearest, ties to even
         self._memory[index] = cast(value, self._memory.dtype)
 
 
-def _transposed(k: Builder, square: list[Expr]) -> list[Expr]:
+def _transposed(k: CpuBuilder, square: list[Expr]) -> list[Expr]:
     """Interleaving the first half of the rows with the second, log2(size) times, transposes them."""
-    size, square = len(square), [k.let(vector) for vector in square]
+    size = len(square)
     half = size // 2
-    orders = [[tirx.const(first + lane // 2 + lane % 2 * size, "int32") for lane in range(size)] for first in (0, half)]
+
+    def zipped(upper: Expr, lower: Expr, first: int) -> Expr:
+        order = [tirx.const(first + lane // 2 + lane % 2 * size, "int32") for lane in range(size)]
+        return k.let(tirx.Shuffle([upper, lower], order))
+
+    square = [k.let(vector) for vector in square]
     for _ in range(size.bit_length() - 1):
         pairs = zip(square[:half], square[half:], strict=True)
-        square = [k.let(tirx.Shuffle(list(pair), order)) for pair in pairs for order in orders]
+        square = [zipped(upper, lower, first) for upper, lower in pairs for first in (0, half)]
     return square

@@ -9,35 +9,36 @@ import operator
 
 from tvm import tirx
 
-from gorgon.formats.state import PAGE, Capacity, Place
-from gorgon.tir_kernels.cpu.kv_cache import CacheShape
-from gorgon.tir_kernels.cpu.segments import PEAK, TOTAL
+from gorgon.formats.state import PAGE, Place
+from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder, block_size
-from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.kv_cache import page_pool
 from gorgon.tir_kernels.cuda.layout import cell_size
 from gorgon.tir_kernels.cuda.scalars import LOG2_E, exp2, saturated_halves
-from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel, cast
-from gorgon.tir_kernels.dsl.state import State
-from gorgon.tir_kernels.dsl.vector import LOWEST, ceil_div, equal, select, soft_cap
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, cast, equal, select
+from gorgon.tir_kernels.dsl.maths import LOWEST, soft_cap
+from gorgon.tir_kernels.ops.attention import CacheShape, PagedAttention
 
 _WARPS, _WARP_QUERIES = 4, 16
 _QUERIES = _WARPS * _WARP_QUERIES
 _MOST_SPLITS = WARP
+PEAK, TOTAL = range(2)
 
 
-def attention(gpu: Gpu, capacity: Capacity, shape: CacheShape, cap: float | None) -> Kernel:
-    k = gpu.builder(f"attention_{shape.heads}x{shape.head_size}")
-    s, rows, layer = State(k, capacity), k.scalar("rows"), k.scalar("layer")
+def paged_attention(k: GpuBuilder, op: PagedAttention) -> None:
+    shape = op.cache
+    cap = op.cap
+    s, rows, layer = k.state, k.scalar("rows"), k.scalar("layer")
     size, group = shape.head_size, shape.group
-    queries, pool = k.tensor("queries", "float32", (rows, shape.heads, size)), page_pool(k, shape)
-    result = k.tensor("result", "float32", (rows, shape.heads * size), output=True)
+    queries, pool = k.tensor("queries", "float32", ("rows", shape.heads, size)), page_pool(k, shape)
+    result = k.tensor("result", "float32", ("rows", shape.heads * size), output=True)
 
     def splits(rows: int, sequences: int) -> int:
         busy = max(min(sequences, rows), ceil_div(rows * group, _QUERIES)) * shape.kv_heads
-        pages = ceil_div(min(shape.window or capacity.context, capacity.context), PAGE)
-        return max(min(3 * gpu.architecture.processors // busy, pages, _MOST_SPLITS), 1)
+        pages = ceil_div(min(shape.window or k.capacity.context, k.capacity.context), PAGE)
+        return max(min(3 * k.architecture.processors // busy, pages, _MOST_SPLITS), 1)
 
     def grid(rows: int, sequences: int) -> tuple[int, ...]:
         shares, tiles = ceil_div(min(rows, PAGE) * group, _QUERIES), min(sequences + (rows - 1) // PAGE, rows)
@@ -55,22 +56,22 @@ def attention(gpu: Gpu, capacity: Capacity, shape: CacheShape, cap: float | None
             own = [k.let(first_query + k.warp * _WARP_QUERIES + (k.lane >> 2) + 8 * index) for index in (0, 1)]
             kept = [k.let(tirx.min(query, count - 1)) for query in own]
             places = [(k.let(first_row + query // group), k.let(kv_head * group + query % group)) for query in kept]
-            table = getattr(s, shape.table).window(s.row_place[first_row, Place.SLOT])
-            views = [_View(k, s.row_place.window(row), shape.window) for row, _ in places]
-            softmax = _Softmax(k, shape, cap, [queries.window(*place) for place in places], views)
+            table = getattr(s, shape.table).view(s.row_place[first_row, Place.SLOT])
+            views = [_View(k, s.row_place.view(row), shape.window) for row, _ in places]
+            softmax = _Softmax(k, shape, cap, [queries.view(*place) for place in places], views)
             softmax.run(
-                pool.window(0, layer, kv_head, shape=pool.shape), table, first_query + k.warp * _WARP_QUERIES < count
+                pool.view(0, layer, kv_head, shape=pool.shape), table, first_query + k.warp * _WARP_QUERIES < count
             )
             for index, (query, (row, head)) in enumerate(zip(own, places, strict=True)):
                 total = k.across_lanes(softmax.totals[index].value, operator.add, 4)
                 with k.when(query < count):
                     with k.when(k.setting < 2):
-                        softmax.store(index, result.window(row, head * size, shape=(size,)), k.let(1.0 / total))
+                        softmax.store(index, result.view(row, head * size, shape=(size,)), k.let(1.0 / total))
                     with k.otherwise():
                         line = k.let(row * k.setting + k.block[2])
                         scales[line, head, PEAK], scales[line, head, TOTAL] = softmax.peaks[index].value, total
                         with k.when(total > 0.0):
-                            softmax.store(index, parts.window(line, head), 1.0)
+                            softmax.store(index, parts.view(line, head), 1.0)
 
     def merging(rows: int, sequences: int) -> tuple[int, ...] | None:
         return (shape.heads, rows, 1, splits(rows, sequences)) if splits(rows, sequences) > 1 else None
@@ -78,20 +79,19 @@ def attention(gpu: Gpu, capacity: Capacity, shape: CacheShape, cap: float | None
     with k.launch(merging, block_size(size)), k.when(k.block[1] < rows):
         head, row = k.block[:2]
         first_line = k.let(row * k.setting)
-        mine = scales.window(first_line + tirx.min(k.lane, k.setting - 1), head)
+        mine = scales.view(first_line + tirx.min(k.lane, k.setting - 1), head)
         peak, total = k.let(mine[PEAK]), k.let(select(k.lane < k.setting, mine[TOTAL], 0.0))
         weight = k.let(select(total > 0.0, exp2(k, peak - k.across_lanes(peak, tirx.max)), 0.0))
         weight = k.let(weight / k.across_lanes(weight * total, operator.add))
-        element, merged = k.let(tirx.min(k.member, size - 1)), k.register(0.0, "float32")
+        element, merged = k.let(tirx.min(k.thread, size - 1)), k.register(0.0, "float32")
         weights = [k.from_lane(weight, part) for part in range(_MOST_SPLITS)]
         values = [
             tirx.if_then_else(w > 0.0, parts[first_line + part, head, element], 0.0) for part, w in enumerate(weights)
         ]
         for share, value in zip(weights, [k.let(value) for value in values], strict=True):
             merged.value = merged.value + share * value
-        with k.when(k.member < size):
+        with k.when(k.thread < size):
             result[row, head * size + element] = merged.value
-    return k.finish()
 
 
 class _View:
@@ -152,19 +152,19 @@ class _Softmax:
         k, cells, views = self._k, self._cells, self._views
         # The padding of a line puts consecutive cells in different banks.
         stages = k.shared("int32", 2, 2, cells, self._size // 2 + 4)
-        first = k.across(tirx.min(views[0].first, views[1].first), tirx.min) // cells
-        end = k.let(k.across(tirx.max(views[0].last, views[1].last), tirx.max) // cells + 1)
+        first = k.all_reduce(tirx.min(views[0].first, views[1].first), tirx.min) // cells
+        end = k.let(k.all_reduce(tirx.max(views[0].last, views[1].last), tirx.max) // cells + 1)
         share = k.let(tirx.truncdiv(end - first + k.setting - 1, k.setting))
         first = k.let(first + k.block[2] * share)
         end = k.let(tirx.min(end, first + share))
 
         def fetch(run: Expr) -> None:
             with k.when(run < end):
-                source = pool.window(table[run * cells // PAGE], 0, 0, 0, run * cells % PAGE, shape=pool.shape[3:])
-                target, pieces = stages.window(run & 1), self._size // 8
-                for start in range(0, cells * pieces, k.team):
-                    cell, word = k.let((k.member + start) // pieces), k.let((k.member + start) % pieces * 4)
-                    with k.when(cell < cells if start + k.team > cells * pieces else True):
+                source = pool.view(table[run * cells // PAGE], 0, 0, 0, run * cells % PAGE, shape=pool.shape[3:])
+                target, pieces = stages.view(run & 1), self._size // 8
+                for start in range(0, cells * pieces, k.thread_count):
+                    cell, word = k.let((k.thread + start) // pieces), k.let((k.thread + start) % pieces * 4)
+                    with k.when(cell < cells if start + k.thread_count > cells * pieces else True):
                         for side in (0, 1):
                             k.copy_async(target.address(side, cell, word), source.address(side, cell, word))
             ptx.commit_copies(k)
@@ -175,8 +175,8 @@ class _Softmax:
             k.barrier()
             fetch(k.let(run + 1))
             with k.when(has_queries):
-                stage = stages.window(run & 1)
-                self._mix(self._soften(self._score(stage.window(0)), k.let(run * cells)), stage.window(1))
+                stage = stages.view(run & 1)
+                self._mix(self._soften(self._score(stage.view(0)), k.let(run * cells)), stage.view(1))
 
     def store(self, index: int, target: Array, factor: Expr) -> None:
         [size] = target.shape
@@ -190,7 +190,7 @@ class _Softmax:
         """For each eight cells: two of the first query, then two of the second."""
         k = self._k
         scores = [[k.register(0.0, "float32") for _ in range(4)] for _ in range(self._cells // 8)]
-        own = keys.window((k.lane & 7) + (k.lane >> 4) * 8, (k.lane & 8) >> 1, shape=keys.shape)
+        own = keys.view((k.lane & 7) + (k.lane >> 4) * 8, (k.lane & 8) >> 1, shape=keys.shape)
         for step, query in enumerate(self._queries):
             for tile in range(0, len(scores), 2):
                 held = ptx.load_matrices(k, own.address(8 * tile, 8 * step))
@@ -222,7 +222,7 @@ class _Softmax:
 
     def _mix(self, weights: list[list[Expr]], values: Array) -> None:
         k = self._k
-        own = values.window(k.lane & 15, (k.lane >> 4) * 4, shape=values.shape)
+        own = values.view(k.lane & 15, (k.lane >> 4) * 4, shape=values.shape)
         for step in range(self._cells // 16):
             left = [query[2 * step + offset] for offset in (0, 1) for query in weights]
             for tile in range(0, len(self._mixed), 2):

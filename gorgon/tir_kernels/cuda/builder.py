@@ -15,11 +15,15 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import tirx
 
+from gorgon.errors import GorgonError
 from gorgon.formats.state import Capacity
+from gorgon.support.arithmetic import round_up
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.architectures import Architecture
-from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, Kernel, cast, constant, flat_buffer, sequence
-from gorgon.tir_kernels.dsl.vector import equal, round_up, select
+from gorgon.tir_kernels.dsl.arrays import Array, flat_buffer
+from gorgon.tir_kernels.dsl.builder import KERNEL_ATTRIBUTES, Builder, Kernel, sequence
+from gorgon.tir_kernels.dsl.expressions import Expr, cast, constant, equal, select
+from gorgon.tir_kernels.ops.base import Operator
 
 # Takes the bounds of some sizes, by name. Gives the blocks along x, y and z and then a `setting`, or None to stay out.
 Grid: TypeAlias = Callable[..., Sequence[int] | None]
@@ -29,10 +33,6 @@ LAUNCHES_ATTRIBUTE = "gorgon.launches"
 _SIZES = ("sequences", "rows", "outputs", "level")
 _ALIGNMENT = 128
 _ALL_LANES = tirx.const(0xFFFFFFFF, "uint32")
-
-
-class DoesNotFit(Exception):
-    """A kernel of these sizes is beyond the GPU."""
 
 
 def buckets(most: int) -> list[int]:
@@ -46,27 +46,24 @@ def block_size(work: int) -> int:
 
 
 class GpuBuilder(Builder):
-    lanes = rows_per_task = 1
-
-    def __init__(self, name: str, architecture: Architecture, capacity: Capacity, team: int = 256) -> None:
-        super().__init__(name)
-        self.architecture, self.capacity, self.team = architecture, capacity, team
+    def __init__(self, name: str, architecture: Architecture, capacity: Capacity, operator: Operator | None) -> None:
+        super().__init__(name, capacity, operator)
+        self.architecture, self.thread_count = architecture, 256
         self._launches: list[dict[str, Any]] = []
         self._bodies: list[Any] = []
         self._workspace, self._setting = tirx.Var("workspace", "int64"), tirx.Var("setting", "int64")
         self._workspace_bytes = self._shared_bytes = 0
         self._in_unison = True  # all members are at the same place, with the same values
-        self.member = self.let(_special("threadIdx", "x"))
-        self.lane, self.warp = self.let(self.member & (WARP - 1)), self.let(self.member >> 5)
+        self.thread = self.let(_special("threadIdx", "x"))
+        self.lane, self.warp = self.let(self.thread & (WARP - 1)), self.let(self.thread >> 5)
         self.block = [self.let(_special("blockIdx", axis)) for axis in "xyz"]
         self.setting = self.let(cast(self._setting, "int32"))
 
-    def scalar(self, name: str) -> Expr:
+    def _scalar_value(self, name: str, variable: Any) -> Expr:
         """The step's sizes arrive as addresses."""
-        value = super().scalar(name)
-        if name in _SIZES:
-            value = self._sizes[name] = self.let(self._array_at(self._parameters[name][1], "int32", (1,))[0])
-        return value
+        if name not in _SIZES:
+            return super()._scalar_value(name, variable)
+        return self.let(self._array_at(variable, "int32", (1,))[0])
 
     def bounds(self, name: str) -> list[int]:
         return buckets(self.capacity.sequences if name == "sequences" else self.capacity.rows)
@@ -82,32 +79,44 @@ class GpuBuilder(Builder):
         names = list(inspect.signature(grid).parameters)
         bounds = itertools.product(*map(self.bounds, names))
         grids = {" ".join(map(str, sizes)): _padded(blocks) for sizes in bounds if (blocks := grid(*sizes))}
-        self.team, self._in_unison, self._shared_bytes = threads, team, 0
+        self.thread_count, self._in_unison, self._shared_bytes = threads, team, 0
         with self._scope() as body:
             if waits:
                 self.await_inputs()
             yield
         if self._shared_bytes > self.architecture.shared_bytes:
-            raise DoesNotFit(f"{self._name} needs {self._shared_bytes} bytes of shared memory")
+            raise GorgonError(
+                f"the model is too wide for {self.architecture.name}, where {self.name} needs "
+                f"{self._shared_bytes} bytes of shared memory; use the CPU"
+            )
         if grids:
             self._add_launch(names, grids, resident)
             self._bodies.append(sequence(body))
 
     def _add_launch(self, sizes: list[str], grids: dict[str, list[int]], resident: int = 1) -> None:
-        block = {"threads": self.team, "resident": resident, "shared": self._shared_bytes}
+        block = {"threads": self.thread_count, "resident": resident, "shared": self._shared_bytes}
         self._launches.append({**block, "sizes": sizes, "grids": grids})
 
     @contextmanager
-    def parallel(self, tasks: Expr) -> Iterator[Expr]:
+    def each_row(self, tasks: Expr) -> Iterator[Expr]:
         """A team for each of `tasks`, which is one of the step's sizes."""
-        [name] = [name for name, size in self._sizes.items() if size.same_as(tasks)]
+        [name] = [name for name, size in self._scalars.items() if size.same_as(tasks)]
 
         def grid(size: int) -> tuple[int]:
             return (size,)
 
         grid.__signature__ = inspect.Signature([inspect.Parameter(name, 1)])  # type: ignore[attr-defined, arg-type]
-        with self.launch(grid, self.team, team=True), self.when(self.block[0] < tasks):
+        with self.launch(grid, self.thread_count, team=True), self.when(self.block[0] < tasks):
             yield self.block[0]
+
+    @contextmanager
+    def each_element(self, shape: Sequence[Expr]) -> Iterator[list[Expr]]:
+        """A grid-stride loop, so that the grid need not depend on the shape."""
+        blocks = self.architecture.processors
+        with self.launch(lambda: (blocks,), self.thread_count):
+            first = self.block[0] * self.thread_count + self.thread
+            with self.loop(first, math.prod(shape), blocks * self.thread_count) as index:
+                yield self.unravel(index, shape)
 
     def await_inputs(self) -> None:
         """Before this, the launch before may still be running. All those before that one have ended."""
@@ -125,21 +134,21 @@ class GpuBuilder(Builder):
         self._workspace_bytes += round_up(4 * math.prod(shape), _ALIGNMENT)
         return array
 
-    def view(self, array: Array, dtype: str, *shape: int) -> Array:
+    def alias(self, array: Array, dtype: str, *shape: int) -> Array:
         return self._array_at(array.address(0), dtype, shape)
 
     def _array_at(self, address: Expr, dtype: str, shape: Sequence[Expr]) -> Array:
-        return Array(self, self._buffer_at(address, dtype), dtype, shape)
+        return Array(self, self._buffer_at(address, dtype, math.prod(shape)), dtype, shape)
 
     def access(self, buffer: Any, start: Expr, lanes: int) -> tuple[Any, Expr]:
         """Vectors must be aligned. TVM would move their lanes one by one, since it cannot prove that."""
         if lanes == 1:
             return buffer, start
         first = tirx.BufferLoad(buffer, [start])
-        return self._buffer_at(tirx.address_of(first), f"{first.ty.dtype}x{lanes}"), 0
+        return self._buffer_at(tirx.address_of(first), f"{first.ty.dtype}x{lanes}", 1), 0
 
-    def _buffer_at(self, address: Expr, dtype: str) -> Any:
-        buffer = flat_buffer("memory", dtype, tirx.const(2**40, "int64"), "global")
+    def _buffer_at(self, address: Expr, dtype: str, size: Expr) -> Any:
+        buffer = flat_buffer("memory", dtype, cast(size, "int64"), "global")
         pointer = tirx.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"), address)
         self.emit(tirx.DeclBuffer(buffer, data=self.bind(pointer)))
         return buffer
@@ -152,24 +161,24 @@ class GpuBuilder(Builder):
             super().store(buffer, index, value)
             return
         self.barrier()  # all have read the old value
-        with self.when(equal(self.member, 0)):
+        with self.when(equal(self.thread, 0)):
             super().store(buffer, index, value)
         self.barrier()
 
     def barrier(self) -> None:
-        self.evaluate(tirx.call_extern("void", "__syncthreads" if self.team > WARP else "__syncwarp"))
+        self.evaluate(tirx.call_extern("void", "__syncthreads" if self.thread_count > WARP else "__syncwarp"))
 
     def warp_barrier(self) -> None:
         self.evaluate(tirx.call_extern("void", "__syncwarp"))
 
     @contextmanager
-    def spread(self, start: Expr, stop: Expr | None = None) -> Iterator[Expr]:
+    def thread_loop(self, start: Expr, stop: Expr | None = None) -> Iterator[Expr]:
         start, stop = (0, start) if stop is None else (start, stop)
         stop, in_unison = self.let(stop), self._in_unison
         if in_unison:
             self.barrier()
         self._in_unison = False
-        with self.loop(start + self.member, stop, self.team) as index:
+        with self.loop(start + self.thread, stop, self.thread_count) as index:
             yield index
         self._in_unison = in_unison
         if in_unison:
@@ -189,8 +198,8 @@ class GpuBuilder(Builder):
             value = self.let(combine(value, self.exchange(value, lanes)))
         return value
 
-    def across(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        value, warps = self.across_lanes(value, combine), self.team // WARP
+    def all_reduce(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        value, warps = self.across_lanes(value, combine), self.thread_count // WARP
         if warps == 1:
             return value
         in_unison, self._in_unison = self._in_unison, False
@@ -207,9 +216,9 @@ class GpuBuilder(Builder):
             value = self.let(combine(value, parts[warp]))
         return value
 
-    def first_best(self, index: Expr, score: Expr) -> tuple[Expr, Expr]:
-        best = self.across(score, tirx.max)
-        return self.across(select(score >= best, constant(index, "int32"), 2**31 - 1), tirx.min), best
+    def all_argmax(self, index: Expr, score: Expr) -> tuple[Expr, Expr]:
+        best = self.all_reduce(score, tirx.max)
+        return self.all_reduce(select(score >= best, constant(index, "int32"), 2**31 - 1), tirx.min), best
 
     def atomic(self, operation: str, array: Array, index: Expr, value: Expr) -> Expr:
         """CUDA's atomicAdd or atomicExch. Returns the old value."""
@@ -227,15 +236,13 @@ class GpuBuilder(Builder):
             with self._scope() as waiting:
                 self.await_inputs()
             common, self._bodies = waiting, [sequence(common)]
-        ordered = sorted(self._parameters.values(), key=lambda entry: entry[0].access == "output")
+        parameters, variables = self._signature()
         bodies = [tirx.AttrStmt(0, LAUNCHES_ATTRIBUTE, index, body) for index, body in enumerate(self._bodies)]
         hidden = [tirx.Bind(each, tirx.const(0, "int64")) for each in (self._workspace, self._setting)]
-        function = tirx.PrimFunc(
-            [variable for _, variable in ordered], sequence([*hidden, *self._declarations, *common, *bodies])
-        )
+        function = tirx.PrimFunc(variables, sequence([*hidden, *self._declarations, *common, *bodies]))
         description = json.dumps({"launches": self._launches, "workspace": self._workspace_bytes})
-        function = function.with_attr({"tirx.is_scheduled": True, "op_pattern": 8, LAUNCHES_ATTRIBUTE: description})
-        return Kernel(self._name, function, tuple(parameter for parameter, _ in ordered))
+        function = function.with_attr({**KERNEL_ATTRIBUTES, LAUNCHES_ATTRIBUTE: description})
+        return Kernel(self.name, function, parameters)
 
 
 def device_functions(function: Any) -> list[Any]:

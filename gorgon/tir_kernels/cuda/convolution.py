@@ -4,31 +4,32 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from gorgon.formats.state import Capacity, Place
-from gorgon.tir_kernels.cpu.recurrence import declare_weights
-from gorgon.tir_kernels.cpu.recurrence_rules import CausalConvolution
-from gorgon.tir_kernels.cpu.recurrent_state import Placement, declare_memory, declare_plan
+from gorgon.formats.state import Place
+from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
-from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.scalars import silu
-from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, equal, select
 from gorgon.tir_kernels.dsl.state import State
-from gorgon.tir_kernels.dsl.vector import ceil_div, equal, select
+from gorgon.tir_kernels.ops.recurrent import CommitState, StateUpdate
+from gorgon.tir_kernels.ops.rules import CausalConvolution
+from gorgon.tir_kernels.portable.records import declare_weights
 
 _THREADS = 256
 
 
-def scan(gpu: Gpu, capacity: Capacity, rule: CausalConvolution, placement: Placement) -> Kernel:
-    k = gpu.builder(f"{rule.name}_{rule.columns}x{rule.depth}")
-    s, sequences, rows = State(k, capacity), k.scalar("sequences"), k.scalar("rows")
-    x = k.tensor("x", "float32", (rows, placement[1]))
-    weights, (_, lines), (units, journal) = (
+def state_update(k: GpuBuilder, op: StateUpdate) -> None:
+    rule = op.rule
+    placement = (op.slices[0].start, op.slices[0].tensor_width)
+    s, sequences, rows = k.state, k.scalar("sequences"), k.scalar("rows")
+    x = k.tensor("x", "float32", ("rows", placement[1]))
+    weights, lines, (units, journal) = (
         declare_weights(k, rule),
-        declare_plan(k, capacity),
-        declare_memory(k, s, rule),
+        k.operand("lines"),
+        (k.operand("states"), k.operand("journal")),
     )
-    result = k.tensor("result", "float32", (rows, rule.columns), output=True)
-    blocks, column = ceil_div(rule.columns, _THREADS), k.let(k.block[0] * _THREADS + k.member)
+    result = k.tensor("result", "float32", ("rows", rule.columns), output=True)
+    blocks, column = ceil_div(rule.columns, _THREADS), k.let(k.block[0] * _THREADS + k.thread)
 
     with k.launch(lambda rows: (blocks, rows), _THREADS), k.when(k.block[1] < rows, column < rule.columns):
         row = k.block[1]
@@ -61,25 +62,23 @@ def scan(gpu: Gpu, capacity: Capacity, rule: CausalConvolution, placement: Place
         first = k.let(s.root_row[entry] + 1 - count)
         state = _state(s, units, rule, s.batch_slot[entry])
         _shift(k, state, column, count, lambda index: x[first + index, placement[0] + column], s.batch_start[entry] > 0)
-    return k.finish()
 
 
-def replay(gpu: Gpu, capacity: Capacity, rule: CausalConvolution) -> Kernel:
-    k = gpu.builder(f"replay_{rule.name}_{rule.columns}x{rule.depth}")
-    s, sequences = State(k, capacity), k.scalar("sequences")
-    (_, lines), (units, journal) = declare_plan(k, capacity), declare_memory(k, s, rule)
+def commit_state(k: GpuBuilder, op: CommitState) -> None:
+    rule = op.rule
+    s, sequences = k.state, k.scalar("sequences")
+    lines, (units, journal) = k.operand("lines"), (k.operand("states"), k.operand("journal"))
     with k.launch(lambda sequences: (ceil_div(rule.columns, _THREADS), sequences), _THREADS):
-        entry, column = k.block[1], k.let(k.block[0] * _THREADS + k.member)
+        entry, column = k.block[1], k.let(k.block[0] * _THREADS + k.thread)
         with k.when(entry < sequences, column < rule.columns), k.when(s.accepted_count[entry] > 1):
             state, count = _state(s, units, rule, s.batch_slot[entry]), k.let(s.accepted_count[entry] - 1)
             _shift(
                 k, state, column, count, lambda index: journal[lines[s.accepted_rows[entry, index + 1]], column], True
             )
-    return k.finish()
 
 
 def _state(s: State, units: Array, rule: CausalConvolution, slot: Expr) -> Array:
-    return units.window(s.state_table[slot], shape=(rule.depth, rule.columns))
+    return units.view(s.state_table[slot], shape=(rule.depth, rule.columns))
 
 
 def _shift(k: GpuBuilder, state: Array, column: Expr, count: Expr, new: Callable[[Expr], Expr], begun: Expr) -> None:

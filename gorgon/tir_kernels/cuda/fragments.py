@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.formats.weights.layout import PANEL, WeightFormat
+from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.layout import GROUP
 from gorgon.tir_kernels.cuda.scalars import split
-from gorgon.tir_kernels.dsl.builder import Array, Expr
-from gorgon.tir_kernels.dsl.vector import select
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, select
 
 Fragments: TypeAlias = list[list[Expr]]  # by the lane's output, then by chunk
 
@@ -24,17 +24,17 @@ _MAGIC = 0x64006400  # 1024, whose last place is 1: setting its low bits adds an
 
 
 def block_words(format: WeightFormat) -> int:
-    return format.block if format.quantized else GROUP * PANEL // 2
+    return format.block_size if (format.input_packing == "quantized") else GROUP * PANEL // 2
 
 
 def panel_words(format: WeightFormat, inputs: int) -> int:
-    _, groups, block = format.shape(PANEL, inputs)
-    return groups * block // (1 if format.quantized else 2)
+    _, groups, block = format.packed_shape(PANEL, inputs)
+    return groups * block // (1 if (format.input_packing == "quantized") else 2)
 
 
 def swizzled(format: WeightFormat, piece: Expr) -> Expr:
     """Where a block's 16-byte piece goes in shared memory, so that lanes read from different banks."""
-    if not format.quantized:
+    if not (format.input_packing == "quantized"):
         return piece ^ ((piece >> 2) & 2)
     pieces = 64 if format.bits == 8 else 32
     return select(piece < pieces, piece ^ ((piece >> (3 if format.bits == 8 else 2)) & 6), piece)
@@ -42,7 +42,7 @@ def swizzled(format: WeightFormat, piece: Expr) -> Expr:
 
 def decode(k: GpuBuilder, format: WeightFormat, block: Array) -> Fragments:
     g, t = k.lane >> 2, k.lane & 3
-    if not format.quantized:
+    if not (format.input_packing == "quantized"):
         start = k.let(t * 16 + ((2 * g) ^ ((t & 2) * 4)))
         lines = [split(k, block.load(start + 64 * line, 2), 2) for line in range(8)]
         halves = (_LOW_HALVES, _HIGH_HALVES)
@@ -68,7 +68,7 @@ def decode(k: GpuBuilder, format: WeightFormat, block: Array) -> Fragments:
             lows = [(low << 4 - extra) & mask, (low << 4 - 2 * extra) & mask]
             words = [ptx.and_or(k, *parts)[0] for parts in zip((high << 4, high), [~0x0F0F0F0F] * 2, lows, strict=True)]
             integers.append(_from_bytes(k, words))
-    pairs = split(k, block.load(format.value_words + 2 * g, 2), 2)
+    pairs = split(k, block.load(format.scales_start + 2 * g, 2), 2)
     scales = [ptx.permute(k, pairs[i // 2], 0, (0x1010, 0x3232)[i % 2])[0] for i in range(4)]
     return [[ptx.multiply_halves(k, v, scale)[0] for v in own] for own, scale in zip(integers, scales, strict=True)]
 

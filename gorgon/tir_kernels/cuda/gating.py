@@ -5,18 +5,21 @@ import operator
 
 from tvm import tirx
 
-from gorgon.tir_kernels.cuda.builder import WARP
-from gorgon.tir_kernels.cuda.gpu import Gpu
-from gorgon.tir_kernels.dsl.builder import Kernel
-from gorgon.tir_kernels.dsl.vector import LOWEST, equal, exp, select
+from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
+from gorgon.tir_kernels.dsl.expressions import equal, select
+from gorgon.tir_kernels.dsl.maths import LOWEST, exp
+from gorgon.tir_kernels.ops.experts import TopKGating
 
 
-def top_k(gpu: Gpu, experts: int, count: int, renormalize: bool, spare_columns: int) -> Kernel:
-    k = gpu.builder(f"top_{count}_of_{experts}")
+def topk_gating(k: GpuBuilder, op: TopKGating) -> None:
+    experts = op.experts
+    count = op.top_k
+    renormalize = op.renormalize
+    spare_columns = op.spare_columns
     rows = k.scalar("rows")
-    logits = k.tensor("logits", "float32", (rows, experts + spare_columns))
-    chosen = k.tensor("chosen", "int32", (rows, count), output=True)
-    weights = k.tensor("weights", "float32", (rows, count), output=True)
+    logits = k.tensor("logits", "float32", ("rows", experts + spare_columns))
+    chosen = k.tensor("chosen", "int32", ("rows", count), output=True)
+    weights = k.tensor("weights", "float32", ("rows", count), output=True)
 
     with k.launch(lambda rows: (rows,), WARP), k.when(k.block[0] < rows):
         row, scores, picked = k.block[0], {}, k.shared("float32", count)
@@ -29,7 +32,7 @@ def top_k(gpu: Gpu, experts: int, count: int, renormalize: bool, spare_columns: 
             own, best = k.lane, scores[0].value
             for first, score in list(scores.items())[1:]:
                 own, best = k.let(select(score.value > best, first + k.lane, own)), k.let(tirx.max(score.value, best))
-            expert, best = k.first_best(own, best)
+            expert, best = k.all_argmax(own, best)
             for first, score in scores.items():
                 score.value = select(equal(first + k.lane, expert), -math.inf, score.value)
             highest.value = tirx.max(highest.value, best)
@@ -39,8 +42,7 @@ def top_k(gpu: Gpu, experts: int, count: int, renormalize: bool, spare_columns: 
                 chosen[row, rank], picked[rank] = expert, weight
         if not renormalize:
             rest = sum(exp(k, score.value - highest.value) for score in scores.values())
-            total.value = total.value + k.across(rest, operator.add)
+            total.value = total.value + k.all_reduce(rest, operator.add)
         k.barrier()
-        with k.spread(count) as rank:
+        with k.thread_loop(count) as rank:
             weights[row, rank] = picked[rank] / total.value
-    return k.finish()

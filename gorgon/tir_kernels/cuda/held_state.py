@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from gorgon.formats.state import PAGE
-from gorgon.tir_kernels.cpu.recurrence import Rule
+from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.scalars import join, split
-from gorgon.tir_kernels.dsl.builder import Array, Expr, Register
-from gorgon.tir_kernels.dsl.vector import ceil_div, equal, select
+from gorgon.tir_kernels.dsl.arrays import Array, Register
+from gorgon.tir_kernels.dsl.expressions import Expr, equal, select
+from gorgon.tir_kernels.ops.rules import Rule
 
 _LEVELS = 16  # of each column, that a lane holds if the state is deep
 
@@ -106,7 +107,7 @@ class HeldState:
         return split(self._k, line.load(self.first - start, self.share.columns), self.share.columns)
 
     def _line(self, unit: Array, column: int) -> Array:
-        return unit.window(0, shape=(self._rule.columns, self._rule.depth)).window(self.first + column)
+        return unit.view(0, shape=(self._rule.columns, self._rule.depth)).view(self.first + column)
 
     def _inside(self, index: int) -> Expr:
         whole = (index + 1) * self.share.lanes * self.share.vector <= self._rule.depth
@@ -122,7 +123,7 @@ class Stack:
 
     def visit(self, old: Expr, new: Expr) -> None:
         """The registers get the parent's state, which is kept if a sibling still needs it."""
-        k, room = self._k, self._below.window(old)
+        k, room = self._k, self._below.view(old)
         with k.when(tirx.Not(equal(self._height.value, old))):
             for index, register in enumerate(self._registers):
                 register.value = room[index]

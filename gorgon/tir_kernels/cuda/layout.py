@@ -1,7 +1,7 @@
 """Sizes of the GPU's own layouts. Weights lie as they do for CPUs."""
 
-from gorgon.tir_kernels.cpu.kv_cache import CacheShape
-from gorgon.tir_kernels.dsl.vector import ceil_div, round_up
+from gorgon.support.arithmetic import ceil_div, round_up
+from gorgon.tir_kernels.ops.attention import CacheShape
 
 GROUP = 32  # inputs
 TILE = 8  # rows

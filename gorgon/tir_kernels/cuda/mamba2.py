@@ -12,18 +12,20 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.formats.state import MAX_DEPTH, Capacity
-from gorgon.tir_kernels.cpu.recurrence import Arrays, Visit, declare_weights
-from gorgon.tir_kernels.cpu.recurrence_rules import SelectiveUpdate
-from gorgon.tir_kernels.cpu.recurrent_state import Placement, declare_plan
+from gorgon.formats.state import MAX_DEPTH
+from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder, block_size
-from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.held_state import HeldState, Share, Stack
 from gorgon.tir_kernels.cuda.scalars import exp, silu
-from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, bits, equal, select
 from gorgon.tir_kernels.dsl.state import State
-from gorgon.tir_kernels.dsl.vector import LANES, bits, ceil_div, equal, round_up, select
+from gorgon.tir_kernels.dsl.vector import LANES
+from gorgon.tir_kernels.ops.base import UNITS
+from gorgon.tir_kernels.ops.recurrent import CommitState, StateUpdate, Visit
+from gorgon.tir_kernels.ops.rules import SelectiveUpdate
+from gorgon.tir_kernels.portable.records import Arrays, declare_weights, record_at, time_step
 
 _THREADS = 128
 _CHUNK = 8  # tokens that are fetched together
@@ -35,22 +37,22 @@ _Inputs: TypeAlias = Mapping[str, tuple[Array, int]]  # the tensor that holds ea
 
 def unit_size(rule: SelectiveUpdate) -> int:
     """The state, the length of the backlog, and its records."""
-    return round_up(rule.columns * rule.depth) + LANES + MAX_DEPTH * rule.kept_size
+    return round_up(rule.columns * rule.depth, LANES) + LANES + MAX_DEPTH * rule.update_size
 
 
 class _Unit:
     def __init__(self, units: Array, s: State, rule: SelectiveUpdate, entry: Expr) -> None:
-        number, end = s.state_table[s.batch_slot[entry]], round_up(rule.columns * rule.depth)
-        self.state = units.window(number)
+        number, end = s.state_table[s.batch_slot[entry]], round_up(rule.columns * rule.depth, LANES)
+        self.state = units.view(number)
         self.length, self.backlog = (
-            self.state.window(end, shape=(1,)),
-            self.state.window(end + LANES, shape=(MAX_DEPTH, rule.kept_size)),
+            self.state.view(end, shape=(1,)),
+            self.state.view(end + LANES, shape=(MAX_DEPTH, rule.update_size)),
         )
 
 
 def _memory(k: GpuBuilder, rule: SelectiveUpdate) -> tuple[Array, Array]:
-    units = k.tensor("units", "float32", (1, unit_size(rule)))
-    return units, k.tensor("journal", "float32", (k.capacity.most_outputs, rule.kept_size))
+    units = k.tensor("states", "float32", (UNITS, unit_size(rule)))
+    return units, k.tensor("journal", "float32", (k.capacity.most_outputs, rule.update_size))
 
 
 class _ScaledState:
@@ -120,13 +122,11 @@ class _Backlog:
 
     def __init__(self, k: GpuBuilder, rule: SelectiveUpdate, part: _Slice, records: Array, length: Expr) -> None:
         self._k, self._part, self._length, self._room = k, part, length, part.room(("x", "B"), MAX_DEPTH)
-        with k.loop(k.warp, length, k.team // WARP) as index:
-            record = rule.record(records, index)
+        with k.loop(k.warp, length, k.thread_count // WARP) as index:
+            record = record_at(rule, records, index)
             for name, room in self._room.items():
-                _fetch(
-                    k, room.window(index), record[name].window(part.starts[name], shape=(1,)), part.sizes[name], True
-                )
-        own = rule.record(records, k.lane & (MAX_DEPTH - 1))
+                _fetch(k, room.view(index), record[name].view(part.starts[name], shape=(1,)), part.sizes[name], True)
+        own = record_at(rule, records, k.lane & (MAX_DEPTH - 1))
         self._factors = [
             k.let(tirx.if_then_else(k.lane < length, own[name][part.head], 0.0)) for name in ("step", "decay")
         ]
@@ -134,7 +134,7 @@ class _Backlog:
     def apply(self, state: _ScaledState) -> None:
         with self._k.loop(self._length) as index:
             step, decay = (self._k.from_lane(each, index) for each in self._factors)
-            state.advance(step, decay, {name: room.window(index) for name, room in self._room.items()})
+            state.advance(step, decay, {name: room.view(index) for name, room in self._room.items()})
 
 
 class _Turns:
@@ -168,7 +168,7 @@ class _Turns:
             yield first, k.let(tirx.min(self._count - first, _CHUNK))
 
     def token(self, turn: Expr) -> Arrays:
-        return {name: room.window(turn & (2 * _CHUNK - 1)) for name, room in self._room.items()}
+        return {name: room.view(turn & (2 * _CHUNK - 1)) for name, room in self._room.items()}
 
     def _fetch(self, first: Expr) -> None:
         k, part, (visits, lines) = self._k, self._part, self._plan
@@ -178,23 +178,28 @@ class _Turns:
         planned = row, tirx.if_then_else(turn > 0, lines[row], -1), old + new * MAX_DEPTH
         for register, value in zip(self._upcoming, planned, strict=True):
             register.value = value
-        with k.loop(k.warp, tirx.min(self._count - first, _CHUNK), k.team // WARP) as index:
+        with k.loop(k.warp, tirx.min(self._count - first, _CHUNK), k.thread_count // WARP) as index:
             own = k.from_lane(row, index)
             for name, target in self.token(first + index).items():
                 holder, start = self._inputs[name]
-                source = holder.window(own, start + part.starts[name], shape=(1,))
+                source = holder.view(own, start + part.starts[name], shape=(1,))
                 _fetch(k, target, source, part.sizes[name], math.gcd(start, holder.shape[1], 4) == 4)
         ptx.commit_copies(k)
 
 
-def scan(gpu: Gpu, capacity: Capacity, rule: SelectiveUpdate, placements: tuple[Placement, ...]) -> Kernel:
+def state_update(k: GpuBuilder, op: StateUpdate) -> None:
     """A block takes some columns of one head of one sequence."""
-    k = gpu.builder(f"{rule.name}_{rule.columns}x{rule.depth}")
-    s, sequences, rows, share = State(k, capacity), k.scalar("sequences"), k.scalar("rows"), Share(rule)
+    rule = op.rule
+    placements = [(each.start, each.tensor_width) for each in op.slices]
+    s, sequences, _, share = k.state, k.scalar("sequences"), k.scalar("rows"), Share(rule)
     places = zip(rule.inputs, placements, strict=True)
-    inputs = {name: (k.tensor(name, "float32", (rows, width)), start) for name, (start, width) in places}
-    weights, plan, (units, journal) = declare_weights(k, rule), declare_plan(k, capacity), _memory(k, rule)
-    result = k.tensor("result", "float32", (rows, rule.columns), output=True)
+    inputs = {name: (k.tensor(name, "float32", ("rows", width)), start) for name, (start, width) in places}
+    weights, plan, (units, journal) = (
+        declare_weights(k, rule),
+        (k.operand("visits"), k.operand("lines")),
+        _memory(k, rule),
+    )
+    result = k.tensor("result", "float32", ("rows", rule.columns), output=True)
     spans = range(share.columns, rule.width + 1, share.columns)
     span = max(size for size in spans if rule.width % size == 0 and share.threads(size) <= _THREADS)
     blocks, threads = rule.columns // span, block_size(share.threads(span))
@@ -202,7 +207,7 @@ def scan(gpu: Gpu, capacity: Capacity, rule: SelectiveUpdate, placements: tuple[
     with k.launch(lambda sequences: (blocks, sequences), threads, waits=False, resident=4):
         # The launch before this one writes only its inputs or the plan, so the rest is fetched early.
         entry, part = k.let(tirx.min(k.block[1], sequences - 1)), _Slice(k, rule, span)
-        unit, held = _Unit(units, s, rule, entry), HeldState(k, rule, k.member, part.column, span)
+        unit, held = _Unit(units, s, rule, entry), HeldState(k, rule, k.thread, part.column, span)
         state, chain, root = _ScaledState(k, held, part.column), k.let(s.batch_chain[entry]), k.let(s.root_row[entry])
         count, owed = k.let(select(k.block[1] < sequences, chain + s.tree_size[entry] - 1, 0)), k.register(0)
         rate, bias, skip = (
@@ -218,12 +223,12 @@ def scan(gpu: Gpu, capacity: Capacity, rule: SelectiveUpdate, placements: tuple[
         with turns.chunks() as (first, size):
             with k.when(first < 1):
                 backlog.apply(state)
-            steps = rule.time_step(k, turns.token(first + tirx.min(k.lane, size - 1))["dt"][0] + bias)
+            steps = time_step(k, rule, turns.token(first + tirx.min(k.lane, size - 1))["dt"][0] + bias)
             decays = exp(k, steps * rate)
             with k.loop(k.warp, size, threads // WARP) as index:
                 line, step, decay = (k.from_lane(each, index) for each in (turns.line, steps, decays))
                 with k.when(line >= 0):
-                    part.write_record(rule.record(journal, line), turns.token(first + index), step, decay)
+                    part.write_record(record_at(rule, journal, line), turns.token(first + index), step, decay)
             with k.loop(size) as index:
                 row, heights, step, decay = (
                     k.from_lane(each, index) for each in (turns.row, turns.heights, steps, decays)
@@ -239,20 +244,18 @@ def scan(gpu: Gpu, capacity: Capacity, rule: SelectiveUpdate, placements: tuple[
                 with k.when(equal(row, root)):
                     state.normalize()
                     held.store(unit.state)
-    return k.finish()
 
 
-def replay(gpu: Gpu, capacity: Capacity, rule: SelectiveUpdate) -> Kernel:
+def commit_state(k: GpuBuilder, op: CommitState) -> None:
     """Replaces each unit's backlog, which the scan has just applied."""
-    k = gpu.builder(f"replay_{rule.name}_{rule.columns}x{rule.depth}")
-    s, sequences, blocks = State(k, capacity), k.scalar("sequences"), ceil_div(rule.kept_size, 4 * _THREADS)
-    (_, lines), (units, journal) = declare_plan(k, capacity), _memory(k, rule)
+    rule = op.rule
+    s, sequences, blocks = k.state, k.scalar("sequences"), ceil_div(rule.update_size, 4 * _THREADS)
+    lines, (units, journal) = k.operand("lines"), _memory(k, rule)
     with k.launch(lambda sequences: (blocks, sequences, _COPIERS), _THREADS):
-        entry, start = k.block[1], k.let((k.block[0] * _THREADS + k.member) * 4)
-        with k.when(entry < sequences, start < rule.kept_size):
+        entry, start = k.block[1], k.let((k.block[0] * _THREADS + k.thread) * 4)
+        with k.when(entry < sequences, start < rule.update_size):
             unit, count = _Unit(units, s, rule, entry), k.let(tirx.max(s.accepted_count[entry] - 1, 0))
             with k.when(start < 1, k.block[2] < 1):
                 unit.length[0] = bits(count, "float32")
             with k.loop(k.block[2], count, _COPIERS) as index:
                 unit.backlog[index, start] = journal.load((lines[s.accepted_rows[entry, index + 1]], start), 4)
-    return k.finish()

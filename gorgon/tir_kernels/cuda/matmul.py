@@ -2,17 +2,19 @@
 
 from tvm import tirx
 
-from gorgon.formats.weights.layout import PANEL, WeightFormat
-from gorgon.tir_kernels.cpu.epilogue import Activation, result_width
+from gorgon.formats.weights import PANEL
+from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.fragments import panel_words
-from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.layout import TILE
 from gorgon.tir_kernels.cuda.packing import packed_rows, tiles_of
 from gorgon.tir_kernels.cuda.product import Product, choose_tiling, store_tile
 from gorgon.tir_kernels.cuda.scalars import join, split
-from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
-from gorgon.tir_kernels.dsl.vector import ceil_div, splat
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.dsl.vector import splat
+from gorgon.tir_kernels.ops.activations import activated_width
+from gorgon.tir_kernels.ops.linear import Matmul
 
 _HEIGHTS = (8, 16, 32, 64, 128)  # of a block, in rows
 _SPLIT_HEIGHT = 64
@@ -20,18 +22,18 @@ _LEAST_STEPS = 4  # of a block that shares its inputs with others
 _FINISHING_WARPS = 4
 
 
-def matmul(
-    gpu: Gpu, format: WeightFormat, outputs: int, inputs: int, bias: bool, activation: Activation | None
-) -> Kernel:
-    k = gpu.builder(
-        "_".join(["matmul", format.name, f"{outputs}x{inputs}", *["bias"] * bias, *filter(None, [activation])])
-    )
-    rows, panels, processors = k.scalar("rows"), ceil_div(outputs, PANEL), gpu.architecture.processors
+def matmul(k: GpuBuilder, op: Matmul) -> None:
+    format = op.format
+    outputs = op.out_features
+    inputs = op.in_features
+    bias = op.bias
+    activation = op.activation
+    rows, panels, processors = k.scalar("rows"), ceil_div(outputs, PANEL), k.architecture.processors
     x = tiles_of(packed_rows(k, "x", rows, inputs), inputs)
     weight = k.tensor("weight", "int32", (panels, panel_words(format, inputs)))
     biases = k.tensor("bias", "float32", (panels, PANEL)) if bias else None
-    result = k.tensor("result", "float32", (rows, result_width(outputs, activation)), output=True)
-    tilings = {height: choose_tiling(gpu.architecture, format, height, panels, inputs) for height in _HEIGHTS}
+    result = k.tensor("result", "float32", ("rows", activated_width(outputs, activation)), output=True)
+    tilings = {height: choose_tiling(k.architecture, format, height, panels, inputs) for height in _HEIGHTS}
 
     def blocks(rows: int, height: int) -> tuple[int, int]:
         return ceil_div(rows, height), ceil_div(panels, tilings[height].panels)
@@ -66,7 +68,7 @@ def matmul(
                 span[1] = k.let(tirx.Select(first < rows, tirx.const(0, "int32") + span[1], span[0]))
             product = Product(k, tiling, format, inputs, weight, k.block[1] * tiling.panels)
             own_biases = _biases(k, biases, tirx.min(product.panel, panels - 1))
-            product.run(x.window(first >> 3, shape=x.shape), k.let(rows - first), span[0], span[1], waits=True)
+            product.run(x.view(first >> 3, shape=x.shape), k.let(rows - first), span[0], span[1], waits=True)
             for tile, sums in product.results():
                 start = k.let(first + tile * TILE)
                 with k.when(k.setting < 2 if may_split else True):
@@ -88,7 +90,6 @@ def matmul(
                     total.value = total.value + partial.load((line, panel, row, k.lane), 4)
             sums = [split(k, total.value, 4) for total in totals]
             store_tile(k, sums, x, result, tile_index * TILE, rows, panel, _biases(k, biases, panel), activation)
-    return k.finish()
 
 
 def _biases(k: GpuBuilder, biases: Array | None, panel: Expr) -> list[Expr] | None:

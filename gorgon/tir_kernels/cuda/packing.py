@@ -9,13 +9,15 @@ from collections.abc import Iterable, Sequence
 
 from tvm import tirx
 
+from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import GpuBuilder, block_size
-from gorgon.tir_kernels.cuda.gpu import Gpu
 from gorgon.tir_kernels.cuda.layout import GROUP, GROUP_WORDS, TILE, row_words
 from gorgon.tir_kernels.cuda.scalars import join, load_four, store_four
-from gorgon.tir_kernels.dsl.builder import Array, Expr, Kernel
-from gorgon.tir_kernels.dsl.vector import absolute, bits, ceil_div, round_up
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, bits
+from gorgon.tir_kernels.dsl.maths import absolute
+from gorgon.tir_kernels.ops.linear import PackInput
 
 _RUN = 8  # consecutive values that a thread holds
 
@@ -25,8 +27,8 @@ class Row:
 
     def __init__(self, k: GpuBuilder, size: int) -> None:
         self._k, self.size = k, size
-        turns = ceil_div(round_up(size, GROUP) // _RUN, k.team)
-        self.starts = [k.let((k.member + turn * k.team) * _RUN) for turn in range(turns)]
+        turns = ceil_div(round_up(size, GROUP) // _RUN, k.thread_count)
+        self.starts = [k.let((k.thread + turn * k.thread_count) * _RUN) for turn in range(turns)]
 
     @staticmethod
     def threads(size: int) -> int:
@@ -50,7 +52,7 @@ class Row:
         k, peak = self._k, tirx.const(0.0, "float32")
         for value in values:
             peak = k.let(tirx.max(peak, absolute(value)))
-        exponent = k.let(tirx.min(tirx.max(bits(k.across(peak, tirx.max), "int32") >> 23, 14), 254))
+        exponent = k.let(tirx.min(tirx.max(bits(k.all_reduce(peak, tirx.max), "int32") >> 23, 14), 254))
         factor = k.let(bits((267 - exponent) << 23, "float32"))
         pairs = [(0, 2), (1, 3), (4, 6), (5, 7)] if quantized else [(index, index + 4) for index in range(4)]
         runs = [
@@ -59,7 +61,7 @@ class Row:
         ]
         groups = ceil_div(self.size, GROUP)
         for row in rows:
-            tile, line = tiles_of(packed, self.size).window(row >> 3), k.let(row & (TILE - 1))
+            tile, line = tiles_of(packed, self.size).view(row >> 3), k.let(row & (TILE - 1))
             for start, words in zip(self.starts, runs, strict=True):
                 base, quarter = k.let((start >> 5) * GROUP_WORDS + line * 4), k.let((start >> 3) & 3)
                 with k.when(start < groups * GROUP):
@@ -68,12 +70,12 @@ class Row:
                             tile[base + quarter + chunk * 32] = word
                     else:
                         tile[base + quarter * 32] = join(words)
-            with k.when(k.member < 1):
+            with k.when(k.thread < 1):
                 tile[groups * GROUP_WORDS + line] = (exponent - 13) << 23
 
 
 def tiles_of(packed: Array, size: int) -> Array:
-    return packed.window(0, shape=(1, TILE * row_words(size)))
+    return packed.view(0, shape=(1, TILE * row_words(size)))
 
 
 def row_scale(tiles: Array, row: Expr) -> Expr:
@@ -82,14 +84,14 @@ def row_scale(tiles: Array, row: Expr) -> Expr:
 
 
 def packed_rows(k: GpuBuilder, name: str, rows: Expr, size: int, output: bool = False) -> Array:
-    return k.tensor(name, "int32", (1, rows, row_words(size)), output)
+    return k.tensor(name, "int32", (1, "rows", row_words(size)), output)
 
 
-def pack(gpu: Gpu, size: int, quantized: bool) -> Kernel:
-    k = gpu.builder(f"pack_{size}")
+def pack_input(k: GpuBuilder, op: PackInput) -> None:
+    size = op.width
+    quantized = op.packing == "quantized"
     rows = k.scalar("rows")
-    x, packed = k.tensor("x", "float32", (rows, size)), packed_rows(k, "packed", rows, size, output=True)
+    x, packed = k.tensor("x", "float32", ("rows", size)), packed_rows(k, "packed", rows, size, output=True)
     with k.launch(lambda rows: (rows,), Row.threads(size)), k.when(k.block[0] < rows):
         row = Row(k, size)
-        row.pack(row.load(x.window(k.block[0])), packed, [k.block[0]], quantized)
-    return k.finish()
+        row.pack(row.load(x.view(k.block[0])), packed, [k.block[0]], quantized)

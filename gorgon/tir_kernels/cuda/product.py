@@ -10,16 +10,18 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from gorgon.formats.weights.layout import PANEL, WeightFormat
-from gorgon.tir_kernels.cpu.epilogue import FUNCTIONS, GATED, Activation
+from gorgon.formats.weights import PANEL, WeightFormat
+from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cuda import fragments, ptx
 from gorgon.tir_kernels.cuda.architectures import Architecture
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.layout import GROUP, GROUP_WORDS, TILE
 from gorgon.tir_kernels.cuda.packing import row_scale
 from gorgon.tir_kernels.cuda.scalars import join, silu, split, store_four
-from gorgon.tir_kernels.dsl.builder import Array, Expr, cast
-from gorgon.tir_kernels.dsl.vector import ceil_div, equal, select
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, cast, equal, select
+from gorgon.tir_kernels.dsl.maths import activate
+from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, Activation
 
 # What lane 4 g + t has of a tile: for rows 2 t and 2 t + 1, outputs 4 g to 4 g + 3.
 TileSums: TypeAlias = list[list[Expr]]
@@ -58,7 +60,7 @@ def choose_tiling(architecture: Architecture, format: WeightFormat, rows: int, p
         together = 2 if rows > 16 and panels > 2 * architecture.processors else 1
         slices, most_groups = (
             min(8 // together, 1 << (inputs // (4 * GROUP)).bit_length()),
-            4 if format.quantized else 2,
+            4 if (format.input_packing == "quantized") else 2,
         )
     alone = rows > 64 or (rows < 64 and panels <= architecture.processors)  # one block to a processor
     room = architecture.shared_bytes if alone else min(architecture.shared_bytes, _HALF_A_PROCESSOR)
@@ -80,7 +82,7 @@ class Product:
         self._k, self._tiling, self._format, self._inputs = k, tiling, format, inputs
         self._seat, self._slice = k.let(k.warp % tiling.panels), k.let(k.warp // tiling.panels)
         self.panel = k.let(first_panel + self._seat)
-        self._weight = weight.window(self.panel)
+        self._weight = weight.view(self.panel)
         self._weight_end = k.let(select(self.panel < weight.shape[0], weight.shape[1], 0))
         self._tiles = tiling.rows // TILE
         self._run = tiling.groups * fragments.block_words(format)
@@ -135,7 +137,7 @@ class Product:
         def own(tile: int, row: int) -> list[Expr]:
             return [self._sums[output // 2][tile][output % 2 * 2 + row].value for output in range(4)]
 
-        parts = k.view(self._memory, "float32", tiling.slices - 1, tiling.panels, self._tiles, 2, WARP, 4)
+        parts = k.alias(self._memory, "float32", tiling.slices - 1, tiling.panels, self._tiles, 2, WARP, 4)
         if tiling.slices > 1:
             k.barrier()
             with k.when(self._slice > 0):
@@ -152,7 +154,7 @@ class Product:
 
     def _in_stage(self, stage: Expr, start: Expr) -> Array:
         offset = stage * self._memory.shape[1] + self._slice * self._tiling.slice_words(self._format) + start
-        return self._memory.window(0, offset, shape=(1,))
+        return self._memory.view(0, offset, shape=(1,))
 
     def _staged_weights(self, stage: Expr) -> Array:
         return self._in_stage(stage, self._seat * self._run)
@@ -164,7 +166,7 @@ class Product:
     def _fetch_weights(self, step: Expr, stage: Expr) -> None:
         k, target = self._k, self._staged_weights(stage)
         start = k.let((step * self._tiling.slices + self._slice) * self._run + k.lane * 4)
-        source, left = self._weight.window(start, shape=(1,)), k.let(self._weight_end - start)
+        source, left = self._weight.view(start, shape=(1,)), k.let(self._weight_end - start)
         for turn, offset in enumerate(self._targets):
             with k.when(k.lane < self._run // 4 - turn * WARP if (turn + 1) * WARP > self._run // 4 else True):
                 k.copy_async(target.address(offset), source.address(turn * WARP * 4), left > turn * WARP * 4)
@@ -173,8 +175,8 @@ class Product:
         """The warps that share them fetch every so many tiles each."""
         k, tiling = self._k, self._tiling
         first = k.let((step * tiling.slices + self._slice) * tiling.groups)
-        source = x.window(self._seat, first * GROUP_WORDS + k.lane * 4, shape=x.shape)
-        target = self._staged_rows(stage).window(self._seat * tiling.groups * GROUP_WORDS + k.lane * 4, shape=(1,))
+        source = x.view(self._seat, first * GROUP_WORDS + k.lane * 4, shape=x.shape)
+        target = self._staged_rows(stage).view(self._seat * tiling.groups * GROUP_WORDS + k.lane * 4, shape=(1,))
         rows_left, groups = k.let(count - self._seat * TILE - (k.lane & 7)), ceil_div(self._inputs, GROUP)
         ragged = groups % (tiling.slices * tiling.groups)
         for tile in range(0, self._tiles, tiling.panels):
@@ -187,7 +189,7 @@ class Product:
         k, tiling = self._k, self._tiling
         weights, rows = self._staged_weights(stage), self._staged_rows(stage)
         for group in range(tiling.groups):
-            block = weights.window(group * fragments.block_words(self._format), shape=(1,))
+            block = weights.view(group * fragments.block_words(self._format), shape=(1,))
             held = fragments.decode(k, self._format, block)
             if tiling.wgmma:
                 self._multiply_at_once(held, rows.address(group * GROUP_WORDS))
@@ -227,14 +229,16 @@ def store_tile(
 ) -> None:
     """Finishes the tile that starts at `first_row` of the tiles `x` and of `result`. Rows from `count` on are void."""
     g, row = k.let(k.lane >> 2), k.let(first_row + (k.lane & 3) * 2)
-    function = silu if activation in ("silu", "swiglu") else FUNCTIONS.get(activation or "", lambda k, value: value)
+    function = (
+        silu if activation in ("silu", "swiglu") else lambda k, x: activate(k, activation, x) if activation else x
+    )
     with k.when(first_row < count):
         scales = [k.let(row_scale(x, tirx.min(row + index, count - 1))) for index in (0, 1)]
         sums = [
             [k.let(value * scale + bias) for value, bias in zip(own, biases or [0.0] * 4, strict=True)]
             for own, scale in zip(sums, scales, strict=True)
         ]
-        if activation in GATED:
+        if activation in GATE_FUNCTIONS:
             # The first half of the lanes has the gates. It finishes the first row, and the other half the second.
             has_gates, values = k.let(g < 4), []
             for first, second in zip(*sums, strict=True):
@@ -246,4 +250,4 @@ def store_tile(
             finished = [(row + i, column, [k.let(function(k, value)) for value in own]) for i, own in enumerate(sums)]
         for at, column, values in finished:
             with k.when(at < count):
-                store_four(k, result.window(at), column, values)
+                store_four(k, result.view(at), column, values)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from gorgon.tir_kernels.dsl.builder import Builder, Expr, Register
+from gorgon.tir_kernels.dsl.arrays import Register
+from gorgon.tir_kernels.dsl.builder import Builder
+from gorgon.tir_kernels.dsl.expressions import Expr
 
 # By operand code: the C type and the constraint. "s" is a pointer into shared memory.
 _OPERANDS = {"r": ("int", "r"), "f": ("float", "f"), "l": ("const void*", "l"), "s": ("const void*", "r")}

@@ -4,12 +4,12 @@ import operator
 
 from tvm import tirx
 
-from gorgon.tir_kernels.cpu.recurrence import Arrays, Rule
-from gorgon.tir_kernels.cpu.recurrence_rules import DeltaRule, SelectiveUpdate
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.held_state import HeldState
 from gorgon.tir_kernels.cuda.scalars import exp, silu
-from gorgon.tir_kernels.dsl.builder import Expr
+from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.ops.rules import DeltaRule, Rule, SelectiveUpdate
+from gorgon.tir_kernels.portable.records import Arrays
 
 
 def advance(
@@ -19,7 +19,7 @@ def advance(
     head = k.let(tirx.truncdiv(state.first, rule.width))
     if isinstance(rule, DeltaRule):
         return _correct(k, rule, state, head, record, inputs is not None)
-    if isinstance(rule, SelectiveUpdate) and not rule.tied:
+    if isinstance(rule, SelectiveUpdate) and not rule.per_head:
         return _select(k, rule, state, head, record, weights, inputs)
     raise NotImplementedError(f"no GPU schedule for {rule.name}")
 

@@ -3,13 +3,14 @@
 from tvm import tirx
 
 from gorgon.formats.state import Place
-from gorgon.tir_kernels.cpu.sampling import FAR, Noise, finite, for_seen
 from gorgon.tir_kernels.cuda.builder import GpuBuilder
 from gorgon.tir_kernels.cuda.scalars import exp
 from gorgon.tir_kernels.cuda.scores import Scores
-from gorgon.tir_kernels.dsl.builder import Array, Expr, cast
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, cast, equal, select
+from gorgon.tir_kernels.dsl.maths import LOWEST, log
 from gorgon.tir_kernels.dsl.state import State
-from gorgon.tir_kernels.dsl.vector import LOWEST, equal, log, select
+from gorgon.tir_kernels.portable.sampling import FAR, Noise, Penalties, finite
 
 _WHOLE = 2.0**30  # all the probability, as an integer weight
 _NOISE_RANGE = 26.0  # no token from further below the best can win
@@ -35,7 +36,7 @@ class Sampler:
         token, temperature = k.register(best), k.let(s.temperature[slot])
         with k.when(temperature > 0.0):
             self._filter(peak, temperature)
-            noise = Noise(k, s.seed.window(slot), k.let(s.row_place[row, Place.POSITION] + 1))
+            noise = Noise(k, s.seed.view(slot), k.let(s.row_place[row, Place.POSITION] + 1))
             contending = k.let(tirx.max(self._floor.value, -_NOISE_RANGE))
 
             def noisy(token: Expr, score: Expr) -> Expr:
@@ -62,7 +63,7 @@ class Sampler:
         penalties = [k.let(each[slot]) for each in (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)]
         penalised = k.let(tirx.Not(tirx.all(*map(equal, penalties, (1.0, 0.0, 0.0)))))
         with k.when(s.masked[slot] > 0):
-            words = s.token_mask.window(output)
+            words = s.token_mask.view(output)
 
             def allowed(token: Expr) -> Expr:
                 return (words[tirx.min(token >> 5, words.shape[0] - 1)] >> (token & 31)) & 1
@@ -70,7 +71,7 @@ class Sampler:
             self._scores.rewrite(lambda token, score: select(allowed(token) > 0, score, LOWEST))
         with k.when(tirx.any(penalised, s.bias_count[slot] > 0)):
             k.barrier()
-            with k.spread(s.bias_count[slot]) as index:
+            with k.thread_loop(s.bias_count[slot]) as index:
                 token = k.let(s.bias_ids[slot, index])
                 with k.when(token < s.token_limit[0]), k.when(memory[token] > LOWEST):
                     memory[token] = memory[token] + s.bias_values[slot, index]
@@ -96,7 +97,7 @@ class Sampler:
 
         for visit in (clear, count, apply_once):
             k.barrier()
-            for_seen(k, self._s, self._slot, row, visit)
+            Penalties(k, self._slot).each_seen(row, visit)
 
     def _filter(self, peak: Expr, temperature: Expr) -> None:
         k, s, slot, scores, floor = self._k, self._s, self._slot, self._scores, self._floor
@@ -104,7 +105,7 @@ class Sampler:
         scores.rewrite(lambda _, score: select(score > LOWEST, tirx.max((score - peak) * cooling, -2 * FAR), LOWEST))
         with k.when(s.top_k[slot] > 0):
             # Leaving out the tokens that cannot be among the best spares most of the atomic additions.
-            hopeless = select(s.top_k[slot] > k.team, -FAR, tirx.max(scores.worst_of_best(), -FAR))
+            hopeless = select(s.top_k[slot] > k.thread_count, -FAR, tirx.max(scores.worst_of_best(), -FAR))
             floor.value = scores.threshold(lambda _: 1, k.let(s.top_k[slot]), k.let(hopeless))
         with k.when(s.top_p[slot] < 1.0):
             lowest = floor.value

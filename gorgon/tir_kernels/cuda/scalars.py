@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from gorgon.tir_kernels.cpu.kv_cache import within_float16
+from gorgon.formats.weights.base import FLOAT16_MAX
 from gorgon.tir_kernels.cuda import ptx
-from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, constant
-from gorgon.tir_kernels.dsl.vector import shuffle
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.builder import Builder
+from gorgon.tir_kernels.dsl.expressions import Expr, clamp, constant
+from gorgon.tir_kernels.dsl.vector import take_lanes
 
 LOG2_E = math.log2(math.e)
 
@@ -27,12 +29,12 @@ def silu(k: Builder, x: Expr) -> Expr:
 
 
 def saturated_halves(k: Builder, first: Expr, second: Expr) -> Expr:
-    return ptx.to_halves(k, within_float16(first), within_float16(second))[0]
+    return ptx.to_halves(k, clamp(first, -FLOAT16_MAX, FLOAT16_MAX), clamp(second, -FLOAT16_MAX, FLOAT16_MAX))[0]
 
 
 def split(k: Builder, vector: Expr, lanes: int) -> list[Expr]:
     vector = k.let(vector)
-    return [shuffle(vector, range(lane, lane + 1)) for lane in range(lanes)] if lanes > 1 else [vector]
+    return [take_lanes(vector, range(lane, lane + 1)) for lane in range(lanes)] if lanes > 1 else [vector]
 
 
 def join(values: Sequence[Expr]) -> Expr:

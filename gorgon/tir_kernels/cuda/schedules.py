@@ -1,18 +1,14 @@
-"""For each kernel that a model may call, its schedule on a GPU."""
+"""CUDA's schedule for each operator."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
-from gorgon.formats.state import PAGE
-from gorgon.tir_kernels.cpu import (
+from gorgon.formats.state import Capacity
+from gorgon.tir_kernels.cuda import (
     acceptance,
     attention,
     drafting,
     experts,
     gating,
-    group_norm,
     kv_cache,
     matmul,
     norm,
@@ -20,82 +16,54 @@ from gorgon.tir_kernels.cpu import (
     recurrent_state,
     rows,
 )
-from gorgon.tir_kernels.cpu.recurrence import Rule
-from gorgon.tir_kernels.cuda import acceptance as gpu_acceptance
-from gorgon.tir_kernels.cuda import attention as gpu_attention
-from gorgon.tir_kernels.cuda import drafting as gpu_drafting
-from gorgon.tir_kernels.cuda import experts as gpu_experts
-from gorgon.tir_kernels.cuda import gating as gpu_gating
-from gorgon.tir_kernels.cuda import kv_cache as gpu_kv_cache
-from gorgon.tir_kernels.cuda import matmul as gpu_matmul
-from gorgon.tir_kernels.cuda import norm as gpu_norm
-from gorgon.tir_kernels.cuda import packing as gpu_packing
-from gorgon.tir_kernels.cuda import recurrent_state as gpu_recurrent_state
-from gorgon.tir_kernels.cuda import rows as gpu_rows
-from gorgon.tir_kernels.cuda.builder import WARP
-from gorgon.tir_kernels.cuda.gpu import Gpu
-from gorgon.tir_kernels.cuda.layout import cell_size, row_words
-from gorgon.tir_kernels.dsl.builder import Expr, Kernel
-from gorgon.tir_kernels.portable import tree
+from gorgon.tir_kernels.cuda.architectures import Architecture
+from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
+from gorgon.tir_kernels.ops.attention import CommitKv, PagedAttention, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.base import Operator
+from gorgon.tir_kernels.ops.drafting import KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
+from gorgon.tir_kernels.ops.linear import Embed, Matmul, PackInput
+from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
+from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate
+from gorgon.tir_kernels.ops.rows import Add, Concat, GatherOutputs, Rescale
+from gorgon.tir_kernels.ops.sampling import Accept, Propose
+from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
+from gorgon.tir_kernels.portable.schedules import PORTABLE
+from gorgon.tir_kernels.schedules import Schedule, Schedules
 
-# These take the GPU, and then the same options.
-_OWN: dict[Callable[..., Kernel], Callable[..., Kernel]] = {
-    acceptance.accept: gpu_acceptance.accept,
-    attention.attention: gpu_attention.attention,
-    drafting.propose: gpu_drafting.propose,
-    experts.combine: gpu_experts.combine,
-    experts.dispatch: gpu_experts.dispatch,
-    experts.down: gpu_experts.down,
-    experts.up: gpu_experts.up,
-    gating.top_k: gpu_gating.top_k,
-    group_norm.group_norm: gpu_norm.group_norm,
-    kv_cache.keep_accepted: gpu_kv_cache.keep_accepted,
-    kv_cache.rotate_and_store: gpu_kv_cache.rotate_and_store,
-    matmul.matmul: gpu_matmul.matmul,
-    norm.layer_norm: functools.partial(gpu_norm.norm, centred=True),
-    norm.rms_norm: functools.partial(gpu_norm.norm, centred=False),
-    packing.pack: gpu_packing.pack,
-    recurrent_state.replay: gpu_recurrent_state.replay,
-    recurrent_state.scan: gpu_recurrent_state.scan,
-    rows.embed: gpu_rows.embed,
-    rows.rescale: gpu_rows.rescale,
-}
-# These run as they are, by teams of that many threads.
-_SHARED: dict[Callable[..., Kernel], int] = {
-    acceptance.record_accepted: WARP,
-    drafting.follow_accepted: 256,
-    drafting.keep_root_states: 1024,
-    drafting.load_states: 1024,
-    drafting.store_states: 1024,
-    kv_cache.gate_heads: 256,
-    kv_cache.rotation: 64,
-    recurrent_state.plan_drafts: WARP,
-    rows.add: 1024,
-    rows.concat: 1024,
-    rows.gather_outputs: 1024,
-    tree.choose: WARP,
-    tree.grow: WARP,
-    tree.plant: WARP,
+# The threads of a block that runs a portable kernel, where they are not the builder's default.
+_THREADS: dict[type[Operator], int] = {
+    **dict.fromkeys([Plant, Grow, Choose, RecordAccepted, PlanWalks], WARP),
+    RopeTable: 64,
+    **dict.fromkeys([KeepRootFeatures, LoadFeatures, StoreFeatures, Add, Concat, GatherOutputs], 1024),
 }
 
 
-@dataclass(frozen=True)
-class Schedules:
-    """Stands where a CPU's instruction set does."""
+class CudaSchedules(Schedules):
+    table: ClassVar[dict[type[Operator], Schedule]] = {
+        **PORTABLE,
+        Accept: acceptance.accept,
+        CommitKv: kv_cache.commit_kv,
+        CommitState: recurrent_state.commit_state,
+        Embed: rows.embed,
+        ExpertMatmul: (experts.dispatch, experts.up, experts.down, experts.combine),
+        GroupNorm: norm.group_norm,
+        Matmul: matmul.matmul,
+        Norm: norm.norm,
+        PackInput: packing.pack_input,
+        PagedAttention: attention.paged_attention,
+        Propose: drafting.propose,
+        Rescale: rows.rescale,
+        RopeAndStore: kv_cache.rope_and_store,
+        StateUpdate: recurrent_state.state_update,
+        TopKGating: gating.topk_gating,
+    }
 
-    gpu: Gpu
+    def __init__(self, architecture: Architecture, capacity: Capacity) -> None:
+        super().__init__(capacity)
+        self.architecture = architecture
 
-    def kernel(self, make: Callable[..., Kernel], *options: Any) -> Kernel:
-        if make in _SHARED:
-            return make(*options, builder=functools.partial(self.gpu.builder, team=_SHARED[make]))
-        return _OWN[make](self.gpu, *(option for option in options if option is not self))
-
-    def packed_type(self, rows: Expr, size: int, quantized: bool) -> tuple[str, tuple[Expr, ...]]:
-        """Memory is planned for the most rows, which make whole tiles."""
-        return "int32", (1, rows, row_words(size))
-
-    def unit_shape(self, rule: Rule) -> tuple[int, ...]:
-        return gpu_recurrent_state.unit_shape(rule)
-
-    def page_shape(self, shape: kv_cache.CacheShape) -> tuple[int, ...]:
-        return *shape.page_shape[:-1], PAGE * cell_size(shape)
+    def builder(self, name: str, operator: Operator | None = None) -> GpuBuilder:
+        builder = GpuBuilder(name, self.architecture, self.capacity, operator)
+        builder.thread_count = _THREADS.get(type(operator), builder.thread_count)
+        return builder

@@ -6,10 +6,12 @@ from typing import TypeAlias
 
 from tvm import tirx
 
+from gorgon.support.arithmetic import round_up
 from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
 from gorgon.tir_kernels.cuda.scalars import join, load_four, split
-from gorgon.tir_kernels.dsl.builder import Array, Expr
-from gorgon.tir_kernels.dsl.vector import LOWEST, bits, equal, round_up, select
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, bits, equal, select
+from gorgon.tir_kernels.dsl.maths import LOWEST
 
 Term: TypeAlias = Callable[[Expr, Expr], Expr]  # of a token and its score
 
@@ -56,7 +58,7 @@ class Scores:
 
     def best(self) -> tuple[Expr, Expr]:
         """The first of the best tokens, and its score."""
-        return self._k.first_best(self._token.value, self._score.value)
+        return self._k.all_argmax(self._token.value, self._score.value)
 
     def take_best(self) -> tuple[Expr, Expr]:
         token, score = self.best()
@@ -67,27 +69,27 @@ class Scores:
 
     def worst_of_best(self) -> Expr:
         """At least as many tokens as there are threads score this much."""
-        return self._k.across(self._score.value, tirx.min)
+        return self._k.all_reduce(self._score.value, tirx.min)
 
     def sum(self, term: Callable[[Expr], Expr]) -> Expr:
         total = self._k.register(0.0, "float32")
         for _, score in self.each():
             total.value = total.value + term(score)
-        return self._k.across(total.value, operator.add)
+        return self._k.all_reduce(total.value, operator.add)
 
     def threshold(self, weight: Callable[[Expr], Expr], wanted: Expr, lowest: Expr) -> Expr:
         """The highest floor, not below `lowest`, that keeps `wanted` weight. No score may be positive.
 
         It finds the floor's distance from zero a digit at a time. Weights are integers, so their sums have no order.
         """
-        k, share = self._k, _BINS // self._k.team
+        k, share = self._k, _BINS // self._k.thread_count
         bins, found = k.shared("int32", _BINS), k.shared("int32", 2)
         distance, left = k.register(0), k.register(wanted)
         for shift, width in _DIGITS:
             k.barrier()
             for index in range(share):
-                bins[k.member + index * k.team] = 0
-            with k.when(k.member < 1):
+                bins[k.thread + index * k.thread_count] = 0
+            with k.when(k.thread < 1):
                 found[0], found[1] = (1 << width) - 1, 0  # if the weight falls short
             k.barrier()
             for _, score in self.each():
@@ -95,13 +97,13 @@ class Scores:
                 with k.when(score >= lowest, digit >= 0, digit < 1 << width):
                     k.atomic("Add", bins, digit, weight(score))
             k.barrier()
-            own, total = bins.window(k.member * share, shape=(share,)), k.register(0)
+            own, total = bins.view(k.thread * share, shape=(share,)), k.register(0)
             with k.loop(share) as index:
                 total.value = total.value + own[index]
             total.value = _sum_before(k, total.value)
             with k.loop(share) as index:
                 with k.when(total.value < left.value, total.value + own[index] >= left.value):
-                    found[0], found[1] = k.member * share + index, total.value
+                    found[0], found[1] = k.thread * share + index, total.value
                 total.value = total.value + own[index]
             k.barrier()
             distance.value, left.value = distance.value + (found[0] << shift), left.value - found[1]
@@ -110,8 +112,8 @@ class Scores:
 
     def _runs(self, source: Array | None) -> Iterator[tuple[Expr, list[Expr]]]:
         k = self._k
-        with k.loop(0, self.memory.shape[0], k.team * 4 * _LOADS) as first:
-            starts = [k.let(first + (k.member + index * k.team) * 4) for index in range(_LOADS)]
+        with k.loop(0, self.memory.shape[0], k.thread_count * 4 * _LOADS) as first:
+            starts = [k.let(first + (k.thread + index * k.thread_count) * 4) for index in range(_LOADS)]
             runs = [
                 load_four(k, source, at, LOWEST) if source else split(k, self.memory.load(at, 4), 4) for at in starts
             ]

@@ -1,17 +1,23 @@
 """A kernel's view of the loop's state."""
 
-from gorgon.formats.state import Capacity, tensors
-from gorgon.tir_kernels.dsl.builder import Array, Builder
+from typing import TYPE_CHECKING
+
+from gorgon.formats.state import tensors
+from gorgon.tir_kernels.dsl.arrays import Array
+
+if TYPE_CHECKING:
+    from gorgon.tir_kernels.dsl.builder import Builder
 
 
 class State:
-    """Makes each of those tensors a parameter of the kernel when it is first named."""
+    """Has an attribute for each tensor of `gorgon.formats.state`, which becomes a parameter when it is first named."""
 
-    def __init__(self, k: Builder, capacity: Capacity) -> None:
-        self.capacity = capacity
-        self._builder, self._tensors = k, tensors(capacity)
+    def __init__(self, builder: "Builder") -> None:
+        self._builder = builder
+        self._tensors = tensors(builder.capacity)
 
     def __getattr__(self, name: str) -> Array:
-        array = self._builder.tensor(name, *self._tensors[name])
+        dtype, shape = self._tensors[name]
+        array = self._builder.tensor(name, dtype, shape)
         setattr(self, name, array)
         return array

@@ -1,19 +1,48 @@
-"""Drafting without weights: what followed the same tokens earlier in the prompt or the answer."""
+"""Prompt lookup (n-gram drafting): what followed the same tokens earlier in the prompt or the answer."""
 
 from tvm import tirx
 
 from gorgon.formats.state import Node
-from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr
-from gorgon.tir_kernels.dsl.vector import equal
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.builder import Builder
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, equal
 
 LONGEST_MATCH = 16
-WINDOW = 16384  # tokens searched, which bounds the cost in a long context
+SEARCHED_TOKENS = 16384  # bounds the cost in a long context
 
 
-def continuation(k: Builder, history: Array, length: Expr, nodes: Array, node: Expr) -> tuple[Expr, Expr]:
-    """The token after the longest, then latest, earlier occurrence of the text ending in `node`; and that length."""
-    suffix = k.scratch("int32", LONGEST_MATCH)  # newest first
-    ancestor, position = k.register(node), k.register(length - 1)
+def continuation(k: Builder, history: Array, length: Expr, nodes: Array, node: Index) -> tuple[Expr, Expr]:
+    """Finds the longest, and then latest, earlier occurrence of the text that ends in `node`.
+
+    Returns the token after that occurrence, or -1, and the length of the match. Threads take the ends in turn.
+    """
+    suffix = _suffix(k, history, length, nodes, node)
+    newest = k.let(suffix[0])
+    oldest_end = k.let(tirx.max(length - SEARCHED_TOKENS, 0))
+    best_end = k.register(0)
+    best_length = k.register(0)
+    next_end = k.register(length - 2 - k.thread)
+    with k.repeat_while(tirx.all(next_end.live >= oldest_end, best_length.live < LONGEST_MATCH)):
+        end = next_end.value
+        with k.when(equal(history[end], newest)):
+            matched = k.register(1)
+            most = k.let(tirx.min(end + 1, LONGEST_MATCH))
+            same = equal(history[end - matched.live], suffix[matched.live])
+            with k.repeat_while(tirx.if_then_else(matched.live < most, same, False)):
+                matched.value = matched.value + 1
+            with k.when(matched.value > best_length.value):
+                best_end.value = end
+                best_length.value = matched.value
+        next_end.value = end - k.thread_count
+    distance, longest = k.all_argmax(length - best_end.value, best_length.value)
+    return k.let(tirx.if_then_else(longest > 0, history[length - distance + 1], -1)), longest
+
+
+def _suffix(k: Builder, history: Array, length: Expr, nodes: Array, node: Index) -> Array:
+    """Returns the last tokens of the text that ends in `node`, newest first, and -1 before its start."""
+    suffix = k.scratch("int32", LONGEST_MATCH)
+    ancestor = k.register(node)
+    position = k.register(length - 1)
     with k.loop(LONGEST_MATCH) as index:
         with k.when(ancestor.value > 0):
             suffix[index] = nodes[ancestor.value, Node.TOKEN]
@@ -21,18 +50,4 @@ def continuation(k: Builder, history: Array, length: Expr, nodes: Array, node: E
         with k.otherwise():
             suffix[index] = tirx.if_then_else(position.value >= 0, history[position.value], -1)
             position.value = position.value - 1
-
-    found, best, end = k.register(0), k.register(0), k.register(length - 2 - k.member)
-    newest, oldest = k.let(suffix[0]), k.let(tirx.max(length - WINDOW, 0))
-    with k.repeat_while(tirx.all(end.live >= oldest, best.live < LONGEST_MATCH)):
-        at = end.value
-        with k.when(equal(history[at], newest)):
-            matched, most = k.register(1), k.let(tirx.min(at + 1, LONGEST_MATCH))
-            same = equal(history[at - matched.live], suffix[matched.live])
-            with k.repeat_while(tirx.if_then_else(matched.live < most, same, False)):
-                matched.value = matched.value + 1
-            with k.when(matched.value > best.value):
-                found.value, best.value = at, matched.value
-        end.value = at - k.team
-    back, longest = k.first_best(length - found.value, best.value)
-    return k.let(tirx.if_then_else(longest > 0, history[length - back + 1], -1)), longest
+    return suffix

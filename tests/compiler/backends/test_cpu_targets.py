@@ -14,15 +14,17 @@ import tvm
 from gorgon import Engine, GorgonError
 from gorgon.cli.compile import compile_bundle
 from gorgon.compiler.backends.cpu import platforms
-from gorgon.compiler.backends.cpu.codegen import write_object
+from gorgon.compiler.backends.cpu.codegen import llvm_source, write_object
 from gorgon.compiler.backends.cpu.platforms import HOST, PLATFORMS
 from gorgon.compiler.backends.cpu.toolchain import find_linker
 from gorgon.compiler.request import LibraryRequest
 from gorgon.compiler.worker import compile_library
 from gorgon.evaluation.agreement import Agreement
+from gorgon.formats.backends import Target
 from gorgon.formats.manifest import LIBRARY_FILE, MANIFEST_FILE, Manifest
 from gorgon.support import host
-from gorgon.tir_kernels.dsl.builder import Builder, cast
+from gorgon.tir_kernels.cpu.builder import CpuBuilder
+from gorgon.tir_kernels.dsl.expressions import cast
 from tests.support import tiny
 from tests.tir_kernels import emulator
 
@@ -67,9 +69,12 @@ def check_object(path, platform, entries, needed=POOL):
 
 
 def check_library(folder, request):
-    platform, manifest = PLATFORMS[request.platform], Manifest.read(folder)
-    assert (manifest.platform, [variant.isa for variant in manifest.variants]) == (platform.name, [*request.isas])
-    for isa in request.isas:
+    platform, manifest = PLATFORMS[request.target.platform], Manifest.read(folder)
+    assert (manifest.platform, [variant.isa for variant in manifest.variants]) == (
+        platform.name,
+        [*request.target.variants],
+    )
+    for isa in request.target.variants:
         entries = [f"{request.symbol_prefix}_{isa}_{entry}" for entry in manifest.entries]
         check_object(folder / platform.object_file(isa), platform, entries)
     return manifest
@@ -78,7 +83,7 @@ def check_library(folder, request):
 @pytest.fixture(scope="module")
 def demanding_module():
     """What makes LLVM call for help: float16, a large stack, a copy, a parallel loop and a call that is not inlined."""
-    k = Builder("probe")
+    k = CpuBuilder("probe")
     rows = k.scalar("rows")
     x, halves = k.tensor("x", "float32", (rows, 4096)), k.tensor("halves", "float16", (rows,))
     with k.parallel(rows) as row:
@@ -88,7 +93,7 @@ def demanding_module():
         x[row, 0] = cast(halves[row], "float32")
         halves[row] = cast(staged[row], "float16")
     kernel, name = k.finish().function, tvm.ir.GlobalVar("probe")
-    entry = Builder("entry")
+    entry = CpuBuilder("entry")
     size, pointers = entry.scalar("rows"), entry.tensor("pointers", "uint64", (2,))
     for _ in range(2):
         arguments = [tvm.tirx.reinterpret(p.ty, pointers[index]) for index, p in enumerate(kernel.params[1:])]
@@ -99,12 +104,13 @@ def demanding_module():
 @pytest.mark.parametrize("platform", CROSS, ids=lambda platform: platform.name)
 def test_objects_have_the_format_and_only_the_documented_symbols(demanding_module, platform, tmp_path):
     for isa in platform.isas:
-        write_object(demanding_module, platform, isa, path := tmp_path / platform.object_file(isa))
+        write_object(llvm_source(demanding_module, platform, isa), path := tmp_path / platform.object_file(isa))
         check_object(path, platform, ["entry"], POOL - {"gorgon_pool_mark"})  # a bare kernel is not marked
 
 
 def test_two_models_for_a_phone_need_no_tools_and_link_together(tmp_path, monkeypatch):
-    first = LibraryRequest(CONFIG, "q4", ("neon",), rows=64, context=128, platform="android-arm64", symbol_prefix="a")
+    phone = Target("cpu", ("neon",), "android-arm64")
+    first = LibraryRequest(CONFIG, "q4", phone, max_rows=64, context=128, symbol_prefix="a")
     objects = []
     for request in (first, replace(first, symbol_prefix="b", quantization="f16")):
         (folder := tmp_path / request.symbol_prefix).mkdir()
@@ -121,7 +127,7 @@ def test_two_models_for_a_phone_need_no_tools_and_link_together(tmp_path, monkey
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", CROSS, ids=lambda platform: platform.name)
 def test_a_whole_model_for_each_platform(platform, tmp_path):
-    request = LibraryRequest(CONFIG, "q4", platform.isas, platform=platform.name, keep_objects=True)
+    request = LibraryRequest(CONFIG, "q4", platform.target, keep_objects=True)
     compile_library(request, tmp_path, lambda done: None)
     check_library(tmp_path, request)
     assert (tmp_path / LIBRARY_FILE).exists() == platform.linked
@@ -160,7 +166,7 @@ def test_the_variants_of_one_library_agree(x86_bundle, model, monkeypatch):
     for isa in host.runnable_isas():
         monkeypatch.setenv("GORGON_ISA", isa)
         with Engine(x86_bundle, speculation="off") as engine:
-            assert engine._library.isa == isa
+            assert engine.internals.library.isa == isa
             logits.append(engine.logits(TOKENS))
         assert Agreement.between(logits[-1], logits[0]).relative_l2 < 0.02
     assert Agreement.between(logits[0], tiny.reference_logits(model, TOKENS)).relative_l2 < 0.06
@@ -189,17 +195,17 @@ def test_each_arm_variant_runs_a_model_on_its_oldest_cpu(x86_bundle, arm_bundle,
     prompt, options = TOKENS[:6] * 3, {"max_tokens": 6, "temperature": 0.3, "top_p": 0.9, "seed": 1}
     with small_engine(x86_bundle, speculation="off") as engine:
         expected = engine.logits(TOKENS)
-        emulate(engine._library, arm_bundle, isa, cpu)
+        emulate(engine.internals.library, arm_bundle, isa, cpu)
         assert Agreement.between(engine.logits(TOKENS), expected).relative_l2 < 0.02
         answer = engine.generate(prompt, **options).token_ids
     with small_engine(x86_bundle, speculation="lookup", draft_rows=5) as engine:
-        emulate(engine._library, arm_bundle, isa, cpu)
+        emulate(engine.internals.library, arm_bundle, isa, cpu)
         assert engine.generate(prompt, **options).token_ids == answer
 
 
 def test_the_emulated_cpu_refuses_a_newer_variant(x86_bundle, arm_bundle):
     with small_engine(x86_bundle, speculation="off") as engine:
-        emulate(engine._library, arm_bundle, "dotprod", "cortex-a53")
+        emulate(engine.internals.library, arm_bundle, "dotprod", "cortex-a53")
         with pytest.raises(Exception, match="status -4"):  # SIGILL
             engine.logits(TOKENS)
 
@@ -234,15 +240,15 @@ def test_macos_on_arm_picks_the_best_variant(keys, isa, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"platform": "beos"}, "no platform 'beos'; give one of host"),
-        ({"isas": ("avx2",)}, "has the instruction sets i8mm, dotprod, neon"),
-        ({"isas": ()}, "not none"),
+        ({"target": Target("cpu", ("neon",), "beos")}, "no platform 'beos'; give one of host"),
+        ({"target": Target("cpu", ("avx2",), "ios-arm64")}, "has the instruction sets i8mm, dotprod, neon"),
+        ({"target": Target("cpu", (), "ios-arm64")}, "not none"),
         ({"symbol_prefix": "my-model"}, "not a C identifier"),
     ],
 )
 def test_bad_requests_are_named(change, message):
     with pytest.raises(GorgonError, match=message):
-        replace(LibraryRequest(CONFIG, "q8", ("neon",), platform="ios-arm64"), **change)
+        replace(LibraryRequest(CONFIG, "q8", Target("cpu", ("neon",), "ios-arm64")), **change)
 
 
 def test_a_missing_cross_compiler_is_named_before_the_model_is_opened(tmp_path, monkeypatch):

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from gorgon import Engine
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.drafters import recognise
-from gorgon.compiler.build import import_model
+from gorgon.compiler.importer import import_model
 from gorgon.errors import GorgonError
 from gorgon.packaging.bundle import write_bundle
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from tests.support import tiny
 from tests.support.drafters import layouts
 from tests.support.drafters.layouts import WRITERS, edit_config
@@ -54,9 +54,9 @@ def test_heads_fit_a_model_whose_config_leaves_out_its_vocabulary(tiny_folder, d
 
 
 def test_the_attention_heads_of_a_drafter_need_not_divide_its_width(tiny_folder, drafters):
-    request = Plan.make(tiny_folder, "f32", draft=drafters("eagle3-original")[0]).request
+    request = ModelBuild.make(tiny_folder, "f32", draft=drafters("eagle3-original")[0]).request
     request.drafter.options["config"].update(num_attention_heads=4, num_key_value_heads=2, head_dim=16)
-    recipes = import_model(request, "portable")[0].recipes
+    recipes = import_model(request).program.recipes
     assert recipes["draft.midlayer.self_attn.o_proj.weight"].shape == (tiny.CONFIG["hidden_size"], 4 * 16)
 
 
@@ -140,7 +140,7 @@ def test_installed_heads_are_found_and_the_best_kind_wins(tiny_folder, drafters,
                 assert engine.manifest.drafter.kind == kind
             assert output.token_ids == tokens
             assert "drafter" in output.sources
-        assert Plan.make(tiny_folder, speculation="medusa").request.drafter.kind == "chained"
+        assert ModelBuild.make(tiny_folder, speculation="medusa").request.drafter.kind == "chained"
     finally:
         shutil.rmtree(root)  # other tests share this home
 
@@ -154,10 +154,10 @@ def test_auto_passes_over_installed_heads_that_do_not_fit(tiny_folder, drafters,
         edit_config(folder, gorgon={"kind": kind, "base_fingerprint": fingerprint, **about})
 
     install("eagle3", "eagle3-original", tokenizer_fingerprint="0" * 16)  # as after a token is added to the tokenizer
-    assert Plan.make(tiny_folder).request.drafter is None
+    assert ModelBuild.make(tiny_folder).request.drafter is None
     assert "tokenizers differ" in caplog.text
     install("chained", "chained")
-    assert Plan.make(tiny_folder).request.drafter.kind == "chained"
+    assert ModelBuild.make(tiny_folder).request.drafter.kind == "chained"
     assert "tokenizers differ" in refusal(tiny_folder, None, speculation="eagle3")
 
 
@@ -165,7 +165,7 @@ def test_a_bundle_with_a_drafter_runs_after_a_move(tiny_model, plain, tmp_path, 
     sources = tmp_path / "sources"
     tiny.save(tiny_model, sources / "model")
     layouts.eagle3(tiny_model, sources / "heads")
-    write_bundle(Plan.make(sources / "model", "f32", "eagle3", sources / "heads"), tmp_path / "bundle")
+    write_bundle(ModelBuild.make(sources / "model", "f32", "eagle3", sources / "heads"), tmp_path / "bundle")
     shutil.rmtree(sources)
     moved = (tmp_path / "bundle").rename(tmp_path / "moved")
     monkeypatch.setenv("GORGON_HOME", str(tmp_path / "home"))

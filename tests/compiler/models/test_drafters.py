@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from gorgon import Engine, GorgonError
 from gorgon.packaging.bundle import complete_bundle, write_bundle
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from tests.support import tiny
 from tests.support.drafters import layouts
 from tests.support.drafters.watching import watch
@@ -111,8 +111,8 @@ def test_a_checkpoints_own_mtp_layer_drafts(with_mtp, case, speculation):
 @pytest.mark.parametrize("case", MTP_NAMES, ids=lambda case: case.name)
 def test_an_mtp_layer_that_only_the_config_declares_is_not_used(saved, with_mtp, case):
     folder = saved(case)[1]
-    assert Plan.make(folder).request.drafter is None
-    assert Plan.make(with_mtp(case)[0], speculation="lookup").request.drafter is None
+    assert ModelBuild.make(folder).request.drafter is None
+    assert ModelBuild.make(with_mtp(case)[0], speculation="lookup").request.drafter is None
     with pytest.raises(GorgonError, match="holds no MTP layer"):
         Engine(folder, speculation="mtp")
 
@@ -121,7 +121,7 @@ def test_an_mtp_layer_goes_into_a_bundle_compiled_from_the_config(with_mtp, tmp_
     folder, _ = with_mtp(MIMO)
     with load(folder) as plain:
         expected = plain.generate(PROMPTS[1], **HOT).token_ids
-    write_bundle(Plan.make(folder, "f32", weights=False), tmp_path / "bundle", library_only=True)
+    write_bundle(ModelBuild.make(folder, "f32", weights=False), tmp_path / "bundle", library_only=True)
     complete_bundle(str(folder), tmp_path / "bundle")
     shutil.rmtree(folder)
     with Engine(tmp_path / "bundle", speculation="mtp", draft_rows=6, threads=1) as engine:

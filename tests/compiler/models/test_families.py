@@ -51,7 +51,10 @@ def committed_state(library):
 
 def run(engine, prompt, hints=None, **options):
     """The output, the state after the last step, and each tree's depth with the tokens that it gained."""
-    library, stepper, trees, state = engine._library, engine._loop.stepper, [], {}
+    library = engine.internals.library
+    stepper = engine.internals.stepper
+    trees = []
+    state = {}
     step = stepper.step
 
     def watched(batch):
@@ -66,7 +69,8 @@ def run(engine, prompt, hints=None, **options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stepper, "step", watched)
-        patch.setattr(stepper, "hints", hints and (lambda job: hints(len(job.tokens) - len(prompt))))
+        if hints:
+            patch.setattr(stepper, "hints", lambda job: hints(len(job.tokens) - len(prompt)))
         return engine.generate(prompt, **SAMPLED, **options), state, trees
 
 
@@ -98,7 +102,7 @@ def test_features_match_transformers(case, saved, engine):
 @pytest.mark.parametrize("rows", [1, 37])
 def test_chunked_prefill_equals_whole(engine, rows, monkeypatch):
     whole = engine.logits(TOKENS[:200])
-    monkeypatch.setattr(engine._loop.scheduler, "_rows", rows)
+    monkeypatch.setattr(engine.internals.scheduler, "_rows", rows)
     assert np.array_equal(engine.logits(TOKENS[:200]), whole)
 
 

@@ -16,7 +16,7 @@ from gorgon.compiler.layers.rope import Rope
 from gorgon.compiler.models import with_defaults
 from gorgon.evaluation.agreement import Agreement
 from gorgon.packaging.bundle import complete_bundle, write_bundle
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from gorgon.support.host import runnable_isas
 from tests.support import tiny
 from tests.support.families.case import SIZES, Case
@@ -113,7 +113,7 @@ def test_a_tied_config_with_an_output_layer_of_its_own(tmp_path, stated):
     assert error_of(folder, reference) < 1e-4
     assert error_of(folder, model) > 0.1
 
-    write_bundle(Plan.make(folder, "f32", "off", weights=False), tmp_path / "bundle", library_only=True)
+    write_bundle(ModelBuild.make(folder, "f32", "off", weights=False), tmp_path / "bundle", library_only=True)
     with pytest.raises(GorgonError, match="set tie_word_embeddings to false"):
         complete_bundle(str(folder), tmp_path / "bundle")
 

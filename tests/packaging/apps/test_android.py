@@ -134,7 +134,7 @@ def test_python_refuses_a_bundle_whose_code_is_in_the_app(dist):
 
 
 def test_without_an_ndk_the_step_that_remains_is_named_and_earlier_objects_serve(dist, project, monkeypatch):
-    monkeypatch.setattr(jit.Plan, "library", lambda *arguments: pytest.fail("compiled"))
+    monkeypatch.setattr(jit.ModelBuild, "library", lambda *arguments: pytest.fail("compiled"))
     [earlier] = (path for path in (dist / MODULE / "cpp" / "models").iterdir() if path.is_dir())
     result = project.package("android", {"model_lib": "a"}, model_lib_path_for_prepare_libs={"a": str(earlier)})
     assert "libgorgon_jni.so is not linked yet" in result.remaining[1]

@@ -35,7 +35,7 @@ AS_MLC_HAS_IT = """{
 
 @pytest.fixture(autouse=True)
 def nothing_compiles(monkeypatch):
-    monkeypatch.setattr(jit.Plan, "library", lambda *arguments: pytest.fail("compiling had begun"))
+    monkeypatch.setattr(jit.ModelBuild, "library", lambda *arguments: pytest.fail("compiling had begun"))
 
 
 def read(tmp_path, text, encoding="utf-8"):

@@ -147,7 +147,7 @@ def test_the_command_reports_each_model_and_what_remains(host_dist, project):
 
 
 def test_a_library_built_earlier_is_used_if_it_matches(host_dist, project, monkeypatch):
-    monkeypatch.setattr(jit.Plan, "library", lambda *arguments: pytest.fail("compiled"))
+    monkeypatch.setattr(jit.ModelBuild, "library", lambda *arguments: pytest.fail("compiled"))
     earlier = shutil.copytree(host_dist / "bundle" / "small", project.folder / "earlier")
 
     def package(device="host", **entry):
@@ -170,10 +170,10 @@ def test_a_library_built_earlier_is_used_if_it_matches(host_dist, project, monke
 
 
 def test_a_compiled_bundle_runs_in_gorgon_chat_or_says_why_not(host_dist, host_engine, project, caplog, monkeypatch):
-    plan = jit.Plan.make(project.checkpoint)
-    library = replace(plan, request=replace(plan.request, isas=HOST.isas)).library(Cache())
+    plan = jit.ModelBuild.make(project.checkpoint)
+    library = replace(plan, request=replace(plan.request, target=HOST.target)).library(Cache())
 
-    def compile_library(request, folder, report):  # saves compiling the same model again
+    def compile_library(request, folder, report, dump_folder):  # saves compiling the same model again
         for name in ("model.so", "manifest.json"):
             shutil.copy(library / name, folder)
 

@@ -9,7 +9,7 @@ from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.evaluation.agreement import Agreement
 from gorgon.formats.tensor_file import TensorFile
 from gorgon.packaging.bundle import write_bundle
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from gorgon.packaging.jit.calibrations import save_calibration
 from gorgon.training.calibration import calibrate
 from tests.support import tiny
@@ -57,7 +57,7 @@ def test_a_calibration_is_found_and_brings_q4_closer(uneven, tmp_path):
     assert squares[LOUD].min() > 20 * np.median(squares)
     after = logits(folder)
     assert Agreement.between(after, reference).mean_kl < 0.8 * Agreement.between(before, reference).mean_kl
-    write_bundle(Plan.make(folder, "q4", "off"), tmp_path / "bundle")
+    write_bundle(ModelBuild.make(folder, "q4", "off"), tmp_path / "bundle")
     assert np.array_equal(logits(tmp_path / "bundle"), after)
     with pytest.raises(GorgonError, match="is a bundle"):
         calibrate(str(tmp_path / "bundle"), 100)

@@ -16,12 +16,13 @@ from gorgon import Engine, GorgonError
 from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler import request as request_module
 from gorgon.compiler.request import LibraryRequest
+from gorgon.formats.backends import Target
 from gorgon.formats.bundle import open_bundle
 from gorgon.formats.manifest import DrafterInfo, Manifest
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
 from gorgon.packaging.jit import loading
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from gorgon.packaging.jit.cache import Cache
 from gorgon.runtime.speculation.costs import Costs
 from gorgon.support.sources import source_digest
@@ -40,8 +41,9 @@ def kinds():
 
 
 def test_the_key_covers_what_a_library_depends_on(monkeypatch):
-    base = LibraryRequest({"hidden_size": 8}, "q8", ("avx2",))
-    changes = [{"config": {"hidden_size": 9}}, {"quantization": "q4"}, {"isas": ("portable",)}, {"rows": 128}]
+    base = LibraryRequest({"hidden_size": 8}, "q8", Target("cpu", ("avx2",), "linux-x86_64"))
+    changes = [{"config": {"hidden_size": 9}}, {"quantization": "q4"}, {"max_rows": 128}]
+    changes += [{"target": Target("cpu", ("portable",), "linux-x86_64")}, {"skipped_passes": ("FuseAddNorm",)}]
     changes += [{"drafter": DrafterShape("medusa", size)} for size in (32, 64)]
     keys = [dataclasses.replace(base, **change).cache_key() for change in [{}, *changes]]
     assert dataclasses.replace(base, config={"hidden_size": 8, "_name_or_path": "x"}).cache_key() == keys[0]
@@ -121,12 +123,12 @@ def test_failed_loads_leave_the_cache_empty(tiny_folder, tmp_path, monkeypatch):
     [("no-such-cc", "install gcc or clang"), ("cc -nostdinc", r"pthread\.h.*build-essential"), ("'cc", "CC is not")],
 )
 def test_an_unusable_c_compiler_is_named_before_any_work(tiny_folder, tmp_path, monkeypatch, compiler, cause):
-    plan = Plan.make(tiny_folder)
+    plan = ModelBuild.make(tiny_folder)
     monkeypatch.setenv("GORGON_HOME", str(tmp_path))
     monkeypatch.setenv("CC", compiler)
     with pytest.raises(GorgonError, match=cause):
         plan.library(Cache())
-    monkeypatch.setattr(Plan, "make", lambda *_: pytest.fail("the model was opened"))
+    monkeypatch.setattr(ModelBuild, "make", lambda *_: pytest.fail("the model was opened"))
     with pytest.raises(GorgonError, match=cause):
         Engine(tiny_folder)
 
@@ -148,7 +150,7 @@ def bundle(tiny_folder, tmp_path_factory):
     """Made in two stages, from a checkpoint that is then deleted."""
     root = tmp_path_factory.mktemp("bundle")
     source = shutil.copytree(tiny_folder, root / "source", ignore=shutil.ignore_patterns("*.safetensors"))
-    write_bundle(Plan.make(source, "f32", weights=False), root / "made", library_only=True)
+    write_bundle(ModelBuild.make(source, "f32", weights=False), root / "made", library_only=True)
     with pytest.raises(GorgonError, match="without weights"):
         Engine(root / "made")
     shutil.copy(tiny_folder / "model.safetensors", source)
@@ -175,7 +177,7 @@ def test_each_variant_of_a_bundle_has_its_own_costs(bundle, tmp_path, monkeypatc
 def test_a_bundle_replaced_while_loaded_runs_its_new_code(bundle, tiny_folder, tmp_path):
     folder = shutil.copytree(bundle, tmp_path / "copy")
     with Engine(folder, speculation="off"):
-        write_bundle(Plan.make(tiny_folder, "q4"), folder)
+        write_bundle(ModelBuild.make(tiny_folder, "q4"), folder)
         assert np.array_equal(logits(folder, quantization="q4"), logits(tiny_folder, quantization="q4"))
 
 
@@ -227,9 +229,9 @@ def test_bundles_refuse_other_settings_other_models_and_foreign_files(bundle, ti
         Engine(bundle, "q4")
     for model, draft in ((bundle, None), (tiny_folder, bundle)):
         with pytest.raises(GorgonError, match="is a bundle"):
-            Plan.make(model, draft=draft)
+            ModelBuild.make(model, draft=draft)
     with pytest.raises(GorgonError, match="config differs"):
         complete_bundle(str(tiny.save(tiny.make_model(rms_norm_eps=0.1), tmp_path)), bundle)
     with pytest.raises(GorgonError, match="not part of a bundle"):
-        write_bundle(Plan.make(tiny_folder), tmp_path)
+        write_bundle(ModelBuild.make(tiny_folder), tmp_path)
     assert (tmp_path / "model.safetensors").exists()

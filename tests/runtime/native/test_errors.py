@@ -49,7 +49,8 @@ def test_one_changed_digit_in_the_manifest_is_found(runtime, copied):
     [
         (lambda fields: fields.update(format_version=2), "format_version 2 and this runtime reads 1"),
         (lambda fields: fields.update(abi_version=7), "abi_version 7"),
-        (lambda fields: fields.update(platform="cuda"), "compiled for GPUs"),
+        (lambda fields: fields.update(backend="cuda"), "compiled for GPUs"),
+        (lambda fields: fields.update(backend=None, platform="cuda", files={"model.cuda": "0"}), "compiled for GPUs"),
         (lambda fields: fields.update(variants=[]), "variants"),
         (lambda fields: fields.update(symbol_prefix="other"), "lacks plant"),
         (lambda fields: fields["files"].pop("model.so"), "not linked into this program"),

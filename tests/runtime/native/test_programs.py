@@ -12,7 +12,7 @@ import pytest
 
 from gorgon import __version__
 from gorgon.formats.manifest import Manifest, Variant
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from gorgon.packaging.jit.cache import Cache
 from gorgon.support import host
 from tests.runtime.native.support import PROGRAMS, SOURCES, build, run, seal, text
@@ -126,7 +126,7 @@ def test_the_manuals_example_builds_with_find_package(installed, bundle, plain, 
 
 def test_linked_code_runs_a_bundle_without_its_library(installed, tiny_folder, copied, plain, tmp_path):
     manifest = Manifest.read(copied)
-    plan = Plan.make(tiny_folder, "f32", "off")
+    plan = ModelBuild.make(tiny_folder, "f32", "off")
     objects = replace(plan, request=replace(plan.request, keep_objects=True)).library(Cache()).glob("*.o")
     names = [manifest.symbol(manifest.variants[0].isa, entry) for entry in manifest.entries]
     declarations = "".join(f"int32_t {name}(void **, const int32_t *);\n" for name in names)

@@ -32,6 +32,7 @@ VECTORS(float)
 using std::fma;
 inline float max(float a, float b) { return fmaxf(a, b); }
 inline float min(float a, float b) { return fminf(a, b); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline int min(int a, int b) { return a < b ? a : b; }
 

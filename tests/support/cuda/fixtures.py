@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from gorgon.compiler.backends.cpu.platforms import CUDA
+from gorgon.compiler.backends.cuda import CudaBackend
 from gorgon.runtime.backends.cuda.driver import find_gpu
 from tests.support.cuda import models
 from tests.support.cuda.emulator import Emulator
@@ -45,13 +45,13 @@ def gpu(request, bundles, monkeypatch):
     """Takes a model's name, and gives its bundle for a GPU that is then plugged in."""
     monkeypatch.delenv("GORGON_DEVICE")
     if request.param == "real":
-        variant = find_gpu().best_variant(CUDA.isas)
+        variant = find_gpu().best_variant(CudaBackend.variants)
         return lambda name: bundles(name, "real", variant)
     emulator = request.getfixturevalue("emulator")
 
     def made(name):
         emulator.become(models.MODELS[name].capability)
-        return bundles(name, "emulated", find_gpu().best_variant(CUDA.isas))
+        return bundles(name, "emulated", find_gpu().best_variant(CudaBackend.variants))
 
     emulator.plug_in(monkeypatch)
     return made

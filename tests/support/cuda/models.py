@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -17,12 +17,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from gorgon.formats.backends import Target
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.recipes import EXPERT
-from gorgon.formats.weights.layout import FORMATS
-from gorgon.formats.weights.quantization import pack_matrix
+from gorgon.formats.weights import WEIGHT_FORMATS
 from gorgon.packaging.bundle import complete_bundle, write_bundle
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from tests.support import tiny
 from tests.support.drafters import layouts
 from tests.support.families.case import TOKENS, Case, all_cases
@@ -185,8 +185,9 @@ def _gated_norm(norm, groups, hidden_states, gate):
 
 
 def _compile(model, folder, architectures):
-    plan = Plan.make(folder / "target", model.quantization, draft=folder / "draft" if model.drafter else None)
-    write_bundle(replace(plan, request=plan.request.for_gpu(architectures)), folder / "bundle", library_only=True)
+    draft = folder / "draft" if model.drafter else None
+    build = ModelBuild.make(folder / "target", model.quantization, draft=draft, target=Target("cuda", architectures))
+    write_bundle(build, folder / "bundle", library_only=True)
 
 
 def _rounded(folder, manifest):
@@ -202,7 +203,7 @@ def _rounded(folder, manifest):
         assert names & set(tensors)
         for name in names & set(tensors):
             rows, columns = tensors[name].shape
-            values = decode_weights(pack_matrix(tensors[name].numpy(), FORMATS[recipe.format]), recipe.format)
+            values = decode_weights(WEIGHT_FORMATS[recipe.format].encode(tensors[name].numpy()), recipe.format)
             tensors[name] = torch.tensor(values[:rows, :columns], dtype=torch.float32).contiguous()
     save_file(tensors, rounded / "model.safetensors", {"format": "pt"})
     model = AutoModelForCausalLM.from_pretrained(rounded, attn_implementation="eager", dtype=torch.float32)

@@ -15,7 +15,8 @@ class Seen:
 
 
 def watch(engine):
-    library, seen = engine._library, Seen()
+    library = engine.internals.library
+    seen = Seen()
     call = library.call
 
     def text(entry):

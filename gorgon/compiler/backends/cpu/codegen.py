@@ -24,17 +24,22 @@ _LAUNCHER = "__TVMBackendParallelLaunch"
 _HALF_HELPER = re.compile(r"^define weak (dso_local \w+ @__(?:truncsfhf2|extendhfsf2)\(.*?^}$)", re.M | re.S)
 
 
-def write_object(module: Any, platform: Platform, isa: str, path: Path) -> None:
+def llvm_source(module: Any, platform: Platform, isa: str) -> str:
+    """Returns the module as LLVM IR."""
     triple = {"mtriple": platform.triple} if platform.triple else {}
     target = tvm.target.Target({"kind": "llvm", **triple, **_LLVM_OPTIONS[isa]})
     target = target.with_host(target)
     # Kernels arrive fully scheduled, and TVM's simplifier would reorder their floating-point arithmetic.
     module = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(target)(module))
     code = tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll")
+    return _made_linkable(code, platform, isa)
+
+
+def write_object(source: str, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        source = Path(folder) / "model.ll"
-        source.write_text(_made_linkable(code, platform, isa), encoding="utf-8")
-        tvm.get_global_func("ffi.Module.load_from_file.ll")(str(source), "ll").write_to_file(str(path), "o")
+        text = Path(folder) / "model.ll"
+        text.write_text(source, encoding="utf-8")
+        tvm.get_global_func("ffi.Module.load_from_file.ll")(str(text), "ll").write_to_file(str(path), "o")
 
 
 def _made_linkable(code: str, platform: Platform, isa: str) -> str:

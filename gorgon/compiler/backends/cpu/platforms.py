@@ -1,13 +1,11 @@
-"""The operating systems and architectures that a library can be compiled for. Needs no TVM."""
+"""The operating systems and architectures that a library can be compiled for."""
 
 import sys
 from dataclasses import dataclass, replace
 
-from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
 from gorgon.errors import GorgonError
-from gorgon.formats.manifest import GPU_PLATFORM
+from gorgon.formats.backends import CPU, Target
 from gorgon.support import host
-from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
 
 
 @dataclass(frozen=True)
@@ -19,8 +17,16 @@ class Platform:
 
     @property
     def isas(self) -> tuple[str, ...]:
-        """Best first. The last runs on any CPU of the architecture."""
-        return tuple(ARCHITECTURES) if self.name == GPU_PLATFORM else host.architecture_isas(self.architecture)
+        """The instruction sets that a bundle for it holds, best first. The last runs on any of its CPUs."""
+        return host.architecture_isas(self.architecture)
+
+    @property
+    def runnable_variants(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.isas, "portable"]))
+
+    @property
+    def target(self) -> Target:
+        return Target(CPU, self.isas, self.name)
 
     @property
     def linked(self) -> bool:
@@ -60,32 +66,10 @@ def host_platform() -> Platform:
 
 
 HOST = host_platform()
-CUDA = Platform(GPU_PLATFORM, "any", "gpu", "")
 PLATFORMS = {platform.name: platform for platform in (HOST, *_NAMED)}
 
 
 def find_platform(name: str) -> Platform:
-    if name == CUDA.name:
-        return CUDA
     if name not in PLATFORMS:
         raise GorgonError(f"there is no platform {name!r}; give one of {', '.join(PLATFORMS)}")
     return PLATFORMS[name]
-
-
-def find_target(target: str) -> tuple[Platform, tuple[str, ...]]:
-    """The platform and the variants of a bundle, from `--target`."""
-    if target == "host":
-        return HOST, (host.default_isa(),)
-    if target in (*HOST.isas, "portable"):
-        return HOST, (target,)
-    if target in CUDA.isas:
-        return CUDA, (target,)
-    if target == CUDA.name:
-        return CUDA, tuple(isa for isa in CUDA.isas if isa in find_cuda_compiler().architectures)
-    if target in PLATFORMS and PLATFORMS[target].linked:
-        return PLATFORMS[target], PLATFORMS[target].isas
-    linked = [name for name, platform in PLATFORMS.items() if platform.linked]
-    known = ", ".join(dict.fromkeys([*linked, *HOST.isas, "portable", CUDA.name, *CUDA.isas]))
-    raise GorgonError(
-        f"there is no target {target!r} on this machine; give {known}, or use `gorgon package` for other systems"
-    )

@@ -1,4 +1,4 @@
-"""The C compiler that links a library and builds its thread pool. Needs no TVM."""
+"""The C compiler that links a library and builds its thread pool."""
 
 import functools
 import importlib.util
@@ -21,12 +21,15 @@ _TRIAL_SOURCE = "#include <pthread.h>\npthread_t trial(void) { return pthread_se
 
 
 def find_c_compiler(platform: Platform = HOST) -> list[str]:
-    """The system's compiler for this machine, or for Linux on another."""
+    """Returns the system's compiler for this machine, or for Linux on another."""
     variable = _compiler_variable(platform)
     if _is_native(platform):
-        task, usual, package = "a model", ["cc", "gcc", "clang"], "gcc or clang"
+        task = "a model"
+        usual = ["cc", "gcc", "clang"]
+        package = "gcc or clang"
     else:
-        task, usual = f"for {platform.name}", [f"{platform.architecture}-linux-gnu-gcc"]
+        task = f"for {platform.name}"
+        usual = [f"{platform.architecture}-linux-gnu-gcc"]
         package = f"gcc-{platform.architecture.replace('_', '-')}-linux-gnu"
     try:
         named = shlex.split(os.environ.get(variable, ""))
@@ -43,7 +46,7 @@ def find_c_compiler(platform: Platform = HOST) -> list[str]:
 
 
 def find_linker(platform: Platform) -> list[str]:
-    """The system's compiler, or else the one in Zig's Python package."""
+    """Returns the system's compiler, or else the one in Zig's Python package."""
     try:
         return find_c_compiler(platform)
     except GorgonError as error:
@@ -94,7 +97,7 @@ def _try_linking(command: tuple[str, ...]) -> None:
 
 
 def _failure(command: tuple[str, ...], inputs: list[Path], library: Path) -> str | None:
-    """Why the library could not be linked, if it could not."""
+    """Links the library, and returns the reason if that fails."""
     arguments = [*command, *map(str, inputs), "-o", str(library), "-lm"]
     try:
         result = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=False)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from gorgon.tir_kernels.cuda import ptx
@@ -19,21 +20,15 @@ _PRELUDE = [
     "extern __shared__ __align__(128) char shared_pool[];",
     "#define shared_memory(offset) (shared_pool + (offset))",
 ]
+_FMA = tvm.ir.Op.get("tirx.fma")
 _DEVICE_LAUNCH = 2  # TVM's calling convention of that name
-
-
-def _lower_fma(call: Any) -> Any:
-    """The one LLVM intrinsic in the arithmetic that GPUs share with CPUs."""
-    return tirx.call_pure_extern(str(call.ty.dtype), "fma", *call.args[-3:])
-
-
-tvm.ir.register_op_attr("tirx.call_llvm_pure_intrin", "cuda.FLowerIntrinsic", _lower_fma)
 
 
 def cuda_source(functions: Mapping[str, Any], launches: Mapping[str, Any]) -> str:
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
     kernels = []
     for name, function in functions.items():
+        function = tvm_ffi.structural_map(function, (tvm.ir.Call, _lower_fma))
         module = tvm.IRModule({name: function.with_attr({"global_symbol": name, "calling_conv": _DEVICE_LAUNCH})})
         module = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(target)(module))
         code = _generate(module, target)
@@ -43,6 +38,11 @@ def cuda_source(functions: Mapping[str, Any], launches: Mapping[str, Any]) -> st
         kernels.append(definition.replace(f" {name}(", f" __launch_bounds__({bounds}) {name}(", 1))
     text = "".join(kernels)
     return "\n".join([*_PRELUDE, *ptx.definitions(text), KERNELS_START + text])
+
+
+def _lower_fma(call: Any) -> Any:
+    """TVM has no rule for this on CUDA. Registering one would also make it contract every other a * b + c."""
+    return tirx.call_pure_extern(str(call.ty.dtype), "fma", *call.args) if call.op.same_as(_FMA) else call
 
 
 def _generate(module: Any, target: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from gorgon.compiler.passes.kernels import kernel_label
 from gorgon.compiler.passes.placement import ARENA, ARENA_ATTRIBUTE, Placement
 from gorgon.formats.manifest import PLAN_VERSION, SIZES
 from gorgon.formats.state import Capacity
@@ -43,7 +44,9 @@ def lower_to_launches(capacity: Capacity) -> Any:
             "launches": launches,
             "entries": entries,
         }
-        return tvm.IRModule(functions).with_attrs({ARENA_ATTRIBUTE: arena_bytes, PLAN_ATTRIBUTE: json.dumps(plan)})
+        return tvm.IRModule(functions, module.attrs).with_attrs(
+            {ARENA_ATTRIBUTE: arena_bytes, PLAN_ATTRIBUTE: json.dumps(plan)}
+        )
 
     return tvm.transform.module_pass(transform, opt_level=0, name="LowerToLaunches")
 
@@ -56,7 +59,7 @@ def _call(
         is_tensor = isinstance(parameter.ty, tvm.ir.PointerType)
         arguments[parameter.name] = placement.place(value) if is_tensor else sizes.get(value) or int(value)
     return {
-        "label": call.op.name_hint.partition("_kernel")[0],
+        "label": kernel_label(call.op),
         "launches": by_kernel[call.op.name_hint],
         "sizes": {name: value for name, value in arguments.items() if isinstance(value, str)},
         "arguments": [*arguments.values(), (ARENA, 0)],

@@ -1,5 +1,6 @@
 #include "manifest.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -93,6 +94,16 @@ static bool check_variants(const Json *variants) {
         if (!string_at(variant, "isa") || !are_strings(gorgon_json_get(variant, "cpu_features"))) return false;
     }
     return true;
+}
+
+/* A manifest that names no back end is for another one if it lists a library that is named after its platform. */
+static bool is_for_cpu(const Json *root) {
+    const char *backend = string_at(root, "backend");
+    if (backend) return !strcmp(backend, "cpu");
+    const char *platform = string_at(root, "platform");
+    char library[64];
+    snprintf(library, sizeof library, "model.%s", platform ? platform : "");
+    return !gorgon_json_get(gorgon_json_get(root, "files"), library);
 }
 
 static bool check_files(const Json *files) {
@@ -189,8 +200,7 @@ gorgon_status gorgon_manifest_parse(const char *text, size_t size, const char *p
     const Json *root = manifest->document.root;
     TRY(check_version(root, "format_version", FORMAT_VERSION, path));
     TRY(check_version(root, "abi_version", ABI_VERSION, path));
-    const char *platform = string_at(root, "platform");
-    if (platform && !strcmp(platform, "cuda")) {
+    if (!is_for_cpu(root)) {
         return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is compiled for GPUs and this runtime uses the CPU; %s", path,
                            "make the bundle with `gorgon package`");
     }

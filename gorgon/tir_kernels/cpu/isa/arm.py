@@ -1,23 +1,31 @@
 """int8 dot products on 64-bit ARM. Half of the 32 registers hold a group's weights for eight outputs."""
 
-import functools
 from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from gorgon.formats.weights.layout import RECORD_OFFSET
-from gorgon.tir_kernels.cpu.isa.base import Held, Isa
-from gorgon.tir_kernels.dsl.builder import Array, Builder, Expr, cast
-from gorgon.tir_kernels.dsl.vector import shuffle, splat
+from gorgon.tir_kernels.cpu.isa.base import RECORD_OFFSET, SIGN_BITS, Held, Isa
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.builder import Builder
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, dtype_of
+from gorgon.tir_kernels.dsl.vector import splat, take_lanes
+
+_BYTE_HALVES = (range(8), range(8, 16))
+# Orders of the lanes of two registers, counted through both.
+_ZIP_LOW = (0, 4, 1, 5)
+_ZIP_HIGH = (2, 6, 3, 7)
 
 
 def _call(result: str, name: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(result, f"llvm.aarch64.neon.{name}", *operands)
 
 
-def _pick(first: Expr, second: Expr, *lanes: int) -> Expr:
-    """Lanes of two registers, counted through both."""
+def _pick(first: Expr, second: Expr, lanes: Sequence[int]) -> Expr:
     return tirx.Shuffle([first, second], [tirx.const(lane, "int32") for lane in lanes])
+
+
+def _add_each(k: Builder, first: list[Expr], second: list[Expr]) -> list[Expr]:
+    return [k.let(a + b) for a, b in zip(first, second, strict=True)]
 
 
 class Arm(Isa):
@@ -32,23 +40,25 @@ class Arm(Isa):
         for start in range(0, count, self.lanes):
             words = k.let(record.load(start, self.lanes))
             for lane in range(self.lanes):
-                yield k.let(splat(shuffle(words, range(lane, lane + 1)), self.lanes, record.dtype))
+                yield k.let(splat(take_lanes(words, range(lane, lane + 1)), self.lanes, record.dtype))
 
     def nibbles(self, words: Expr, high: bool) -> Expr:
+        """A shift of each byte needs no mask."""
         if not high:
             return super().nibbles(words, high)
-        return self.view(tirx.reinterpret("uint8x16", words) >> splat(4, 16, "uint8"), 32)
+        return self.as_integers(tirx.reinterpret("uint8x16", words) >> splat(4, 16, "uint8"), 32)
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
-        """As signed bytes: 8-bit weights lose their bias, and 4-bit ones fit with it."""
-        return (k.let(self.view(weights ^ (0x80808080 - 2**32) if bits == 8 else weights, 8)),)
+        """Returns signed bytes: 8-bit weights lose their bias, and 4-bit ones fit with it."""
+        signed = weights ^ SIGN_BITS if bits == 8 else weights
+        return (k.let(self.as_integers(signed, 8)),)
 
-    def start(self, offset: Expr, bits: int) -> Expr:
+    def start(self, offset: Index, bits: int) -> Expr:
         return super().start(0 if bits == 8 else offset, bits)
 
 
 class Neon(Arm):
-    """Widening multiplications into 16 bits, which hold two 8-bit products or a whole group of 4-bit ones."""
+    """smull and smlal widen into 16 bits, which hold two 8-bit products or a whole group of 4-bit ones."""
 
     matmul_rows = 1  # each row has four independent sums already
 
@@ -56,58 +66,67 @@ class Neon(Arm):
         return [self._row(k, weights, record, bits) for record in records]
 
     def _row(self, k: Builder, weights: Held, record: Array, bits: int) -> list[Expr]:
-        products = (self._products(k, held, record[index]) for index, held in enumerate(weights))
-        pairs = (self._add(k, first, next(products)) for first in products)
+        sums: list[Expr] = []  # for the low and the high half of each column's register
+        for word in range(0, len(weights), 2):
+            first = self._products(k, weights[word], record[word])
+            second = self._products(k, weights[word + 1], record[word + 1])
+            pairs = _add_each(k, first, second)
+            if bits == 8:
+                pairs = [_call("int32x4", "saddlp", half) for half in pairs]
+            sums = _add_each(k, sums, pairs) if sums else pairs
+        dots = [_call(dtype_of(low), "addp", low, high) for low, high in zip(sums[::2], sums[1::2], strict=True)]
         if bits == 8:
-            pairs = ([_call("int32x4", "saddlp", half) for half in pair] for pair in pairs)
-        sums = functools.reduce(functools.partial(self._add, k), pairs)
-        columns = [_call(str(low.ty.dtype), "addp", low, high) for low, high in zip(sums[::2], sums[1::2], strict=True)]
-        return columns if bits == 8 else [_call("int32x4", "saddlp", dot) + record[RECORD_OFFSET[4]] for dot in columns]
+            return dots
+        return [_call("int32x4", "saddlp", dot) + record[RECORD_OFFSET[4]] for dot in dots]
 
-    def _products(self, k: Builder, weights: list[Sequence[Expr]], word: Expr) -> list[Expr]:
-        """Of the low and the high half of each column's register."""
+    def _products(self, k: Builder, columns: list[Sequence[Expr]], word: Expr) -> list[Expr]:
+        """Returns the products of one input word with the low and the high half of each column's register."""
         # If LLVM sees that both halves are equal, it moves each high half of the weights down instead of using smlal2.
         repeated = splat(tirx.reinterpret("float32", word), self.lanes)
-        values = k.let(self.view(tirx.call_llvm_pure_intrin("float32x4", "llvm.arithmetic.fence", repeated), 8))
+        fenced = tirx.call_llvm_pure_intrin("float32x4", "llvm.arithmetic.fence", repeated)
+        values = k.let(self.as_integers(fenced, 8))
         return [
-            _call("int16x8", "smull", shuffle(weight, half), shuffle(values, half))
-            for (weight,) in weights
-            for half in (range(8), range(8, 16))
+            _call("int16x8", "smull", take_lanes(weights, half), take_lanes(values, half))
+            for (weights,) in columns
+            for half in _BYTE_HALVES
         ]
-
-    def _add(self, k: Builder, first: list[Expr], second: list[Expr]) -> list[Expr]:
-        return [k.let(a + b) for a, b in zip(first, second, strict=True)]
 
 
 class DotProduct(Arm):
+    """sdot adds four signed products to each 32-bit lane."""
+
     def accumulate(self, k: Builder, dot: Expr, weights: Sequence[Expr], values: Expr, bits: int) -> Expr:
-        return _call("int32x4", "sdot", dot, weights[0], self.view(values, 8))
+        return _call("int32x4", "sdot", dot, weights[0], self.as_integers(values, 8))
 
 
 class RowPairs(Arm):
-    """usmmla multiplies two outputs by two rows over eight inputs, so words are interleaved to that shape."""
+    """usmmla multiplies two outputs by two rows over eight inputs, so input words are interleaved to that shape."""
 
-    _WORDS = ((0, 2), (1, 3), (4, 6), (5, 7))  # paired so that two 4-bit words can be interleaved before unpacking
+    # These input words go together, so that two 4-bit words can be interleaved before they are unpacked.
+    _WORD_PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
 
     def hold(self, k: Builder, words: list[list[Expr]], bits: int) -> Held:
         def interleaved(first: Expr, second: Expr) -> Sequence[Expr]:
-            first, second = k.let(first), k.let(second)
-            return [k.let(self.view(_pick(first, second, *lanes), 8)) for lanes in ((0, 4, 1, 5), (2, 6, 3, 7))]
+            first = k.let(first)
+            second = k.let(second)
+            return [k.let(self.as_integers(_pick(first, second, order), 8)) for order in (_ZIP_LOW, _ZIP_HIGH)]
 
-        return [list(map(interleaved, words[first], words[second])) for first, second in self._WORDS]
+        return [list(map(interleaved, words[first], words[second])) for first, second in self._WORD_PAIRS]
 
     def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
-        pair = records[0], records[-1]  # an odd last row is paired with itself
-        offsets = [k.let(splat(record[RECORD_OFFSET[bits]], self.lanes, "int32")) for record in pair]
-        sums = [[k.let(_pick(offsets[0], offsets[1], 0, 4, 1, 5))] * 2 for _ in weights[0]]
-        for held, words in zip(weights, self._WORDS, strict=True):
-            upper, lower = (k.let(record.load(words[0] // 4 * 4, self.lanes)) for record in pair)
-            values = k.let(self.view(_pick(upper, lower, *(row + word % 4 for row in (0, 4) for word in words)), 8))
-            sums = [
-                [k.let(_call("int32x4", "usmmla", total, half, values)) for total, half in zip(*column, strict=True)]
-                for column in zip(sums, held, strict=True)
-            ]
-        return [[_pick(low, high, *range(row, 8, 2)) for low, high in sums] for row in range(len(records))]
+        row_pair = (records[0], records[-1])  # an odd last row is paired with itself
+        offsets = [k.let(splat(record[RECORD_OFFSET[bits]], self.lanes, "int32")) for record in row_pair]
+        # By column, a 2 x 2 tile of sums for its first two outputs and one for its last two.
+        sums = [[k.let(_pick(offsets[0], offsets[1], _ZIP_LOW))] * 2 for _ in weights[0]]
+        for columns, word_pair in zip(weights, self._WORD_PAIRS, strict=True):
+            first_word = word_pair[0] // self.lanes * self.lanes
+            upper, lower = (k.let(record.load(first_word, self.lanes)) for record in row_pair)
+            order = [start + word - first_word for start in (0, self.lanes) for word in word_pair]
+            values = k.let(self.as_integers(_pick(upper, lower, order), 8))
+            for tiles, halves in zip(sums, columns, strict=True):
+                for index, half in enumerate(halves):
+                    tiles[index] = k.let(_call("int32x4", "usmmla", tiles[index], half, values))
+        return [[_pick(low, high, range(row, 8, 2)) for low, high in sums] for row in range(len(records))]
 
 
 class I8mm(Arm):
@@ -116,10 +135,10 @@ class I8mm(Arm):
     many_rows = 4, RowPairs()  # with fewer, interleaving the weights costs more instructions than it saves
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
-        return (k.let(self.view(weights, 8)),)
+        return (k.let(self.as_integers(weights, 8)),)
 
-    def start(self, offset: Expr, bits: int) -> Expr:
+    def start(self, offset: Index, bits: int) -> Expr:
         return splat(offset, self.lanes, "int32")
 
     def accumulate(self, k: Builder, dot: Expr, weights: Sequence[Expr], values: Expr, bits: int) -> Expr:
-        return _call("int32x4", "usdot", dot, weights[0], self.view(values, 8))
+        return _call("int32x4", "usdot", dot, weights[0], self.as_integers(values, 8))

@@ -9,9 +9,10 @@ import pytest
 
 from gorgon import Engine, GorgonError
 from gorgon.evaluation.pair import engine_pair
+from gorgon.formats.backends import Target
 from gorgon.formats.manifest import Manifest
 from gorgon.packaging.bundle import seal, write_bundle
-from gorgon.packaging.jit.build import Plan
+from gorgon.packaging.jit.build import ModelBuild
 from gorgon.runtime.backends.cuda import driver
 from gorgon.runtime.scheduling.memory import Footprint
 from tests.support import tiny
@@ -150,9 +151,9 @@ def test_a_fault_of_the_model_is_not_blamed_on_the_gpu(plugged, tmp_path, caplog
 
 
 def test_bundles_keep_to_their_devices(plugged, model, tmp_path, monkeypatch):
-    plan, for_cpu, for_gpu = Plan.make(model[1], **PLAIN), tmp_path / "cpu", tmp_path / "gpu"
+    plan, for_cpu, for_gpu = ModelBuild.make(model[1], **PLAIN), tmp_path / "cpu", tmp_path / "gpu"
     write_bundle(plan, for_cpu)
-    write_bundle(replace(plan, request=plan.request.for_gpu(("sm_90",))), for_gpu)
+    write_bundle(replace(plan, request=replace(plan.request, target=Target("cuda", ("sm_90",)))), for_gpu)
     with Engine(for_cpu, speculation="off") as engine:
         assert engine.device_note == "the CPU, since the bundle is compiled for CPUs"
     for bundle, device, cure in ((for_cpu, "cuda", "--target cuda"), (for_gpu, "cpu", "--target host")):

@@ -1,0 +1,50 @@
+"""The entry points, which are the same for every model. A step calls them in this order:
+
+plant, expand_*  Start each sequence's candidates, and let the drafter add a level per call.
+choose           Pick the trees and lay out their rows. A host may then compute token masks.
+verify           Run the target's forward pass.
+accept           Sample down the trees.
+commit           Keep the accepted rows.
+observe          Show them to a drafter that reads hidden states. `catch_up` feeds one that reads text.
+"""
+
+from gorgon.compiler.drafters.base import Drafter
+from gorgon.compiler.graph import Program, dimensions
+from gorgon.compiler.layers.basic import concat, output_rows
+from gorgon.compiler.layers.decoder import Decoder
+from gorgon.formats.manifest import DrafterInfo
+from gorgon.tir_kernels.ops.sampling import Accept, Propose
+from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
+
+
+def add_loop(program: Program, model: Decoder, tap_layers: tuple[int, ...], shift: int) -> None:
+    """Adds the entry points that every library has. `verify` publishes the residual stream entering `tap_layers`."""
+    with program.entry_point("plant") as g:
+        g.call(Plant(shift))
+    with program.entry_point("choose") as g:
+        g.call(Choose())
+    with program.entry_point("verify") as g:
+        hidden, streams = model(g)
+        g.publish("hidden", hidden)
+        g.publish("taps", concat(g, *(streams[layer] for layer in tap_layers)))
+        g.publish("logits", model.logits(g, output_rows(g, hidden)))
+    with program.entry_point("accept") as g:
+        g.call(Accept(model.vocabulary), logits=g.published("logits"))
+    with program.entry_point("commit") as g:
+        for cache in model.caches:
+            cache.commit(g)
+        g.call(RecordAccepted())
+
+
+def add_drafter(program: Program, drafter: Drafter, kind: str) -> DrafterInfo:
+    for level in range(drafter.distinct_levels):
+        with program.entry_point(f"expand_{level}", all_outputs=not drafter.reads_text) as g:
+            logits = drafter.logits(g, level)
+            g.publish("draft_logits", logits)
+            propose = Propose(dimensions(logits)[1], drafter.shift)
+            proposed, probabilities = g.call(propose, logits=logits, vocabulary=g.weight(drafter.vocabulary))
+            g.call(Grow(drafter.shift), proposed=proposed, probabilities=probabilities)
+    with program.entry_point("catch_up" if drafter.reads_text else "observe") as g:
+        drafter.read(g)
+    levels = tuple(f"expand_{min(level, drafter.distinct_levels - 1)}" for level in range(drafter.depth))
+    return DrafterInfo(kind, levels, drafter.reads_text)

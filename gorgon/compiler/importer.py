@@ -1,0 +1,49 @@
+"""Imports a model and its drafter into Relax, once for all back ends and variants."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gorgon.checkpoints.mlc.config import ROUNDED_KEY
+from gorgon.compiler import entry_points
+from gorgon.compiler.drafters import build_drafter
+from gorgon.compiler.drafters.eagle3 import usual_taps
+from gorgon.compiler.graph import Program
+from gorgon.compiler.layers.weights import WeightScope
+from gorgon.compiler.models import build_model, with_defaults
+from gorgon.compiler.request import LibraryRequest
+from gorgon.formats.manifest import DrafterInfo
+
+
+@dataclass(frozen=True)
+class ImportedModel:
+    program: Program
+    context: int  # the most that the model allows
+    vocabulary: int
+    tap_layers: tuple[int, ...] = ()  # the layers whose inputs `verify` publishes
+    drafter: DrafterInfo | None = None
+
+
+def import_model(request: LibraryRequest) -> ImportedModel:
+    config = _untied(request.config) if "target" in request.untied else request.config
+    # More bits cannot improve a checkpoint that had only four.
+    depth = 0 if config.get(ROUNDED_KEY) else with_defaults(config).get_text_config().num_hidden_layers
+    model = build_model(config, WeightScope("target", request.quantization, mixed_layers=depth))
+    program = Program(request.calibrating)
+
+    shape = request.drafter
+    if shape is None:
+        tap_layers = usual_taps(len(model.layers))
+        entry_points.add_loop(program, model, tap_layers, shift=0)
+        return ImportedModel(program, model.context, model.vocabulary, tap_layers)
+
+    if "draft" in request.untied:
+        shape = replace(shape, options={**shape.options, "config": _untied(shape.options["config"])})
+    drafter = build_drafter(shape, model, request.quantization)
+    tap_layers = drafter.tap_layers or usual_taps(len(model.layers))
+    entry_points.add_loop(program, model, tap_layers, drafter.shift)
+    description = entry_points.add_drafter(program, drafter, shape.kind)
+    return ImportedModel(program, model.context, model.vocabulary, tap_layers, description)
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    return {**config, "tie_word_embeddings": False}

@@ -1,0 +1,80 @@
+"""A mixture of experts (MoE): the router's top-k, and the experts' matmuls."""
+
+from dataclasses import dataclass
+
+from gorgon.formats.weights import WeightFormat
+from gorgon.tir_kernels.ops.activations import Activation
+from gorgon.tir_kernels.ops.base import Operand, Operands, Operator, rows_of
+
+
+@dataclass(frozen=True)
+class TopKGating(Operator):
+    """Picks each row's `top_k` experts, best first and lowest index first among equals, and weighs them.
+
+    The weights are the softmax over all experts. With `renormalize` they sum to one, which makes them the softmax over
+    the chosen logits, so this covers both orders of softmax and top-k. NaN counts as minus infinity, and infinities
+    as the largest finite scores: the experts are always distinct and the weights finite.
+    """
+
+    name = "topk_gating"
+    experts: int
+    top_k: int
+    renormalize: bool
+    spare_columns: int = 0  # of the logits, after those of the experts
+
+    @property
+    def inputs(self) -> Operands:
+        return {"logits": rows_of(self.experts + self.spare_columns)}
+
+    @property
+    def outputs(self) -> Operands:
+        return {"chosen": Operand(("rows", self.top_k), "int32"), "weights": rows_of(self.top_k)}
+
+    @property
+    def label(self) -> str:
+        return f"top_{self.top_k}_of_{self.experts}"
+
+
+@dataclass(frozen=True)
+class ExpertMatmul(Operator):
+    """Runs each row through its chosen experts, which are gated MLPs, and sums their weighted results in that order.
+
+        result = shared + sum over i of weights[i] * down[chosen[i]] @ activation(gate_up[chosen[i]] @ x)
+
+    `shared` is the result of an expert that every row uses. If `gates_shared`, it is first scaled by the sigmoid of
+    the router's last logit.
+    """
+
+    name = "expert_matmul"
+    format: WeightFormat
+    experts: int
+    top_k: int
+    hidden: int
+    width: int  # of one expert
+    activation: Activation
+    has_shared: bool = False
+    gates_shared: bool = False
+
+    @property
+    def inputs(self) -> Operands:
+        format = self.format
+        inputs = {
+            "x": rows_of(self.hidden),
+            "chosen": Operand(("rows", self.top_k), "int32"),
+            "weights": rows_of(self.top_k),
+            "gate_up": Operand((self.experts, *format.packed_shape(2 * self.width, self.hidden)), format.dtype),
+            "down": Operand((self.experts, *format.packed_shape(self.hidden, self.width)), format.dtype),
+        }
+        if self.has_shared:
+            inputs["shared"] = rows_of(self.hidden)
+        if self.gates_shared:
+            inputs["logits"] = rows_of(self.experts + 1)
+        return inputs
+
+    @property
+    def outputs(self) -> Operands:
+        return {"result": rows_of(self.hidden)}
+
+    @property
+    def label(self) -> str:
+        return f"experts_{self.format.name}_{self.top_k}_of_{self.experts}_{self.hidden}x{self.width}"

@@ -1,0 +1,140 @@
+"""Operators on packed weights: the matmul with its input and its epilogue, and the embedding."""
+
+from dataclasses import dataclass
+
+from gorgon.formats.weights import PANEL, InputPacking, WeightFormat
+from gorgon.support.arithmetic import round_up
+from gorgon.tir_kernels.ops.activations import Activation, activated_width
+from gorgon.tir_kernels.ops.base import Operand, Operands, Operator, rows_of
+
+
+def packed_weight(format: WeightFormat, outputs: int, inputs: int) -> Operand:
+    return Operand(format.packed_shape(outputs, inputs), format.dtype)
+
+
+def packed_rows(width: int) -> Operand:
+    return Operand(("rows", width), opaque=True)
+
+
+@dataclass(frozen=True)
+class Dequantize(Operator):
+    """Expands a packed matrix to float32 [inputs, outputs]. A fusion normally removes it."""
+
+    name = "dequantize"
+    format: WeightFormat
+    out_features: int
+    in_features: int
+
+    @property
+    def inputs(self) -> Operands:
+        return {"weight": packed_weight(self.format, self.out_features, self.in_features)}
+
+    @property
+    def outputs(self) -> Operands:
+        return {"result": Operand((self.in_features, self.out_features))}
+
+    @property
+    def label(self) -> str:
+        return f"dequantize_{self.format.name}_{self.out_features}x{self.in_features}"
+
+
+@dataclass(frozen=True)
+class PackInput(Operator):
+    """Puts rows into the form in which a matmul takes them. A back end may round them: to int8, or to float16."""
+
+    name = "pack_input"
+    width: int
+    packing: InputPacking
+
+    @property
+    def inputs(self) -> Operands:
+        return {"x": rows_of(self.width)}
+
+    @property
+    def outputs(self) -> Operands:
+        return {"packed": packed_rows(self.width)}
+
+    @property
+    def label(self) -> str:
+        return f"pack_{self.packing}_{self.width}"
+
+
+@dataclass(frozen=True)
+class Matmul(Operator):
+    """result = activation(x @ weight.T + bias), where x comes from `PackInput` and the weight is never expanded."""
+
+    name = "matmul"
+    format: WeightFormat
+    out_features: int  # with a gated activation, the gate's and the up projection's together
+    in_features: int
+    bias: bool = False
+    activation: Activation | None = None
+
+    @property
+    def inputs(self) -> Operands:
+        inputs = {
+            "x": packed_rows(self.in_features),
+            "weight": packed_weight(self.format, self.out_features, self.in_features),
+        }
+        if self.bias:
+            inputs["bias"] = Operand((round_up(self.out_features, PANEL),))
+        return inputs
+
+    @property
+    def outputs(self) -> Operands:
+        return {"result": rows_of(activated_width(self.out_features, self.activation))}
+
+    @property
+    def label(self) -> str:
+        label = f"matmul_{self.format.name}_{self.out_features}x{self.in_features}"
+        if self.bias:
+            label += "_bias"
+        return f"{label}_{self.activation}" if self.activation else label
+
+
+@dataclass(frozen=True)
+class GatedActivation(Operator):
+    """result = function(gate) * up, for columns that alternate between 16 of the gate and 16 of the up projection."""
+
+    name = "gated_activation"
+    activation: Activation
+    width: int  # of the result
+
+    @property
+    def inputs(self) -> Operands:
+        return {"x": rows_of(round_up(2 * self.width, PANEL))}
+
+    @property
+    def outputs(self) -> Operands:
+        return {"result": rows_of(self.width)}
+
+    @property
+    def label(self) -> str:
+        return f"{self.activation}_{self.width}"
+
+
+@dataclass(frozen=True)
+class Embed(Operator):
+    """Looks up each row's token, or its position, in a packed matrix. An index past the end reads the last entry.
+
+    The table has the layout of any other matrix, so that a tied output layer is stored once.
+    """
+
+    name = "embed"
+    reads_state = True
+    format: WeightFormat
+    entries: int
+    width: int
+    by_position: bool = False
+
+    @property
+    def inputs(self) -> Operands:
+        return {"table": packed_weight(self.format, self.entries, self.width)}
+
+    @property
+    def outputs(self) -> Operands:
+        return {"result": rows_of(self.width)}
+
+    @property
+    def label(self) -> str:
+        return f"embed_{self.format.name}_{self.width}"

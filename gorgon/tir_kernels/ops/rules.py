@@ -1,0 +1,184 @@
+"""The recurrences that a state update can run: Mamba's selective scan, the gated delta rule and a causal convolution.
+
+A state is [heads, depth, width]. The depth is Mamba's d_state, the delta rule's key size or the convolution's history.
+A column is one element of the width in one head, and the columns of a state never mix.
+
+A token's record is what its inputs become once the work that all columns share is done. It is all that has to be kept
+of a draft token to apply it later.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gorgon.support.arithmetic import round_up
+
+MAX_STATE_DEPTH = 512  # so that a CPU's stack of tiles fits any thread's stack
+RECORD_ALIGNMENT = 16  # floats, so that each field starts a vector
+L2_EPSILON = 1e-6  # under the root of the delta rule's L2 norm
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    """One recurrence. Inputs, weights and the fields of a record are flat float32 vectors, given by name and size."""
+
+    name: ClassVar[str]
+    heads: int
+    width: int
+    depth: int
+
+    @property
+    def columns(self) -> int:
+        return self.heads * self.width
+
+    @property
+    @abstractmethod
+    def inputs(self) -> dict[str, int]:
+        """The vectors that each token brings."""
+
+    @property
+    @abstractmethod
+    def weights(self) -> dict[str, int]:
+        """The vectors that the layer has learnt."""
+
+    @property
+    @abstractmethod
+    def update_fields(self) -> dict[str, int]:
+        """The fields of a record that advance the state, and so all that a commit needs."""
+
+    @property
+    def output_fields(self) -> dict[str, int]:
+        """The fields of a record that serve only the token's output. They come last."""
+        return {}
+
+    @property
+    def update_size(self) -> int:
+        """The size of a record that is cut short after its update fields."""
+        return _aligned_size(self.update_fields)
+
+    @property
+    def record_size(self) -> int:
+        return self.update_size + _aligned_size(self.output_fields)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}_{self.columns}x{self.depth}"
+
+
+def _aligned_size(fields: dict[str, int]) -> int:
+    return sum(round_up(size, RECORD_ALIGNMENT) for size in fields.values())
+
+
+@dataclass(frozen=True)
+class SelectiveUpdate(Rule):
+    """The selective state update of Mamba (Gu and Dao, 2023) and Mamba-2 (Dao and Gu, 2024).
+
+    step = clamp(softplus(dt + dt_bias), step_limits)
+    S    = S * exp(A * step) + step * outer(B, x)
+    y    = (C @ S + D * x) * silu(z)
+    """
+
+    name = "selective_update"
+    groups: int = 1  # of heads that share B and C
+    per_head: bool = True  # one dt, dt_bias, A and D per head (Mamba-2), or per column with A [depth, columns] (Mamba)
+    softplus: bool = True
+    step_limits: tuple[float, float] = (-math.inf, math.inf)
+    biased: bool = True  # whether there is a dt_bias
+    skip: bool = True  # whether there is a D
+    gated: bool = True  # whether there is a z
+
+    @property
+    def steps(self) -> int:
+        """The number of time steps that a token has."""
+        return self.heads if self.per_head else self.columns
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        inputs = {"x": self.columns, "dt": self.steps, "B": self.groups * self.depth, "C": self.groups * self.depth}
+        if self.gated:
+            inputs["z"] = self.columns
+        return inputs
+
+    @property
+    def weights(self) -> dict[str, int]:
+        weights = {"A": self.heads if self.per_head else self.depth * self.columns}
+        if self.biased:
+            weights["dt_bias"] = self.steps
+        if self.skip:
+            weights["D"] = self.steps
+        return weights
+
+    @property
+    def update_fields(self) -> dict[str, int]:
+        decay = {"decay": self.heads} if self.per_head else {}
+        return {"step": self.steps, **decay, "x": self.columns, "B": self.groups * self.depth}
+
+    @property
+    def output_fields(self) -> dict[str, int]:
+        return {"C": self.groups * self.depth}
+
+
+@dataclass(frozen=True)
+class DeltaRule(Rule):
+    """The gated delta rule (Yang, Kautz and Hatamizadeh, 2024).
+
+    S = S * exp(decay)
+    S = S + beta * outer(key, value - key @ S)
+    y = scale * query @ S
+    """
+
+    name = "delta_rule"
+    key_heads: int
+    scale: float
+    normalized: bool = True  # queries and keys are scaled to length 1 first
+    raw_gates: bool = True  # the inputs first become decay = A * softplus(decay + dt_bias) and beta = sigmoid(beta)
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.depth
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        keys = self.key_width
+        return {"query": keys, "key": keys, "value": self.columns, "decay": self.heads, "beta": self.heads}
+
+    @property
+    def weights(self) -> dict[str, int]:
+        return {"A": self.heads, "dt_bias": self.heads} if self.raw_gates else {}
+
+    @property
+    def update_fields(self) -> dict[str, int]:
+        return {"decay": self.heads, "beta": self.heads, "value": self.columns, "key": self.key_width}
+
+    @property
+    def output_fields(self) -> dict[str, int]:
+        return {"query": self.key_width}
+
+
+@dataclass(frozen=True)
+class CausalConvolution(Rule):
+    """A depthwise causal convolution. The state is the last `depth` inputs, oldest first.
+
+    y = silu(sum over taps of weight[tap] * (the last `taps` inputs)[tap] + bias)
+    """
+
+    name = "causal_convolution"
+    taps: int  # at most depth + 1
+    biased: bool = True
+    activated: bool = True  # by SiLU
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        return {"x": self.columns}
+
+    @property
+    def weights(self) -> dict[str, int]:
+        weights = {"weight": self.taps * self.columns}
+        if self.biased:
+            weights["bias"] = self.columns
+        return weights
+
+    @property
+    def update_fields(self) -> dict[str, int]:
+        return self.inputs

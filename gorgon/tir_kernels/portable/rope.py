@@ -1,0 +1,41 @@
+"""The cosines and sines of rotary position embedding (RoPE; Su et al., 2021)."""
+
+import math
+
+from gorgon.formats.state import Place
+from gorgon.tir_kernels.dsl.builder import Builder
+from gorgon.tir_kernels.dsl.expressions import cast, like, select
+from gorgon.tir_kernels.dsl.maths import fma, polynomial
+from gorgon.tir_kernels.dsl.vector import vectors
+from gorgon.tir_kernels.ops.attention import RopeTable
+
+COS = 0
+SIN = 1
+
+_TERMS = 11  # of a Taylor series, which make it exact in float32 between -pi and pi
+
+
+def rope_table(k: Builder, op: RopeTable) -> None:
+    """The angle is rounded to float32, as in training. All later steps are in float64, and so lose nothing more."""
+    rows = k.scalar("rows")
+    frequencies = k.operand("frequencies")
+    cos_sin = k.operand("cos_sin")
+    if op.long_after:
+        first = select(k.state.context_size[0] > op.long_after, op.pairs, 0)
+        frequencies = frequencies.view(first, shape=(op.pairs,))
+    with k.each_row(rows) as row:
+        position = k.let(cast(k.state.row_place[row, Place.POSITION], "float32"))
+        for start, lanes in vectors(k, op.pairs):
+            angle = k.let(cast(frequencies.load(start, lanes) * position, "float64"))
+            turns = cast(cast(fma(angle, 1 / math.tau, like(0.5, angle)), "int32"), "float64")
+            angle = k.let(fma(turns, -math.tau, angle))
+            square = k.let(angle * angle)
+            cos_sin[row, COS, start] = cast(polynomial(square, _series(op.magnitude, lowest_power=0)), "float32")
+            cos_sin[row, SIN, start] = cast(
+                polynomial(square, _series(op.magnitude, lowest_power=1)) * angle, "float32"
+            )
+
+
+def _series(magnitude: float, lowest_power: int) -> list[float]:
+    """Returns the coefficients of cos(x), or of sin(x) / x, as a polynomial in x**2."""
+    return [(-1) ** term * magnitude / math.factorial(2 * term + lowest_power) for term in reversed(range(_TERMS))]

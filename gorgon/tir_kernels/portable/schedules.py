@@ -1,0 +1,30 @@
+"""The operators whose kernels are written once, and built by any back end's builder."""
+
+from gorgon.tir_kernels.ops.attention import GateHeads, RopeTable
+from gorgon.tir_kernels.ops.base import Operator
+from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.linear import GatedActivation
+from gorgon.tir_kernels.ops.recurrent import PlanWalks
+from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs
+from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
+from gorgon.tir_kernels.portable import drafting, rope, rows, tree, walks
+from gorgon.tir_kernels.schedules import Stage
+
+PORTABLE: dict[type[Operator], Stage] = {
+    AccumulateSquares: rows.accumulate_squares,
+    Add: rows.add,
+    Choose: tree.choose,
+    Concat: rows.concat,
+    FollowAccepted: drafting.follow_accepted,
+    GatedActivation: rows.gated_activation,
+    GateHeads: rows.gate_heads,
+    GatherOutputs: rows.gather_outputs,
+    Grow: tree.grow,
+    KeepRootFeatures: drafting.keep_root_features,
+    LoadFeatures: drafting.load_features,
+    PlanWalks: walks.plan_walks,
+    Plant: tree.plant,
+    RecordAccepted: tree.record_accepted,
+    RopeTable: rope.rope_table,
+    StoreFeatures: drafting.store_features,
+}

@@ -1,0 +1,73 @@
+"""`gorgon compile --dump-ir`."""
+
+import re
+
+import pytest
+
+from gorgon import GorgonError
+from gorgon.cli.compile import compile_bundle
+from tests.support.families.case import all_cases
+
+# It has attention, a mixture of experts and recurrent layers.
+[HYBRID] = [case for case in all_cases() if case.name == "granitemoehybrid"]
+GRAPH_STEPS = ["Import", "RecognizeOperators", "FuseDequantizeMatmul", "FuseMatmulEpilogue"]
+GRAPH_STEPS += ["FuseNormPacking", "FuseAddNorm", "LegalizeOps"]
+KERNEL_STEPS = ["SelectKernels", "ToNonDataflow", "RemovePurityChecking", "CallTIRRewrite", "StaticPlanBlockMemory"]
+
+
+@pytest.fixture(scope="module")
+def dumps(saved, emulator, tmp_path_factory):
+    """The dumps for a CPU and for a GPU, by the name of the variant."""
+    _, model = saved(HYBRID)
+    folders = {variant: tmp_path_factory.mktemp(variant) for variant in ("portable", "sm_90")}
+    with pytest.MonkeyPatch.context() as patch:
+        emulator.plug_in(patch)
+        for variant, folder in folders.items():
+            compile_bundle(str(model), folder / "bundle", variant, True, "f16", "off", dump_ir=folder / "ir")
+    return {variant: folder / "ir" for variant, folder in folders.items()}
+
+
+def modules(folder):
+    return [path.stem for path in sorted(folder.glob("*.py"))]
+
+
+@pytest.mark.parametrize(("variant", "lowering"), [("portable", "LowerToDriver"), ("sm_90", "LowerToLaunches")])
+def test_there_is_a_module_after_each_pass(dumps, variant, lowering):
+    steps = [*GRAPH_STEPS, *KERNEL_STEPS, lowering]
+    found = modules(dumps[variant]) + modules(dumps[variant] / variant)
+    assert found == [f"{number:02}-{step}" for number, step in enumerate(steps)]
+
+
+def test_the_modules_before_kernels_are_the_same_for_a_cpu_and_a_gpu(dumps):
+    for name in modules(dumps["portable"]):
+        assert (dumps["portable"] / f"{name}.py").read_text() == (dumps["sm_90"] / f"{name}.py").read_text()
+
+
+def test_the_first_module_has_operators_and_no_kernels(dumps):
+    imported = (dumps["portable"] / "00-Import.py").read_text()
+    for name in ("paged_attention", "topk_gating", "state_update", "expert_matmul"):
+        assert f"gorgon.{name}" in imported
+    assert "prim_func" not in imported
+    assert "call_tir" not in imported
+
+
+@pytest.mark.parametrize("variant", ["portable", "sm_90"])
+def test_kernels_have_named_values_and_true_shapes(dumps, variant):
+    [path] = (dumps[variant] / variant).glob("*-SelectKernels.py")
+    kernels = path.read_text()
+    names = re.findall(r"^ +(\w+?)(?:_\d+)* = T\.alloc_\w+\(", kernels, re.MULTILINE)
+    assert len(names) > 100
+    assert names.count("v") < len(names) / 2
+    assert "row" in names
+    assert not re.search(r"\d{13}", " ".join(re.findall(r"decl_buffer\(\([^)]*", kernels)))
+
+
+def test_the_generated_source_is_there(dumps):
+    assert "@gorgon_portable_verify(" in (dumps["portable"] / "portable" / "model.ll").read_text()
+    sources = [path.read_text() for path in (dumps["sm_90"] / "sm_90").glob("*.cu")]
+    assert re.search(r"__global__ void .*attention", "".join(sources))
+
+
+def test_a_dump_inside_the_bundle_is_refused(tmp_path):
+    with pytest.raises(GorgonError, match="choose a folder outside it"):
+        compile_bundle("any", tmp_path, dump_ir=tmp_path / "ir")
