@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from tvm import tirx
 
+from gorgon.errors import GorgonError
 from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import GpuBuilder, block_size
@@ -84,6 +85,8 @@ def row_scale(tiles: Array, row: Expr) -> Expr:
 
 
 def packed_rows(k: GpuBuilder, name: str, rows: Expr, size: int, output: bool = False) -> Array:
+    if k.capacity.rows % TILE or k.capacity.most_outputs % TILE:  # the last tile would overrun the tensor
+        raise GorgonError(f"a GPU packs rows in tiles of {TILE}; make the most rows and outputs multiples of that")
     return k.tensor(name, "int32", (1, "rows", row_words(size)), output)
 
 
