@@ -5,9 +5,17 @@ A layer is `RopeAndStore` and then `PagedAttention`. After a step, `CommitKv` mo
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from gorgon.formats.kv import KvFormat
-from gorgon.formats.state import PAGE
-from gorgon.tir_kernels.ops.base import UNITS, Operand, Operands, Operator, rows_of
+from gorgon.formats.state import PAGE, Place
+from gorgon.tir_kernels.ops.base import UNITS, Arrays, Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.maths import sigmoid, soft_cap, softmax
+from gorgon.tir_kernels.ops.norms import rms_normed
+from gorgon.tir_kernels.ops.step import Step
+
+KEYS = 0
+VALUES = 1
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,19 @@ class CacheShape:
         """Returns the width of the joint projection: the queries, each followed by any gate; the keys; the values."""
         return (2 if gated else 1) * self.query_width + 2 * self.kv_width
 
+    def split_projection(self, projected: np.ndarray, gated: bool) -> Arrays:
+        """Returns the queries, any gates, the keys and the values, each as [row, head, element]."""
+        heads = projected.reshape(len(projected), -1, self.head_size)
+        front, keys, values = np.split(heads, [-2 * self.kv_heads, -self.kv_heads], axis=1)
+        if gated:
+            return {"queries": front[:, 0::2], "gates": front[:, 1::2], "keys": keys, "values": values}
+        return {"queries": front, "keys": keys, "values": values}
+
+    def locate(self, step: Step, row: int, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the page that holds each of those cells of the row's sequence, and the offset in that page."""
+        table = getattr(step, self.table)[step.row_place[row, Place.SLOT]]
+        return table[cells // PAGE], cells % PAGE
+
 
 @dataclass(frozen=True)
 class RopeTable(Operator):
@@ -68,6 +89,13 @@ class RopeTable(Operator):
     @property
     def label(self) -> str:
         return f"rope_table_{self.pairs}"
+
+    def reference(self, step: Step, frequencies: np.ndarray) -> Arrays:
+        first = self.pairs if 0 < self.long_after < step.context_size[0] else 0
+        positions = step.row_place[: step.rows, Place.POSITION].astype(np.float32)
+        # The angle is rounded to float32, as it is in training.
+        angles = np.outer(positions, frequencies[first : first + self.pairs]).astype(float)
+        return {"cos_sin": self.magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)}
 
 
 @dataclass(frozen=True)
@@ -106,13 +134,49 @@ class RopeAndStore(Operator):
     def label(self) -> str:
         return f"rope_and_store_{self.cache.heads}x{self.cache.head_size}"
 
+    def reference(
+        self,
+        step: Step,
+        layer: int,
+        projected: np.ndarray,
+        pages: np.ndarray,
+        cos_sin: np.ndarray | None = None,
+        query_norm: np.ndarray | None = None,
+        key_norm: np.ndarray | None = None,
+    ) -> Arrays:
+        cache = self.cache
+        parts = cache.split_projection(projected, self.gated)
+        queries = parts["queries"]
+        keys = parts["keys"]
+        if self.norm_epsilon is not None:
+            queries = rms_normed(queries, self.norm_epsilon) * query_norm
+            keys = rms_normed(keys, self.norm_epsilon) * key_norm
+        if cos_sin is not None:
+            queries = self._rotate(queries, cos_sin)
+            keys = self._rotate(keys, cos_sin)
+
+        keys_and_values = np.stack([keys, parts["values"]], axis=2).astype(np.float32)
+        stored = cache.format.decode(cache.format.encode(keys_and_values))
+        for row, cell in enumerate(step.row_place[: step.rows, Place.CELL]):
+            if cell >= 0:
+                page, offset = cache.locate(step, row, cell)
+                pages[page, layer, :, :, offset] = stored[row]
+        return {"queries": self.scale * queries.reshape(step.rows, -1)}
+
+    def _rotate(self, heads: np.ndarray, cos_sin: np.ndarray) -> np.ndarray:
+        low, high, rest = np.split(heads.astype(float), [self.pairs, 2 * self.pairs], axis=2)
+        cos, sin = np.split(cos_sin, 2, axis=1)
+        return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=2)
+
 
 @dataclass(frozen=True)
 class PagedAttention(Operator):
     """result = softmax(q K.T) V for each row and head, over the cells that the row sees.
 
     A row sees the committed text and its own ancestors in the draft tree, as `row_place` lists them, and of those only
-    the last `window` positions. With a cap, a score becomes cap * tanh(score / cap). Unseen cells may hold anything.
+    the last `window` positions. With a cap, a score becomes cap * tanh(score / cap).
+
+    Unseen cells may hold whatever another sequence stored, NaN included. Pages wholly behind the window may be gone.
     """
 
     name = "paged_attention"
@@ -132,6 +196,24 @@ class PagedAttention(Operator):
     @property
     def label(self) -> str:
         return f"attention_{self.cache.heads}x{self.cache.head_size}"
+
+    def reference(self, step: Step, layer: int, queries: np.ndarray, pages: np.ndarray) -> Arrays:
+        cache = self.cache
+        grouped = queries.astype(float).reshape(-1, cache.kv_heads, cache.group, cache.head_size)
+        result = np.empty_like(grouped)
+        for row in range(step.rows):
+            page, offset = cache.locate(step, row, self._seen_cells(step.row_place[row]))
+            keys = pages[page, layer, :, KEYS, offset].swapaxes(0, 1)  # [K/V head, cell, element]
+            values = pages[page, layer, :, VALUES, offset].swapaxes(0, 1)
+            scores = soft_cap(grouped[row] @ keys.mT, self.cap)
+            result[row] = softmax(scores) @ values
+        return {"result": result.reshape(queries.shape)}
+
+    def _seen_cells(self, place: np.ndarray) -> np.ndarray:
+        """Returns the cell of each position that a row sees."""
+        depth = place[Place.POSITION] + 1 - place[Place.SHARED]
+        cells = np.concatenate([np.arange(place[Place.SHARED]), place[Place.PATH : Place.PATH + depth]])
+        return cells[-self.cache.window :] if self.cache.window else cells
 
 
 @dataclass(frozen=True)
@@ -153,6 +235,10 @@ class GateHeads(Operator):
     def label(self) -> str:
         return f"gate_heads_{self.cache.heads}x{self.cache.head_size}"
 
+    def reference(self, x: np.ndarray, projected: np.ndarray) -> Arrays:
+        gates = self.cache.split_projection(projected, gated=True)["gates"]
+        return {"result": x * sigmoid(gates).reshape(x.shape)}
+
 
 @dataclass(frozen=True)
 class CommitKv(Operator):
@@ -165,3 +251,11 @@ class CommitKv(Operator):
     @property
     def inputs(self) -> Operands:
         return {"pages": self.cache.pages(updated=True)}
+
+    def reference(self, step: Step, pages: np.ndarray) -> Arrays:
+        for entry in range(step.sequences):
+            for row in step.accepted_path(entry):
+                old_page, old_offset = self.cache.locate(step, row, step.row_place[row, Place.CELL])
+                new_page, new_offset = self.cache.locate(step, row, step.row_place[row, Place.POSITION])
+                pages[new_page, :, :, :, new_offset] = pages[old_page, :, :, :, old_offset]
+        return {}

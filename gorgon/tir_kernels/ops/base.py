@@ -1,8 +1,10 @@
 """What an operator's spec consists of."""
 
-from abc import ABC
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
 
 # A number, or a name: one of the step's sizes ("sequences", "rows", "outputs"), the most that a library allows of
 # one ("max_rows", ...), or "units", the number of pages or recurrent states that the host chose to allocate.
@@ -26,6 +28,7 @@ class Operand:
 
 
 Operands: TypeAlias = dict[str, Operand]
+Arrays: TypeAlias = dict[str, np.ndarray]
 
 
 def rows_of(width: int) -> Operand:
@@ -62,3 +65,12 @@ class Operator(ABC):
     @property
     def updated_inputs(self) -> list[str]:
         return [name for name, operand in self.inputs.items() if operand.updated]
+
+    @abstractmethod
+    def reference(self, *arguments: Any, **keywords: Any) -> Arrays:
+        """Defines the operator, in numpy. Every back end's kernels are tested against this, and share no code with it.
+
+        It takes a `Step` first if the operator takes the state, and then the scalars and the inputs by name. It returns
+        the outputs by name, and changes the updated inputs and the state in place. Results may be in float64, and an
+        element that is undefined is masked.
+        """

@@ -2,13 +2,22 @@
 
 from dataclasses import dataclass
 
-from gorgon.formats.state import PAGE
-from gorgon.tir_kernels.ops.base import Operand, Operands, Operator, rows_of
+import numpy as np
+
+from gorgon.formats.state import PAGE, Node, Place
+from gorgon.tir_kernels.ops.base import Arrays, Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.step import Step
 
 
 def draft_features(width: int, updated: bool = False) -> Operand:
     """Returns, by slot: the feature that the target left for the root, then the drafter's after each expansion."""
     return Operand(("max_sequences", 1 + PAGE, width), updated=updated)
+
+
+def _left_by(step: Step, entry: int, node: int) -> tuple[int, int]:
+    """Returns where the feature lies that a node leaves for its children. The root's parent, -1, is the target."""
+    index = 0 if node < 0 else 1 + step.nodes[entry, node, Node.EXPANSION]
+    return step.batch_slot[entry], index
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,12 @@ class KeepRootFeatures(Operator):
     @property
     def inputs(self) -> Operands:
         return {"x": rows_of(self.width), "features": draft_features(self.width, updated=True)}
+
+    def reference(self, step: Step, x: np.ndarray, features: np.ndarray) -> Arrays:
+        for entry in range(step.sequences):
+            if path := step.accepted_path(entry):
+                features[_left_by(step, entry, -1)] = x[path[-1]]
+        return {}
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,13 @@ class LoadFeatures(Operator):
     def outputs(self) -> Operands:
         return {"result": rows_of(self.width)}
 
+    def reference(self, step: Step, features: np.ndarray) -> Arrays:
+        result = np.empty((step.rows, self.width), np.float32)
+        for row, entry in enumerate(step.output_entry[: step.rows]):
+            parent = step.nodes[entry, step.row_node[row], Node.PARENT]
+            result[row] = features[_left_by(step, entry, parent)]
+        return {"result": result}
+
 
 @dataclass(frozen=True)
 class StoreFeatures(Operator):
@@ -53,6 +75,11 @@ class StoreFeatures(Operator):
     def inputs(self) -> Operands:
         return {"x": rows_of(self.width), "features": draft_features(self.width, updated=True)}
 
+    def reference(self, step: Step, x: np.ndarray, features: np.ndarray) -> Arrays:
+        for row, entry in enumerate(step.output_entry[: step.rows]):
+            features[_left_by(step, entry, step.row_node[row])] = x[row]
+        return {}
+
 
 @dataclass(frozen=True)
 class FollowAccepted(Operator):
@@ -60,3 +87,13 @@ class FollowAccepted(Operator):
 
     name = "follow_accepted"
     updates_state = ("row_place", "row_token")
+
+    def reference(self, step: Step) -> Arrays:
+        accepted = {row for entry in range(step.sequences) for row in step.accepted_path(entry)}
+        for row, place in enumerate(step.row_place[: step.rows]):
+            if step.row_parent[row] < 0 or row in accepted:
+                place[Place.CELL] = place[Place.POSITION]
+                step.row_token[row] = step.tokens[place[Place.SLOT], place[Place.POSITION] + 1]
+            else:
+                place[Place.CELL] = -1
+        return {}

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from gorgon.formats.weights import WeightFormat
 from gorgon.tir_kernels.ops.activations import Activation
-from gorgon.tir_kernels.ops.base import Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.base import Arrays, Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.linear import Matmul
+from gorgon.tir_kernels.ops.maths import best_first, sigmoid, softmax
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,15 @@ class TopKGating(Operator):
     @property
     def label(self) -> str:
         return f"top_{self.top_k}_of_{self.experts}"
+
+    def reference(self, logits: np.ndarray) -> Arrays:
+        largest = float(np.finfo(np.float32).max)
+        scores = np.nan_to_num(logits[:, : self.experts], nan=-largest, neginf=-largest, posinf=largest)
+        chosen = best_first(scores)[:, : self.top_k]
+        weights = np.take_along_axis(softmax(scores), chosen, axis=1)
+        if self.renormalize:
+            weights /= weights.sum(axis=1, keepdims=True)
+        return {"chosen": chosen, "weights": weights}
 
 
 @dataclass(frozen=True)
@@ -78,3 +91,24 @@ class ExpertMatmul(Operator):
     @property
     def label(self) -> str:
         return f"experts_{self.format.name}_{self.top_k}_of_{self.experts}_{self.hidden}x{self.width}"
+
+    def reference(
+        self,
+        x: np.ndarray,
+        chosen: np.ndarray,
+        weights: np.ndarray,
+        gate_up: np.ndarray,
+        down: np.ndarray,
+        shared: np.ndarray | None = None,
+        logits: np.ndarray | None = None,
+    ) -> Arrays:
+        result = np.zeros(x.shape) if shared is None else shared.astype(float)
+        if logits is not None:
+            result *= sigmoid(logits[:, -1:])
+        first = Matmul(self.format, 2 * self.width, self.hidden, activation=self.activation)
+        second = Matmul(self.format, self.hidden, self.width)
+        for expert in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == expert)
+            inner = first.reference(x[rows], gate_up[expert])["result"]
+            result[rows] += weights[rows, ranks, None] * second.reference(inner, down[expert])["result"]
+        return {"result": result}

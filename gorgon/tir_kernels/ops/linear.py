@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from gorgon.formats.state import Place
 from gorgon.formats.weights import PANEL, InputPacking, WeightFormat
 from gorgon.support.arithmetic import round_up
-from gorgon.tir_kernels.ops.activations import Activation, activated_width
-from gorgon.tir_kernels.ops.base import Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.activations import Activation, activate, activated_width
+from gorgon.tir_kernels.ops.base import Arrays, Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.step import Step
 
 
 def packed_weight(format: WeightFormat, outputs: int, inputs: int) -> Operand:
@@ -37,6 +41,9 @@ class Dequantize(Operator):
     def label(self) -> str:
         return f"dequantize_{self.format.name}_{self.out_features}x{self.in_features}"
 
+    def reference(self, weight: np.ndarray) -> Arrays:
+        return {"result": self.format.decode(weight)[: self.out_features, : self.in_features].T}
+
 
 @dataclass(frozen=True)
 class PackInput(Operator):
@@ -57,6 +64,9 @@ class PackInput(Operator):
     @property
     def label(self) -> str:
         return f"pack_{self.packing}_{self.width}"
+
+    def reference(self, x: np.ndarray) -> Arrays:
+        return {"packed": x}
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,14 @@ class Matmul(Operator):
             label += "_bias"
         return f"{label}_{self.activation}" if self.activation else label
 
+    def reference(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None) -> Arrays:
+        matrix = self.format.decode(weight)[:, : self.in_features]
+        sums = x.astype(float) @ matrix.T
+        if bias is not None:
+            sums += bias
+        width = activated_width(self.out_features, self.activation)
+        return {"result": activate(self.activation, sums)[:, :width]}
+
 
 @dataclass(frozen=True)
 class GatedActivation(Operator):
@@ -111,6 +129,9 @@ class GatedActivation(Operator):
     @property
     def label(self) -> str:
         return f"{self.activation}_{self.width}"
+
+    def reference(self, x: np.ndarray) -> Arrays:
+        return {"result": activate(self.activation, x)[:, : self.width]}
 
 
 @dataclass(frozen=True)
@@ -138,3 +159,8 @@ class Embed(Operator):
     @property
     def label(self) -> str:
         return f"embed_{self.format.name}_{self.width}"
+
+    def reference(self, step: Step, table: np.ndarray) -> Arrays:
+        wanted = step.row_place[:, Place.POSITION] if self.by_position else step.row_token
+        indices = np.minimum(wanted[: step.rows], self.entries - 1)
+        return {"result": self.format.decode(table)[indices, : self.width]}

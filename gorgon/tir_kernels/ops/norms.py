@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from gorgon.formats.weights import InputPacking
-from gorgon.tir_kernels.ops.base import Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.activations import silu
+from gorgon.tir_kernels.ops.base import Arrays, Operand, Operands, Operator, rows_of
 from gorgon.tir_kernels.ops.linear import packed_rows
 from gorgon.tir_kernels.ops.rows import ColumnSlice
+
+
+def rms_normed(x: np.ndarray, epsilon: float) -> np.ndarray:
+    """Divides by the root mean square of the last axis."""
+    return x / np.sqrt(np.mean(x.astype(float) ** 2, axis=-1, keepdims=True) + epsilon)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,18 @@ class Norm(Operator):
         suffix = f"_pack_{self.packing}" if self.packing else ""
         return f"{prefix}{self.kind}_norm{suffix}_{self.width}"
 
+    def reference(
+        self, x: np.ndarray, weight: np.ndarray, addend: np.ndarray | None = None, bias: np.ndarray | None = None
+    ) -> Arrays:
+        total = x.astype(float)
+        if addend is not None and self.addend_scale is not None:
+            total += self.addend_scale * addend.astype(float)
+        if self.kind == "layer":
+            result = rms_normed(total - total.mean(axis=1, keepdims=True), self.epsilon) * weight + bias
+        else:
+            result = rms_normed(total, self.epsilon) * weight
+        return {"total": total, "result": result} if self.adds else {"result": result}
+
 
 @dataclass(frozen=True)
 class GroupNorm(Operator):
@@ -84,3 +104,11 @@ class GroupNorm(Operator):
     def label(self) -> str:
         prefix = "gated_" if self.gate else ""
         return f"{prefix}group_norm_{self.groups}x{self.group_width}"
+
+    def reference(self, x: np.ndarray, weight: np.ndarray, gates: np.ndarray | None = None) -> Arrays:
+        groups = x.reshape(-1, self.groups, self.group_width)
+        normed = rms_normed(groups, self.epsilon) * weight.reshape(-1, self.group_width)
+        result = normed.reshape(x.shape)
+        if self.gate and gates is not None:
+            result *= silu(self.gate.take(gates, self.width))
+        return {"result": result}

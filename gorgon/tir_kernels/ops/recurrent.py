@@ -4,12 +4,16 @@ A step's chain is always accepted, so `StateUpdate` moves each sequence's state 
 branch from there and leave only their records behind, in a journal from which `CommitState` applies the accepted path.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
-from gorgon.tir_kernels.ops.base import UNITS, Operand, Operands, Operator, rows_of
+import numpy as np
+
+from gorgon.tir_kernels.ops.base import UNITS, Arrays, Operand, Operands, Operator, rows_of
 from gorgon.tir_kernels.ops.rows import ColumnSlice
 from gorgon.tir_kernels.ops.rules import Rule
+from gorgon.tir_kernels.ops.step import Step
 
 
 class Visit(IntEnum):
@@ -40,6 +44,34 @@ class PlanWalks(Operator):
     def outputs(self) -> Operands:
         return {"visits": _VISITS, "lines": _LINES}
 
+    def reference(self, step: Step) -> Arrays:
+        visits = np.ma.masked_all((step.rows, len(Visit)), np.int32)
+        lines = np.full(step.rows, -1, np.int32)
+        for entry in range(step.sequences):
+            root = step.root_row[entry]
+            for turn, visit in enumerate(_walk(step, entry, root, height=0), start=1):
+                visits[root + turn] = visit
+        drafts = [row for entry in range(step.sequences) for row in step.draft_rows(entry)]
+        lines[drafts] = np.arange(len(drafts))
+        return {"visits": visits, "lines": lines}
+
+
+def _walk(step: Step, entry: int, row: int, height: int) -> Iterator[tuple[int, int, int]]:
+    """Yields the visits below a row whose state lies at that height of the stack."""
+    children = step.children(entry, row)
+    if not children:
+        return
+    largest = max(children, key=lambda child: (_subtree_size(step, entry, child), child))
+    children.remove(largest)
+    for child in [*children, largest]:
+        new_height = height if child == largest else height + 1
+        yield child - step.root_row[entry], height, new_height
+        yield from _walk(step, entry, child, new_height)
+
+
+def _subtree_size(step: Step, entry: int, row: int) -> int:
+    return 1 + sum(_subtree_size(step, entry, child) for child in step.children(entry, row))
+
 
 def recurrent_states(rule: Rule) -> Operand:
     """Returns the states that `state_table` indexes."""
@@ -47,6 +79,7 @@ def recurrent_states(rule: Rule) -> Operand:
 
 
 def journal(rule: Rule, updated: bool = False) -> Operand:
+    """Returns a line for each draft row. In the references, a line starts with the token's `update_inputs`."""
     return Operand(("max_outputs", rule.update_size), updated=updated, opaque=True)
 
 
@@ -89,6 +122,41 @@ class StateUpdate(Operator):
     def label(self) -> str:
         return self.rule.label
 
+    def reference(
+        self,
+        step: Step,
+        visits: np.ndarray,
+        lines: np.ndarray,
+        states: np.ndarray,
+        journal: np.ndarray,
+        **inputs: np.ndarray,
+    ) -> Arrays:
+        """The order of `visits` serves only the kernels: any order with parents first has the same result."""
+        rule = self.rule
+        weights = {name: inputs[name] for name in rule.weights}
+        by_row = {name: part.take(inputs[name], rule.inputs[name]) for name, part in self.input_slices.items()}
+        result = np.empty((step.rows, rule.columns))
+
+        def run(row: int, old: np.ndarray) -> np.ndarray:
+            token = {name: rows[row].astype(float) for name, rows in by_row.items()}
+            new = rule.advance(old, token, weights)
+            result[row] = rule.output(old, new, token, weights).ravel()
+            if lines[row] >= 0:
+                line = np.concatenate([token[name] for name in rule.update_inputs])
+                journal[lines[row], : len(line)] = line
+            return new
+
+        for entry in range(step.sequences):
+            unit = step.state_table[step.batch_slot[entry]]
+            state = states[unit] if step.batch_start[entry] > 0 else np.zeros_like(states[unit])
+            for row in step.chain_rows(entry):
+                state = run(row, state)
+            states[unit] = state
+            left_by = {step.root_row[entry]: state}
+            for row in step.draft_rows(entry):
+                left_by[row] = run(row, left_by[step.row_parent[row]])
+        return {"result": result}
+
 
 @dataclass(frozen=True)
 class CommitState(Operator):
@@ -110,3 +178,16 @@ class CommitState(Operator):
     @property
     def label(self) -> str:
         return f"commit_{self.rule.label}"
+
+    def reference(
+        self, step: Step, lines: np.ndarray, states: np.ndarray, journal: np.ndarray, **weights: np.ndarray
+    ) -> Arrays:
+        rule = self.rule
+        ends = np.cumsum([rule.inputs[name] for name in rule.update_inputs])
+        for entry in range(step.sequences):
+            unit = step.state_table[step.batch_slot[entry]]
+            for row in step.accepted_path(entry)[1:]:
+                *parts, _padding = np.split(journal[lines[row]].astype(float), ends)
+                token = dict(zip(rule.update_inputs, parts, strict=True))
+                states[unit] = rule.advance(states[unit], token, weights)
+        return {}

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
-from gorgon.tir_kernels.ops.base import Operand, Operands, Operator, rows_of
+import numpy as np
+
+from gorgon.tir_kernels.ops.base import Arrays, Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.maths import soft_cap
+from gorgon.tir_kernels.ops.step import Step
 
 
 @dataclass(frozen=True)
@@ -11,6 +15,9 @@ class ColumnSlice:
 
     start: int
     tensor_width: int
+
+    def take(self, tensor: np.ndarray, width: int) -> np.ndarray:
+        return tensor[..., self.start : self.start + width]
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,9 @@ class Add(Operator):
     @property
     def label(self) -> str:
         return f"add_{self.width}"
+
+    def reference(self, x: np.ndarray, addend: np.ndarray) -> Arrays:
+        return {"result": x + self.scale * addend.astype(float)}
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,9 @@ class Rescale(Operator):
     def label(self) -> str:
         return f"rescale_{self.width}"
 
+    def reference(self, x: np.ndarray) -> Arrays:
+        return {"result": soft_cap(self.scale * x.astype(float), self.cap)}
+
 
 @dataclass(frozen=True)
 class Concat(Operator):
@@ -74,6 +87,9 @@ class Concat(Operator):
     @property
     def label(self) -> str:
         return "_".join(["concat", *map(str, self.widths)])
+
+    def reference(self, **parts: np.ndarray) -> Arrays:
+        return {"result": np.hstack([parts[name] for name in self.inputs])}
 
 
 @dataclass(frozen=True)
@@ -96,6 +112,9 @@ class GatherOutputs(Operator):
     def label(self) -> str:
         return f"gather_outputs_{self.width}"
 
+    def reference(self, step: Step, x: np.ndarray) -> Arrays:
+        return {"result": x[step.output_row[: step.outputs]]}
+
 
 @dataclass(frozen=True)
 class AccumulateSquares(Operator):
@@ -111,3 +130,7 @@ class AccumulateSquares(Operator):
     @property
     def label(self) -> str:
         return f"accumulate_squares_{self.width}"
+
+    def reference(self, x: np.ndarray, totals: np.ndarray) -> Arrays:
+        totals += np.sum(x.astype(float) ** 2, axis=0)
+        return {}

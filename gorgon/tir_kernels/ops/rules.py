@@ -12,7 +12,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from gorgon.support.arithmetic import round_up
+from gorgon.tir_kernels.ops.activations import silu
+from gorgon.tir_kernels.ops.base import Arrays
+from gorgon.tir_kernels.ops.maths import sigmoid, softplus
 
 MAX_STATE_DEPTH = 512  # so that a CPU's stack of tiles fits any thread's stack
 RECORD_ALIGNMENT = 16  # floats, so that each field starts a vector
@@ -24,6 +29,7 @@ class Rule(ABC):
     """One recurrence. Inputs, weights and the fields of a record are flat float32 vectors, given by name and size."""
 
     name: ClassVar[str]
+    update_inputs: ClassVar[tuple[str, ...]]  # those that `advance` reads
     heads: int
     width: int
     depth: int
@@ -65,6 +71,19 @@ class Rule(ABC):
     def label(self) -> str:
         return f"{self.name}_{self.columns}x{self.depth}"
 
+    @abstractmethod
+    def advance(self, state: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        """Returns the state that a token with those inputs leaves."""
+
+    @abstractmethod
+    def output(self, old: np.ndarray, new: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        """Returns the output [heads, width] of a token that has advanced the state from `old` to `new`."""
+
+    def _per_head(self, vectors: np.ndarray) -> np.ndarray:
+        """Gives each head the vector of its group, as [heads, depth, 1]."""
+        groups = vectors.reshape(-1, self.depth, 1)
+        return np.repeat(groups, self.heads // len(groups), axis=0)
+
 
 def _aligned_size(fields: dict[str, int]) -> int:
     return sum(round_up(size, RECORD_ALIGNMENT) for size in fields.values())
@@ -80,6 +99,7 @@ class SelectiveUpdate(Rule):
     """
 
     name = "selective_update"
+    update_inputs = ("x", "dt", "B")
     groups: int = 1  # of heads that share B and C
     per_head: bool = True  # one dt, dt_bias, A and D per head (Mamba-2), or per column with A [depth, columns] (Mamba)
     softplus: bool = True
@@ -118,6 +138,20 @@ class SelectiveUpdate(Rule):
     def output_fields(self) -> dict[str, int]:
         return {"C": self.groups * self.depth}
 
+    def advance(self, state: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        dt = token["dt"] + weights["dt_bias"] if self.biased else token["dt"]
+        step = np.clip(softplus(dt) if self.softplus else dt, *self.step_limits).reshape(self.heads, 1, -1)
+        levels = 1 if self.per_head else self.depth
+        rate = weights["A"].reshape(levels, self.heads, -1).swapaxes(0, 1)
+        x = token["x"].reshape(self.heads, 1, self.width)
+        return state * np.exp(rate * step) + step * self._per_head(token["B"]) * x
+
+    def output(self, old: np.ndarray, new: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        y = np.sum(self._per_head(token["C"]) * new, axis=1)
+        if self.skip:
+            y += weights["D"].reshape(self.heads, -1) * token["x"].reshape(y.shape)
+        return y * silu(token["z"]).reshape(y.shape) if self.gated else y
+
 
 @dataclass(frozen=True)
 class DeltaRule(Rule):
@@ -129,6 +163,7 @@ class DeltaRule(Rule):
     """
 
     name = "delta_rule"
+    update_inputs = ("key", "value", "decay", "beta")
     key_heads: int
     scale: float
     normalized: bool = True  # queries and keys are scaled to length 1 first
@@ -155,6 +190,24 @@ class DeltaRule(Rule):
     def output_fields(self) -> dict[str, int]:
         return {"query": self.key_width}
 
+    def advance(self, state: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        decay = token["decay"]
+        beta = token["beta"]
+        if self.raw_gates:
+            decay = weights["A"] * softplus(decay + weights["dt_bias"])
+            beta = sigmoid(beta)
+        key = self._direction(token["key"])
+        value = token["value"].reshape(self.heads, 1, self.width)
+        state = state * np.exp(decay)[:, None, None]
+        return state + beta[:, None, None] * key * (value - key.mT @ state)
+
+    def output(self, old: np.ndarray, new: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        return self.scale * np.sum(self._direction(token["query"]) * new, axis=1)
+
+    def _direction(self, vectors: np.ndarray) -> np.ndarray:
+        heads = self._per_head(vectors)
+        return heads / np.sqrt(np.sum(heads**2, axis=1, keepdims=True) + L2_EPSILON) if self.normalized else heads
+
 
 @dataclass(frozen=True)
 class CausalConvolution(Rule):
@@ -164,6 +217,7 @@ class CausalConvolution(Rule):
     """
 
     name = "causal_convolution"
+    update_inputs = ("x",)
     taps: int  # at most depth + 1
     biased: bool = True
     activated: bool = True  # by SiLU
@@ -182,3 +236,16 @@ class CausalConvolution(Rule):
     @property
     def update_fields(self) -> dict[str, int]:
         return self.inputs
+
+    def advance(self, state: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        return self._history(state, token)[:, 1:]
+
+    def output(self, old: np.ndarray, new: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        taps = weights["weight"].reshape(self.taps, self.heads, self.width).swapaxes(0, 1)
+        y = np.sum(taps * self._history(old, token)[:, -self.taps :], axis=1)
+        if self.biased:
+            y += weights["bias"].reshape(y.shape)
+        return silu(y) if self.activated else y
+
+    def _history(self, state: np.ndarray, token: Arrays) -> np.ndarray:
+        return np.concatenate([state, token["x"].reshape(self.heads, 1, self.width)], axis=1)

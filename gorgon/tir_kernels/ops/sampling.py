@@ -7,9 +7,15 @@ noise often foresees it.
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from gorgon.formats.state import MAX_CHILDREN, Node, Place
 from gorgon.formats.weights import PANEL
 from gorgon.support.arithmetic import round_up
-from gorgon.tir_kernels.ops.base import Operand, Operands, Operator
+from gorgon.tir_kernels.ops.base import Arrays, Operand, Operands, Operator
+from gorgon.tir_kernels.ops.maths import best_first, log_softmax, softmax
+from gorgon.tir_kernels.ops.sampler import draw, finite_logits, gumbel_noise, log_weights
+from gorgon.tir_kernels.ops.step import Step
 from gorgon.tir_kernels.ops.trees import PROPOSAL_PROBABILITIES, PROPOSED_TOKENS
 
 # A drafter's logits are multiplied by this, since its best token is likelier to be the target's best than to be drawn
@@ -26,6 +32,9 @@ class Accept(Operator):
 
     The tokens are thus those of plain decoding. Sampling applies the slot's biases, mask, penalties, temperature,
     top-k, top-p and min-p, in that order. Log-probabilities are those of the model's own distribution, before all that.
+
+    Typical acceptance also descends to each child that is likely enough, and keeps the deepest and then likeliest path.
+    No path goes on past a stop id.
     """
 
     name = "accept"
@@ -38,6 +47,71 @@ class Accept(Operator):
     @property
     def inputs(self) -> Operands:
         return {"logits": Operand(("outputs", self.vocabulary))}
+
+    def reference(self, step: Step, logits: np.ndarray) -> Arrays:
+        for entry in range(step.sequences):
+            step.accepted_count[entry] = 0
+            if not step.batch_samples[entry]:
+                continue
+            best = _descend(step, entry, step.root_row[entry], logits)
+            count = len(best.rows)
+            foreseen = step.nodes[entry, step.row_node[best.rows[1:]], Node.SOURCES]
+            step.accepted_count[entry] = count
+            step.accepted_rows[entry, :count] = best.rows
+            step.accepted_tokens[entry, :count] = best.tokens
+            step.accepted_sources[entry, :count] = [*foreseen, 0]
+            _record_logprobs(step, entry, logits)
+        return {}
+
+
+@dataclass(frozen=True)
+class _Path:
+    rows: list[int]
+    tokens: list[int]  # the one that follows each row
+    log_weight: float = 0.0  # of its draft tokens, under typical acceptance
+
+
+def _descend(step: Step, entry: int, row: int, logits: np.ndarray) -> _Path:
+    """Returns the best path that starts at a row."""
+    slot = step.batch_slot[entry]
+    output = _output_of(step, entry, row)
+    scores = log_weights(step, row, output, logits[output])
+    sampled = draw(step, row, scores)
+    typical = step.typical[slot] and step.temperature[slot] > 0
+    stop_ids = step.stop_ids[slot, : step.stop_count[slot]]
+
+    paths = [_Path([row], [sampled])]
+    for child in step.children(entry, row):
+        token = int(step.row_token[child])
+        acceptable = token == sampled or (typical and _is_typical(scores, token))
+        if acceptable and token not in stop_ids:
+            rest = _descend(step, entry, child, logits)
+            log_weight = scores[token] + rest.log_weight if typical else 0.0
+            paths.append(_Path([row, *rest.rows], [token, *rest.tokens], log_weight))
+    return max(paths, key=lambda path: (len(path.rows), path.log_weight, -path.rows[-1]))
+
+
+def _is_typical(scores: np.ndarray, token: int) -> bool:
+    probabilities = softmax(scores)
+    possible = probabilities[probabilities > 0]
+    entropy = -np.sum(possible * np.log(possible))
+    return probabilities[token] > min(TYPICAL_THRESHOLD, TYPICAL_ALPHA * np.exp(-entropy))
+
+
+def _output_of(step: Step, entry: int, row: int) -> int:
+    return step.root_output[entry] + row - step.root_row[entry]
+
+
+def _record_logprobs(step: Step, entry: int, logits: np.ndarray) -> None:
+    alternatives = step.logprob_count[step.batch_slot[entry]] - 1
+    if alternatives < 0:
+        return
+    for depth, row in enumerate(step.accepted_path(entry)):
+        logprobs = log_softmax(finite_logits(step, logits[_output_of(step, entry, row)]))
+        likeliest = best_first(logprobs)[:alternatives]
+        step.accepted_logprobs[entry, depth] = logprobs[step.accepted_tokens[entry, depth]]
+        step.top_tokens[entry, depth, :alternatives] = likeliest
+        step.top_logprobs[entry, depth, :alternatives] = logprobs[likeliest]
 
 
 @dataclass(frozen=True)
@@ -63,3 +137,18 @@ class Propose(Operator):
     @property
     def outputs(self) -> Operands:
         return {"proposed": PROPOSED_TOKENS, "probabilities": PROPOSAL_PROBABILITIES}
+
+    def reference(self, step: Step, logits: np.ndarray, vocabulary: np.ndarray) -> Arrays:
+        tokens = vocabulary[: self.size]
+        proposed = np.ma.masked_all((step.outputs, MAX_CHILDREN), np.int32)
+        probabilities = np.ma.masked_all((step.outputs, MAX_CHILDREN), float)
+        for output, row in enumerate(step.output_row[: step.outputs]):
+            slot = step.row_place[row, Place.SLOT]
+            noise = gumbel_noise(step.seed[slot], step.row_place[row, Place.POSITION] + self.shift + 1, tokens)
+            usable = np.isfinite(logits[output]) & (tokens < step.token_limit[0])
+            scores = np.where(usable, logits[output] + step.temperature[slot] * noise, -np.inf)
+            best = best_first(scores)[: step.proposals[0]]
+            proposed[output, : len(best)] = np.where(usable[best], tokens[best], -1)
+            if usable.any():
+                probabilities[output, : len(best)] = softmax(SHARPNESS * scores)[best]
+        return {"proposed": proposed, "probabilities": probabilities}

@@ -8,9 +8,10 @@ from gorgon.formats.state import MAX_DEPTH, MAX_NODES, Node, Source
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, Number, equal, select
+from gorgon.tir_kernels.ops.candidates import SMALLEST_SCORE
+from gorgon.tir_kernels.ops.confidence import NOT_PROPOSED, NOT_RUN
 from gorgon.tir_kernels.portable import confidence, lookup
 
-_SMALLEST_SCORE = 1e-30  # above zero, which marks a node that must not be taken
 _UNSET = {Node.EXPANSION: -1, Node.RANK: -1}  # a new node's other fields are zero
 
 
@@ -74,7 +75,7 @@ class Candidates:
                     gain.value = gain.value + select(is_match, 0.0, tirx.max(score - s.node_floor[0], 0.0))
                     unclaimed.value = select(is_match, 0, unclaimed.value)
         with k.when(unclaimed.value > 0):
-            probability = tirx.const(confidence.NOT_PROPOSED if tokens else confidence.NOT_RUN, "float32")
+            probability = tirx.const(NOT_PROPOSED if tokens else NOT_RUN, "float32")
             self._add(parent, copied.value, probability, match.value, tirx.const(True, "bool"), choice=0)
         return gain.value
 
@@ -106,7 +107,7 @@ class Candidates:
         prior = confidence.prior(k, probability, match, is_match)
         sampled = k.state.temperature[self.slot] > 0.0
         bucket = confidence.classify(k, probability, match, is_match, equal(parent, 0), sampled)
-        score = k.let(tirx.max(self.scores[parent] * confidence.chance(k, bucket, prior), _SMALLEST_SCORE))
+        score = k.let(tirx.max(self.scores[parent] * confidence.chance(k, bucket, prior), SMALLEST_SCORE))
         by_drafter = select(probability >= 0.0, int(Source.DRAFTER), 0)
         by_lookup = select(is_match, int(Source.LOOKUP), 0)
         fields = {

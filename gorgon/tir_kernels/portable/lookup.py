@@ -6,9 +6,7 @@ from gorgon.formats.state import Node
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, equal
-
-LONGEST_MATCH = 16
-SEARCHED_TOKENS = 16384  # bounds the cost in a long context
+from gorgon.tir_kernels.ops.candidates import LONGEST_MATCH, SEARCHED_TOKENS
 
 
 def continuation(k: Builder, history: Array, length: Expr, nodes: Array, node: Index) -> tuple[Expr, Expr]:

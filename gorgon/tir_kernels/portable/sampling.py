@@ -9,11 +9,11 @@ from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Condition, Expr, bits, cast, clamp, equal, like, select
 from gorgon.tir_kernels.dsl.maths import INFINITY_BITS, fma, log, magnitude_bits
+from gorgon.tir_kernels.ops.sampler import LARGEST_LOGIT
 
 FAR = 1e4  # no noise lifts a token from this far below the best
 SMALLEST_MIN_P = 1e-30  # a smaller min-p is none, and has no logarithm in float32
 
-_LARGEST_LOGIT = 1e30  # leaves room for biases and penalties
 _MURMUR_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))  # a shift and a factor each
 _UNIT_SCALE = 2.0**-31 * (1 - 2.0**-23)  # maps 31 random bits to strictly below 1
 _SMALL_GAP = 2.0**-10  # below it, two terms of the series of -log(1 - gap) are exact in float32
@@ -54,7 +54,7 @@ def is_finite(value: Expr) -> Expr:
 def finite(logit: Expr) -> Expr:
     """Clamps infinities, and makes NaN the lowest logit."""
     is_number = magnitude_bits(logit) <= INFINITY_BITS
-    return select(is_number, clamp(logit, -_LARGEST_LOGIT, _LARGEST_LOGIT), -_LARGEST_LOGIT)
+    return select(is_number, clamp(logit, -LARGEST_LOGIT, LARGEST_LOGIT), -LARGEST_LOGIT)
 
 
 class Penalties:

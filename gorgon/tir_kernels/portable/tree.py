@@ -12,12 +12,11 @@ from gorgon.formats.state import MAX_NODES, PAGE, Node, Place
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, equal, select
-from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
+from gorgon.tir_kernels.ops.trees import LIKELY_CHILD, Choose, Grow, Plant, RecordAccepted
 from gorgon.tir_kernels.portable import confidence
 from gorgon.tir_kernels.portable.batch import BatchWriter
 from gorgon.tir_kernels.portable.candidates import Candidates
 
-_LIKELY_CHILD = 0.6  # the chance of a drafter's best proposal, typically
 _FEW_SEQUENCES = 8  # with more, threads divide the sequences and not their nodes
 
 # The fields of a pick.
@@ -78,7 +77,7 @@ def _next_in_beam(k: Builder, tree: Candidates, depth: Expr) -> Expr:
     found, score = k.all_argmax(best.value, best_score.value)
 
     # A node is not worth a pass if enough others already outscore the child that it can expect.
-    child_score = k.let(score * _LIKELY_CHILD)
+    child_score = k.let(score * LIKELY_CHILD)
     own_rivals = k.register(0)
     with k.thread_loop(1, tree.count) as node:
         own_rivals.value = own_rivals.value + select(tree.scores[node] > child_score, 1, 0)
