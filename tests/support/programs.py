@@ -1,6 +1,7 @@
 """Compiles a hand-written Relax program through the whole pipeline, and loads it on a back end."""
 
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import pytest
 
@@ -10,38 +11,72 @@ from gorgon.compiler.graph import HostTensor
 from gorgon.compiler.importer import ImportedModel
 from gorgon.compiler.request import LibraryRequest
 from gorgon.formats.bundle import ModelFiles
-from gorgon.formats.manifest import Manifest
+from gorgon.formats.manifest import POOLED, Manifest
+from gorgon.formats.state import Capacity
 from gorgon.formats.tensor_file import write_tensor_file
 from gorgon.runtime.backends import find_device
 from gorgon.runtime.scheduling.memory import MemoryPlan
+from gorgon.support.host import runnable_isas
 
 CONTEXT = 256
 VOCABULARY = 32
 MAX_ROWS = 80
+CAPACITY = Capacity(sequences=3, rows=MAX_ROWS, context=CONTEXT, vocabulary=VOCABULARY)
+POOL_UNITS = 32  # of each kind: pages, or recurrent states
 THREADS = 2
 
 
-@pytest.fixture(scope="module", params=["cpu", "emulated", pytest.param("real", marks=pytest.mark.gpu)])
+@dataclass(frozen=True)
+class Machine:
+    backend: str
+    isa: str | None = None  # of a CPU, if not its best
+    emulated: tuple[int, int] | None = None  # the compute capability of an emulated GPU
+    marks: pytest.MarkDecorator | tuple = ()
+
+
+# A test that takes `device` runs on each of these.
+MACHINES = {
+    "cpu": Machine("cpu"),
+    **{f"cpu-{isa}": Machine("cpu", isa=isa, marks=pytest.mark.slow) for isa in runnable_isas()[1:]},
+    "emulated": Machine("cuda", emulated=(9, 0)),
+    "emulated-sm_80": Machine("cuda", emulated=(8, 6), marks=pytest.mark.slow),
+    "real": Machine("cuda", marks=pytest.mark.gpu),
+}
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=each.marks) for name, each in MACHINES.items()])
 def device(request):
-    """The CPU, the emulated GPU and, under the marker `gpu`, a real one."""
+    machine = MACHINES[request.param]
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "emulated":
-            request.getfixturevalue("emulator").plug_in(patch)
-        yield find_device("cpu" if request.param == "cpu" else "cuda").probe()
+        if machine.isa:
+            patch.setenv("GORGON_ISA", machine.isa)
+        if machine.emulated:
+            emulator = request.getfixturevalue("emulator")
+            emulator.plug_in(patch)
+            emulator.become(machine.emulated)
+        yield find_device(machine.backend).probe()
 
 
-def host_rows(graph, name, *shape, dtype="float32"):
-    """Declares a tensor that the test writes, with that shape for each of the step's rows."""
-    graph.program.tensors[name] = HostTensor(name, "state", dtype, ("max_rows", *shape))
+def host_rows(graph, name, *shape, dtype="float32", count="rows"):
+    """Declares a tensor that the test writes, with that shape for each of the step's rows, or of its outputs."""
+    graph.program.tensors[name] = HostTensor(name, "state", dtype, (f"max_{count}", *shape))
     return graph.published(name)
 
 
+def publish_whole(graph, name, tensor):
+    """Makes a tensor of a fixed shape a result, as `Graph.publish` does with rows."""
+    shape = tuple(map(int, tensor.ty.shape.values))
+    graph.program.tensors[name] = HostTensor(name, "state", str(tensor.ty.dtype), shape)
+    graph.results[name] = tensor
+
+
 @contextmanager
-def loaded(program, device, folder, weights=None, **options):
+def loaded(program, device, folder, weights=None, capacity=CAPACITY, **options):
     """Yields the library. `weights` has the stored array of each of the program's recipes."""
     target = device.target(find_backend(device.backend).variants)
-    request = LibraryRequest({"model_type": "program"}, "f16", target, sequences=3, max_rows=MAX_ROWS, **options)
-    compile_model(ImportedModel(program, CONTEXT, VOCABULARY), request, folder)
+    sizes = {"sequences": capacity.sequences, "max_rows": capacity.rows, "max_outputs": capacity.outputs}
+    request = LibraryRequest({"model_type": "program"}, "f16", target, **sizes, **options)
+    compile_model(ImportedModel(program, capacity.context, capacity.vocabulary), request, folder)
     manifest = Manifest.read(folder)
 
     weights = weights or {}
@@ -49,7 +84,8 @@ def loaded(program, device, folder, weights=None, **options):
     specs = [(name, array.dtype, array.shape) for name, array in weights.items()]
     write_tensor_file(weights_path, specs, weights.values(), {})
     files = ModelFiles("program", manifest, folder / manifest.library_file, (weights_path,), folder)
-    library = device.load(files, MemoryPlan(CONTEXT, shortened=False, blocks={}, cached_blocks={}), THREADS)
+    memory = MemoryPlan(capacity.context, shortened=False, blocks=dict.fromkeys(POOLED, POOL_UNITS), cached_blocks={})
+    library = device.load(files, memory, THREADS)
     try:
         yield library
     finally:

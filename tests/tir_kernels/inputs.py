@@ -1,0 +1,60 @@
+"""Random inputs that both the operator suite and the CPU's own tests use."""
+
+import numpy as np
+
+from gorgon.formats.weights.base import interleave
+from tests.support.numerics import normal
+
+
+def expert_inputs(rng, op, rows):
+    """Most rows take expert 2, which thus has more than a tile of them. None takes expert 1, if that can be."""
+    deviation = 1.5 / op.hidden**0.5
+    gates, ups = normal(rng, 2, op.experts, op.width, op.hidden) * deviation
+    downs = normal(rng, op.experts, op.hidden, op.width) * deviation
+    costs = normal(rng, rows, op.experts)
+    costs[: rows - rows // 15, 2] = -9
+    costs[:, 1] = 9
+    inputs = {
+        "x": normal(rng, rows, op.hidden),
+        "chosen": costs.argsort(axis=1)[:, : op.top_k].astype(np.int32),
+        "weights": rng.random((rows, op.top_k), np.float32),
+        "gate_up": np.stack([op.format.encode(interleave(gate, up)) for gate, up in zip(gates, ups, strict=True)]),
+        "down": np.stack([op.format.encode(down) for down in downs]),
+        "shared": normal(rng, rows, op.hidden),
+        "logits": normal(rng, rows, op.experts + 1),
+    }
+    return {name: inputs[name] for name in op.inputs}
+
+
+def rule_weights(rng, rule):
+    """A is negative, so that the state decays, and small, so that it lasts for many tokens."""
+    weights = {name: normal(rng, size) for name, size in rule.weights.items()}
+    if "A" in weights:
+        weights["A"] = -np.exp(weights["A"] - 2)
+    return weights
+
+
+def rule_inputs(rng, op, rows):
+    """Returns the wider tensors that a `StateUpdate` takes its inputs from."""
+    return {name: normal(rng, rows, part.tensor_width) for name, part in op.input_slices.items()}
+
+
+FILTERS = [  # the temperature, top-k, top-p and min-p
+    (1, 0, 1, 0),
+    (0.7, 10, 1, 0),
+    (1.3, 0, 0.8, 0),
+    (1, 0, 1, 0.1),
+    (2, 30, 0.9, 0.3),
+    (1, 1, 1, 0),
+    (2, 80, 1, 0),
+    (1, 500, 1, 0),
+    (1, 0, 1e-9, 0),
+    (1, 0, 1, 1),
+]
+
+
+def set_filters(step, temperature, top_k=0, top_p=1, min_p=0):
+    step.temperature[:] = temperature
+    step.top_k[:] = top_k
+    step.top_p[:] = top_p
+    step.min_p[:] = min_p

@@ -1,0 +1,191 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gorgon.formats.kv import KV_FORMATS
+from gorgon.formats.state import PAGE, Capacity, Place
+from gorgon.tir_kernels.ops.attention import CacheShape, CommitKv, GateHeads, PagedAttention, RopeAndStore, RopeTable
+from tests.support.numerics import normal
+from tests.support.programs import POOL_UNITS
+from tests.tir_kernels.ops.cases import Case, Chain, on
+from tests.tir_kernels.ops.rounding import FLOAT16_ERROR
+from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, random_entries
+
+CAPACITY = Capacity(sequences=3, rows=200, context=256, vocabulary=32)
+F16 = KV_FORMATS["f16"]
+LAYERS = 2
+LARGEST = 4  # of the values that `on_grid` gives
+
+BATCHES = {  # the slot, the start, the chain and the size of the tree
+    "first token": [(1, 0, 1, 1)],
+    "prompt beside page edges": [(2, 0, 131, 1), (0, 63, 1, 1), (1, 64, 1, 1)],
+    "trees across pages": [(2, 60, 1, 64), (0, 127, 1, 9), (1, 0, 1, 30)],
+    "trees after chains": [(0, 129, 1, 12), (1, 128, 60, 20), (2, 190, 1, 40)],
+}
+
+
+def layer_case(cache, cap=None, slow=False, capacity=CAPACITY, **options):
+    """Stores and attends in each layer, and commits in all."""
+    store = RopeAndStore(cache, **{"pairs": cache.head_size // 2, "scale": 0.25, **options})
+    chains = {f"store{layer}": Chain(store, layer=layer) for layer in range(LAYERS)}
+    chains |= {f"attend{layer}": Chain(PagedAttention(cache, cap), layer=layer) for layer in range(LAYERS)}
+    name = f"{cache.heads}by{cache.kv_heads}x{cache.head_size}-{cache.format.name}-window{cache.window}"
+    return Case(**chains, commit=CommitKv(cache), name=name, capacity=capacity, slow=slow)
+
+
+def on_grid(rng, *shape):
+    """Returns multiples of 1/64, whose rotation float32 computes exactly, so that all round a key to the same."""
+    return np.clip(np.round(normal(rng, *shape) * 64) / 64, -LARGEST, LARGEST)
+
+
+class Cache:
+    """Drives one case's cache. Pages are shuffled, and what no row may see holds NaN."""
+
+    def __init__(self, run, step, case, rounding, rng):
+        self._run = run
+        self._step = step
+        self._rng = rng
+        self._op = case.operator(RopeAndStore)
+        self._shape = self._op.cache
+        self._norms = {name: 1 + normal(rng, self._shape.head_size) / 4 for name in ("query_norm", "key_norm")}
+        self.error = rounding.attention_error(LARGEST)
+        self._table = getattr(step, self._shape.table)
+        self._table[:] = rng.permutation(POOL_UNITS)[: self._table.size].reshape(self._table.shape)
+
+    def fill(self, entries, layer):
+        """Stores NaN in all the pages that the entries will reach, and then the text before them."""
+        for entry in entries:
+            pages = (entry.root_position + len(entry.parents)) // PAGE + 1
+            self._store_text(entry.slot, pages * PAGE, layer, poisoned=True)
+            self._store_text(entry.slot, entry.start, layer)
+        if self._shape.window:
+            self._give_back_pages(entries, layer)
+
+    def store(self, layer, projected=None):
+        rows = self._step.rows
+        if projected is None:
+            projected = on_grid(self._rng, rows, self._shape.projection_width(self._op.gated))
+        cos_sin = on_grid(self._rng, rows, 2, self._op.pairs)
+        poisoned = np.isnan(projected).any()
+        self._run(f"store{layer}", projected=projected, cos_sin=cos_sin, **self._norms, compare=not poisoned)
+
+    def attend(self, layer, **tolerances):
+        queries = np.float32(np.float16(normal(self._rng, self._step.rows, self._shape.query_width)))
+        queries *= 2.0 ** -(self._shape.head_size.bit_length() // 2)  # scores of a few units
+        return self._run(f"attend{layer}", queries=queries, **{"atol": self.error, **tolerances})["result"]
+
+    def _store_text(self, slot, length, layer, poisoned=False):
+        most = self._step.capacity.rows
+        for start in range(0, length, most):
+            rows = lay_out(self._step, [Entry(slot, start, min(most, length - start))])
+            width = self._shape.projection_width(self._op.gated)
+            self.store(layer, np.full((rows, width), np.nan, np.float32) if poisoned else None)
+
+    def _give_back_pages(self, entries, layer):
+        """Another sequence overwrites the pages that lie wholly behind the window."""
+        for entry in entries:
+            unseen = max(entry.start + 1 - self._shape.window, 0)
+            self._store_text(entry.slot, unseen // PAGE * PAGE, layer, poisoned=True)
+
+
+@pytest.fixture
+def cache(run, step, case, rounding, rng):
+    return Cache(run, step, case, rounding, rng)
+
+
+GROUPED = layer_case(CacheShape(LAYERS, 6, 2, 20, F16), pairs=6)
+SHAPES = [
+    GROUPED,
+    layer_case(CacheShape(LAYERS, 2, 2, 128, KV_FORMATS["f32"])),
+    layer_case(CacheShape(LAYERS, 2, 1, 16, F16, window=66, table="window_table"), cap=2.0, pairs=0),
+    layer_case(CacheShape(LAYERS, 4, 2, 20, F16, window=3), slow=True),
+    layer_case(CacheShape(LAYERS, 7, 1, 64, F16), slow=True),
+    layer_case(CacheShape(LAYERS, 2, 1, 256, F16), slow=True),
+]
+
+
+@on(*SHAPES)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_attention_before_and_after_a_commit(cache, run, step, rng, batch):
+    entries = random_entries(rng, BATCHES[batch])
+    cache.fill(entries, layer=1)
+    lay_out(step, entries)
+    cache.store(layer=1)
+    cache.attend(layer=1)
+
+    following = accept_last_nodes(step, entries)
+    run("commit")
+    lay_out(step, following)
+    cache.store(layer=1)
+    cache.attend(layer=1)
+
+
+@on(GROUPED)
+def test_layers_are_kept_apart_and_committed_together(cache, run, step, rng):
+    entries = [Entry(1, 0, 2, (-1, 0, 0, 2, 1, 3)), Entry(0, 0, 3)]
+    for _ in range(2):
+        lay_out(step, entries)
+        for layer in range(LAYERS):
+            cache.store(layer)
+        for layer in range(LAYERS):
+            cache.attend(layer)
+        entries = accept_last_nodes(step, entries)
+        run("commit")
+
+
+@on(GROUPED)
+def test_a_row_without_a_cell_stores_nothing(cache, step):
+    """Neither in its own place, nor at index -1 of the page or of the page table."""
+    text = [Entry(0, 0, PAGE + 6), Entry(1, 0, PAGE)]
+    lay_out(step, text)
+    cache.store(layer=0)
+    step.page_table[0, -1] = step.page_table[0, 0]
+    step.row_place[: step.rows, Place.CELL] = -1
+    cache.store(layer=0)
+    lay_out(step, text)
+    cache.attend(layer=0)
+
+
+@on(GROUPED)
+def test_values_beyond_float16_saturate(cache, op, step, rng):
+    lay_out(step, [Entry(0, 0)])
+    projected = on_grid(rng, 1, op.cache.projection_width(gated=False))
+    projected[0, -2:] = (1e6, -1e6)
+    cache.store(0, projected)
+    assert cache.attend(layer=0)[0, -2:].tolist() == pytest.approx([65504, -65504])
+
+
+@on(layer_case(CacheShape(LAYERS, 6, 2, 20, F16), pairs=6, norm_epsilon=1e-2, gated=True))
+def test_heads_are_normed_and_gates_left_out(cache, step, rng):
+    """A normed key is not on the grid, so an element may round to the next float16. That moves one score."""
+    largest_term = 8  # of a score, with room to spare
+    lay_out(step, random_entries(rng, [(2, 0, 9, 5), (0, 0, 1, 1)]))
+    cache.store(layer=0)
+    cache.attend(layer=0, atol=cache.error + FLOAT16_ERROR * largest_term * LARGEST)
+
+
+@on(layer_case(CacheShape(LAYERS, 2, 1, 16, F16), capacity=replace(CAPACITY, sequences=1, context=1900), slow=True))
+def test_a_context_that_is_split_into_many_parts(cache, step, rng):
+    entries = random_entries(rng, [(0, 1790, 2, 20)])
+    cache.fill(entries, layer=0)
+    lay_out(step, entries)
+    cache.store(layer=0)
+    cache.attend(layer=0)
+
+
+@on(Case(RopeTable(10, magnitude=1.25), capacity=CAPACITY), Case(RopeTable(70, long_after=100), capacity=CAPACITY))
+@pytest.mark.parametrize("context", [100, 101])
+def test_rotation_is_accurate_far_into_the_context(run, op, step, context):
+    positions = [0, 1, 2, 3, 63, 1000, 8191, 131071, 999999]
+    step.row_count[0] = len(positions)
+    step.row_place[: step.rows, Place.POSITION] = positions
+    step.context_size[0] = context
+    [count] = op.inputs["frequencies"].shape
+    run(frequencies=np.geomspace(1, 1e-5, count, dtype=np.float32), rtol=1.2e-7, atol=1e-7)
+
+
+@on(Case(GateHeads(CacheShape(LAYERS, 6, 2, 20, F16)), capacity=CAPACITY))
+def test_gate_heads(run, op, rng):
+    cache = op.cache
+    run(x=normal(rng, 9, cache.query_width), projected=normal(rng, 9, cache.projection_width(gated=True)) * 5)

@@ -1,0 +1,85 @@
+from dataclasses import replace
+
+import numpy as np
+
+from gorgon.formats.weights import WEIGHT_FORMATS
+from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
+from gorgon.tir_kernels.ops.linear import Matmul
+from tests.support.numerics import normal
+from tests.support.programs import CAPACITY
+from tests.tir_kernels.inputs import expert_inputs
+from tests.tir_kernels.ops.cases import Case, on
+from tests.tir_kernels.ops.lockstep import FLOAT32_ERROR
+from tests.tir_kernels.ops.rounding import exactly_packed
+
+MANY_ROWS = replace(CAPACITY, rows=152)
+GATES = [
+    Case(gate, capacity=MANY_ROWS)
+    for gate in (
+        TopKGating(1, 1, renormalize=True),
+        TopKGating(5, 5, renormalize=False),
+        TopKGating(17, 1, renormalize=False, spare_columns=1),
+        TopKGating(32, 8, renormalize=True),
+        TopKGating(60, 4, renormalize=False),
+        TopKGating(300, 37, renormalize=True),
+    )
+]
+
+
+def with_spare_columns(op, logits):
+    """Those would win if they counted."""
+    return np.pad(logits, [(0, 0), (0, op.spare_columns)], constant_values=np.inf)
+
+
+@on(*GATES)
+def test_top_k(run, op, rng):
+    for rows in (19, 1):
+        logits = normal(rng, rows, op.experts) * 3 + normal(rng, rows, 1) * 100
+        run(logits=with_spare_columns(op, logits))
+
+
+@on(*GATES)
+def test_ties_go_to_the_lowest_index_and_nan_ranks_last(run, op, rng):
+    values = np.float32([np.nan, -np.nan, -np.inf, np.inf, 0, 1])
+    logits = np.vstack([values[:, None].repeat(op.experts, axis=1), rng.choice(values, (20, op.experts))])
+    logits[-1] = np.nan
+    logits[-1, -1] = -5
+    result = run(logits=with_spare_columns(op, logits))
+
+    ranked = np.argsort(-np.where(np.isnan(logits), -np.inf, logits), axis=1, kind="stable")
+    assert (result["chosen"] == ranked[:, : op.top_k]).all()
+    assert (result["weights"] >= 0).all()
+    assert (result["weights"].sum(axis=1) < 1.0001).all()
+    assert result["weights"][-1, 0] == 1
+
+
+def mixture(format, *sizes, activation="swiglu", slow=False, **shared):
+    return Case(ExpertMatmul(WEIGHT_FORMATS[format], *sizes, activation, **shared), capacity=MANY_ROWS, slow=slow)
+
+
+def mixture_error(rounding, op, x, chosen, weights, gate_up, down, **_):
+    """Carries the bounds through both matmuls. The input of the second is rounded, and `x` is not."""
+    first = Matmul(op.format, 2 * op.width, op.hidden, activation=op.activation)
+    second = Matmul(op.format, op.hidden, op.width)
+    error = np.full(x.shape, FLOAT32_ERROR)
+    for expert in range(op.experts):
+        inner = first.reference(x, gate_up[expert])["result"]
+        inner_error = rounding.matmul_error(first, x, 0, gate_up[expert])
+        inner_error += rounding.packing_error(np.abs(inner) + inner_error, op.format.input_packing)
+        share = np.sum(weights * (chosen == expert), axis=1, keepdims=True)
+        error += share * rounding.matmul_error(second, inner, inner_error, down[expert])
+    return error
+
+
+@on(
+    # The sizes are the experts, how many a row takes, the hidden width and an expert's.
+    mixture("f32", 7, 3, 77, 41, has_shared=True, gates_shared=True),
+    mixture("f16", 3, 1, 33, 50, activation="geglu", has_shared=True),
+    mixture("q4", 7, 3, 77, 41, has_shared=True, gates_shared=True),
+    mixture("q8", 4, 4, 64, 64, slow=True),
+    *(mixture(format, 40, 2, 300, 150, activation="geglu_tanh", slow=True) for format in WEIGHT_FORMATS),
+)
+def test_experts(run, op, rounding, rng):
+    for rows in (150, 20, 3, 1):
+        inputs = expert_inputs(rng, op, rows) | {"x": exactly_packed(rng, rows, op.hidden)}
+        run(**inputs, atol=mixture_error(rounding, op, **inputs))

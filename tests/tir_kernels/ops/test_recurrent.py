@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+
+from gorgon.formats.state import MAX_DEPTH, PAGE, Capacity
+from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate, Visit
+from gorgon.tir_kernels.ops.rows import ColumnSlice
+from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, SelectiveUpdate
+from tests.tir_kernels.inputs import rule_inputs, rule_weights
+from tests.tir_kernels.ops.cases import Case, Chain, on
+from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, random_entries
+
+CAPACITY = Capacity(sequences=3, rows=100, context=256, vocabulary=32)
+TOLERANCES = {"rtol": 1e-4, "atol": 1e-4}  # of float32 over a hundred tokens; no back end rounds a state further
+
+
+def recurrence(rule, start=1, slow=False):
+    """Each input lies in a wider tensor from column `start` on."""
+    update = StateUpdate(rule, tuple(ColumnSlice(start, start + size) for size in rule.inputs.values()))
+    chains = {"update": Chain(PlanWalks(), update), "commit": Chain(PlanWalks(), CommitState(rule))}
+    return Case(**chains, name=rule.label, capacity=CAPACITY, slow=slow)
+
+
+MAMBA2 = recurrence(SelectiveUpdate(4, 8, 41, groups=2, step_limits=(0.1, 1.5)))
+RULES = [
+    recurrence(SelectiveUpdate(1, 24, 6, per_head=False)),
+    MAMBA2,
+    recurrence(DeltaRule(4, 6, 22, key_heads=2, scale=22**-0.5)),
+    recurrence(CausalConvolution(1, 272, 3, taps=4)),
+    recurrence(SelectiveUpdate(2, 64, 128), start=4, slow=True),
+    recurrence(SelectiveUpdate(3, 5, 7, biased=False, skip=False, gated=False), slow=True),
+    recurrence(DeltaRule(2, 128, 128, key_heads=1, scale=128**-0.5), start=0, slow=True),
+    recurrence(CausalConvolution(1, 21, 4, taps=2, biased=False, activated=False), slow=True),
+]
+
+
+class Layer:
+    """Drives one case's recurrence. The state is seen only through the outputs of later steps."""
+
+    def __init__(self, run, step, case, rng):
+        self._run = run
+        self._step = step
+        self._rng = rng
+        self.op = case.operator(StateUpdate)
+        self.weights = rule_weights(rng, self.op.rule)
+        step.state_table[:] = (3, 0, 2)
+
+    def advance(self, entries, accept=True, poisoned=False):
+        """Runs a step, and returns the entries that decode the next tokens."""
+        inputs = rule_inputs(self._rng, self.op, lay_out(self._step, entries))
+        if poisoned:
+            inputs = {name: rows * np.nan for name, rows in inputs.items()}
+        self._run("update", **inputs, **self.weights, **TOLERANCES, compare=not poisoned)
+        following = accept_last_nodes(self._step, entries)
+        if not accept:
+            self._step.accepted_count[:] = 0
+            following = [Entry(entry.slot, entry.root_position + 1) for entry in entries]
+        self._run("commit", **self.weights)
+        return following
+
+
+@pytest.fixture
+def layer(run, step, case, rng):
+    return Layer(run, step, case, rng)
+
+
+@on(*RULES)
+def test_trees_continue_from_the_paths_that_were_accepted(layer, rng):
+    # What the states held before must not reach a sequence that starts anew.
+    with np.errstate(invalid="ignore"):
+        layer.advance([Entry(slot, 0, 2, (-1, 0)) for slot in range(3)], poisoned=True)
+    layer.advance([Entry(0, 0, 20), Entry(1, 0, 2)], accept=False)
+    following = layer.advance(random_entries(rng, [(2, 0, 9, 7), (0, 20, 5, 1), (1, 2, 1, PAGE)]))
+
+    # The order changes, one sequence sits out, and one takes the deepest path there is.
+    deepest = following[0]._replace(parents=tuple(range(-1, MAX_DEPTH)))
+    later = layer.advance([following[2], deepest])
+    layer.advance([*later, following[1]])
+
+
+@on(MAMBA2)
+def test_a_state_that_decays_at_once(layer, rng):
+    layer.weights["A"] = np.float32([-200, -8, -1e-3, -30])
+    following = layer.advance(random_entries(rng, [(0, 0, 20, 12)]))
+    layer.advance(following)
+
+
+@on(Case(PlanWalks(), capacity=CAPACITY))
+def test_a_walk_needs_a_stack_of_logarithmic_height(run, step, rng):
+    binary = (-1, *((node - 1) // 2 for node in range(1, PAGE)))
+    star = (-1, *[0] * 20)
+    chain = tuple(range(-1, 12))
+    lay_out(step, [Entry(0, 0, 2, binary), Entry(2, 5, 1, star), Entry(1, 9, 1, chain)])
+    visits = run()["visits"]
+    heights = [visits[step.draft_rows(entry), Visit.NEW].max() for entry in range(3)]
+    assert heights == [5, 1, 0]
+
+    for _ in range(5):
+        lay_out(step, random_entries(rng, [(0, 0, 3, 50), (1, 0, 4, 1), (2, 7, 1, 30)]))
+        run()
