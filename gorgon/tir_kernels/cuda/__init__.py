@@ -1,1 +1,1 @@
-"""The kernels for NVIDIA GPUs. `schedules.py` says which stands in for each of the CPU's."""
+"""What NVIDIA GPUs add to `gpu`: their own instructions, and the GEMMs and attention on tensor cores."""

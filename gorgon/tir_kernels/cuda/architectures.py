@@ -1,28 +1,30 @@
-"""What the schedules know of each generation of GPU. Needs no TVM."""
+"""What the schedules know of each generation of NVIDIA's GPUs. Needs no TVM."""
 
 from dataclasses import dataclass
 
+from gorgon.tir_kernels.gpu.limits import GpuLimits
+
+_KIB = 1024
+
 
 @dataclass(frozen=True)
-class Architecture:
-    name: str
-    processors: int  # of a large card; grids are sized to fill that many
-    shared_bytes: int  # that a block may have on every card of the generation
-    overlaps: bool = True  # a kernel may start while the one before it ends
-    wgmma: bool = False
-    portable: bool = False  # its PTX is kept too, for GPUs that have no variant of their own
+class Architecture(GpuLimits):
+    overlaps: bool = True  # whether it has programmatic dependent launch: a kernel starts while the last one ends
+    wgmma: bool = False  # whether it has Hopper's warpgroup matrix instructions
+    portable: bool = False  # whether its PTX is kept too, for GPUs that have no variant of their own
 
     @property
     def compiler_name(self) -> str:
-        return self.name + "a" * self.wgmma
+        """wgmma exists only in the target that is specific to its architecture, such as sm_90a."""
+        return f"{self.name}a" if self.wgmma else self.name
 
 
 ARCHITECTURES = {
     each.name: each
     for each in (
-        Architecture("sm_120", 128, 99 * 1024),
-        Architecture("sm_100", 148, 227 * 1024),
-        Architecture("sm_90", 132, 227 * 1024, wgmma=True),
-        Architecture("sm_80", 108, 99 * 1024, overlaps=False, portable=True),
+        Architecture("sm_120", multiprocessors=128, shared_bytes=99 * _KIB),
+        Architecture("sm_100", multiprocessors=148, shared_bytes=227 * _KIB),
+        Architecture("sm_90", multiprocessors=132, shared_bytes=227 * _KIB, wgmma=True),
+        Architecture("sm_80", multiprocessors=108, shared_bytes=99 * _KIB, overlaps=False, portable=True),
     )
 }

@@ -1,231 +1,142 @@
-"""Paged attention under a tree mask, on tensor cores.
+"""Paged attention under a tree mask, on tensor cores."""
 
-A block takes 64 queries of one tile and one K/V head, rows and grouped heads alike, and streams their keys and values
-through shared memory once. When that makes too few blocks, they also split the context, and a second launch merges
-their parts. A draft node's ancestors lie within 64 cells of the shared text, so its mask is one word.
-"""
-
-import operator
+import functools
 
 from tvm import tirx
 
 from gorgon.formats.state import PAGE, Place
 from gorgon.support.arithmetic import ceil_div
-from gorgon.tir_kernels.cuda import ptx
-from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder, block_size
-from gorgon.tir_kernels.cuda.kv_cache import page_pool
-from gorgon.tir_kernels.cuda.layout import cell_size
-from gorgon.tir_kernels.cuda.scalars import LOG2_E, exp2, saturated_halves
+from gorgon.tir_kernels.cuda.builder import CudaBuilder
+from gorgon.tir_kernels.cuda.kv_pages import TensorCoreKvCodec
+from gorgon.tir_kernels.cuda.online_softmax import WARP_QUERIES, OnlineSoftmax
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, cast, equal, select
-from gorgon.tir_kernels.dsl.maths import LOWEST, soft_cap
+from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.gpu.kv_pages import KEYS, VALUES, padded_head_size
+from gorgon.tir_kernels.gpu.launches import Grid
+from gorgon.tir_kernels.gpu.limits import WARP
+from gorgon.tir_kernels.gpu.split_context import MAX_SPLITS, PartialAttention
+from gorgon.tir_kernels.gpu.tree_mask import TreeMask
+from gorgon.tir_kernels.gpu.vectors import VECTOR
 from gorgon.tir_kernels.ops.attention import CacheShape, PagedAttention
 
-_WARPS, _WARP_QUERIES = 4, 16
-_QUERIES = _WARPS * _WARP_QUERIES
-_MOST_SPLITS = WARP
-PEAK, TOTAL = range(2)
+_WARPS = 4
+_BLOCK_QUERIES = _WARPS * WARP_QUERIES
+_BLOCKS_PER_SM = 3  # that splitting the context aims for, since about that many fit
+_LARGEST_HEAD_FOR_WHOLE_PAGES = 128  # a larger one takes half a page at a time, to spare registers and shared memory
 
 
-def paged_attention(k: GpuBuilder, op: PagedAttention) -> None:
-    shape = op.cache
-    cap = op.cap
-    s, rows, layer = k.state, k.scalar("rows"), k.scalar("layer")
-    size, group = shape.head_size, shape.group
-    queries, pool = k.tensor("queries", "float32", ("rows", shape.heads, size)), page_pool(k, shape)
-    result = k.tensor("result", "float32", ("rows", shape.heads * size), output=True)
+def paged_attention(k: CudaBuilder, op: PagedAttention) -> None:
+    """FlashAttention-2 (Dao, 2023) with GQA: result [rows, heads, size] = softmax(queries @ K.T, masked) @ V.
 
-    def splits(rows: int, sequences: int) -> int:
-        busy = max(min(sequences, rows), ceil_div(rows * group, _QUERIES)) * shape.kv_heads
-        pages = ceil_div(min(shape.window or k.capacity.context, k.capacity.context), PAGE)
-        return max(min(3 * k.architecture.processors // busy, pages, _MOST_SPLITS), 1)
+    A tile is up to 64 rows of one sequence. For one K/V head, each of its rows has a query for each head of the group,
+    and a block takes 64 of those queries, rows and heads alike. They all read the same pages, which so pass through
+    shared memory once. When that makes too few blocks, as in decoding, they also split the context along z.
+    """
+    s = k.state
+    cache = op.cache
+    size = cache.head_size
+    rows = k.scalar("rows")
+    layer = k.scalar("layer")
+    queries = k.operand("queries").reshape(rows, cache.heads, size)
+    codec = k.kv_codec(cache)
+    result = k.operand("result")
+    split_count = functools.partial(_split_count, k, cache)
+    partials = PartialAttention(k, cache, split_count)
 
-    def grid(rows: int, sequences: int) -> tuple[int, ...]:
-        shares, tiles = ceil_div(min(rows, PAGE) * group, _QUERIES), min(sequences + (rows - 1) // PAGE, rows)
-        return shares * shape.kv_heads, tiles, splits(rows, sequences), splits(rows, sequences)
+    def grid(rows: int, sequences: int) -> Grid:
+        blocks_per_head = ceil_div(min(rows, PAGE) * cache.group, _BLOCK_QUERIES)
+        tiles = min(sequences + (rows - 1) // PAGE, rows)
+        splits = split_count(rows, sequences)
+        return Grid(blocks_per_head * cache.kv_heads, tiles, splits, split_count=splits)
 
-    lines = max(splits(count, 1) * count * (splits(count, 1) > 1) for count in k.bounds("rows"))
-    parts, scales = (k.workspace("float32", lines, shape.heads, width) for width in (size, 2))  # by row, then split
-
-    with k.launch(grid, _WARPS * WARP), k.when(k.block[1] < s.tile_count[0]):
-        tile = k.let(s.tile_count[0] - 1 - k.block[1])  # the longest rows of a prompt go first
-        kv_head, first_query = k.let(k.block[0] % shape.kv_heads), k.let(k.block[0] // shape.kv_heads * _QUERIES)
+    with k.launch(["rows", "sequences"], grid, _WARPS * WARP), k.when(k.block_y < s.tile_count[0]):
+        tile = k.let(s.tile_count[0] - 1 - k.block_y)  # a prompt's last rows see the most, so they start first
+        kv_head = k.let(k.block_x % cache.kv_heads)
+        block_start = k.let(k.block_x // cache.kv_heads * _BLOCK_QUERIES)
         first_row = k.let(s.tile_start[tile])
-        count = k.let((s.tile_start[tile + 1] - first_row) * group)
-        with k.when(first_query < count):
-            own = [k.let(first_query + k.warp * _WARP_QUERIES + (k.lane >> 2) + 8 * index) for index in (0, 1)]
-            kept = [k.let(tirx.min(query, count - 1)) for query in own]
-            places = [(k.let(first_row + query // group), k.let(kv_head * group + query % group)) for query in kept]
-            table = getattr(s, shape.table).view(s.row_place[first_row, Place.SLOT])
-            views = [_View(k, s.row_place.view(row), shape.window) for row, _ in places]
-            softmax = _Softmax(k, shape, cap, [queries.view(*place) for place in places], views)
-            softmax.run(
-                pool.view(0, layer, kv_head, shape=pool.shape), table, first_query + k.warp * _WARP_QUERIES < count
-            )
-            for index, (query, (row, head)) in enumerate(zip(own, places, strict=True)):
-                total = k.across_lanes(softmax.totals[index].value, operator.add, 4)
-                with k.when(query < count):
-                    with k.when(k.setting < 2):
+        query_count = k.let((s.tile_start[tile + 1] - first_row) * cache.group)
+        with k.when(block_start < query_count):
+            warp_start = block_start + k.warp * WARP_QUERIES
+            lane_queries = [k.let(warp_start + (k.lane >> 2) + offset) for offset in (0, WARP_QUERIES // 2)]
+            # A query past the last repeats that one, and stores nothing.
+            existing = [k.let(tirx.min(query, query_count - 1)) for query in lane_queries]
+            places = []
+            for query in existing:
+                row = k.let(first_row + query // cache.group)
+                head = k.let(kv_head * cache.group + query % cache.group)
+                places.append((row, head))
+            page_table = getattr(s, cache.table).view(s.row_place[first_row, Place.SLOT])
+            masks = [TreeMask(k, s.row_place.view(row), cache.window) for row, _ in places]
+            softmax = OnlineSoftmax(k, codec, op.cap, [queries.view(*place) for place in places], masks)
+            pages = codec.pages.view(0, layer, kv_head, shape=codec.pages.shape)
+            _main_loop(k, codec, pages, page_table, masks, softmax, warp_has_queries=warp_start < query_count)
+
+            for index, (row, head) in enumerate(places):
+                total = softmax.total(index)
+                with k.when(lane_queries[index] < query_count):
+                    with k.when(k.split_count < 2):
                         softmax.store(index, result.view(row, head * size, shape=(size,)), k.let(1.0 / total))
                     with k.otherwise():
-                        line = k.let(row * k.setting + k.block[2])
-                        scales[line, head, PEAK], scales[line, head, TOTAL] = softmax.peaks[index].value, total
-                        with k.when(total > 0.0):
-                            softmax.store(index, parts.view(line, head), 1.0)
+                        store_sums = functools.partial(softmax.store, index, factor=1.0)
+                        partials.store(row, head, softmax.peak(index), total, store_sums)
 
-    def merging(rows: int, sequences: int) -> tuple[int, ...] | None:
-        return (shape.heads, rows, 1, splits(rows, sequences)) if splits(rows, sequences) > 1 else None
-
-    with k.launch(merging, block_size(size)), k.when(k.block[1] < rows):
-        head, row = k.block[:2]
-        first_line = k.let(row * k.setting)
-        mine = scales.view(first_line + tirx.min(k.lane, k.setting - 1), head)
-        peak, total = k.let(mine[PEAK]), k.let(select(k.lane < k.setting, mine[TOTAL], 0.0))
-        weight = k.let(select(total > 0.0, exp2(k, peak - k.across_lanes(peak, tirx.max)), 0.0))
-        weight = k.let(weight / k.across_lanes(weight * total, operator.add))
-        element, merged = k.let(tirx.min(k.thread, size - 1)), k.register(0.0, "float32")
-        weights = [k.from_lane(weight, part) for part in range(_MOST_SPLITS)]
-        values = [
-            tirx.if_then_else(w > 0.0, parts[first_line + part, head, element], 0.0) for part, w in enumerate(weights)
-        ]
-        for share, value in zip(weights, [k.let(value) for value in values], strict=True):
-            merged.value = merged.value + share * value
-        with k.when(k.thread < size):
-            result[row, head * size + element] = merged.value
+    partials.merge(result)
 
 
-class _View:
-    """The cells that a row sees."""
-
-    def __init__(self, k: GpuBuilder, place: Array, window: int) -> None:
-        self._k, self.shared, position = k, k.let(place[Place.SHARED]), k.let(place[Place.POSITION])
-        self.first = k.let(tirx.max(position - (window - 1), 0) if window else tirx.const(0, "int32"))
-        self.last = k.let(tirx.max(position, place[Place.CELL]))
-        path = k.register(0, "uint64")
-        with k.loop(tirx.max(self.first - self.shared, 0), position + 1 - self.shared) as step:
-            path.value = path.value | _ONE << cast(place[Place.PATH + step] - self.shared, "uint64")
-        self._path = path.value
-
-    def mask(self, start: Expr) -> Expr:
-        """A bit for each cell from `start` on."""
-        k = self._k
-        gap = k.let(self.shared - start)
-        distance = cast(tirx.min(tirx.max(gap, 0 - gap), 63), "uint64")
-        path = tirx.Select(gap >= 0, self._path << distance, self._path >> distance)
-        path = tirx.Select(tirx.all(gap > -64, gap < 64), path, _ONE - _ONE)
-        return k.let(_below(gap) & ~_below(k.let(self.first - start)) | path)
+def _split_count(k: CudaBuilder, cache: CacheShape, rows: int, sequences: int) -> int:
+    """Returns how many blocks split the context in a bucket: enough to fill the GPU, with a page each at least."""
+    fewest_blocks = max(min(sequences, rows), ceil_div(rows * cache.group, _BLOCK_QUERIES)) * cache.kv_heads
+    pages = ceil_div(min(cache.window or k.capacity.context, k.capacity.context), PAGE)
+    return max(min(_BLOCKS_PER_SM * k.limits.multiprocessors // fewest_blocks, pages, MAX_SPLITS), 1)
 
 
-_ONE = tirx.const(1, "uint64")
+def _main_loop(
+    k: CudaBuilder,
+    codec: TensorCoreKvCodec,
+    pages: Array,
+    page_table: Array,
+    masks: list[TreeMask],
+    softmax: OnlineSoftmax,
+    warp_has_queries: Expr,
+) -> None:
+    """Streams this split's share of the cells that any of the block's queries sees, through two stages.
+
+    `pages` starts at the block's layer and K/V head.
+    """
+    cells = PAGE if padded_head_size(codec.cache) <= _LARGEST_HEAD_FOR_WHOLE_PAGES else PAGE // 2  # in a stage
+    # [stage][keys, values][cell][word]. A vector of padding puts consecutive cells in different banks.
+    stages = k.shared("int32", 2, 2, cells, codec.cell_words + VECTOR)
+    first_step = k.all_reduce(tirx.min(masks[0].first, masks[1].first), tirx.min) // cells
+    end_step = k.let(k.all_reduce(tirx.max(masks[0].last, masks[1].last), tirx.max) // cells + 1)
+    steps_per_split = k.let(tirx.truncdiv(end_step - first_step + k.split_count - 1, k.split_count))
+    first_step = k.let(first_step + k.block_z * steps_per_split)
+    end_step = k.let(tirx.min(end_step, first_step + steps_per_split))
+
+    def fetch(step: Expr) -> None:
+        with k.when(step < end_step):
+            first_cell = step * cells
+            source = pages.view(page_table[first_cell // PAGE], 0, 0, 0, first_cell % PAGE, shape=pages.shape[3:])
+            _copy_cells(k, stages.view(step & 1), source)
+        k.commit_copies()
+
+    fetch(first_step)
+    with k.loop(first_step, end_step) as step:
+        k.await_copies()
+        k.barrier()
+        fetch(k.let(step + 1))
+        with k.when(warp_has_queries):
+            stage = stages.view(step & 1)
+            softmax.attend(stage.view(KEYS), stage.view(VALUES), k.let(step * cells))
 
 
-def _below(count: Expr) -> Expr:
-    some = (_ONE << cast(tirx.min(tirx.max(count, 0), 63), "uint64")) - _ONE
-    return tirx.Select(count > 63, tirx.const(2**64 - 1, "uint64"), some)
-
-
-class _Softmax:
-    """A running softmax in base 2. Lane 4 g + t serves the warp's queries g and g + 8."""
-
-    def __init__(
-        self, k: GpuBuilder, shape: CacheShape, cap: float | None, queries: list[Array], views: list[_View]
-    ) -> None:
-        self._k, self._cap, self._views, self._size = k, cap, views, cell_size(shape)
-        self._cells = PAGE if self._size <= 128 else PAGE // 2  # in a stage
-        self._column = k.let((k.lane & 3) * 2)
-
-        def pair(query: Array, start: int) -> Expr:
-            places = [self._column + start + odd for odd in (0, 1)]
-            if start + 8 <= shape.head_size:
-                return saturated_halves(k, *(query[at] for at in places))
-            return saturated_halves(k, *(tirx.if_then_else(at < shape.head_size, query[at], 0.0) for at in places))
-
-        self._queries = [
-            [pair(query, start + offset) for offset in (0, 8) for query in queries]
-            for start in range(0, self._size, 16)
-        ]
-        self._mixed = [[k.register(0.0, "float32") for _ in range(4)] for _ in range(self._size // 8)]
-        self.peaks = [k.register(LOWEST / 2, "float32") for _ in range(2)]  # above any masked score
-        self.totals = [k.register(0.0, "float32") for _ in range(2)]
-
-    def run(self, pool: Array, table: Array, has_queries: Expr) -> None:
-        k, cells, views = self._k, self._cells, self._views
-        # The padding of a line puts consecutive cells in different banks.
-        stages = k.shared("int32", 2, 2, cells, self._size // 2 + 4)
-        first = k.all_reduce(tirx.min(views[0].first, views[1].first), tirx.min) // cells
-        end = k.let(k.all_reduce(tirx.max(views[0].last, views[1].last), tirx.max) // cells + 1)
-        share = k.let(tirx.truncdiv(end - first + k.setting - 1, k.setting))
-        first = k.let(first + k.block[2] * share)
-        end = k.let(tirx.min(end, first + share))
-
-        def fetch(run: Expr) -> None:
-            with k.when(run < end):
-                source = pool.view(table[run * cells // PAGE], 0, 0, 0, run * cells % PAGE, shape=pool.shape[3:])
-                target, pieces = stages.view(run & 1), self._size // 8
-                for start in range(0, cells * pieces, k.thread_count):
-                    cell, word = k.let((k.thread + start) // pieces), k.let((k.thread + start) % pieces * 4)
-                    with k.when(cell < cells if start + k.thread_count > cells * pieces else True):
-                        for side in (0, 1):
-                            k.copy_async(target.address(side, cell, word), source.address(side, cell, word))
-            ptx.commit_copies(k)
-
-        fetch(first)
-        with k.loop(first, end) as run:
-            ptx.await_copies(0)(k)
-            k.barrier()
-            fetch(k.let(run + 1))
-            with k.when(has_queries):
-                stage = stages.view(run & 1)
-                self._mix(self._soften(self._score(stage.view(0)), k.let(run * cells)), stage.view(1))
-
-    def store(self, index: int, target: Array, factor: Expr) -> None:
-        [size] = target.shape
-        for tile, sums in enumerate(self._mixed):
-            for odd in (0, 1):
-                element = self._column + 8 * tile + odd
-                with self._k.when(element < size if 8 * tile + 8 > size else True):
-                    target[element] = sums[2 * index + odd].value * factor
-
-    def _score(self, keys: Array) -> list[list[Expr]]:
-        """For each eight cells: two of the first query, then two of the second."""
-        k = self._k
-        scores = [[k.register(0.0, "float32") for _ in range(4)] for _ in range(self._cells // 8)]
-        own = keys.view((k.lane & 7) + (k.lane >> 4) * 8, (k.lane & 8) >> 1, shape=keys.shape)
-        for step, query in enumerate(self._queries):
-            for tile in range(0, len(scores), 2):
-                held = ptx.load_matrices(k, own.address(8 * tile, 8 * step))
-                ptx.mma(k, *scores[tile], *query, *held[:2])
-                ptx.mma(k, *scores[tile + 1], *query, *held[2:])
-        return [[score.value for score in tile] for tile in scores]
-
-    def _soften(self, scores: list[list[Expr]], start: Expr) -> list[list[Expr]]:
-        """The weights as pairs of halves, by query and then by eight cells."""
-        k, weights = self._k, []
-        for index, view in enumerate(self._views):
-            own = [score for tile in scores for score in tile[2 * index : 2 * index + 2]]
-            own = [k.register((soft_cap(k, score, self._cap) if self._cap else score) * LOG2_E) for score in own]
-            with k.when(tirx.any(start < view.first, start + self._cells > view.shared)):
-                mask = k.let(view.mask(start) >> cast(self._column, "uint64"))
-                for at, score in enumerate(own):
-                    hidden = equal(mask & tirx.const(1 << at // 2 * 8 + at % 2, "uint64"), _ONE - _ONE)
-                    score.value = select(hidden, LOWEST, score.value)
-            peak = self.peaks[index].value
-            for score in own:
-                peak = k.let(tirx.max(peak, score.value))
-            peak = k.across_lanes(peak, tirx.max, 4)
-            decay, shares = exp2(k, self.peaks[index].value - peak), [exp2(k, score.value - peak) for score in own]
-            self.peaks[index].value, self.totals[index].value = peak, sum(shares, self.totals[index].value * decay)
-            for total in (total for tile in self._mixed for total in tile[2 * index : 2 * index + 2]):
-                total.value = total.value * decay
-            weights.append([ptx.to_halves(k, *shares[at : at + 2])[0] for at in range(0, len(shares), 2)])
-        return weights
-
-    def _mix(self, weights: list[list[Expr]], values: Array) -> None:
-        k = self._k
-        own = values.view(k.lane & 15, (k.lane >> 4) * 4, shape=values.shape)
-        for step in range(self._cells // 16):
-            left = [query[2 * step + offset] for offset in (0, 1) for query in weights]
-            for tile in range(0, len(self._mixed), 2):
-                held = ptx.load_transposed(k, own.address(16 * step, 4 * tile))
-                ptx.mma(k, *self._mixed[tile], *left, *held[:2])
-                ptx.mma(k, *self._mixed[tile + 1], *left, *held[2:])
+def _copy_cells(k: CudaBuilder, stage: Array, source: Array) -> None:
+    """The block starts to fill a stage. Both arrays are [keys, values][cell][word]."""
+    cells = stage.extent(1)
+    cell_vectors = source.extent(2) // VECTOR
+    vectors = cells * cell_vectors
+    for first in range(0, vectors, k.thread_count):
+        cell = k.let((k.thread + first) // cell_vectors)
+        word = k.let((k.thread + first) % cell_vectors * VECTOR)
+        with k.when(True if first + k.thread_count <= vectors else cell < cells):
+            for side in (KEYS, VALUES):
+                k.copy_vector_async(stage.address(side, cell, word), source.address(side, cell, word))

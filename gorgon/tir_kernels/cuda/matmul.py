@@ -1,96 +1,140 @@
-"""Matrix multiplication over packed weights, with a tiling for each range of row counts."""
+"""The matmul over packed weights, with a tiling for each range of row counts."""
 
 from tvm import tirx
 
 from gorgon.formats.weights import PANEL
 from gorgon.support.arithmetic import ceil_div
-from gorgon.tir_kernels.cuda.builder import WARP, GpuBuilder
-from gorgon.tir_kernels.cuda.fragments import panel_words
-from gorgon.tir_kernels.cuda.layout import TILE
-from gorgon.tir_kernels.cuda.packing import packed_rows, tiles_of
-from gorgon.tir_kernels.cuda.product import Product, choose_tiling, store_tile
-from gorgon.tir_kernels.cuda.scalars import join, split
-from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.cuda.builder import CudaBuilder
+from gorgon.tir_kernels.cuda.decoders import LANE_OUTPUTS
+from gorgon.tir_kernels.cuda.epilogue import Epilogue
+from gorgon.tir_kernels.cuda.gemm import LANE_ROWS, BlockGemm
+from gorgon.tir_kernels.cuda.tiling import COMPUTE_BOUND_ROWS, choose_tiling
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, constant, select
 from gorgon.tir_kernels.dsl.vector import splat
-from gorgon.tir_kernels.ops.activations import activated_width
+from gorgon.tir_kernels.gpu.launches import Grid
+from gorgon.tir_kernels.gpu.limits import WARP
+from gorgon.tir_kernels.gpu.packing import TILE, declare_packed
+from gorgon.tir_kernels.gpu.vectors import pack_vector, unpack_vector
 from gorgon.tir_kernels.ops.linear import Matmul
 
-_HEIGHTS = (8, 16, 32, 64, 128)  # of a block, in rows
-_SPLIT_HEIGHT = 64
-_LEAST_STEPS = 4  # of a block that shares its inputs with others
-_FINISHING_WARPS = 4
+_BLOCK_ROWS = (8, 16, 32, 64, 128)  # of each tiling
+_SPLIT_K_ROWS = COMPUTE_BOUND_ROWS  # only this tiling is split: smaller blocks slice the inputs among their own warps
+_LEAST_FILL = 0.7  # the share of the SMs that the tallest blocks must occupy, or shorter ones are faster
+_SPLIT_K_BLOCKS_PER_SM = 2  # that split-K aims for, since that many fit
+_LEAST_STEPS = 4  # of a split, or filling its pipeline would outweigh its work
+_REDUCTION_WARPS = 4  # in a block of the launch that adds the splits
 
 
-def matmul(k: GpuBuilder, op: Matmul) -> None:
-    format = op.format
-    outputs = op.out_features
-    inputs = op.in_features
-    bias = op.bias
-    activation = op.activation
-    rows, panels, processors = k.scalar("rows"), ceil_div(outputs, PANEL), k.architecture.processors
-    x = tiles_of(packed_rows(k, "x", rows, inputs), inputs)
-    weight = k.tensor("weight", "int32", (panels, panel_words(format, inputs)))
-    biases = k.tensor("bias", "float32", (panels, PANEL)) if bias else None
-    result = k.tensor("result", "float32", ("rows", activated_width(outputs, activation)), output=True)
-    tilings = {height: choose_tiling(k.architecture, format, height, panels, inputs) for height in _HEIGHTS}
+def matmul(k: CudaBuilder, op: Matmul) -> None:
+    """A weight-only quantised GEMM: result [rows, outputs] = activation(x [rows, inputs] @ weight.T + bias).
 
-    def blocks(rows: int, height: int) -> tuple[int, int]:
-        return ceil_div(rows, height), ceil_div(panels, tilings[height].panels)
+    Block (x, y) takes some rows and some panels. With few rows the weights' bandwidth is the limit, so a block takes
+    one panel and its warps slice the inputs. With many, the tensor cores are, so its warps share tall tiles of rows.
+    In between, too few blocks would fill the GPU: they also split the inputs along z (split-K), and a second launch
+    adds their sums in a fixed order. Each bucket of rows runs one of the tilings.
+    """
+    kernel = _MatmulKernel(k, op)
+    for block_rows in sorted({kernel.block_rows(rows) for rows in k.bounds("rows")}):
+        kernel.launch_gemm(block_rows)
+    kernel.launch_reduction()
 
-    def height_for(rows: int) -> int:
-        across, down = blocks(rows, _HEIGHTS[-1])
-        tallest = _HEIGHTS[-1] if across * down >= 0.7 * processors else _SPLIT_HEIGHT
-        return min(next((height for height in _HEIGHTS if rows <= height), tallest), tallest)
 
-    def splits(rows: int) -> int:
-        """Too few blocks to fill the GPU divide the inputs, and a second launch adds their sums."""
-        across, down = blocks(rows, _SPLIT_HEIGHT)
-        most = tilings[_SPLIT_HEIGHT].steps(inputs) // _LEAST_STEPS if height_for(rows) == _SPLIT_HEIGHT else 1
-        return max(min(2 * processors // (across * down), most), 1)
+class _MatmulKernel:
+    def __init__(self, k: CudaBuilder, op: Matmul) -> None:
+        self._k = k
+        self._op = op
+        self._panels = ceil_div(op.out_features, PANEL)
+        self._decoder = k.decoder(op.format)
+        self._tilings = {
+            rows: choose_tiling(k.limits, self._decoder, rows, self._panels, op.in_features) for rows in _BLOCK_ROWS
+        }
+        self._rows = k.scalar("rows")
+        self._x = declare_packed(k, "x", op.in_features)
+        self._weight = self._decoder.declare("weight", op.out_features, op.in_features)
+        self._biases = k.operand("bias").reshape(self._panels, PANEL) if op.bias else None
+        self._result = k.operand("result")
 
-    lines = max(splits(size) * ceil_div(size, TILE) * (splits(size) > 1) for size in k.bounds("rows"))
-    partial = k.workspace("float32", lines, panels, 2, WARP, 4)  # by tile and then by split
+        split_buckets = [rows for rows in k.bounds("rows") if self._split_count(rows) > 1]
+        self._has_split_k = bool(split_buckets)
+        parts = max((ceil_div(rows, TILE) * self._split_count(rows) for rows in split_buckets), default=0)
+        # By tile and then by split, each as the lanes hold it.
+        self._partial_sums = k.workspace("partial_sums", "float32", parts, self._panels, LANE_ROWS, WARP, LANE_OUTPUTS)
 
-    for height, tiling in tilings.items():
+    def block_rows(self, rows: int) -> int:
+        """Returns the tiling for a bucket: the shortest that holds its rows, or else the tallest that fills the GPU."""
+        tallest = _BLOCK_ROWS[-1]
+        if self._block_count(rows, tallest) < _LEAST_FILL * self._k.limits.multiprocessors:
+            tallest = _SPLIT_K_ROWS
+        return min(each for each in _BLOCK_ROWS if each >= min(rows, tallest))
 
-        def grid(rows: int) -> tuple[int, ...] | None:
-            return (*blocks(rows, height), splits(rows), splits(rows)) if height_for(rows) == height else None  # noqa: B023
+    def launch_gemm(self, block_rows: int) -> None:
+        k = self._k
+        op = self._op
+        tiling = self._tilings[block_rows]
+        may_split = self._has_split_k and block_rows == _SPLIT_K_ROWS
 
-        if not any(map(grid, k.bounds("rows"))):
-            continue
-        with k.launch(grid, tiling.threads, waits=False):
-            first, steps = k.let(k.block[0] * height), tiling.steps(inputs)
-            span: list[Expr] = [tirx.const(0, "int32"), steps]
-            if may_split := lines and height == _SPLIT_HEIGHT:
-                span = [k.let(tirx.truncdiv((k.block[2] + end) * steps, k.setting)) for end in (0, 1)]
-            if height >= _SPLIT_HEIGHT:
-                span[1] = k.let(tirx.Select(first < rows, tirx.const(0, "int32") + span[1], span[0]))
-            product = Product(k, tiling, format, inputs, weight, k.block[1] * tiling.panels)
-            own_biases = _biases(k, biases, tirx.min(product.panel, panels - 1))
-            product.run(x.view(first >> 3, shape=x.shape), k.let(rows - first), span[0], span[1], waits=True)
-            for tile, sums in product.results():
-                start = k.let(first + tile * TILE)
-                with k.when(k.setting < 2 if may_split else True):
-                    store_tile(k, sums, x, result, start, rows, product.panel, own_biases, activation)
+        def grid(rows: int) -> Grid | None:
+            if self.block_rows(rows) != block_rows:
+                return None
+            splits = self._split_count(rows)
+            return Grid(ceil_div(rows, block_rows), ceil_div(self._panels, tiling.panels), splits, split_count=splits)
+
+        with k.launch(["rows"], grid, tiling.threads, starts_early=True):
+            first_row = k.let(k.block_x * block_rows)
+            first_step, end_step = self._step_range(tiling.steps(op.in_features), may_split)
+            if block_rows >= COMPUTE_BOUND_ROWS:  # a bucket may have whole blocks past the last row
+                end_step = k.let(select(first_row < self._rows, end_step, first_step))
+            gemm = BlockGemm(k, tiling, self._decoder, self._weight, op.in_features, k.block_y * tiling.panels)
+            epilogue = Epilogue(k, self._x, self._result, gemm.panel, op.activation, self._biases)
+            tiles = self._x.view(first_row >> 3, shape=self._x.shape)
+            gemm.run(tiles, k.let(self._rows - first_row), first_step, end_step, starts_early=True)
+            for tile, sums in gemm.results():
+                tile_start = k.let(first_row + tile * TILE)
+                with k.when(k.split_count < 2 if may_split else True):
+                    epilogue.store(sums, tile_start, self._rows)
                 if may_split:
-                    with k.otherwise(), k.when(start < rows):
+                    with k.otherwise(), k.when(tile_start < self._rows):
+                        part = (tile_start >> 3) * k.split_count + k.block_z
                         for row, values in enumerate(sums):
-                            partial[(start >> 3) * k.setting + k.block[2], product.panel, row, k.lane, 0] = join(values)
+                            self._partial_sums[part, gemm.panel, row, k.lane] = pack_vector(values)
 
-    def finishing(rows: int) -> tuple[int, ...] | None:
-        return (ceil_div(panels, _FINISHING_WARPS), ceil_div(rows, TILE), 1, splits(rows)) if splits(rows) > 1 else None
+    def launch_reduction(self) -> None:
+        """A warp adds the splits of one tile of one panel, and runs the epilogue."""
+        k = self._k
 
-    with k.launch(finishing, _FINISHING_WARPS * WARP):
-        panel, tile_index = k.let(k.block[0] * _FINISHING_WARPS + k.warp), k.block[1]
-        with k.when(panel < panels, tile_index * TILE < rows):
-            totals = [k.register(splat(0.0, 4)) for _ in range(2)]
-            with k.loop(tile_index * k.setting, (tile_index + 1) * k.setting) as line:
-                for row, total in enumerate(totals):
-                    total.value = total.value + partial.load((line, panel, row, k.lane), 4)
-            sums = [split(k, total.value, 4) for total in totals]
-            store_tile(k, sums, x, result, tile_index * TILE, rows, panel, _biases(k, biases, panel), activation)
+        def grid(rows: int) -> Grid | None:
+            splits = self._split_count(rows)
+            if splits == 1:
+                return None
+            return Grid(ceil_div(self._panels, _REDUCTION_WARPS), ceil_div(rows, TILE), split_count=splits)
 
+        with k.launch(["rows"], grid, _REDUCTION_WARPS * WARP):
+            panel = k.let(k.block_x * _REDUCTION_WARPS + k.warp)
+            tile = k.block_y
+            with k.when(panel < self._panels, tile * TILE < self._rows):
+                totals = [k.register(splat(0.0, LANE_OUTPUTS)) for _ in range(LANE_ROWS)]
+                with k.loop(tile * k.split_count, (tile + 1) * k.split_count) as part:
+                    for row, total in enumerate(totals):
+                        total.value = total.value + self._partial_sums.load((part, panel, row, k.lane), LANE_OUTPUTS)
+                sums = [unpack_vector(k, total.value) for total in totals]
+                epilogue = Epilogue(k, self._x, self._result, panel, self._op.activation, self._biases)
+                epilogue.store(sums, tile * TILE, self._rows)
 
-def _biases(k: GpuBuilder, biases: Array | None, panel: Expr) -> list[Expr] | None:
-    return split(k, biases.load((panel, k.lane & ~3), 4), 4) if biases else None
+    def _step_range(self, steps: int, may_split: bool) -> tuple[Expr, Index]:
+        """Returns this block's first step of the main loop, and the step after its last."""
+        k = self._k
+        if not may_split:
+            return constant(0, "int32"), steps
+        first_step = k.let(tirx.truncdiv(k.block_z * steps, k.split_count))
+        end_step = k.let(tirx.truncdiv((k.block_z + 1) * steps, k.split_count))
+        return first_step, end_step
+
+    def _block_count(self, rows: int, block_rows: int) -> int:
+        return ceil_div(rows, block_rows) * ceil_div(self._panels, self._tilings[block_rows].panels)
+
+    def _split_count(self, rows: int) -> int:
+        if self.block_rows(rows) != _SPLIT_K_ROWS:
+            return 1
+        wanted = _SPLIT_K_BLOCKS_PER_SM * self._k.limits.multiprocessors // self._block_count(rows, _SPLIT_K_ROWS)
+        most = self._tilings[_SPLIT_K_ROWS].steps(self._op.in_features) // _LEAST_STEPS
+        return max(min(wanted, most), 1)

@@ -8,17 +8,11 @@
 #include "fibers.h"
 
 #define __global__
+#define __device__
+#define __shared__ static  // blocks run one at a time
 #define __launch_bounds__(...)
 #define alignas(bytes) __attribute__((aligned(16)))
-#define int64_t long long
-#define uint64_t unsigned long long
-#define uint unsigned int
-#define CUDART_INF_F INFINITY
-#define threadIdx_x() (self->index)
-#define blockIdx_x() (block_index[0])
-#define blockIdx_y() (block_index[1])
-#define blockIdx_z() (block_index[2])
-#define shared_memory(offset) (shared_pool + (offset))
+#define threadIdx (Coordinates{self->index})
 
 // A misaligned vector faults on a GPU, and here through -fsanitize=alignment.
 #define VECTORS(T)                                                    \
@@ -35,16 +29,23 @@ inline float min(float a, float b) { return fminf(a, b); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline int min(int a, int b) { return a < b ? a : b; }
+inline long long max(long long a, long long b) { return a > b ? a : b; }
+inline long long min(long long a, long long b) { return a < b ? a : b; }
+inline float __int_as_float(int word) { return __builtin_bit_cast(float, word); }
 
 inline int atomicAdd(int* place, int value) { return (*place += value) - value; }
 inline int atomicExch(int* place, int value) { int old = *place; *place = value; return old; }
 inline uint __cvta_generic_to_shared(const void* place) { return (const char*)place - shared_pool; }
 
-template <class T> T __shfl_sync(uint, T value, int lane) {
+// Only shuffles of the whole warp are emulated.
+template <class T> T __shfl_sync(uint lanes, T value, int lane, int width) {
+    if (lanes != 0xFFFFFFFF || width != 32) __builtin_trap();
     memcpy(&value, post(&value, sizeof value)[lane & 31], sizeof value);
     return value;
 }
-template <class T> T __shfl_xor_sync(uint all, T value, int mask) { return __shfl_sync(all, value, self->index ^ mask); }
+template <class T> T __shfl_xor_sync(uint lanes, T value, int mask, int width) {
+    return __shfl_sync(lanes, value, self->index ^ mask, width);
+}
 
 inline int pair_of(float low, float high) { return _cvtss_sh(low, 0) | (uint)_cvtss_sh(high, 0) << 16; }
 inline void ptx_to_halves(int& out, float low, float high) { out = pair_of(low, high); }
@@ -67,8 +68,8 @@ inline void ptx_reciprocal(float& out, float x) { out = 1 / x; }
 inline void ptx_await_inputs() { self->awaited = true; }
 inline void ptx_show_to_wgmma() {}
 inline void ptx_begin_wgmma() {}
-inline void ptx_pin(float&) {}
-inline void ptx_settle(int) {}
+inline void ptx_fence_sum(float&) {}
+inline void ptx_fence_operand(int) {}
 inline void ptx_await_copies_0() { await_copies(0); }
 inline void ptx_await_copies_1() { await_copies(1); }
 inline void ptx_await_copies_2() { await_copies(2); }

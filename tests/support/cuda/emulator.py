@@ -20,11 +20,14 @@ from gorgon.support.host import runnable_isas
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-mavx2", "-mf16c", "-mfma", "-fno-strict-aliasing", "-fwrapv", "-w"]
-_KERNEL = re.compile(r'(?=extern "C" __global__)')
+_KERNEL_START = re.compile(r'(?=extern "C" __global__)')  # of a declaration or a definition
+_DEFINITION = re.compile(r"(\w+)\(([^()]*)\) \{")
+_DYNAMIC_SHARED = re.compile(r"extern __shared__ .* (\w+)\[\];")
 
 
 class Emulator:
-    major, architectures = 13, frozenset({"sm_80", "sm_90", "sm_100", "sm_120"})
+    major = 13
+    architectures = frozenset({"sm_80", "sm_90", "sm_100", "sm_120"})
 
     def __init__(self, folder):
         if not (sys.platform == "linux" and shutil.which("g++") and "avx2" in runnable_isas()):
@@ -33,7 +36,8 @@ class Emulator:
 
         headers = find_nvidia_header_directory("cudart")
         assert headers, "cuda.h is missing; install Gorgon's dev extra"
-        self._folder, self.path = folder, folder / "libemulated.so"
+        self._folder = folder
+        self.path = folder / "libemulated.so"
         self._options = ["-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         folder.mkdir(exist_ok=True)
         with FileLock(folder / "lock"):
@@ -45,22 +49,29 @@ class Emulator:
         self._library = ctypes.CDLL(str(self.path))
 
     def compile(self, source, architecture):
-        """Models share many kernels, so each is compiled once."""
-        from gorgon.compiler.backends.cuda.codegen import KERNELS_START
+        """device.h replaces the source's inline assembly. The rest of its prelude is compiled as it is."""
+        from gorgon.compiler.backends.cuda.prelude import END_OF_ASSEMBLY
         from gorgon.compiler.backends.cuda.toolchain import Compiled
 
-        objects = []
-        for kernel in filter(None, _KERNEL.split(source.partition(KERNELS_START)[2])):
-            name, parameters = re.search(r"(\w+)\(([^()]*)\) \{", kernel).groups()
-            objects.append(self._folder / f"{hashlib.sha256(kernel.encode()).hexdigest()}.o")
-            with FileLock(objects[-1].with_suffix(".lock")):
-                if not objects[-1].exists():
-                    count = f'extern "C" int {name}_arguments = {parameters.count(",") + 1};\n'
-                    objects[-1].with_suffix(".cpp").write_text(f'#include "device.h"\n{kernel}{count}')
-                    _run(*self._options, "-c", objects[-1].with_suffix(".cpp"), "-o", objects[-1])
+        prelude, *pieces = _KERNEL_START.split(source.partition(END_OF_ASSEMBLY)[2])
+        objects = [self._object(prelude, piece) for piece in pieces if _DEFINITION.search(piece)]
         with tempfile.TemporaryDirectory() as folder:
-            _run(*objects, self.path, "-o", library := Path(folder) / "kernels.so")
+            library = Path(folder) / "kernels.so"
+            _run(*objects, self.path, "-o", library)
             return Compiled(library.read_bytes(), b"")
+
+    def _object(self, prelude, kernel):
+        """Models share many kernels, so each is compiled once."""
+        name, parameters = _DEFINITION.search(kernel).groups()
+        kernel = _DYNAMIC_SHARED.sub(r"char* \1 = shared_pool;", kernel.strip())
+        count = f'extern "C" int {name}_arguments = {parameters.count(",") + 1};'
+        text = "\n".join(['#include "device.h"', prelude, kernel, count, ""])
+        path = self._folder / f"{hashlib.sha256(text.encode()).hexdigest()}.o"
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                path.with_suffix(".cpp").write_text(text)
+                _run(*self._options, "-c", path.with_suffix(".cpp"), "-o", path)
+        return path
 
     def variable(self, name, kind=ctypes.c_size_t):
         return kind.in_dll(self._library, f"emulated_{name}")
@@ -73,7 +84,8 @@ class Emulator:
         import gorgon.compiler.build  # noqa: F401 - with TVM loaded, the compiler runs in this process
 
         self.become((9, 0))
-        self.variable("memory").value, self.variable("hidden").value = 2**32, 0
+        self.variable("memory").value = 2**32
+        self.variable("hidden").value = 0
         monkeypatch.setattr(driver, "DRIVER_LIBRARY", str(self.path))
         monkeypatch.setattr("gorgon.compiler.backends.cuda.toolchain._compilers", lambda: iter([self]))
         monkeypatch.setenv("GORGON_HOME", str(self._folder / "home"))

@@ -14,7 +14,7 @@ asm(".text\nswitch_stacks:\npush %rbp; push %rbx; push %r12; push %r13; push %r1
     "mov %rsp, (%rdi); mov %rsi, %rsp\npop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 
 Thread* self;
-int block_index[3];
+Coordinates blockIdx;
 char* shared_pool;
 
 namespace {
@@ -189,8 +189,9 @@ void run_grid(void* function, const unsigned* grid, int threads, int shared, boo
     shared_pool = (char*)aligned_alloc(128, shared + MARGIN);
     kernel = function, arguments = values, thread_count = threads, shared_bytes = shared;
     for (long block = (long)grid[0] * grid[1] * grid[2] - 1; block >= 0; block--) {
-        block_index[0] = block % grid[0], block_index[1] = block / grid[0] % grid[1];
-        block_index[2] = block / grid[0] / grid[1];
+        blockIdx.x = block % grid[0];
+        blockIdx.y = block / grid[0] % grid[1];
+        blockIdx.z = block / grid[0] / grid[1];
         memset(shared_pool, 0xFF, shared + MARGIN);
         for (int index = 0; index < threads; index++) {
             Fiber& fiber = fibers[index];

@@ -5,8 +5,11 @@ struct Thread {
     int index;
     bool awaited;
 };
+struct Coordinates {
+    int x, y, z;
+};
 extern Thread* self;
-extern int block_index[3];
+extern Coordinates blockIdx;
 extern char* shared_pool;
 
 void __syncthreads();

@@ -15,7 +15,7 @@ from gorgon.formats.weights import WEIGHT_FORMATS
 from gorgon.tir_kernels import ops
 from gorgon.tir_kernels.ops.attention import PagedAttention
 from gorgon.tir_kernels.ops.base import Operator
-from gorgon.tir_kernels.ops.linear import Dequantize, Matmul
+from gorgon.tir_kernels.ops.linear import Matmul
 from gorgon.tir_kernels.ops.recurrent import StateUpdate
 from gorgon.tir_kernels.ops.rules import Rule
 from tests.support.programs import CAPACITY, MACHINES
@@ -46,8 +46,6 @@ def test_a_back_end_has_a_schedule_for_every_operator(name):
     backend = find_backend(name)
     for variant in backend.variants:
         schedules = backend.schedules(VariantBuild(None, variant, CAPACITY, (), None, None))
-        if specs(Operator) - schedules.table.keys() == {Dequantize} and name == "cuda":
-            pytest.xfail("CUDA lacks this kernel")
         assert specs(Operator) - schedules.table.keys() == set()
 
 

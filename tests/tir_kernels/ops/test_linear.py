@@ -1,9 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
-from gorgon import GorgonError
 from gorgon.formats.state import Place
 from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
 from gorgon.formats.weights.base import interleave, pad
@@ -107,7 +105,6 @@ def test_gated_activation(run, rng):
 
 
 @on(*(Dequantize(format, OUTPUTS, INPUTS) for format in WEIGHT_FORMATS.values()))
-@pytest.mark.xfail(raises=GorgonError, reason="CUDA lacks this kernel")
 def test_dequantize(run, op, rng):
     run(weight=op.format.encode(normal(rng, OUTPUTS, INPUTS)), **EXACT)
 

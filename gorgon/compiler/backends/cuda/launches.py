@@ -1,10 +1,16 @@
-"""Lowers memory-planned Relax to a GPU's device functions, and a plan of their launches that the runtime replays.
+"""LowerToLaunches: from memory-planned Relax to device functions, and a plan of launches that the runtime replays.
 
-The plan has, by name, each launch's threads, shared memory and grid for every bucket; and for each entry point its
-calls and the tensors that it writes. An argument is a number, one of the step's sizes, or a tensor and an offset.
+The plan is JSON, of version `PLAN_VERSION`:
+
+  buckets   The bounds to which each of the step's sizes is rounded up.
+  launches  By the name of its device function, the fields of each `Launch`: its block, and its grid in each bucket.
+  entries   For each entry point, its `calls` in order and the tensors that it `writes`. A call has a `label` for
+            profiles, the names of its `launches`, which of the step's sizes it passes for the kernel's own `sizes`, and
+            its `arguments`. Each is a number, the name of a size, or a tensor's name and an offset in bytes.
 """
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import tvm
@@ -14,53 +20,65 @@ from gorgon.compiler.passes.kernels import kernel_label
 from gorgon.compiler.passes.placement import ARENA, ARENA_ATTRIBUTE, Placement
 from gorgon.formats.manifest import PLAN_VERSION, SIZES
 from gorgon.formats.state import Capacity
-from gorgon.tir_kernels.cuda.builder import LAUNCHES_ATTRIBUTE, buckets, device_functions
+from gorgon.tir_kernels.gpu.launches import KernelLaunches, bucket_bounds, device_functions, read_launches
 
 PLAN_ATTRIBUTE = "gorgon.plan"
 
 
 def lower_to_launches(capacity: Capacity) -> Any:
     def transform(module: Any, context: Any) -> Any:
-        functions, launches, by_kernel, workspace = dict[str, Any](), dict[str, Any](), {}, 0
+        entry_points = {}
+        kernels: dict[str, KernelLaunches] = {}
+        functions: dict[str, Any] = {}
+        launches: dict[str, Any] = {}
         for variable, function in module.functions_items():
-            if not isinstance(function, relax.Function):
-                description = json.loads(str(function.attrs[LAUNCHES_ATTRIBUTE]))
-                names = [f"{variable.name_hint}_part{index}" for index in range(len(description["launches"]))]
-                functions.update(zip(names, device_functions(function), strict=True))
-                launches.update(zip(names, description["launches"], strict=True))
-                by_kernel[variable.name_hint], workspace = names, max(workspace, description["workspace"])
-        entries, arena_bytes = {}, 1
-        for variable, function in module.functions_items():
+            name = variable.name_hint
             if isinstance(function, relax.Function):
-                placement = Placement(function, workspace)  # the arena starts with the kernels' own workspace
-                sizes = dict(zip(function.params[0].ty.values, SIZES, strict=True))
-                calls = [_call(call, module[call.op], placement, sizes, by_kernel) for call in placement.calls()]
-                entries[variable.name_hint] = {"calls": calls, "writes": placement.results}
-                arena_bytes = max(arena_bytes, placement.arena_bytes)
-        bounds = {"sequences": buckets(capacity.sequences), "rows": buckets(capacity.rows)}
-        plan = {
-            "version": PLAN_VERSION,
-            "buckets": {**bounds, "outputs": bounds["rows"]},
-            "launches": launches,
-            "entries": entries,
-        }
-        return tvm.IRModule(functions, module.attrs).with_attrs(
-            {ARENA_ATTRIBUTE: arena_bytes, PLAN_ATTRIBUTE: json.dumps(plan)}
-        )
+                entry_points[name] = function
+                continue
+            kernels[name] = read_launches(function)
+            names = _launch_names(name, kernels[name])
+            functions.update(zip(names, device_functions(function), strict=True))
+            launches.update(zip(names, map(asdict, kernels[name].launches), strict=True))
+
+        # The arena starts with the workspace, which all kernels use in turn.
+        workspace_bytes = max((kernel.workspace_bytes for kernel in kernels.values()), default=0)
+        entries = {}
+        arena_bytes = 1
+        for name, function in entry_points.items():
+            placement = Placement(function, workspace_bytes)
+            sizes = dict(zip(function.params[0].ty.values, SIZES, strict=True))
+            calls = [_call(call, module[call.op], kernels, placement, sizes) for call in placement.calls()]
+            entries[name] = {"calls": calls, "writes": placement.results}
+            arena_bytes = max(arena_bytes, placement.arena_bytes)
+
+        row_bounds = bucket_bounds(capacity.rows)
+        buckets = {"sequences": bucket_bounds(capacity.sequences), "rows": row_bounds, "outputs": row_bounds}
+        plan = {"version": PLAN_VERSION, "buckets": buckets, "launches": launches, "entries": entries}
+        attributes = {ARENA_ATTRIBUTE: arena_bytes, PLAN_ATTRIBUTE: json.dumps(plan)}
+        return tvm.IRModule(functions, module.attrs).with_attrs(attributes)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="LowerToLaunches")
 
 
+def _launch_names(kernel_name: str, kernel: KernelLaunches) -> list[str]:
+    return [f"{kernel_name}_part{index}" for index in range(len(kernel.launches))]
+
+
 def _call(
-    call: Any, kernel: Any, placement: Placement, sizes: dict[Any, str], by_kernel: dict[str, list[str]]
+    call: Any, function: Any, kernels: dict[str, KernelLaunches], placement: Placement, sizes: dict[Any, str]
 ) -> dict[str, Any]:
+    """Returns the plan's record of one call. `sizes` has the name of each of the entry point's size variables."""
+    kernel = kernels[call.op.name_hint]
     arguments: dict[str, Any] = {}
-    for value, parameter in zip(call.args, kernel.params, strict=True):
-        is_tensor = isinstance(parameter.ty, tvm.ir.PointerType)
-        arguments[parameter.name] = placement.place(value) if is_tensor else sizes.get(value) or int(value)
+    for value, parameter in zip(call.args, function.params, strict=True):
+        if isinstance(parameter.ty, tvm.ir.PointerType):
+            arguments[parameter.name] = placement.place(value)
+        else:
+            arguments[parameter.name] = sizes.get(value) or int(value)
     return {
         "label": kernel_label(call.op),
-        "launches": by_kernel[call.op.name_hint],
+        "launches": _launch_names(call.op.name_hint, kernel),
         "sizes": {name: value for name, value in arguments.items() if isinstance(value, str)},
-        "arguments": [*arguments.values(), (ARENA, 0)],
+        "arguments": [*arguments.values(), *((ARENA, offset) for offset in kernel.workspace_offsets)],
     }

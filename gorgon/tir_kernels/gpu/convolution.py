@@ -1,0 +1,104 @@
+"""The depthwise causal convolution (causal conv1d). Its state is only its last inputs, [depth][column]."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from gorgon.formats.state import Place
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Condition, Expr, equal, select
+from gorgon.tir_kernels.gpu.builder import GpuBuilder
+from gorgon.tir_kernels.gpu.maths import fast_silu
+from gorgon.tir_kernels.ops.recurrent import StateUpdate
+from gorgon.tir_kernels.ops.rules import CausalConvolution
+from gorgon.tir_kernels.portable.records import declare_weights
+
+
+def state_update(k: GpuBuilder, op: StateUpdate, rule: CausalConvolution) -> None:
+    """result [rows, columns] = silu(bias + sum over taps of weight[tap] * x[the ancestor that the tap reaches]).
+
+    No row needs another's result, so a thread takes each element, prompts and trees alike. A second launch then moves
+    each state on to its root, once nothing reads the old one.
+    """
+    s = k.state
+    x = k.operand("x")
+    first_column = op.input_slices["x"].start
+    weights = declare_weights(k, rule)
+    lines = k.operand("lines")
+    states = k.operand("states")
+    journal = k.operand("journal")
+    result = k.operand("result")
+
+    with k.thread_for_each("rows", rule.columns) as (row, column):
+        window = _window(k, rule, row, column, lambda at: x[at, first_column + column], states)
+        y = weights["bias"][column] if rule.biased else tirx.const(0.0, "float32")
+        for tap, value in enumerate(window):
+            y = k.let(value * weights["weight"][tap * rule.columns + column] + y)
+        result[row, column] = fast_silu(k, y) if rule.activated else y
+        with k.when(lines[row] >= 0):
+            journal[lines[row], column] = window[-1]
+
+    with k.thread_for_each("sequences", rule.columns) as (entry, column):
+        count = k.let(s.batch_chain[entry])
+        first_row = k.let(s.root_row[entry] + 1 - count)
+        state = _state_of(k, states, rule, s.batch_slot[entry])
+
+        def chain_input(index: Expr) -> Expr:
+            return x[first_row + index, first_column + column]
+
+        _append(k, state, column, count, chain_input, has_history=s.batch_start[entry] > 0)
+
+
+def commit_state(k: GpuBuilder, rule: CausalConvolution) -> None:
+    """Appends the accepted nodes' inputs from the journal, with a thread for each column of each sequence."""
+    s = k.state
+    lines = k.operand("lines")
+    states = k.operand("states")
+    journal = k.operand("journal")
+    with k.thread_for_each("sequences", rule.columns) as (entry, column), k.when(s.accepted_count[entry] > 1):
+        state = _state_of(k, states, rule, s.batch_slot[entry])
+        count = k.let(s.accepted_count[entry] - 1)
+
+        def accepted_input(index: Expr) -> Expr:
+            return journal[lines[s.accepted_rows[entry, index + 1]], column]
+
+        _append(k, state, column, count, accepted_input, has_history=True)
+
+
+def _state_of(k: GpuBuilder, states: Array, rule: CausalConvolution, slot: Expr) -> Array:
+    return states.view(k.state.state_table[slot], shape=(rule.depth, rule.columns))
+
+
+def _window(
+    k: GpuBuilder, rule: CausalConvolution, row: Expr, column: Expr, input_of: Callable[[Expr], Expr], states: Array
+) -> list[Expr]:
+    """Returns the inputs under the taps, oldest first. It walks up the row's ancestors, and on into the state."""
+    s = k.state
+    slot = k.let(s.row_place[row, Place.SLOT])
+    position = k.let(s.row_place[row, Place.POSITION])
+    state = _state_of(k, states, rule, slot)
+    newest = k.let(input_of(row))
+    window = [newest]
+    ancestor = row
+    state_index = tirx.const(rule.depth, "int32")
+    for age in range(1, rule.taps):
+        parent = k.let(s.row_parent[ancestor])
+        continues_chain = tirx.all(ancestor > 0, equal(s.row_place[tirx.max(ancestor - 1, 0), Place.SLOT], slot))
+        in_batch = k.let(tirx.any(parent >= 0, continues_chain))
+        ancestor = k.let(select(in_batch, select(parent >= 0, parent, ancestor - 1), ancestor))
+        state_index = k.let(state_index - select(in_batch, 0, 1))
+        stored = tirx.if_then_else(in_batch, input_of(ancestor), state[state_index, column])
+        value = k.let(select(position >= age, stored, 0.0))
+        window.insert(0, value)
+    return window
+
+
+def _append(
+    k: GpuBuilder, state: Array, column: Expr, count: Expr, new_input: Callable[[Expr], Expr], has_history: Condition
+) -> None:
+    """Shifts `count` inputs into one column of a state. A state without history counts as zeros."""
+    depth = state.extent()
+    for target in range(depth):
+        index = k.let(count + target - depth)
+        old = tirx.if_then_else(has_history, state[target + count, column], tirx.const(0.0, "float32"))
+        state[target, column] = tirx.if_then_else(index >= 0, new_input(index), old)

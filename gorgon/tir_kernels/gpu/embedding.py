@@ -1,0 +1,38 @@
+"""Kernels that read a packed matrix as floats, with a thread for each weight."""
+
+from tvm import tirx
+
+from gorgon.formats.state import Place
+from gorgon.formats.weights import PANEL
+from gorgon.support.arithmetic import ceil_div
+from gorgon.tir_kernels.gpu.builder import GpuBuilder
+from gorgon.tir_kernels.gpu.launches import Grid
+from gorgon.tir_kernels.gpu.simt import DEFAULT_THREADS
+from gorgon.tir_kernels.ops.linear import Dequantize, Embed
+
+
+def embed(k: GpuBuilder, op: Embed) -> None:
+    """Embedding lookup: result [rows, width] = table[token of the row].
+
+    An entry's weights are scattered over its panel, so each gets a thread, and all their loads are in flight at once.
+    """
+    s = k.state
+    decoder = k.decoder(op.format)
+    table = decoder.declare("table", op.entries, op.width)
+    result = k.operand("result")
+    with k.thread_for_each("rows", op.width) as (row, index):
+        wanted = s.row_place[row, Place.POSITION] if op.by_position else s.row_token[row]
+        output = k.let(tirx.min(wanted, op.entries - 1))
+        result[row, index] = decoder.weight(table.view(output // PANEL), k.let(output % PANEL), index)
+
+
+def dequantize(k: GpuBuilder, op: Dequantize) -> None:
+    """Expands a matrix to [inputs, outputs]. A warp takes one input of one panel, so its loads and stores coalesce."""
+    decoder = k.decoder(op.format)
+    weight = decoder.declare("weight", op.out_features, op.in_features)
+    result = k.operand("result")
+    with k.launch([], lambda: Grid(op.in_features, ceil_div(op.out_features, DEFAULT_THREADS)), DEFAULT_THREADS):
+        index = k.block_x
+        output = k.let(k.block_y * DEFAULT_THREADS + k.thread)
+        with k.when(output < op.out_features):
+            result[index, output] = decoder.weight(weight.view(output // PANEL), k.let(output % PANEL), index)

@@ -1,0 +1,70 @@
+"""The schedules that any GPU can run. A back end adds those of `Matmul`, `ExpertMatmul` and `PagedAttention`."""
+
+from typing import ClassVar
+
+from gorgon.formats.state import Capacity
+from gorgon.tir_kernels.gpu import (
+    acceptance,
+    drafting,
+    embedding,
+    gating,
+    kv_cache,
+    norm,
+    packing,
+    rows,
+    state_update,
+)
+from gorgon.tir_kernels.gpu.builder import GpuBuilder
+from gorgon.tir_kernels.gpu.limits import MAX_BLOCK_THREADS, WARP, GpuLimits
+from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.base import Operator
+from gorgon.tir_kernels.ops.drafting import KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.experts import TopKGating
+from gorgon.tir_kernels.ops.linear import Dequantize, Embed, PackInput
+from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
+from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate
+from gorgon.tir_kernels.ops.rows import Add, Concat, GatherOutputs, Rescale
+from gorgon.tir_kernels.ops.sampling import Accept, Propose
+from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
+from gorgon.tir_kernels.portable.schedules import PORTABLE
+from gorgon.tir_kernels.schedules import Schedule, Schedules
+
+# The threads of a block that runs a portable kernel, where they are not the builder's default.
+_PORTABLE_THREADS: dict[type[Operator], int] = {
+    # These are serial. Each store in lockstep takes two barriers, which cost a single warp little.
+    **dict.fromkeys([Plant, Grow, Choose, RecordAccepted, PlanWalks], WARP),
+    # A head of the usual size has 64 pairs.
+    RopeTable: 64,
+    # These move a whole hidden state with each block.
+    **dict.fromkeys([KeepRootFeatures, LoadFeatures, StoreFeatures, Add, Concat, GatherOutputs], MAX_BLOCK_THREADS),
+}
+
+
+class GpuSchedules(Schedules):
+    table: ClassVar[dict[type[Operator], Schedule]] = {
+        **PORTABLE,
+        Accept: acceptance.accept,
+        CommitKv: kv_cache.commit_kv,
+        CommitState: state_update.commit_state,
+        Dequantize: embedding.dequantize,
+        Embed: embedding.embed,
+        GroupNorm: norm.group_norm,
+        Norm: norm.norm,
+        PackInput: packing.pack_input,
+        Propose: drafting.propose,
+        Rescale: rows.rescale,
+        RopeAndStore: kv_cache.rope_and_store,
+        StateUpdate: state_update.state_update,
+        TopKGating: gating.topk_gating,
+    }
+    builder_class: ClassVar[type[GpuBuilder]] = GpuBuilder
+
+    def __init__(self, limits: GpuLimits, capacity: Capacity) -> None:
+        super().__init__(capacity)
+        self.limits = limits
+
+    def builder(self, name: str, operator: Operator | None = None) -> GpuBuilder:
+        builder = self.builder_class(name, self.limits, self.capacity, operator)
+        if operator and type(operator) in _PORTABLE_THREADS:
+            builder.thread_count = _PORTABLE_THREADS[type(operator)]
+        return builder
