@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gorgon.support.host import runnable_isas
-from tests.tir_kernels.emulator import OLDEST_CPU
+from tests.tir_kernels.cpu.emulator import OLDEST_CPU
 
 
 @pytest.fixture(scope="module", params=runnable_isas())

@@ -3,7 +3,26 @@
 import numpy as np
 
 from gorgon.formats.weights.base import interleave
+from gorgon.tir_kernels.ops.experts import TopKGating
 from tests.support.numerics import normal
+
+GATES = [
+    TopKGating(1, 1, renormalize=True),
+    TopKGating(5, 5, renormalize=False),
+    TopKGating(17, 1, renormalize=False, spare_columns=1),
+    TopKGating(32, 8, renormalize=True),
+    TopKGating(60, 4, renormalize=False),
+    TopKGating(300, 37, renormalize=True),
+]
+
+
+def odd_router_logits(rng, op):
+    """Returns rows of ties, infinities and NaN. In the last, only the last expert has a number."""
+    values = np.float32([np.nan, -np.nan, -np.inf, np.inf, 0, 1])
+    logits = np.vstack([values[:, None].repeat(op.experts, axis=1), rng.choice(values, (20, op.experts))])
+    logits[-1] = np.nan
+    logits[-1, -1] = -5
+    return np.pad(logits, [(0, 0), (0, op.spare_columns)], constant_values=np.inf)  # those would win if they counted
 
 
 def expert_inputs(rng, op, rows):

@@ -26,7 +26,7 @@ from gorgon.support import host
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.dsl.expressions import cast
 from tests.support import tiny
-from tests.tir_kernels import emulator
+from tests.tir_kernels.cpu import emulator
 
 TOKENS = tiny.prompt(70)  # more than a page
 CONFIG = {**tiny.CONFIG, "num_hidden_layers": 2, "model_type": "llama"}

@@ -3,50 +3,30 @@ from dataclasses import replace
 import numpy as np
 
 from gorgon.formats.weights import WEIGHT_FORMATS
-from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
+from gorgon.tir_kernels.ops.experts import ExpertMatmul
 from gorgon.tir_kernels.ops.linear import Matmul
 from tests.support.numerics import normal
 from tests.support.programs import CAPACITY
-from tests.tir_kernels.inputs import expert_inputs
+from tests.tir_kernels.inputs import GATES, expert_inputs, odd_router_logits
 from tests.tir_kernels.ops.cases import Case, on
 from tests.tir_kernels.ops.lockstep import FLOAT32_ERROR
 from tests.tir_kernels.ops.rounding import exactly_packed
 
 MANY_ROWS = replace(CAPACITY, rows=152)
-GATES = [
-    Case(gate, capacity=MANY_ROWS)
-    for gate in (
-        TopKGating(1, 1, renormalize=True),
-        TopKGating(5, 5, renormalize=False),
-        TopKGating(17, 1, renormalize=False, spare_columns=1),
-        TopKGating(32, 8, renormalize=True),
-        TopKGating(60, 4, renormalize=False),
-        TopKGating(300, 37, renormalize=True),
-    )
-]
+GATE_CASES = [Case(gate, capacity=MANY_ROWS) for gate in GATES]
 
 
-def with_spare_columns(op, logits):
-    """Those would win if they counted."""
-    return np.pad(logits, [(0, 0), (0, op.spare_columns)], constant_values=np.inf)
-
-
-@on(*GATES)
+@on(*GATE_CASES)
 def test_top_k(run, op, rng):
     for rows in (19, 1):
-        logits = normal(rng, rows, op.experts) * 3 + normal(rng, rows, 1) * 100
-        run(logits=with_spare_columns(op, logits))
+        run(logits=normal(rng, rows, op.experts + op.spare_columns) * 3 + normal(rng, rows, 1) * 100)
 
 
-@on(*GATES)
+@on(*GATE_CASES)
 def test_ties_go_to_the_lowest_index_and_nan_ranks_last(run, op, rng):
-    values = np.float32([np.nan, -np.nan, -np.inf, np.inf, 0, 1])
-    logits = np.vstack([values[:, None].repeat(op.experts, axis=1), rng.choice(values, (20, op.experts))])
-    logits[-1] = np.nan
-    logits[-1, -1] = -5
-    result = run(logits=with_spare_columns(op, logits))
-
-    ranked = np.argsort(-np.where(np.isnan(logits), -np.inf, logits), axis=1, kind="stable")
+    logits = odd_router_logits(rng, op)
+    result = run(logits=logits)
+    ranked = np.argsort(-np.where(np.isnan(logits), -np.inf, logits)[:, : op.experts], axis=1, kind="stable")
     assert (result["chosen"] == ranked[:, : op.top_k]).all()
     assert (result["weights"] >= 0).all()
     assert (result["weights"].sum(axis=1) < 1.0001).all()

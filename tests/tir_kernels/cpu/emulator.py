@@ -32,8 +32,10 @@ def require_tools():
 @functools.cache
 def _runner():
     """The folder of the built runner, which lasts as long as this cache, and the root of its C library."""
-    folder, compiler = tempfile.TemporaryDirectory(), find_c_compiler(PLATFORM)
-    source, headers = Path(__file__).with_name("runner.c"), Path(gorgon.__file__).parent / "runtime" / "native"
+    folder = tempfile.TemporaryDirectory()
+    compiler = find_c_compiler(PLATFORM)
+    source = Path(__file__).with_name("runner.c")
+    headers = Path(gorgon.__file__).parent / "runtime" / "native"
     subprocess.run([*compiler, "-I", headers, source, "-o", Path(folder.name) / "runner", "-ldl"], check=True)
     loader = subprocess.check_output([*compiler, "-print-file-name=ld-linux-aarch64.so.1"], text=True)
     return folder, Path(loader.strip()).parent.resolve().parent
@@ -42,7 +44,8 @@ def _runner():
 class Emulator:
     def __init__(self, library, cpu):
         folder, root = _runner()
-        self._file, self._threads = tempfile.NamedTemporaryFile(buffering=0), 0
+        self._threads = 0
+        self._file = tempfile.NamedTemporaryFile(buffering=0)
         self._file.truncate(1)  # an empty file cannot be mapped
         command = ["qemu-aarch64", "-cpu", cpu, "-L", root, Path(folder.name) / "runner", library, self._file.name]
         self._process = subprocess.Popen(
@@ -57,7 +60,8 @@ class Emulator:
     def call(self, symbol, arguments):
         """Arguments are integers, or the harness's guarded tensors."""
         tensors = [argument for argument in arguments if not isinstance(argument, int)]
-        offsets = iter(self._upload(blocks := [tensor.memory for tensor in tensors]))
+        blocks = [tensor.memory for tensor in tensors]
+        offsets = iter(self._upload(blocks))
         words = [f"={a}" if isinstance(a, int) else f"@{next(offsets) + a.start}" for a in arguments]
         return self._run(symbol, [], words, blocks)
 

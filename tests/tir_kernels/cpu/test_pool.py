@@ -5,15 +5,17 @@ import numpy as np
 import pytest
 
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
-from tests.tir_kernels.harness import Library
+from tests.tir_kernels.cpu.harness import Library
 
 
 @pytest.fixture(scope="module")
 def run():
     """Loops of 0 to `most` tasks back to back, so that late threads meet the next loop."""
     k = CpuBuilder("count")
-    rounds, most = k.scalar("rounds"), k.scalar("most")
-    counts, late = k.tensor("counts", "int32", (rounds, most)), k.tensor("late", "int32", (1,))
+    rounds = k.scalar("rounds")
+    most = k.scalar("most")
+    counts = k.tensor("counts", "int32", (rounds, most))
+    late = k.tensor("late", "int32", (1,))
     with k.loop(rounds) as turn:
         tasks = k.let(turn % (most + 1))
         with k.parallel(tasks) as task:
@@ -30,10 +32,12 @@ def run():
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 2 * os.cpu_count() + 3])
 def test_every_task_runs_once_before_its_loop_ends(run, threads):
-    rounds, most = 3000, 40
+    rounds = 3000
+    most = 40
     with run.threads(threads):
         for _ in range(3):
-            counts, late = np.zeros((rounds, most), np.int32), np.zeros(1, np.int32)
+            counts = np.zeros((rounds, most), np.int32)
+            late = np.zeros(1, np.int32)
             run("count", rounds=rounds, most=most, counts=counts, late=late)
             assert np.array_equal(counts, np.arange(most) < np.arange(rounds)[:, None] % (most + 1))
             assert late[0] == 0
