@@ -1,23 +1,80 @@
 """The compiled sampler against transformers' logits processors and torch.multinomial, on the same logits."""
 
+import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 import transformers
 
-from gorgon.formats.state import Capacity
-from gorgon.support.host import available_cores, default_isa
-from gorgon.tir_kernels.dsl.maths import LOWEST
+from gorgon.compiler.backends import find_backend
+from gorgon.compiler.build import compile_model
+from gorgon.compiler.graph import HostTensor, Program
+from gorgon.compiler.importer import ImportedModel
+from gorgon.compiler.request import LibraryRequest
+from gorgon.formats.backends import CPU
+from gorgon.formats.bundle import ModelFiles
+from gorgon.formats.manifest import Manifest
+from gorgon.formats.state import Place
+from gorgon.runtime.backends.cpu.library import CpuLibrary
+from gorgon.support.host import available_cores
+from gorgon.tir_kernels.ops.sampler import gumbel_noise
 from gorgon.tir_kernels.ops.sampling import Accept
-from tests.tir_kernels.harness import Library, Loop, lay_out
 
-BATCH, VOCABULARY, HISTORY, ROUNDS = 40, 152064, 1024, 15
-TEMPERATURE, TOP_K, TOP_P, PENALTY = 0.3, 100, 0.9, 1.01
+BATCH = 40
+VOCABULARY = 152064
+HISTORY = 1024
+ROUNDS = 15
+TEMPERATURE = 0.3
+TOP_K = 100
+TOP_P = 0.9
+PENALTY = 1.01
+CHECKED_SEEDS = 25  # for each row, after the timing
+
+
+def load_sampler(folder: Path) -> CpuLibrary:
+    """Compiles and loads a library whose only entry point is `accept`."""
+    program = Program()
+    program.tensors["logits"] = HostTensor("logits", "state", "float32", ("max_outputs", VOCABULARY))
+    with program.entry_point("accept") as g:
+        g.call(Accept(VOCABULARY), logits=g.published("logits"))
+    target = find_backend(CPU).target("host")
+    request = LibraryRequest({"model_type": "sampler"}, "f32", target, sequences=BATCH, max_rows=BATCH)
+    compile_model(ImportedModel(program, HISTORY, VOCABULARY), request, folder)
+    manifest = Manifest.read(folder)
+    files = ModelFiles("sampler", manifest, folder / manifest.library_file, (), folder)
+    return CpuLibrary(files, available_cores(), blocks={})
+
+
+def lay_out(library: CpuLibrary, history: np.ndarray) -> None:
+    """Each sequence decodes one token, and has the slot, the row and the output of its own number."""
+    state = library.state
+    for name in ("batch_slot", "root_row", "root_output", "output_row", "output_entry"):
+        library[name][:] = np.arange(BATCH)
+    state.row_count[0] = BATCH
+    state.output_count[0] = BATCH
+    state.row_parent[:] = -1
+    state.row_place[:, Place.SLOT] = np.arange(BATCH)
+    state.row_place[:, Place.POSITION] = HISTORY - 1
+    state.row_place[:, Place.SHARED] = HISTORY
+    state.tree_size[:] = 1
+    state.batch_samples[:] = 1
+    state.tokens[:, :HISTORY] = history
+    state.token_limit[0] = VOCABULARY
+    state.temperature[:] = TEMPERATURE
+    state.top_k[:] = TOP_K
+    state.top_p[:] = TOP_P
+    state.repetition_penalty[:] = PENALTY
+
+
+def seconds(function: Callable[[], object]) -> float:
+    time.sleep(0.05)  # lets the other side's threads go to sleep
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
 
 
 def main() -> None:
@@ -38,30 +95,25 @@ def main() -> None:
         torch.multinomial(scores.softmax(-1), 1)
         return scores.numpy()
 
-    capacity = Capacity(BATCH, BATCH, HISTORY, VOCABULARY)
-    state = Loop(capacity)
-    library = Library(default_isa(), {"accept": Accept(VOCABULARY)}, capacity)
-    kernel = library.kernels["accept"]
-    lay_out(state, [(slot, HISTORY - 1, 1, [-1]) for slot in range(BATCH)])
-    state.tokens[:, :HISTORY], state.batch_samples[:], state.repetition_penalty[:] = history, 1, PENALTY
-    state.temperature[:], state.top_k[:], state.top_p[:] = TEMPERATURE, TOP_K, TOP_P
-    work = np.zeros((BATCH, 2, VOCABULARY), np.float32)
-    given = {**vars(state), "sequences": BATCH, "outputs": BATCH, "logits": logits, "work": work}
-    arguments = [given[p.name] if p.shape is None else SimpleNamespace(array=given[p.name]) for p in kernel.parameters]
-    call = partial(library.native.call, "test_accept", arguments)  # without the harness's copies and canaries
+    with tempfile.TemporaryDirectory() as folder:
+        library = load_sampler(Path(folder))
+        lay_out(library, history)
+        library["logits"][:] = logits
+        pairs = [(seconds(lambda: library.call("accept", BATCH)), seconds(theirs)) for _ in range(ROUNDS)]
 
-    def seconds(function: Callable[[], object]) -> float:
-        time.sleep(0.05)  # lets the other side's threads go to sleep
-        began = time.perf_counter()
-        function()
-        return time.perf_counter() - began
+        # With the same noise, their scores must give the same tokens.
+        scores = theirs()
+        same = True
+        for seed in range(CHECKED_SEEDS):
+            library.state.seed[:] = seed
+            library.call("accept", BATCH)
+            noise = gumbel_noise(library.state.seed[0], HISTORY, np.arange(VOCABULARY))
+            same &= np.array_equal(library.state.accepted_tokens[:, 0], np.argmax(scores + noise, axis=1))
+        library.close()
 
-    with library.threads(available_cores()):
-        pairs = [(seconds(call), seconds(theirs)) for _ in range(ROUNDS)]
     ours, other = (median(side) * 1e3 for side in zip(*pairs, strict=True))
-    same = np.array_equal(work[:, 0] > LOWEST, np.isfinite(theirs()))
     ratio = median(second / first for first, second in pairs)
-    print(f"Gorgon {ours:.1f} ms   transformers {other:.1f} ms   median ratio {ratio:.1f}x   same tokens kept: {same}")
+    print(f"Gorgon {ours:.1f} ms   transformers {other:.1f} ms   median ratio {ratio:.1f}x   same draws: {same}")
 
 
 if __name__ == "__main__":
