@@ -13,3 +13,8 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(f"u{actual.itemsize}"), expected.view(f"u{expected.itemsize}"))
+
+
+def row_errors(actual, expected):
+    """Returns the relative L2 error of each row."""
+    return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)

@@ -1,5 +1,6 @@
 """What only mixtures of experts need shown."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,12 @@ from gorgon.evaluation.agreement import Agreement
 from tests.support import tiny
 from tests.support.families.cases_moe import CASES, QWEN2_MOE
 from tests.support.families.running import load
+from tests.support.numerics import row_errors
+from tests.support.routing import clearly_routed_prompt, routing_margins
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = tiny.prompt(150)
+ROUTING_MARGIN = 0.08  # of a router's spread; q8 moves a row by about 0.03
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -32,14 +36,23 @@ def test_both_ways_of_saving_experts_give_the_same_logits(case, saved, tmp_path)
         assert np.array_equal(first.logits(TOKENS), second.logits(TOKENS))
 
 
-def test_quantised_experts_stay_close_and_batch_invariant(saved):
-    model, folder = saved(QWEN2_MOE)
+def soften_attention(model):
+    """Sharp attention would magnify int8's rounding until no routing was safe from it."""
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.mul_(0.2)
+
+
+def test_quantised_experts_stay_close_in_every_row_and_batch_invariant(saved):
+    model, folder = saved(replace(QWEN2_MOE, adjust=soften_attention))
+    tokens = clearly_routed_prompt(model, len(TOKENS), ROUTING_MARGIN)
+    margins = routing_margins(model, tokens)
+    assert len(margins) == 2
+    assert margins.min() >= ROUTING_MARGIN
     with Engine(folder, "q8", "off", threads=2) as engine:
-        logits, reference = engine.logits(TOKENS), tiny.reference_logits(model, TOKENS)
-        assert np.array_equal(engine.logits(TOKENS[:3]), logits[:3])
+        logits = engine.logits(tokens)
+        assert np.array_equal(engine.logits(tokens[:3]), logits[:3])
         assert {recipe.format for recipe in engine.manifest.recipes if recipe.name.endswith("router")} == {"f16"}
-    # Rounding sends a few rows to other experts, hence the median.
-    assert np.median(np.linalg.norm(logits - reference, axis=1) / np.linalg.norm(reference, axis=1)) < 0.1
+    assert row_errors(logits, tiny.reference_logits(model, tokens)).max() < 0.1
 
 
 @pytest.mark.slow

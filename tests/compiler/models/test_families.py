@@ -15,6 +15,7 @@ from gorgon.formats.state import PAGE
 from tests.support import tiny
 from tests.support.families.case import all_cases
 from tests.support.families.running import TOKENS, load
+from tests.support.numerics import row_errors
 from tests.support.trees import random_tree
 
 CASES = all_cases()
@@ -81,7 +82,9 @@ def test_every_family_has_a_case(saved):
 
 def test_logits_match_transformers(case, saved, engine):
     reference = tiny.reference_logits(saved(case)[0], TOKENS)
-    assert Agreement.between(engine.logits(TOKENS), reference).relative_l2 < 1e-3
+    logits = engine.logits(TOKENS)
+    assert Agreement.between(logits, reference).relative_l2 < 1e-3
+    assert row_errors(logits, reference).max() < 1e-3
 
 
 def test_features_match_transformers(case, saved, engine):

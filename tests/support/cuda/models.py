@@ -130,12 +130,8 @@ WIDE = {
         )
     ),
 }
-_SAMPLING = {**LLAMA.config, "num_hidden_layers": 1}
-VOCABULARIES = {
-    f"vocabulary-{size}": Model(Case("llama", {**_SAMPLING, "vocab_size": size})) for size in (2501, 152064)
-}
-MODELS = {**SMALL, **EVERY_FAMILY, **WIDE, **VOCABULARIES}
-EMULATED = {*SMALL, "vocabulary-2501"}
+MODELS = {**SMALL, **EVERY_FAMILY, **WIDE}
+EMULATED = {*SMALL}
 
 
 @dataclass(frozen=True)

@@ -3,29 +3,32 @@
 import numpy as np
 import torch
 
+from gorgon.tir_kernels.ops.sampler import gumbel_noise
 from tests.support import tiny
+from tests.support.numerics import row_errors
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NEAR_TIE = 0.02  # of the logits' spread
+# Relative L2 errors of logits. float16 moves a tiny model's rows by about 0.003, and its most sensitive by up to 0.02.
+OVERALL_ERROR = 0.01
+ROW_ERROR = 0.03
+ROUTING_MARGIN = 0.02  # of a router's spread, and several times what float16 moves its logits
 
 
 def logits(model, tokens):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     with torch.no_grad():
-        return model.to(device)(torch.tensor([tokens], device=device), use_cache=False).logits[0].float().cpu().numpy()
+        return model.to(DEVICE)(torch.tensor([tokens], device=DEVICE), use_cache=False).logits[0].float().cpu().numpy()
 
 
-def _mix(word):
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        word = (word ^ word >> shift) * factor & 0xFFFFFFFF
-    return word ^ word >> 16
+def assert_logits_close(actual, expected):
+    assert np.linalg.norm(actual - expected) < OVERALL_ERROR * np.linalg.norm(expected)
+    errors = row_errors(actual, expected)
+    assert errors.max() < ROW_ERROR, f"row {errors.argmax()} of {len(errors)}"
 
 
 def noise(seed, position, size):
     """The Gumbel noise for the token at that position."""
-    low, high = _mix((seed & 0xFFFFFFFF) + 1), _mix((seed >> 32) + 2)
-    inner = _mix(_mix(low ^ position) + high & 0xFFFFFFFF)
-    words = _mix(_mix(np.arange(size, dtype=np.uint64) ^ inner) + _mix(inner + low & 0xFFFFFFFF) & 0xFFFFFFFF)
-    return -np.log(-np.log1p(-((words >> 1) + 0.5) / 2**31))
+    return gumbel_noise(np.array([seed & 0xFFFFFFFF, seed >> 32]), position, np.arange(size))
 
 
 def shortfalls(model, prompt, answer, temperature=0.0, seed=0):

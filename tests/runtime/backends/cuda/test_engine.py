@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import httpx
-import numpy as np
 import pytest
 import torch
 
@@ -18,6 +17,7 @@ from gorgon.runtime.backends.cuda import driver
 from gorgon.training.teacher import EngineTeacher
 from tests.support import tiny
 from tests.support.cuda import reference
+from tests.support.routing import clearly_routed_prompt
 
 SCHEMA = {
     "type": "object",
@@ -48,8 +48,7 @@ def test_scoring_beside_generation_keeps_within_the_rows_that_get_logits(gpu):
             return await asyncio.gather(engine.generate(texts[0], max_tokens=3), *map(engine.logits, texts))
 
     for text, logits in zip(texts, asyncio.run(all_at_once())[1:], strict=True):
-        expected = reference.logits(made.reference, text)
-        assert np.linalg.norm(logits - expected) < 1e-2 * np.linalg.norm(expected)
+        reference.assert_logits_close(logits, reference.logits(made.reference, text))
 
 
 def test_stages_and_kernels_are_timed(gpu, tmp_path):
@@ -65,17 +64,15 @@ def test_stages_and_kernels_are_timed(gpu, tmp_path):
 
 
 def test_the_teacher_of_heads(gpu):
-    made, text = gpu("moe"), tiny.prompt(6)
+    made = gpu("moe")
+    text = clearly_routed_prompt(made.reference, 6, reference.ROUTING_MARGIN)
     teacher = EngineTeacher(made.bundle, 128)
     assert teacher.engine.device == "cuda"
     [answer], features = teacher.generate([text], [0.0], 4, 0), teacher.features(torch.tensor([text]), [6], ())
     teacher.close()
     assert reference.shortfalls(made.reference, text, answer).max() < reference.NEAR_TIE
-    logits, expected = (
-        features[0, :, 0] @ made.reference.lm_head.weight.detach().cpu().T,
-        reference.logits(made.reference, text),
-    )
-    assert np.linalg.norm(logits.numpy() - expected) < 1e-2 * np.linalg.norm(expected)
+    logits = features[0, :, 0] @ made.reference.lm_head.weight.detach().cpu().T
+    reference.assert_logits_close(logits.numpy(), reference.logits(made.reference, text))
 
 
 def test_serve(gpu, tmp_path):

@@ -8,6 +8,9 @@ import pytest
 from gorgon import Engine
 from tests.support import tiny
 from tests.support.cuda import models, reference
+from tests.support.numerics import row_errors
+from tests.support.routing import clearly_routed_prompt, routing_margins
+from tests.support.threads import one_thread  # noqa: F401
 from tests.support.trees import dictating
 
 SAMPLED = {"temperature": 1.0, "seed": 3}
@@ -35,21 +38,19 @@ def _context(made):
     return min(getattr(made.reference.config.get_text_config(), "max_position_embeddings", 512), 4096)
 
 
-def test_logits_match_transformers(made, name):
-    tokens = tiny.prompt(600 if name in models.WIDE else 300)
-    expected = reference.logits(made.reference, tokens)
+def test_logits_match_transformers_in_every_row(made, name):
+    model = made.reference.to(reference.DEVICE)
+    tokens = clearly_routed_prompt(model, 600 if name in models.WIDE else 300, reference.ROUTING_MARGIN)
+    margins = routing_margins(model, tokens)
+    assert (margins >= reference.ROUTING_MARGIN).all()
+    expected = reference.logits(model, tokens)
     with load(made) as engine:
         assert engine.device == "cuda"
-        # A near-tie in a small model's router changes a row's experts, and that row entirely.
-        routed = name not in models.WIDE and any(recipe.experts for recipe in engine.manifest.recipes)
+        assert len(margins) == sum(recipe.name.endswith("router") for recipe in engine.manifest.recipes)
         for length in (*LENGTHS, len(tokens)):
-            errors, sizes = (
-                np.linalg.norm(x, axis=1)
-                for x in (engine.logits(tokens[:length]) - expected[:length], expected[:length])
-            )
-            error = np.median(errors / sizes) if routed else np.linalg.norm(errors) / np.linalg.norm(sizes)
-            assert error < 1e-2, length
-    print(f"{name}: relative L2 {error:.1e}")
+            logits = engine.logits(tokens[:length])
+            reference.assert_logits_close(logits, expected[:length])
+    print(f"{name}: the worst row's relative L2 is {row_errors(logits, expected).max():.1e}")
 
 
 @pytest.mark.parametrize("name", ["dense", *models.WIDE])
@@ -65,7 +66,9 @@ def test_a_long_prompt_in_whole_chunks(made):
 
 def random_tree(generator, following):
     """The true tokens for a while, among wrong branches. Parents come before their children."""
-    hints, depths, true = [], [0], 0
+    hints = []
+    depths = [0]
+    true = 0
     for token in following[: generator.randint(0, 6)]:
         for _ in range(generator.randint(0, 3)):
             parent = generator.randrange(len(depths))
@@ -79,7 +82,9 @@ def random_tree(generator, following):
 
 
 def test_trees_give_the_tokens_of_plain_decoding(made):
-    prompt, generator, options = tiny.prompt(55, 1), random.Random(0), {"max_tokens": 24, "ignore_eos": True, **SAMPLED}
+    prompt = tiny.prompt(55, 1)
+    generator = random.Random(0)
+    options = {"max_tokens": 24, "ignore_eos": True, **SAMPLED}
     with load(made) as engine:
         plain = engine.generate(prompt, **options)
         with dictating(engine, lambda job: random_tree(generator, plain.token_ids[len(job.tokens) - len(prompt) :])):
@@ -103,7 +108,8 @@ def test_a_batch_that_shares_prefixes(made):
 @pytest.mark.parametrize(("name", "speculation", "heat"), [("dense", "eagle3", 2.5), ("q4", "model", 0.0)])
 def test_drafters_gain_tokens_and_change_none(made, speculation, heat):
     """A drafter shares the target's noise, so in great heat even a random one is often right."""
-    prompt, options = tiny.prompt(60, 4), {"max_tokens": 14, "ignore_eos": True, "temperature": heat, "seed": 7}
+    prompt = tiny.prompt(60, 4)
+    options = {"max_tokens": 14, "ignore_eos": True, "temperature": heat, "seed": 7}
     with load(made) as engine:
         plain = engine.generate(prompt, **options)
     with load(made, speculation, draft_rows=6) as engine:
