@@ -62,6 +62,17 @@ def test_kernels_have_named_values_and_true_shapes(dumps, variant):
     assert not re.search(r"\d{13}", " ".join(re.findall(r"decl_buffer\(\([^)]*", kernels)))
 
 
+def test_a_gpu_kernel_shows_its_threads_and_names_what_they_share(dumps):
+    [path] = (dumps["sm_90"] / "sm_90").glob("*-SelectKernels.py")
+    kernels = path.read_text()
+    assert 'T.launch_thread("threadIdx.x", 128)' in kernels
+    shared = set(re.findall(r'^ +(\w+?)(?:_\d+)* = T\.decl_buffer\(.*"shared.dyn"', kernels, re.MULTILINE))
+    assert {"stages", "bins", "counters", "slice_sums"} <= shared
+    registers = set(re.findall(r"^ +(\w+?)(?:_\d+)* = T\.alloc_local\(", kernels, re.MULTILINE))
+    # The last three are the results of PTX instructions and of a shuffle.
+    assert {"lane", "warp", "kv_head", "first_step", "fragments", "correction", "received"} <= registers
+
+
 def test_the_generated_source_is_there(dumps):
     assert "@gorgon_portable_verify(" in (dumps["portable"] / "portable" / "model.ll").read_text()
     sources = [path.read_text() for path in (dumps["sm_90"] / "sm_90").glob("*.cu")]

@@ -17,6 +17,7 @@ from gorgon.formats.tensor_file import write_tensor_file
 from gorgon.runtime.backends import find_device
 from gorgon.runtime.scheduling.memory import MemoryPlan
 from gorgon.support.host import runnable_isas
+from tests.support.cuda.plain import PlainSchedules
 
 CONTEXT = 256
 VOCABULARY = 32
@@ -31,6 +32,7 @@ class Machine:
     backend: str
     isa: str | None = None  # of a CPU, if not its best
     emulated: tuple[int, int] | None = None  # the compute capability of an emulated GPU
+    plain: bool = False  # whether the kernels of tir_kernels/gpu are built without CUDA's overrides
     marks: pytest.MarkDecorator | tuple = ()
 
 
@@ -40,6 +42,7 @@ MACHINES = {
     **{f"cpu-{isa}": Machine("cpu", isa=isa, marks=pytest.mark.slow) for isa in runnable_isas()[1:]},
     "emulated": Machine("cuda", emulated=(9, 0)),
     "emulated-sm_80": Machine("cuda", emulated=(8, 6), marks=pytest.mark.slow),
+    "emulated-plain": Machine("cuda", emulated=(8, 6), plain=True, marks=pytest.mark.slow),
     "real": Machine("cuda", marks=pytest.mark.gpu),
 }
 
@@ -54,6 +57,8 @@ def device(request):
             emulator = request.getfixturevalue("emulator")
             emulator.plug_in(patch)
             emulator.become(machine.emulated)
+        if machine.plain:
+            patch.setattr("gorgon.tir_kernels.cuda.schedules.CudaSchedules", PlainSchedules)
         yield find_device(machine.backend).probe()
 
 
@@ -70,13 +75,16 @@ def publish_whole(graph, name, tensor):
     graph.results[name] = tensor
 
 
-@contextmanager
-def loaded(program, device, folder, weights=None, capacity=CAPACITY, **options):
-    """Yields the library. `weights` has the stored array of each of the program's recipes."""
-    target = device.target(find_backend(device.backend).variants)
+def compile_for(target, program, folder, capacity=CAPACITY, **options):
     sizes = {"sequences": capacity.sequences, "max_rows": capacity.rows, "max_outputs": capacity.outputs}
     request = LibraryRequest({"model_type": "program"}, "f16", target, **sizes, **options)
     compile_model(ImportedModel(program, capacity.context, capacity.vocabulary), request, folder)
+
+
+@contextmanager
+def loaded(program, device, folder, weights=None, capacity=CAPACITY, **options):
+    """Yields the library. `weights` has the stored array of each of the program's recipes."""
+    compile_for(device.target(find_backend(device.backend).variants), program, folder, capacity, **options)
     manifest = Manifest.read(folder)
 
     weights = weights or {}

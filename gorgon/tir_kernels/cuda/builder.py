@@ -11,7 +11,7 @@ from gorgon.tir_kernels.cuda import decoders, kv_pages, ptx
 from gorgon.tir_kernels.cuda.architectures import Architecture
 from gorgon.tir_kernels.dsl.arrays import Array, flat_buffer
 from gorgon.tir_kernels.dsl.expressions import Condition, Expr, Index, select, vector_type
-from gorgon.tir_kernels.dsl.names import receiver_name
+from gorgon.tir_kernels.dsl.names import mark_as_plumbing, receiver_name
 from gorgon.tir_kernels.gpu.builder import ALL_LANES, GpuBuilder
 from gorgon.tir_kernels.gpu.decoders import find_decoder
 from gorgon.tir_kernels.gpu.kv_pages import find_codec
@@ -19,6 +19,8 @@ from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.simt import ALIGNMENT
 from gorgon.tir_kernels.gpu.vectors import VECTOR
 from gorgon.tir_kernels.ops.attention import CacheShape
+
+mark_as_plumbing(__name__)
 
 _DYNAMIC_SHARED = "shared.dyn"
 _VECTOR_BYTES = 16

@@ -7,6 +7,9 @@ from tvm import tirx
 from gorgon.tir_kernels.dsl.arrays import Register
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Number
+from gorgon.tir_kernels.dsl.names import mark_as_plumbing
+
+mark_as_plumbing(__name__)
 
 MAX_PENDING_COPIES = 4  # groups that a wait can leave in flight
 

@@ -12,11 +12,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import CodeType
 
-_PLUMBING = ("contextlib", "gorgon.tir_kernels.dsl.builder", "gorgon.tir_kernels.dsl.arrays", __name__)
+_PLUMBING = {"contextlib", "gorgon.tir_kernels.dsl.builder", "gorgon.tir_kernels.dsl.arrays", __name__}
 _VARIABLE_STORES = ("STORE_FAST", "STORE_DEREF")
 _HANDOVERS = ("RETURN_VALUE", "YIELD_VALUE")
 
 _enabled = ContextVar("named_values", default=False)
+
+
+def mark_as_plumbing(module: str) -> None:
+    """The values that this module makes are named by the kernel that asks for them."""
+    _PLUMBING.add(module)
 
 
 @contextmanager

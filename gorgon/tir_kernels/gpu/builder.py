@@ -10,10 +10,13 @@ from gorgon.formats.weights import WeightFormat
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Combine
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, bits, cast, constant, dtype_of, equal, select
+from gorgon.tir_kernels.dsl.names import mark_as_plumbing
 from gorgon.tir_kernels.gpu import decoders, kv_pages
 from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.simt import SimtBuilder
 from gorgon.tir_kernels.ops.attention import CacheShape
+
+mark_as_plumbing(__name__)
 
 ALL_LANES = tirx.const(2**WARP - 1, "uint32")  # the mask of a shuffle in which the whole warp takes part
 
@@ -22,6 +25,7 @@ ATOMIC_ADD = "gorgon.atomic_add"
 ATOMIC_EXCHANGE = "gorgon.atomic_exchange"
 for _name in (ATOMIC_ADD, ATOMIC_EXCHANGE):
     tvm.ir.register_op_attr(_name, "TCallEffectKind", tirx.CallEffectKind.Opaque.value)
+    tvm.ir.register_op_attr(_name, "TScriptPrinterName", _name)
 
 _LARGEST_INT32 = 2**31 - 1
 

@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import tirx
 
-from gorgon.tir_kernels.dsl.builder import KERNEL_ATTRIBUTES, sequence
+from gorgon.tir_kernels.dsl.builder import KERNEL_ATTRIBUTES, Builder, sequence
+from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.gpu.limits import WARP
 
 _DESCRIPTION_ATTRIBUTE = "gorgon.launches"
 _PARAMETERS_ATTRIBUTE = "gorgon.device_parameters"
@@ -64,15 +66,29 @@ class ThreadIndices:
     """The variables that TIR binds to a thread's index in its block, and to the block's index in the grid."""
 
     def __init__(self) -> None:
-        self.thread = tirx.Var("thread_index", "int32")
-        self.block = [tirx.Var(f"block_index_{axis}", "int32") for axis in "xyz"]
+        self._thread = tirx.Var("thread_index", "int32")
+        self._block = [tirx.Var(f"block_index_{axis}", "int32") for axis in "xyz"]
+
+    def of_thread(self, k: Builder) -> tuple[Expr, Expr, Expr]:
+        """Evaluates the thread's index in its block, its lane and its warp."""
+        thread = k.let(self._thread)
+        lane = k.let(thread & (WARP - 1))
+        warp = k.let(thread >> 5)
+        return thread, lane, warp
+
+    def of_block(self, k: Builder) -> tuple[Expr, Expr, Expr]:
+        """Evaluates the block's index along each axis."""
+        block_x = k.let(self._block[0])
+        block_y = k.let(self._block[1])
+        block_z = k.let(self._block[2])
+        return block_x, block_y, block_z
 
     def bind(self, launch: Launch, body: Any) -> Any:
         """Returns the statement that runs `body` in each thread. A block axis gets its largest extent in any bucket."""
-        body = _thread_extent(self.thread, "threadIdx.x", launch.threads, body)
+        body = _thread_extent(self._thread, "threadIdx.x", launch.threads, body)
         for index, axis in reversed(list(enumerate("xyz"))):
             blocks = max(grid[index] for grid in launch.grids.values())
-            body = _thread_extent(self.block[index], f"blockIdx.{axis}", blocks, body)
+            body = _thread_extent(self._block[index], f"blockIdx.{axis}", blocks, body)
         return body
 
 
@@ -102,8 +118,9 @@ def read_launches(function: Any) -> KernelLaunches:
 def device_functions(function: Any) -> list[Any]:
     """Returns a PrimFunc for each launch of a kernel.
 
-    They all take the kernel's parameters, with a pointer to an int32 in place of each of the step's sizes, then a
-    pointer to each array of the workspace, and last the grid's `split_count`.
+    All take the same parameters, with the pointers first, as some generators demand: the kernel's tensors and a
+    pointer to an int32 for each of the step's sizes, in the kernel's order; the arrays of the workspace; the kernel's
+    other scalars; and the grid's `split_count`.
     """
     bodies = function.body.seq if isinstance(function.body, tirx.SeqStmt) else [function.body]
     return [tirx.PrimFunc(list(function.attrs[_PARAMETERS_ATTRIBUTE]), body) for body in bodies]

@@ -18,7 +18,7 @@ from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.dsl.arrays import Array, flat_buffer
 from gorgon.tir_kernels.dsl.builder import Builder, Kernel, sequence
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, equal
-from gorgon.tir_kernels.dsl.names import receiver_name
+from gorgon.tir_kernels.dsl.names import mark_as_plumbing, receiver_name
 from gorgon.tir_kernels.gpu.launches import (
     Grid,
     GridRule,
@@ -30,6 +30,8 @@ from gorgon.tir_kernels.gpu.launches import (
 )
 from gorgon.tir_kernels.gpu.limits import WARP, GpuLimits
 from gorgon.tir_kernels.ops.base import Operator
+
+mark_as_plumbing(__name__)
 
 DEFAULT_THREADS = 256  # of a block whose kernel has no reason for another size
 ALIGNMENT = 128  # bytes, a cache line; each array of shared memory and of the workspace starts on one
@@ -59,13 +61,9 @@ class SimtBuilder(Builder):
         self._indices = ThreadIndices()
         self._split_count = tirx.Var("split_count", "int64")  # as wide as every other argument
         with self._scope() as self._coordinates:
-            self.thread = self.let(self._indices.thread)
-            self.lane = self.let(self.thread & (WARP - 1))
-            self.warp = self.let(self.thread >> 5)
-            self.block_x = self.let(self._indices.block[0])
-            self.block_y = self.let(self._indices.block[1])
-            self.block_z = self.let(self._indices.block[2])
-            self.split_count = self.let(cast(self._split_count, "int32"))
+            self.thread, self.lane, self.warp = self._indices.of_thread(self)
+            self.block_x, self.block_y, self.block_z = self._indices.of_block(self)
+            self.split_count = self.bind(cast(self._split_count, "int32"), "split_count")
 
     # Launches
 
@@ -244,12 +242,14 @@ class SimtBuilder(Builder):
             prologue = []
         bodies = []
         for launch, body in self._launches:
-            statements = [*self._declarations, *self._coordinates, *prologue, *body]
+            statements = [*self._coordinates, *self._declarations, *prologue, *body]
             bodies.append(self._indices.bind(launch, sequence(statements)))
 
         parameters, variables = self._signature()
-        device_parameters = [self._size_pointers.get(variable.name, variable) for variable in variables]
-        device_parameters += [*self._workspace_pointers, self._split_count]
+        passed = [self._size_pointers.get(variable.name, variable) for variable in variables]
+        pointers = [each for each in passed if isinstance(each.ty, tvm.ir.PointerType)]
+        scalars = [each for each in passed if not isinstance(each.ty, tvm.ir.PointerType)]
+        device_parameters = [*pointers, *self._workspace_pointers, *scalars, self._split_count]
         launches = [launch for launch, _ in self._launches]
         description = KernelLaunches(launches, self._workspace_offsets, self._workspace_bytes)
         return Kernel(self.name, kernel_function(variables, device_parameters, bodies, description), parameters)

@@ -8,11 +8,15 @@ import sys
 import zipfile
 
 import pytest
+from tvm.relax import op
 
 from gorgon import GorgonError
 from gorgon.compiler.backends.cuda import toolchain
+from gorgon.formats.backends import Target
 from gorgon.formats.manifest import Manifest
 from tests.support.cuda import models
+from tests.support.programs import compile_for
+from tests.support.standard_operators import EXPRESSIONS, half, program_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Gorgon compiles for GPUs only on Linux")
 
@@ -60,6 +64,23 @@ def test_nvrtc(target, variants, tmp_path, monkeypatch):
     assert compile_library("bf16", tmp_path, target) == variants
     with pytest.raises(GorgonError, match=r"NVRTC failed: .*error"):
         compiler.compile("not C", "sm_80")
+
+
+@pytest.mark.parametrize("kind", [toolchain.Nvrtc, toolchain.Nvcc])
+def test_the_fallback(kind, tmp_path, monkeypatch):
+    """The emulator has the host's C++ library, which would hide a name that the prelude lacks."""
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    def half_functions(g, x, y):
+        return op.astype(op.tanh(op.power(half(x), op.exp(half(y)))), "float32")
+
+    monkeypatch.setenv("CUDACXX", find_nvidia_binary_utility("nvcc") if kind is toolchain.Nvcc else "")
+    assert isinstance(toolchain.find_cuda_compiler(), kind)
+    compile_for(Target("cuda", ("sm_80",)), program_of({**EXPRESSIONS, "half_functions": half_functions}), tmp_path)
+    with zipfile.ZipFile(tmp_path / "model.cuda") as archive:
+        ptx = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".ptx"))
+    assert b"cvt.rn.f16x2.f32" in ptx
+    assert ptx.count(b".entry fallback_") >= len(EXPRESSIONS)
 
 
 def test_a_compiler_that_is_missing_or_newer_than_the_driver(monkeypatch):

@@ -7,84 +7,14 @@ from tvm import relax
 from tvm.relax import op
 
 from gorgon import GorgonError
-from gorgon.compiler.graph import Program
 from tests.support.numerics import assert_close, assert_same_bits, normal
-from tests.support.programs import MAX_ROWS, device, host_rows, loaded  # noqa: F401
-
-WIDTH = 21
-HEADS = 3
-
-
-def number(value):
-    return relax.const(value, "float32")
-
-
-def by_head(g, x):
-    rows = x.ty.shape.values[0]
-    return g.emit(op.reshape(x, (rows, HEADS, WIDTH // HEADS)))
-
-
-# Each has the Relax expression of two tensors [rows, WIDTH], and the same in torch.
-CASES = {
-    "multiply": (lambda g, x, y: op.multiply(x, y), lambda x, y: x * y),
-    "divide": (lambda g, x, y: op.divide(op.subtract(x, y), op.exp(y)), lambda x, y: (x - y) / y.exp()),
-    "scalars": (
-        lambda g, x, y: op.add(op.multiply(x, number(3)), op.multiply(y, number(0.5))),
-        lambda x, y: 3 * x + y / 2,
-    ),
-    "tanh": (lambda g, x, y: op.tanh(x), lambda x, y: x.tanh()),
-    "sigmoid": (lambda g, x, y: op.sigmoid(x), lambda x, y: x.sigmoid()),
-    "silu": (lambda g, x, y: op.nn.silu(x), lambda x, y: torch.nn.functional.silu(x)),
-    "gelu": (lambda g, x, y: op.nn.gelu(x), lambda x, y: torch.nn.functional.gelu(x)),
-    "gelu_tanh": (lambda g, x, y: op.nn.gelu_tanh(x), lambda x, y: torch.nn.GELU("tanh")(x)),
-    "relu_squared": (lambda g, x, y: op.square(op.nn.relu(x)), lambda x, y: x.relu() ** 2),
-    "log_and_roots": (
-        lambda g, x, y: op.add(op.log(op.abs(x)), op.multiply(op.sqrt(op.abs(y)), op.rsqrt(op.abs(x)))),
-        lambda x, y: x.abs().log() + y.abs().sqrt() * x.abs().rsqrt(),
-    ),
-    "power": (lambda g, x, y: op.power(op.abs(x), y), lambda x, y: x.abs() ** y),
-    "sine": (lambda g, x, y: op.add(op.sin(x), op.cos(y)), lambda x, y: x.sin() + y.cos()),
-    "clip": (lambda g, x, y: op.clip(x, -0.5, 0.25), lambda x, y: x.clamp(-0.5, 0.25)),
-    "where": (lambda g, x, y: op.where(op.greater(x, y), x, op.negative(y)), lambda x, y: x.where(x > y, -y)),
-    "broadcast_column": (
-        lambda g, x, y: op.subtract(x, op.max(y, axis=[1], keepdims=True)),
-        lambda x, y: x - y.amax(1, keepdim=True),
-    ),
-    "sum": (lambda g, x, y: op.sum(by_head(g, x), axis=[2]), lambda x, y: x.unflatten(1, (HEADS, -1)).sum(2)),
-    "mean": (lambda g, x, y: op.mean(x, axis=[1], keepdims=True), lambda x, y: x.mean(1, keepdim=True)),
-    "variance": (lambda g, x, y: op.variance(x, axis=[1]), lambda x, y: x.var(1, correction=0)),
-    "softmax": (lambda g, x, y: op.nn.softmax(op.multiply(x, number(50))), lambda x, y: (50 * x).softmax(1)),
-    "log_softmax": (lambda g, x, y: op.nn.log_softmax(x), lambda x, y: x.log_softmax(1)),
-    "matmul": (
-        lambda g, x, y: op.matmul(by_head(g, x), op.permute_dims(by_head(g, y), (0, 2, 1))),
-        lambda x, y: x.unflatten(1, (HEADS, -1)) @ y.unflatten(1, (HEADS, -1)).mT,
-    ),
-    "split": (
-        lambda g, x, y: op.multiply(g.emit(op.split(x, 3, axis=1))[2], g.emit(op.split(y, 3, axis=1))[0]),
-        lambda x, y: x.chunk(3, 1)[2] * y.chunk(3, 1)[0],
-    ),
-    "slice": (lambda g, x, y: op.strided_slice(x, [1], [2], [19], [4]), lambda x, y: x[:, 2:19:4]),
-    "concat_heads": (
-        lambda g, x, y: op.concat([by_head(g, x), by_head(g, y)], axis=2),
-        lambda x, y: torch.cat([x.unflatten(1, (HEADS, -1)), y.unflatten(1, (HEADS, -1))], 2),
-    ),
-}
-
-
-def program_of(expressions):
-    program = Program()
-    with program.entry_point("run") as g:
-        x = host_rows(g, "x", WIDTH)
-        y = host_rows(g, "y", WIDTH)
-        for name, expression in expressions.items():
-            g.publish(name, g.emit(expression(g, x, y)))
-    return program
+from tests.support.programs import MAX_ROWS, device, loaded  # noqa: F401
+from tests.support.standard_operators import CASES, EXPRESSIONS, WIDTH, program_of
 
 
 @pytest.fixture(scope="module")
 def run(device, tmp_path_factory):  # noqa: F811
-    program = program_of({name: expression for name, (expression, _) in CASES.items()})
-    with loaded(program, device, tmp_path_factory.mktemp("fallback")) as library:
+    with loaded(program_of(EXPRESSIONS), device, tmp_path_factory.mktemp("fallback")) as library:
 
         def run(name, x, y):
             rows = len(x)
@@ -104,6 +34,16 @@ def test_a_standard_operator_matches_torch_in_any_batch(run, name):
     result = run(name, x, y)
     assert_close(result, expected.numpy(), 3e-5)
     assert_same_bits(run(name, x[7:10], y[7:10]), result[7:10])
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_a_type_that_a_gpu_lacks_is_named(device, tmp_path):  # noqa: F811
+    program = program_of({"result": lambda g, x, y: op.astype(op.astype(x, "bfloat16"), "float32")})
+    with (
+        pytest.raises(GorgonError, match=r"computes in bf16.*use float32 or float16"),
+        loaded(program, device, tmp_path),
+    ):
+        pass
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)

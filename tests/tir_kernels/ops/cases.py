@@ -1,9 +1,14 @@
 """How a test says which operators it runs."""
 
+import importlib
+import inspect
+from pathlib import Path
+
 import pytest
 
 from gorgon.tir_kernels.ops.base import Operator
 from tests.support.programs import CAPACITY
+from tests.tir_kernels.ops.rounding import ROUNDING
 
 
 class Chain:
@@ -48,3 +53,15 @@ def on(*cases):
     whole = [case if isinstance(case, Case) else Case(case) for case in cases]
     parameters = [pytest.param(case, id=case.name, marks=[pytest.mark.slow] if case.slow else []) for case in whole]
     return pytest.mark.parametrize("case", parameters)
+
+
+def default_cases(backend):
+    """Yields the cases that run on a back end without the marker `slow`."""
+    for path in Path(__file__).parent.glob("test_*.py"):
+        module = importlib.import_module(f"{__package__}.{path.stem}")
+        tests = [each for _, each in inspect.getmembers(module, inspect.isfunction)]
+        marks = [mark for each in (module, *tests) for mark in getattr(each, "pytestmark", ())]
+        parameters = [each for mark in marks if mark.args[:1] == ("case",) for each in mark.args[1]]
+        for [case], *_ in parameters:
+            if not (case.slow or case.formats & ROUNDING[backend].missing_formats):
+                yield case

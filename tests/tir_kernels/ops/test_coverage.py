@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import pkgutil
-from pathlib import Path
 
 import pytest
 
@@ -19,6 +18,7 @@ from gorgon.tir_kernels.ops.linear import Matmul
 from gorgon.tir_kernels.ops.recurrent import StateUpdate
 from gorgon.tir_kernels.ops.rules import Rule
 from tests.support.programs import CAPACITY, MACHINES
+from tests.tir_kernels.ops.cases import default_cases
 from tests.tir_kernels.ops.rounding import ROUNDING
 
 
@@ -27,18 +27,6 @@ def specs(base):
     modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     classes = {each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)}
     return {each for each in classes if issubclass(each, base) and each is not base}
-
-
-def default_cases(backend):
-    """Yields the cases that run on a back end without the marker `slow`."""
-    for path in Path(__file__).parent.glob("test_*.py"):
-        module = importlib.import_module(f"{__package__}.{path.stem}")
-        tests = [each for _, each in inspect.getmembers(module, inspect.isfunction)]
-        marks = [mark for each in (module, *tests) for mark in getattr(each, "pytestmark", ())]
-        parameters = [each for mark in marks if mark.args[:1] == ("case",) for each in mark.args[1]]
-        for [case], *_ in parameters:
-            if not (case.slow or case.formats & ROUNDING[backend].missing_formats):
-                yield case
 
 
 @pytest.mark.parametrize("name", BACKENDS)

@@ -70,15 +70,21 @@ def _call(
 ) -> dict[str, Any]:
     """Returns the plan's record of one call. `sizes` has the name of each of the entry point's size variables."""
     kernel = kernels[call.op.name_hint]
-    arguments: dict[str, Any] = {}
+    addresses: list[Any] = []
+    numbers = []
+    passed_sizes = {}
     for value, parameter in zip(call.args, function.params, strict=True):
         if isinstance(parameter.ty, tvm.ir.PointerType):
-            arguments[parameter.name] = placement.place(value)
+            addresses.append(placement.place(value))
+        elif parameter.name in SIZES:
+            passed_sizes[parameter.name] = sizes[value]
+            addresses.append(sizes[value])
         else:
-            arguments[parameter.name] = sizes.get(value) or int(value)
+            numbers.append(int(value))
+    workspace = [(ARENA, offset) for offset in kernel.workspace_offsets]
     return {
         "label": kernel_label(call.op),
         "launches": _launch_names(call.op.name_hint, kernel),
-        "sizes": {name: value for name, value in arguments.items() if isinstance(value, str)},
-        "arguments": [*arguments.values(), *((ARENA, offset) for offset in kernel.workspace_offsets)],
+        "sizes": passed_sizes,
+        "arguments": [*addresses, *workspace, *numbers],  # the runtime adds each grid's `split_count`
     }
