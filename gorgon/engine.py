@@ -16,14 +16,13 @@ from gorgon.formats.bundle import ModelFiles, no_compiler
 from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.config import EngineConfig
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
-from gorgon.runtime.loading import LoadedModel, load_model
+from gorgon.runtime.loading import load_model
 from gorgon.runtime.loop import Loop
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import Delta, Output, Statistics
 from gorgon.runtime.scheduling.scheduler import Scheduler
-from gorgon.runtime.speculation.costs import Costs, measure_costs
-from gorgon.runtime.speculation.planner import Planner
-from gorgon.runtime.speculation.stepper import DraftPolicy, Stepper
+from gorgon.runtime.speculation.policy import DraftPolicy
+from gorgon.runtime.speculation.stepper import Stepper
 from gorgon.runtime.text.chat_prompt import ChatPrompt
 from gorgon.runtime.text.grammar import Grammars
 from gorgon.runtime.text.text_stream import TextStream
@@ -95,7 +94,7 @@ class Engine:
             self._grammars = Grammars(self.tokenizer, self._token_limit)
             self._library.state.token_limit[0] = self._token_limit
             self._library.state.context_size[0] = self.context_window_size
-            stepper = _make_stepper(config, loaded)
+            stepper = _make_stepper(config, self._library)
         except BaseException:
             self._library.close()
             raise
@@ -285,39 +284,21 @@ def each_request(prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[
     return [(prompt, {**options, "seed": seed + index}) for index, prompt in enumerate(prompts)]
 
 
-def _has_jit() -> bool:
-    """The runtime wheel comes without `gorgon.packaging`, and so runs only bundles."""
-    return importlib.util.find_spec("gorgon.packaging") is not None
-
-
 def _jit(config: EngineConfig, device: Device) -> ModelFiles:
-    if not _has_jit():
+    """The runtime wheel comes without `gorgon.packaging`, and so runs only bundles."""
+    if importlib.util.find_spec("gorgon.packaging") is None:
         raise no_compiler(config.model)
     from gorgon.packaging.jit.loading import model_files
 
     return model_files(config, device)
 
 
-def _make_stepper(config: EngineConfig, loaded: LoadedModel) -> Stepper:
-    manifest = loaded.files.manifest
+def _make_stepper(config: EngineConfig, library: Library) -> Stepper:
     policy = DraftPolicy(
         lookup=config.speculation in ("auto", "lookup"),
-        drafter=manifest.drafter is not None and config.speculation not in ("off", "lookup"),
+        drafter=library.manifest.drafter is not None and config.speculation not in ("off", "lookup"),
         forced=config.speculation not in ("auto", "off"),
         rows=config.draft_rows,
     )
-    planner = None
-    if config.speculation != "off" and config.draft_rows is None:
-        planner = Planner(device_costs(config, loaded), manifest.limits.rows, manifest.limits.depth)
     trace = None if config.trace is None else Trace(config.trace)
-    return Stepper(loaded.library, policy, planner, trace)
-
-
-def device_costs(config: EngineConfig, loaded: LoadedModel) -> Costs:
-    """Measures what a step costs on the device, or finds that in the JIT cache where there is one."""
-    if not _has_jit():
-        return measure_costs(loaded.library, loaded.memory.context)
-    from gorgon.packaging.jit import loading
-
-    runs_on = f"{loaded.device.name}, {config.threads} threads"
-    return loading.device_costs(loaded.files, loaded.library, runs_on, loaded.memory.context)
+    return Stepper(library, policy, trace)

@@ -7,7 +7,7 @@ app = typer.Typer(help="Inspect or empty the JIT cache.", no_args_is_help=True)
 
 @app.command("list")
 def list_entries() -> None:
-    """List compiled libraries, converted weights and measured costs."""
+    """List the cached entries, such as compiled libraries and converted weights."""
     from gorgon.packaging.jit.cache import Cache
 
     cache = Cache()

@@ -42,7 +42,8 @@ def compile_model(
     backend = find_backend(request.target.backend)
     context = min(model.context, request.context or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
     capacity = state.Capacity(request.sequences, request.rows, context, model.vocabulary, request.outputs)
-    tensor_names = tuple(dict.fromkeys([*state.tensors(capacity), *model.program.tensors, ARENA]))
+    loop_state = state.tensors(capacity, model.program.capabilities)
+    tensor_names = tuple(dict.fromkeys([*loop_state, *model.program.tensors, ARENA]))
 
     dump = IrDump(dump_folder)
     imported = model.program.module()
@@ -81,7 +82,8 @@ def _tensors(model: ImportedModel, capacity: state.Capacity, unit_types: Any) ->
         shape = tuple(capacity.limits[size] if isinstance(size, str) else size for size in tensor.shape)
         return TensorSpec(tensor.name, tensor.role, tensor.dtype, shape)
 
-    loop_state = [TensorSpec(name, "state", dtype, shape) for name, (dtype, shape) in state.tensors(capacity).items()]
+    types = state.tensors(capacity, model.program.capabilities)
+    loop_state = [TensorSpec(name, "state", dtype, shape) for name, (dtype, shape) in types.items()]
     return *loop_state, *map(describe, model.program.tensors.values())
 
 
@@ -119,4 +121,5 @@ def _manifest(
         symbol_prefix=request.symbol_prefix,
         config_digest=config_digest(request.config),
         drafter_digest=config_digest(asdict(request.drafter)) if request.drafter else "",
+        capabilities=tuple(sorted(model.program.capabilities)),
     )

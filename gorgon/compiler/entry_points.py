@@ -6,13 +6,20 @@ verify           Run the target's forward pass.
 accept           Sample down the trees.
 commit           Keep the accepted rows.
 observe          Show them to a drafter that reads hidden states. `catch_up` feeds one that reads text.
+
+A host that speculates calls `reset_planner` once. It then starts each step with `price_and_plant` in place of `plant`,
+and ends it with `review`. Plain decoding thus runs none of the planner, and a host that does not know the planner
+sets the prices itself.
 """
 
 from gorgon.compiler.drafters.base import Drafter
 from gorgon.compiler.graph import Program, dimensions
 from gorgon.compiler.layers.basic import concat, output_rows
 from gorgon.compiler.layers.decoder import Decoder
+from gorgon.compiler.workload import count_workload
 from gorgon.formats.manifest import DrafterInfo
+from gorgon.tir_kernels.ops.cost_prior import Workload
+from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 
@@ -44,7 +51,21 @@ def add_drafter(program: Program, drafter: Drafter, kind: str) -> DrafterInfo:
             propose = Propose(dimensions(logits)[1], drafter.shift)
             proposed, probabilities = g.call(propose, logits=logits, vocabulary=g.weight(drafter.vocabulary))
             g.call(Grow(drafter.shift), proposed=proposed, probabilities=probabilities)
+            g.call(ReviewLevel())
     with program.entry_point("catch_up" if drafter.reads_text else "observe") as g:
         drafter.read(g)
     levels = tuple(f"expand_{min(level, drafter.distinct_levels - 1)}" for level in range(drafter.depth))
     return DrafterInfo(kind, levels, drafter.reads_text)
+
+
+def add_planner(program: Program, shift: int, drafter: DrafterInfo | None = None) -> None:
+    """Adds the planner's entry points, once those of the passes whose costs it has to guess are there."""
+    target_work = count_workload(program.entry_points["verify"])
+    drafter_work = count_workload(program.entry_points[drafter.levels[0]]) if drafter else Workload()
+    with program.entry_point("reset_planner") as g:
+        g.call(ResetPlanner(target_work, drafter_work))
+    with program.entry_point("price_and_plant") as g:
+        g.call(Plant(shift))
+        g.call(PriceStep())
+    with program.entry_point("review") as g:
+        g.call(ReviewStep())

@@ -13,6 +13,7 @@ from gorgon.compiler.operators import Tensor as Tensor
 from gorgon.compiler.operators import dimensions as dimensions
 from gorgon.formats.manifest import SIZES, Role
 from gorgon.formats.recipes import Recipe
+from gorgon.formats.state import capabilities_of
 from gorgon.formats.weights import PANEL
 from gorgon.support.arithmetic import round_up
 from gorgon.tir_kernels.ops.base import UNITS, Dimension, Operand, Operator
@@ -39,6 +40,7 @@ class Program:
         self.tensors: dict[str, HostTensor] = {}
         self.recipes: dict[str, Recipe] = {}
         self.entry_points: dict[str, Any] = {}
+        self.capabilities: set[str] = set()  # those whose state its operators update
         self.window = 0  # the widest sliding window among the caches that give pages back
 
     @contextmanager
@@ -91,6 +93,7 @@ class Graph:
             self.results[self._name_of(call.inputs[name])] = results[name]
         if operator.updates_state:
             self.results[STATE] = results[STATE]
+            self.program.capabilities |= capabilities_of(operator.updates_state)
         return [results[name] for name in operator.outputs]
 
     def weight(self, recipe: Recipe) -> Tensor:

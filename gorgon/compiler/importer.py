@@ -34,6 +34,7 @@ def import_model(request: LibraryRequest) -> ImportedModel:
     if shape is None:
         tap_layers = usual_taps(len(model.layers))
         entry_points.add_loop(program, model, tap_layers, shift=0)
+        entry_points.add_planner(program, shift=0)
         return ImportedModel(program, model.context, model.vocabulary, tap_layers)
 
     if "draft" in request.untied:
@@ -42,6 +43,7 @@ def import_model(request: LibraryRequest) -> ImportedModel:
     tap_layers = drafter.tap_layers or usual_taps(len(model.layers))
     entry_points.add_loop(program, model, tap_layers, drafter.shift)
     description = entry_points.add_drafter(program, drafter, shape.kind)
+    entry_points.add_planner(program, drafter.shift, description)
     return ImportedModel(program, model.context, model.vocabulary, tap_layers, description)
 
 

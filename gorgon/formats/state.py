@@ -22,6 +22,10 @@ MAX_STOP_IDS = 32
 MAX_BIASES = 1024
 MAX_LOGPROBS = 128
 CALIBRATION_BUCKETS = 512
+PLANNER_WORDS = 512  # of `planner_memory`
+
+PLANNER = "planner"  # the capability of a library that sizes its own draft trees
+CAPABILITIES = (PLANNER,)
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,13 @@ class Source(IntFlag):
     DRAFTER = 1
     LOOKUP = 2  # prompt lookup: the token followed an earlier occurrence of the same n-gram
     HINT = 4  # the host, through `batch_hints`
+
+
+class Timed(IntEnum):
+    """The fields of `step_seconds`: the parts of a step that a host times, by the wall clock."""
+
+    LEVELS = 0  # all of the drafter's passes
+    REST = 1  # everything else, but for a draft model's `catch_up`
 
 
 class Node(IntEnum):
@@ -121,12 +132,14 @@ NODES = Dimension("nodes", MAX_NODES)
 NODE_FIELDS = Dimension("node_fields", len(Node))
 PLACE_FIELDS = Dimension("place_fields", Place.PATH + MAX_DEPTH)
 BUCKETS = Dimension("buckets", CALIBRATION_BUCKETS)
+PLANNER_MEMORY = Dimension("planner_words", PLANNER_WORDS)
 
 
 class Writer(Enum):
     HOST = "the host"
     LIBRARY = "the library"
     BOTH = "the host and the library"
+    PLANNER = "the library's planner, or without one the host"
 
 
 @dataclass(frozen=True)
@@ -234,11 +247,11 @@ _PER_STEP = (
     StateTensor("token_limit", "int32", (1,), Writer.HOST, "Gives the first id that is never sampled."),
     StateTensor("context_size", "int32", (1,), Writer.HOST, "Gives the context length that was chosen at load."),
     StateTensor("use_lookup", "int32", (1,), Writer.HOST, "Says whether prompt lookup proposes tokens."),
-    StateTensor("beam_width", "int32", (1,), Writer.HOST, "Bounds the nodes per sequence in one drafter pass."),
-    StateTensor("proposals", "int32", (1,), Writer.HOST, "Counts the children asked of the drafter per node."),
-    StateTensor("beam_floor", "float32", (1,), Writer.HOST, "Keeps nodes that score no more from the drafter."),
-    StateTensor("node_floor", "float32", (1,), Writer.HOST, "Keeps nodes that score no more from the target."),
-    StateTensor("row_price", "float32", (ROW_BOUNDS,), Writer.HOST, "Prices a step by its row count, in tokens."),
+    StateTensor("beam_width", "int32", (1,), Writer.PLANNER, "Bounds the nodes per sequence in one drafter pass."),
+    StateTensor("proposals", "int32", (1,), Writer.PLANNER, "Counts the children asked of the drafter per node."),
+    StateTensor("beam_floor", "float32", (1,), Writer.PLANNER, "Keeps nodes that score no more from the drafter."),
+    StateTensor("node_floor", "float32", (1,), Writer.PLANNER, "Keeps nodes that score no more from the target."),
+    StateTensor("row_price", "float32", (ROW_BOUNDS,), Writer.PLANNER, "Prices a step by its row count, in tokens."),
     StateTensor(
         "token_mask",
         "int32",
@@ -346,7 +359,65 @@ _RESULTS = (
     ),
 )
 
-SCHEMA = (*_PER_SLOT, *_PER_ENTRY, *_PER_STEP, *_LAYOUT, *_CANDIDATES, *_RESULTS)
+_PLANNER = (
+    StateTensor(
+        "tree_rows",
+        "int32",
+        (1,),
+        Writer.HOST,
+        "Fixes the rows of each tree, root included; 0 leaves them to the planner.",
+        capability=PLANNER,
+    ),
+    StateTensor(
+        "draft_forced",
+        "int32",
+        (1,),
+        Writer.HOST,
+        "Says whether each step verifies a node even at a loss.",
+        capability=PLANNER,
+    ),
+    StateTensor(
+        "step_seconds",
+        "float32",
+        (len(Timed),),
+        Writer.HOST,
+        "Holds the `Timed` parts of the last step.",
+        capability=PLANNER,
+    ),
+    StateTensor(
+        "backlog_limit",
+        "int32",
+        (1,),
+        Writer.LIBRARY,
+        "Lets the drafter run in the next step if it has at most this many tokens to read first; -1 pauses it.",
+        reported=True,
+        capability=PLANNER,
+    ),
+    StateTensor(
+        "draft_deeper",
+        "int32",
+        (1,),
+        Writer.LIBRARY,
+        "Says whether the drafter's next level is worth its time.",
+        reported=True,
+        capability=PLANNER,
+    ),
+    StateTensor(
+        "planner_memory",
+        "float32",
+        (PLANNER_MEMORY,),
+        Writer.LIBRARY,
+        "Holds what the planner has learnt, in a layout that no host knows.",
+        capability=PLANNER,
+    ),
+)
+
+SCHEMA = (*_PER_SLOT, *_PER_ENTRY, *_PER_STEP, *_LAYOUT, *_CANDIDATES, *_RESULTS, *_PLANNER)
+
+
+def capabilities_of(names: Collection[str]) -> set[str]:
+    """Returns the capabilities that a library needs in order to have those tensors."""
+    return {tensor.capability for tensor in SCHEMA if tensor.capability and tensor.name in names}
 
 
 def tensors(capacity: Capacity, capabilities: Collection[str] = ()) -> dict[str, tuple[str, tuple[int, ...]]]:

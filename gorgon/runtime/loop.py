@@ -13,7 +13,8 @@ from gorgon.errors import GorgonError, QueueFull
 from gorgon.runtime.jobs import Job
 from gorgon.runtime.results import Statistics
 from gorgon.runtime.scheduling.scheduler import Scheduler
-from gorgon.runtime.speculation.stepper import Batch, Stepper
+from gorgon.runtime.speculation.policy import Batch
+from gorgon.runtime.speculation.stepper import Stepper
 
 
 class Loop:

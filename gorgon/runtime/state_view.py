@@ -83,15 +83,20 @@ class StateView:
     context_size: HostArray
     # int32[1], written by the host. Says whether prompt lookup proposes tokens.
     use_lookup: HostArray
-    # int32[1], written by the host. Bounds the nodes per sequence in one drafter pass.
+    # int32[1], written by the library's planner, or without one the host. Bounds the nodes per sequence in one drafter
+    # pass.
     beam_width: HostArray
-    # int32[1], written by the host. Counts the children asked of the drafter per node.
+    # int32[1], written by the library's planner, or without one the host. Counts the children asked of the drafter per
+    # node.
     proposals: HostArray
-    # float32[1], written by the host. Keeps nodes that score no more from the drafter.
+    # float32[1], written by the library's planner, or without one the host. Keeps nodes that score no more from the
+    # drafter.
     beam_floor: HostArray
-    # float32[1], written by the host. Keeps nodes that score no more from the target.
+    # float32[1], written by the library's planner, or without one the host. Keeps nodes that score no more from the
+    # target.
     node_floor: HostArray
-    # float32[row_bounds], written by the host. Prices a step by its row count, in tokens.
+    # float32[row_bounds], written by the library's planner, or without one the host. Prices a step by its row count, in
+    # tokens.
     row_price: HostArray
     # int32[outputs, mask_words], written by the host. Has a bit per token for each output; a set bit allows the token.
     token_mask: HostArray
@@ -153,3 +158,21 @@ class StateView:
     top_tokens: HostArray
     # float32[entries, accepted, logprobs], written by the library. Holds the log-probabilities of `top_tokens`.
     top_logprobs: HostArray
+    # int32[1], written by the host. Fixes the rows of each tree, root included; 0 leaves them to the planner. Only a
+    # library with the capability "planner" has it.
+    tree_rows: HostArray | None
+    # int32[1], written by the host. Says whether each step verifies a node even at a loss. Only a library with the
+    # capability "planner" has it.
+    draft_forced: HostArray | None
+    # float32[2], written by the host. Holds the `Timed` parts of the last step. Only a library with the capability
+    # "planner" has it.
+    step_seconds: HostArray | None
+    # int32[1], written by the library. Lets the drafter run in the next step if it has at most this many tokens to read
+    # first; -1 pauses it. Only a library with the capability "planner" has it.
+    backlog_limit: HostArray | None
+    # int32[1], written by the library. Says whether the drafter's next level is worth its time. Only a library with the
+    # capability "planner" has it.
+    draft_deeper: HostArray | None
+    # float32[planner_words], written by the library. Holds what the planner has learnt, in a layout that no host knows.
+    # Only a library with the capability "planner" has it.
+    planner_memory: HostArray | None

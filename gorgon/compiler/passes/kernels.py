@@ -94,7 +94,7 @@ class _EntryPoint:
         # For each of the old function's variables: a new variable, a list of these for a tuple, or None for the state.
         self._values: dict[Any, Any] = {each: None if each.name == STATE else each for each in function.params}
         self._hosts = {each: str(each.name) for each in function.params}  # the host's tensor that each version is of
-        self._state_types = state.tensors(library.schedules.capacity)
+        self._state_types = state.tensors(library.schedules.capacity, state.CAPABILITIES)
         self._state_parameters: dict[str, Tensor] = {}
         self._state_updates: dict[str, Tensor] = {}
 

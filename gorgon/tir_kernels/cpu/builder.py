@@ -15,10 +15,13 @@ from gorgon.tir_kernels.dsl.builder import KERNEL_ATTRIBUTES, Builder, Kernel, s
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, constant
 from gorgon.tir_kernels.dsl.vector import LANES
 from gorgon.tir_kernels.ops.base import Operator
+from gorgon.tir_kernels.ops.cost_prior import DevicePrior
 
 CACHE_LINE = 64  # bytes
 
 _ROWS_PER_TASK = 8  # of light work, where fewer are not worth a second thread
+_MATMUL_OVERHEAD = 70e3  # bytes: 3 microseconds of handing out tasks, at 24 GB/s
+_ROOFLINE_OVERLAP = 3.0  # prefetching hides most of the arithmetic until it takes as long as the reading
 _NO_LOOP = Capacity(sequences=0, rows=0, context=0, vocabulary=0)
 
 
@@ -32,6 +35,9 @@ class CpuBuilder(Builder):
     ) -> None:
         super().__init__(name, capacity, operator)
         self.isa = isa or Isa()
+        self.device_prior = DevicePrior(
+            self.isa.quantized_balance, self.isa.float_balance, _MATMUL_OVERHEAD, _ROOFLINE_OVERLAP
+        )
 
     @contextmanager
     def parallel(self, tasks: Index) -> Iterator[Expr]:

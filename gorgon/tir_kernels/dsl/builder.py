@@ -22,6 +22,7 @@ from gorgon.tir_kernels.dsl.expressions import Condition, Expr, Index, Number, c
 from gorgon.tir_kernels.dsl.names import receiver_name
 from gorgon.tir_kernels.dsl.state import State
 from gorgon.tir_kernels.ops.base import UNITS, Dimension, Operator
+from gorgon.tir_kernels.ops.cost_prior import DevicePrior
 
 Access: TypeAlias = Literal["read", "update", "output"]
 Combine: TypeAlias = Callable[[Expr, Expr], Expr]
@@ -57,6 +58,7 @@ class Builder(ABC):
     lanes = 1  # of the vectors that a thread computes with
     thread_count = 1  # that run one task together
     thread: Index = 0  # this one's index among them
+    device_prior: DevicePrior  # what the planner assumes of the device until it has timed some steps
 
     def __init__(self, name: str, capacity: Capacity, operator: Operator | None = None) -> None:
         self.name = name

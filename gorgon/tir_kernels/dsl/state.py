@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gorgon.formats.state import tensors
+from gorgon.formats.state import CAPABILITIES, tensors
 from gorgon.tir_kernels.dsl.arrays import Array
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ class State:
 
     def __init__(self, builder: "Builder") -> None:
         self._builder = builder
-        self._tensors = tensors(builder.capacity)
+        self._tensors = tensors(builder.capacity, CAPABILITIES)
 
     def __getattr__(self, name: str) -> Array:
         dtype, shape = self._tensors[name]

@@ -15,6 +15,7 @@ from gorgon.tir_kernels.gpu import decoders, kv_pages
 from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.simt import SimtBuilder
 from gorgon.tir_kernels.ops.attention import CacheShape
+from gorgon.tir_kernels.ops.cost_prior import DevicePrior
 
 mark_as_plumbing(__name__)
 
@@ -31,6 +32,9 @@ _LARGEST_INT32 = 2**31 - 1
 
 
 class GpuBuilder(SimtBuilder):
+    # From an H100's steps: tensor cores take floats whatever the weights' format, and a matmul's launches take 6 us.
+    device_prior = DevicePrior(quantized_balance=90.0, float_balance=90.0, matmul_overhead=17e6, overlap=1.0)
+
     # Formats
 
     def decoder(self, format: WeightFormat) -> decoders.GpuDecoder[WeightFormat]:

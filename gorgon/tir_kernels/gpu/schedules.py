@@ -22,6 +22,7 @@ from gorgon.tir_kernels.ops.drafting import KeepRootFeatures, LoadFeatures, Stor
 from gorgon.tir_kernels.ops.experts import TopKGating
 from gorgon.tir_kernels.ops.linear import Dequantize, Embed, PackInput
 from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
+from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate
 from gorgon.tir_kernels.ops.rows import Add, Concat, GatherOutputs, Rescale
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
@@ -33,6 +34,7 @@ from gorgon.tir_kernels.schedules import Schedule, Schedules
 _PORTABLE_THREADS: dict[type[Operator], int] = {
     # These are serial. Each store in lockstep takes two barriers, which cost a single warp little.
     **dict.fromkeys([Plant, Grow, Choose, RecordAccepted, PlanWalks], WARP),
+    **dict.fromkeys([ResetPlanner, PriceStep, ReviewLevel, ReviewStep], WARP),
     # A head of the usual size has 64 pairs.
     RopeTable: 64,
     # These move a whole hidden state with each block.

@@ -4,10 +4,11 @@ from gorgon.tir_kernels.ops.attention import GateHeads, RopeTable
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
 from gorgon.tir_kernels.ops.linear import GatedActivation
+from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import PlanWalks
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
-from gorgon.tir_kernels.portable import drafting, rope, rows, tree, walks
+from gorgon.tir_kernels.portable import drafting, planning, rope, rows, tree, walks
 from gorgon.tir_kernels.schedules import Stage
 
 PORTABLE: dict[type[Operator], Stage] = {
@@ -24,7 +25,11 @@ PORTABLE: dict[type[Operator], Stage] = {
     LoadFeatures: drafting.load_features,
     PlanWalks: walks.plan_walks,
     Plant: tree.plant,
+    PriceStep: planning.price_step,
     RecordAccepted: tree.record_accepted,
+    ResetPlanner: planning.reset_planner,
+    ReviewLevel: planning.review_level,
+    ReviewStep: planning.review_step,
     RopeTable: rope.rope_table,
     StoreFeatures: drafting.store_features,
 }

@@ -8,7 +8,7 @@ import torch
 
 from gorgon import Engine
 from gorgon.errors import GorgonError
-from gorgon.runtime.speculation.costs import Costs
+from gorgon.tir_kernels.ops.planner_memory import numpy_memory
 from tests.support import tiny
 from tests.support.drafters.layouts import HEADS, WRITERS, speculation, target_copy
 from tests.support.drafters.sampling import GREEDY, HOT, PROMPTS, SEEDED
@@ -85,13 +85,13 @@ PRODUCT = [[0], [1], [2], *([a, b] for a in range(3) for b in range(2))]
     ids=["choices", "top-k"],
 )
 @torch.no_grad()
-def test_a_fixed_tree_is_the_one_asked_for(
-    tiny_folder, drafters, expected, layout, settings, option, ranks, monkeypatch
-):
+def test_a_fixed_tree_is_the_one_asked_for(tiny_folder, drafters, expected, layout, settings, option, ranks):
     folder, saved = drafters(layout)
-    # At these costs no draft pays, and the planner would cut any tree that it was free to.
-    monkeypatch.setattr("gorgon.engine.device_costs", lambda *_: Costs([1, 2], [1.0, 3.0], 0.0, 1.0))
     with load(tiny_folder, folder, **settings) as engine:
+        # At this rate no draft pays, and the planner would cut any tree that it was free to.
+        memory = numpy_memory(engine.internals.library.state.planner_memory)
+        memory.sequences[0] = 2
+        memory.mean_tokens[0] = 1e6
         seen = watch(engine)
         outputs = engine.generate_many(PROMPTS[:2], **GREEDY, **option)
     assert [output.token_ids for output in outputs] == expected[0][:2]

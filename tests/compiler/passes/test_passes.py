@@ -101,7 +101,7 @@ def test_arena_and_kernels_do_not_grow_with_depth(tmp_path):
         request = request_for(layers)
         model = import_model(request)
         capacity = state.Capacity(request.sequences, request.rows, model.context, model.vocabulary)
-        names = (*state.tensors(capacity), *model.program.tensors, ARENA)
+        names = (*state.tensors(capacity, model.program.capabilities), *model.program.tensors, ARENA)
         build = VariantBuild(request, "portable", capacity, names, tmp_path, NO_DUMP)
         backend = find_backend("cpu")
         lowering = [*passes.kernel_passes(backend.schedules(build)), backend.lowering(build)]

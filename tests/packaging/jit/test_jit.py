@@ -6,7 +6,6 @@ import json
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import grimp
 import numpy as np
@@ -17,14 +16,11 @@ from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler import request as request_module
 from gorgon.compiler.request import LibraryRequest
 from gorgon.formats.backends import Target
-from gorgon.formats.bundle import open_bundle
 from gorgon.formats.manifest import DrafterInfo, Manifest
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
-from gorgon.packaging.jit import loading
 from gorgon.packaging.jit.build import ModelBuild
 from gorgon.packaging.jit.cache import Cache
-from gorgon.runtime.speculation.costs import Costs
 from gorgon.support.sources import source_digest
 from tests.support import tiny
 
@@ -166,12 +162,14 @@ def test_a_bundle_runs_without_its_source_or_the_jit(bundle, plain, monkeypatch)
         assert engine.generate("Hi", max_tokens=20).token_ids == plain.generate("Hi", max_tokens=20).token_ids
 
 
-def test_each_variant_of_a_bundle_has_its_own_costs(bundle, tmp_path, monkeypatch):
+def test_a_release_s_measured_costs_are_listed_and_cleared_and_no_load_adds_any(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("GORGON_HOME", str(tmp_path))
-    levels, files = iter(range(3)), open_bundle(bundle)
-    monkeypatch.setattr(loading, "measure_costs", lambda *_: Costs([1], [1.0], 0.0, next(levels)))
-    costs = [loading.device_costs(files, SimpleNamespace(isa=isa), "x", 64) for isa in ("avx2", "portable", "avx2")]
-    assert [each.level for each in costs] == [0, 1, 0]
+    Engine(bundle).close()
+    assert Cache().entries() == []
+    Cache().obtain("costs", {"attempt": 0}, "tiny (2 threads)", lambda folder: (folder / "costs.json").write_text("{}"))
+    assert [(entry.kind, entry.label) for entry in Cache().entries()] == [("costs", "tiny (2 threads)")]
+    assert Cache().clear() > 0
+    assert Cache().entries() == []
 
 
 def test_a_bundle_replaced_while_loaded_runs_its_new_code(bundle, tiny_folder, tmp_path):

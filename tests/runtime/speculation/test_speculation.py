@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,6 +45,13 @@ def test_perfect_wrong_and_partly_right_drafts(engine, setting):
         assert (output.token_ids, output.text, output.logprobs) == (truth, plain.text, plain.logprobs)
     assert perfect.steps == 14 < partly.steps < 0.7 * LENGTH
     assert useless.steps == plain.steps == LENGTH - 1
+
+
+def test_plain_decoding_runs_none_of_the_planner(plain):
+    library = plain.internals.library
+    with mock.patch.object(library, "call", wraps=library.call) as call:
+        plain.generate(PROMPT, max_tokens=3, ignore_eos=True)
+    assert [each.args[0] for each in call.call_args_list] == ["plant", "choose", "verify", "accept", "commit"] * 3
 
 
 def test_nothing_follows_an_eos_inside_an_accepted_run(plain):

@@ -6,6 +6,7 @@
 
 #include "error.h"
 #include "linked.h"
+#include "state.h"
 
 enum { MAX_SYMBOL_BYTES = 256 };
 
@@ -85,7 +86,10 @@ static gorgon_status bind_entry_points(const Bundle *bundle, Library *library) {
     for (int32_t level = 0; level < manifest->level_count; level++) {
         TRY(bind(bundle, library, manifest->levels[level], &library->levels[level]));
     }
-    return GORGON_OK;
+    if (!gorgon_has_capability(manifest, CAPABILITY_PLANNER)) return GORGON_OK;
+    TRY(bind(bundle, library, "reset_planner", &library->reset_planner));
+    TRY(bind(bundle, library, "price_and_plant", &library->price_and_plant));
+    return bind(bundle, library, "review", &library->review);
 }
 
 static gorgon_status start_thread_pool(const Bundle *bundle, int32_t threads, Library *library) {

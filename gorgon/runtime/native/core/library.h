@@ -17,6 +17,11 @@ typedef struct {
     GorgonEntry read;               /* the drafter's `catch_up` or `observe` */
     GorgonEntry levels[MAX_LEVELS]; /* the drafter's pass at each depth */
 
+    /* These are NULL in a library without the planner. */
+    GorgonEntry reset_planner;
+    GorgonEntry price_and_plant;
+    GorgonEntry review;
+
     void *loaded; /* the bundle's shared library, which has its own thread pool; NULL for linked code */
     GorgonPool *pool;
     PoolRunner run;

@@ -1,6 +1,5 @@
 #include "model.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "error.h"
@@ -20,12 +19,8 @@ static gorgon_status read_options(const gorgon_model_options *given, gorgon_mode
     return gorgon_check_range("draft_rows", options->draft_rows, 0, MAX_DRAFT_ROWS);
 }
 
-/* A pass of either model mostly waits for its weights, but a small one also for much else. */
-static double guess_level_cost(const Bundle *bundle) {
-    return 0.01 + fmin((double)bundle->weight_files[1].size / (double)bundle->weight_files[0].size, 1);
-}
-
-static gorgon_status start_stepper(gorgon_model *model, const gorgon_model_options *options) {
+static gorgon_status choose_policy(const gorgon_model *model, const gorgon_model_options *options,
+                                   DraftPolicy *policy) {
     const Manifest *manifest = &model->bundle.manifest;
     gorgon_speculation speculation = options->speculation;
     if (speculation == GORGON_SPECULATION_DRAFTER && !manifest->drafter) {
@@ -33,14 +28,12 @@ static gorgon_status start_stepper(gorgon_model *model, const gorgon_model_optio
                            model->bundle.folder.text);
     }
     bool automatic = speculation == GORGON_SPECULATION_AUTO;
-    DraftPolicy policy = {
+    *policy = (DraftPolicy){
         .lookup = automatic || speculation == GORGON_SPECULATION_LOOKUP,
         .drafter = manifest->drafter && (automatic || speculation == GORGON_SPECULATION_DRAFTER),
         .forced = !automatic && speculation != GORGON_SPECULATION_OFF,
         .rows = options->draft_rows,
     };
-    model->stepper = (Stepper){.library = &model->library, .tensors = &model->tensors, .policy = policy};
-    gorgon_planner_start(&model->stepper.planner, guess_level_cost(&model->bundle));
     return GORGON_OK;
 }
 
@@ -48,11 +41,12 @@ static gorgon_status load(gorgon_model *model, const char *folder, const gorgon_
     Bundle *bundle = &model->bundle;
     const Manifest *manifest = &bundle->manifest;
     MemoryPlan plan;
+    DraftPolicy policy;
     model->turn = gorgon_lock_create();
     if (!model->turn) return gorgon_out_of_memory();
     model->threads = options->threads ? options->threads : gorgon_available_cores();
     TRY(gorgon_bundle_open(folder, bundle));
-    TRY(start_stepper(model, options));
+    TRY(choose_policy(model, options, &policy));
     uint64_t available = options->max_memory ? options->max_memory : gorgon_available_memory();
     TRY(gorgon_plan_memory(manifest, options->context_size, available, &plan));
     Path path = gorgon_bundle_path(bundle, MANIFEST_FILE);
@@ -65,7 +59,7 @@ static gorgon_status load(gorgon_model *model, const char *folder, const gorgon_
     model->token_limit = known < manifest->limits.vocabulary ? known : manifest->limits.vocabulary;
     *model->tensors.state.token_limit = model->token_limit;
     *model->tensors.state.context_size = plan.context;
-    return GORGON_OK;
+    return gorgon_stepper_start(&model->library, &model->tensors, policy, &model->stepper);
 }
 
 gorgon_status gorgon_open(const char *bundle_folder, const gorgon_model_options *given, gorgon_model **result) {

@@ -77,6 +77,12 @@ const StateBinding gorgon_state_bindings[STATE_TENSORS] = {
     TENSOR(accepted_logprobs, "float32", NULL, 2, NAMED(entries), NAMED(accepted)),
     TENSOR(top_tokens, "int32", NULL, 3, NAMED(entries), NAMED(accepted), NAMED(logprobs)),
     TENSOR(top_logprobs, "float32", NULL, 3, NAMED(entries), NAMED(accepted), NAMED(logprobs)),
+    TENSOR(tree_rows, "int32", "planner", 1, FIXED(1)),
+    TENSOR(draft_forced, "int32", "planner", 1, FIXED(1)),
+    TENSOR(step_seconds, "float32", "planner", 1, FIXED(2)),
+    TENSOR(backlog_limit, "int32", "planner", 1, FIXED(1)),
+    TENSOR(draft_deeper, "int32", "planner", 1, FIXED(1)),
+    TENSOR(planner_memory, "float32", "planner", 1, NAMED(planner_words)),
 };
 
 static size_t divide_up(int32_t count, int32_t per) { return (size_t)((count + per - 1) / per); }

@@ -4,7 +4,10 @@
 
 #include "manifest.h"
 
+#define CAPABILITY_PLANNER "planner"
+
 enum { SOURCE_DRAFTER = 1, SOURCE_LOOKUP = 2, SOURCE_HINT = 4 };
+enum { TIMED_LEVELS = 0, TIMED_REST = 1 };
 
 /* The extents of the tensors' named dimensions. */
 typedef struct {
@@ -25,6 +28,7 @@ typedef struct {
     size_t buckets;
     size_t accepted;
     size_t logprobs;
+    size_t planner_words;
 } StateWidths;
 
 typedef struct {
@@ -105,15 +109,20 @@ typedef struct {
     int32_t *context_size;
     /* int32[1], written by the host. Says whether prompt lookup proposes tokens. */
     int32_t *use_lookup;
-    /* int32[1], written by the host. Bounds the nodes per sequence in one drafter pass. */
+    /* int32[1], written by the library's planner, or without one the host. Bounds the nodes per sequence in one
+     * drafter pass. */
     int32_t *beam_width;
-    /* int32[1], written by the host. Counts the children asked of the drafter per node. */
+    /* int32[1], written by the library's planner, or without one the host. Counts the children asked of the drafter
+     * per node. */
     int32_t *proposals;
-    /* float32[1], written by the host. Keeps nodes that score no more from the drafter. */
+    /* float32[1], written by the library's planner, or without one the host. Keeps nodes that score no more from the
+     * drafter. */
     float *beam_floor;
-    /* float32[1], written by the host. Keeps nodes that score no more from the target. */
+    /* float32[1], written by the library's planner, or without one the host. Keeps nodes that score no more from the
+     * target. */
     float *node_floor;
-    /* float32[row_bounds], written by the host. Prices a step by its row count, in tokens. */
+    /* float32[row_bounds], written by the library's planner, or without one the host. Prices a step by its row
+     * count, in tokens. */
     float *row_price;
     /* int32[outputs, mask_words], written by the host. Has a bit per token for each output; a set bit allows the
      * token. */
@@ -178,11 +187,29 @@ typedef struct {
     int32_t *top_tokens;
     /* float32[entries, accepted, logprobs], written by the library. Holds the log-probabilities of `top_tokens`. */
     float *top_logprobs;
+    /* int32[1], written by the host. Fixes the rows of each tree, root included; 0 leaves them to the planner. Only
+     * a library with the capability "planner" has it. */
+    int32_t *tree_rows;
+    /* int32[1], written by the host. Says whether each step verifies a node even at a loss. Only a library with the
+     * capability "planner" has it. */
+    int32_t *draft_forced;
+    /* float32[2], written by the host. Holds the `Timed` parts of the last step. Only a library with the capability
+     * "planner" has it. */
+    float *step_seconds;
+    /* int32[1], written by the library. Lets the drafter run in the next step if it has at most this many tokens to
+     * read first; -1 pauses it. Only a library with the capability "planner" has it. */
+    int32_t *backlog_limit;
+    /* int32[1], written by the library. Says whether the drafter's next level is worth its time. Only a library with
+     * the capability "planner" has it. */
+    int32_t *draft_deeper;
+    /* float32[planner_words], written by the library. Holds what the planner has learnt, in a layout that no host
+     * knows. Only a library with the capability "planner" has it. */
+    float *planner_memory;
 
     StateWidths widths;
 } State;
 
-enum { STATE_TENSORS = 70, MAX_STATE_RANK = 3 };
+enum { STATE_TENSORS = 76, MAX_STATE_RANK = 3 };
 
 typedef struct {
     size_t fixed; /* the extent, or 0 for a named dimension */

@@ -2,23 +2,24 @@
 #ifndef GORGON_STEPPER_H
 #define GORGON_STEPPER_H
 
+#include "fixed_policy.h"
 #include "library.h"
-#include "planner.h"
 #include "slots.h"
 
-typedef struct {
-    bool lookup, drafter;
-    bool forced;  /* draft on every step, whether or not it pays */
-    int32_t rows; /* root included; 0 leaves it to the planner */
-} DraftPolicy;
+/* Who sizes the draft trees. */
+typedef enum { SIZER_NONE, SIZER_PLANNER, SIZER_FIXED } Sizer;
 
 typedef struct {
     const Library *library;
     const Tensors *tensors;
     DraftPolicy policy;
-    Planner planner;
-    int32_t failure; /* the first status other than 0 that an entry point has returned in this step */
+    Sizer sizer;
+    FixedPolicy fixed; /* only for SIZER_FIXED */
+    int32_t failure;   /* the first status other than 0 that an entry point has returned in this step */
 } Stepper;
+
+gorgon_status gorgon_stepper_start(const Library *library, const Tensors *tensors, DraftPolicy policy,
+                                   Stepper *stepper);
 
 /* Runs `rows` of the slot's tokens. What it samples is in `accepted_count` and `accepted_tokens`. */
 gorgon_status gorgon_step(Stepper *stepper, Slot *slot, int32_t rows);

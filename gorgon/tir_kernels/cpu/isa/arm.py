@@ -61,6 +61,7 @@ class Neon(Arm):
     """smull and smlal widen into 16 bits, which hold two 8-bit products or a whole group of 4-bit ones."""
 
     matmul_rows = 1  # each row has four independent sums already
+    quantized_balance = 2.5
 
     def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
         return [self._row(k, weights, record, bits) for record in records]
@@ -94,6 +95,8 @@ class Neon(Arm):
 
 class DotProduct(Arm):
     """sdot adds four signed products to each 32-bit lane."""
+
+    quantized_balance = 6.0
 
     def accumulate(self, k: Builder, dot: Expr, weights: Sequence[Expr], values: Expr, bits: int) -> Expr:
         return _call("int32x4", "sdot", dot, weights[0], self.as_integers(values, 8))
@@ -133,6 +136,7 @@ class I8mm(Arm):
     """usdot takes the biased weights as they are stored."""
 
     many_rows = 4, RowPairs()  # with fewer, interleaving the weights costs more instructions than it saves
+    quantized_balance = 8.0
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
         return (k.let(self.as_integers(weights, 8)),)

@@ -42,6 +42,9 @@ class Isa:
     attention_queries = 2  # queries that share them
     many_rows: "tuple[int, Isa] | None" = None  # from this many rows on, another way to the same integer sums
     prefetches: tuple[tuple[int, int], ...] = ((2, 1728),)  # of weights: the cache level, and how many bytes ahead
+    # For the planner's `DevicePrior`. Those of x86 are measured on two cores, and the others estimated from them.
+    quantized_balance = 1.5
+    float_balance = 1.0
 
     def decoded_bits(self, format: SymmetricFormat) -> int:
         """Returns the width of the weights that `dots` takes. Fewer than the format's leave out its low zero bits."""

@@ -26,6 +26,8 @@ class Avx512Vnni(WithF16c):
     attention_lanes = 64
     attention_queries = 6
     prefetches = (2, 6144), (1, 1152)  # the near one keeps loads from queueing behind the far one
+    quantized_balance = 10.0
+    float_balance = 3.0
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
         return (k.let(self.as_integers(weights, 8)),)
@@ -43,6 +45,8 @@ class Avx2(WithF16c):
     """
 
     lanes = 8
+    quantized_balance = 4.5
+    float_balance = 2.0
     attention_queries = 6
 
     def decoded_bits(self, format: SymmetricFormat) -> int:

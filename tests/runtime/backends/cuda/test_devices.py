@@ -33,11 +33,12 @@ def model(tmp_path_factory):
     return made, tiny.save(made, tmp_path_factory.mktemp("one-layer"))
 
 
-def test_auto_compiles_for_the_gpu_and_its_planner_measures_it(plugged, model, caplog):
+def test_auto_compiles_for_the_gpu_and_its_planner_expects_cheap_rows(plugged, model, caplog):
     prompt = tiny.prompt(10) * 3
     with Engine(model[1], "f16") as engine:
         assert (engine.device, engine.device_note) == ("cuda", "Emulated GPU")
-        assert engine.internals.stepper._planner._costs.rows[-1] == 64  # as many as this context has room for
+        engine.generate(prompt, max_tokens=1)
+        assert engine.internals.library.state.proposals[0] == 16  # the widest search
         answer = engine.generate(prompt, max_tokens=6, ignore_eos=True)
     assert reference.shortfalls(model[0], prompt, answer.token_ids).max() < reference.NEAR_TIE
     assert "(f16, sm_90)" in caplog.text
@@ -58,6 +59,18 @@ def test_steps_replay_graphs_and_bring_back_only_tokens_and_counts(plugged, mode
         )
     assert graphs.value == captured  # 9 rows and 15 share a bucket
     assert 0 < downloads.value <= 10 * 2 * reports
+
+
+def test_the_planner_makes_a_step_wait_no_more_often_than_plain_decoding(plugged, model):
+    downloads = plugged.variable("downloads")
+
+    def bytes_per_step(speculation):
+        with Engine(model[1], "f16", speculation, device="cuda") as engine:
+            downloads.value = 0
+            engine.generate(tiny.prompt(3) * 3, max_tokens=5, ignore_eos=True)
+            return downloads.value / engine.statistics().steps
+
+    assert bytes_per_step("auto") == bytes_per_step("off") > 0
 
 
 def test_without_a_driver_auto_says_so_and_cuda_is_refused(model, monkeypatch, caplog):
