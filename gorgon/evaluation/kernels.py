@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import TypeAlias
 
 from gorgon.engine import Engine
+from gorgon.formats.weights import WEIGHT_FORMATS
 from gorgon.runtime.backends.base import KernelTime
 from gorgon.runtime.results import Delta
 
@@ -14,8 +15,7 @@ Figures: TypeAlias = dict[str, dict[str, float]]  # by kernel, the slowest first
 
 _TOKENS = 48
 _LEAST_SHARE = 0.005  # of a phase's time, below which a kernel is not listed
-_MATMUL = re.compile(r"matmul_([fq])(\d+)_(\d+)x(\d+)")
-_SCALE_BITS = 0.5  # per quantised weight
+_MATMUL = re.compile(r"matmul_(?P<format>\w+?)_(?P<outputs>\d+)x(?P<inputs>\d+)")
 _TEXT = "A bicycle's gears help on a hill because"
 
 
@@ -72,9 +72,9 @@ def _figures(times: list[KernelTime], steps: int) -> Figures:
         calls, rows, seconds = (sum(column) / steps for column in zip(*parts, strict=True))
         figures[name] = {"calls": calls, "seconds": seconds}
         if matmul := _MATMUL.match(name):
-            bits = int(matmul[2]) + _SCALE_BITS * (matmul[1] == "q")
-            weights = int(matmul[3]) * int(matmul[4])
-            figures[name] |= {"weight_bytes": calls * weights * bits / 8, "multiply_adds": rows * weights}
+            weights = int(matmul["outputs"]) * int(matmul["inputs"])
+            weight_bytes = weights * WEIGHT_FORMATS[matmul["format"]].bytes_per_weight
+            figures[name] |= {"weight_bytes": calls * weight_bytes, "multiply_adds": rows * weights}
     return dict(sorted(figures.items(), key=lambda item: -item[1]["seconds"]))
 
 
