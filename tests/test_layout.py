@@ -1,29 +1,24 @@
-"""The rules by which the tests are laid out."""
+"""What the layout promises beyond the import rules of pyproject.toml."""
 
+import re
 from pathlib import Path
 
-import grimp
-import pytest
+import gorgon
 
-ROOT = Path(__file__).parents[1]
-# These span the package.
-NOT_MIRRORS = {"release", "support"}
-
-
-@pytest.fixture(scope="module")
-def imports():
-    return grimp.build_graph("tests", cache_dir=None)
+PACKAGE = Path(gorgon.__file__).parent
+SOURCE_SUFFIXES = {".py", ".c", ".h", ".html", ".java", ".swift"}
+VENDOR = re.compile(r"cuda|nvidia|nvrtc|nvcc|\bptx\b|\bsm_\d", re.IGNORECASE)
 
 
-def test_nothing_imports_a_test_module_or_a_conftest(imports):
-    private = [module for module in imports.modules if module.rpartition(".")[2].startswith(("test_", "conftest"))]
-    assert __name__ in private
-    importers = {module: imports.find_modules_that_directly_import(module) for module in private}
-    assert not {module: names for module, names in importers.items() if names}, "move what they share to tests/support"
+def test_only_the_registry_and_help_texts_name_cuda_outside_its_folders():
+    lines = {}
+    for path in PACKAGE.rglob("*"):
+        relative = path.relative_to(PACKAGE)
+        if path.suffix in SOURCE_SUFFIXES and "cuda" not in relative.parts:
+            if found := [line.strip() for line in path.read_text("utf-8").splitlines() if VENDOR.search(line)]:
+                lines[relative.as_posix()] = found
 
-
-def test_each_folder_of_tests_mirrors_one_of_the_package():
-    folders = {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").glob("*/**/test_*.py")}
-    mirrors = [folder for folder in folders if folder.parts[0] not in NOT_MIRRORS]
-    assert Path("protocol") in mirrors
-    assert [folder for folder in mirrors if not (ROOT / "gorgon" / folder).is_dir()] == []
+    assert lines.pop("formats/backends.py") == ['"cuda": "model.cuda",']
+    assert {name.partition("/")[0] for name in lines} == {"cli"}
+    help_text = re.compile(r'"auto, cpu or cuda\."|^"cuda, for every NVIDIA GPU')
+    assert [line for found in lines.values() for line in found if not help_text.search(line)] == []
