@@ -146,7 +146,7 @@ class Manifest:
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    """Of the file's text before this last field, which lets the embedded runtime check it without writing JSON."""
+    """Hashes the file's text before this last field, so the embedded runtime checks it without writing JSON."""
     return hashlib.sha256(json.dumps(fields)[:-1].encode()).hexdigest()
 
 

@@ -58,7 +58,7 @@ class Place(IntEnum):
     PATH = 4
 
 
-class Source(IntFlag):
+class NodeSource(IntFlag):
     """Who proposed a draft token. Several may have proposed the same one."""
 
     DRAFTER = 1
@@ -80,7 +80,7 @@ class Node(IntEnum):
     PARENT = 1
     DEPTH = 2
     BUCKET = 3  # of the calibration table
-    SOURCES = 4  # a set of `Source` flags
+    SOURCES = 4  # a set of `NodeSource` flags
     CHOICE = 5  # its index in a fixed tree
     GROWN = 6  # whether its children have been proposed
     EXPANSION = 7  # the order in which the drafter ran on it, or -1
@@ -337,7 +337,7 @@ _RESULTS = (
         "int32",
         (ENTRIES, ACCEPTED),
         Writer.LIBRARY,
-        "Holds each new token's `Source` flags.",
+        "Holds each new token's `NodeSource` flags.",
         reported=True,
     ),
     StateTensor(

@@ -75,7 +75,7 @@ class TensorFile:
         return self.read_raw(name, rows).view(self._entry(name).dtype)
 
     def read_raw(self, name: str, rows: slice | None = None) -> np.ndarray:
-        """As `read`, but in the `raw_dtype`."""
+        """Reads like `read`, but in the `raw_dtype`."""
         shape = self._entry(name).shape
         if rows is None:
             return self.read_flat(name, 0, math.prod(shape)).reshape(shape)

@@ -36,7 +36,7 @@ def selective_state_update(
     state = floats("state", state)
     given = floats("x", x)
     check_rank("state", state, "slots, heads, dim, dstate", "slots, dim, dstate")
-    *channels, depth = state.shape[1:]
+    *channels, d_state = state.shape[1:]
     has_heads = len(channels) == 2
     named = "heads, dim" if has_heads else "dim"
     heads, width = channels if has_heads else (1, *channels)
@@ -53,7 +53,7 @@ def selective_state_update(
             return np.broadcast_to(array.reshape(*array.shape, 1, *[1] * len(after)), full)
         return array if has_heads else np.expand_dims(array, len(before))
 
-    values = {"dt": by_column("dt", dt, rows), "A": by_column("A", A, after=(depth,))}
+    values = {"dt": by_column("dt", dt, rows), "A": by_column("A", A, after=(d_state,))}
     values |= {name: by_column(name, each) for name, each in (("D", D), ("dt_bias", dt_bias)) if each is not None}
     tied = _repeats(values["A"], -2) and all(_repeats(array, -1) for array in values.values())
     if tied:
@@ -64,11 +64,15 @@ def selective_state_update(
     b = floats("B", B)
     groups = b.shape[-2] if b.ndim == len(rows) + 2 else 1
     _check_groups("B", groups, heads)
-    values |= {"x": given, "B": floats("B", b, (*rows, groups, depth), (*rows, depth)), "C": floats("C", C, b.shape)}
+    values |= {
+        "x": given,
+        "B": floats("B", b, (*rows, groups, d_state), (*rows, d_state)),
+        "C": floats("C", C, b.shape),
+    }
     if z is not None:
         values["z"] = floats("z", z, given.shape)
     present = {"biased": dt_bias is not None, "skip": D is not None, "gated": z is not None}
-    rule = SelectiveUpdate(heads, width, depth, groups, tied, bool(dt_softplus), **present)  # type: ignore[arg-type]
+    rule = SelectiveUpdate(heads, width, d_state, groups, tied, bool(dt_softplus), **present)  # type: ignore[arg-type]
     out, result = _output(out, x, given)
     trail = (intermediate_states_buffer, intermediate_state_indices)
     states = States(
@@ -102,13 +106,13 @@ def causal_conv1d_update(
     check_rank("conv_state", state, "slots, dim, length")
     check_rank("x", given, "batch, dim", "batch, dim, tokens")
     check_rank("weight", weight, "dim, width")
-    _, channels, depth = state.shape
+    _, channels, d_state = state.shape
     taps = weight.shape[1]
     batch = len(given)
     tokens = math.prod(given.shape[2:])
     floats("x", given, (batch, channels, *given.shape[2:]))
-    if depth < taps - 1:
-        raise GorgonError(f"conv_state holds {depth} inputs per channel; for this weight, give {taps - 1} or more")
+    if d_state < taps - 1:
+        raise GorgonError(f"conv_state holds {d_state} inputs per channel; for this weight, give {taps - 1} or more")
     if activation not in (None, "silu", "swish"):
         raise GorgonError(f"activation is {activation!r}; give None, 'silu' or 'swish'")
     values = {
@@ -117,7 +121,7 @@ def causal_conv1d_update(
     }
     if bias is not None:
         values["bias"] = floats("bias", bias, (channels,))
-    rule = CausalConvolution(1, channels, depth, taps, bias is not None, activation is not None)
+    rule = CausalConvolution(1, channels, d_state, taps, bias is not None, activation is not None)
     out, result = _output(out, x, given)
     trail = (intermediate_states_buffer, intermediate_state_indices)
     states = States(
@@ -160,21 +164,21 @@ def gated_delta_rule_update(
     check_rank("state", state, "slots, heads, key_dim, value_dim")
     check_rank("v", given, "batch, heads, value_dim", "batch, tokens, heads, value_dim")
     check_rank("q", query, "batch, key_heads, key_dim", "batch, tokens, key_heads, key_dim")
-    _, heads, depth, width = state.shape
+    _, heads, d_state, width = state.shape
     rows = given.shape[:-2]
     key_heads = query.shape[-2]
     _check_groups("q", key_heads, heads)
     if scale is not None and not (isinstance(scale, Real) and abs(scale) < 1e38):
         raise GorgonError(f"scale is {scale!r}; give a finite number, or None for 1 / sqrt(key_dim)")
     values = {
-        "query": floats("q", query, (*rows, key_heads, depth)),
+        "query": floats("q", query, (*rows, key_heads, d_state)),
         "key": floats("k", k, query.shape),
         "value": floats("v", given, (*rows, heads, width)),
         "decay": floats("g", g, (*rows, heads)),
         "beta": floats("beta", beta, (*rows, heads)),
     }
-    scale = depth**-0.5 if scale is None else float(scale)
-    rule = DeltaRule(heads, width, depth, key_heads, scale, bool(use_qk_l2norm), raw_gates=False)
+    scale = d_state**-0.5 if scale is None else float(scale)
+    rule = DeltaRule(heads, width, d_state, key_heads, scale, bool(use_qk_l2norm), raw_gates=False)
     out, result = _output(out, v, given)
     trail = (intermediate_states_buffer, intermediate_state_indices)
     states = States(

@@ -10,7 +10,7 @@ from gorgon.ops import compiled
 from gorgon.ops.tensors import Tensor, check_writable, floats, integers
 from gorgon.tir_kernels.cpu import strided_state
 from gorgon.tir_kernels.cpu.strided_state import MAX_TREE_TOKENS, Layout
-from gorgon.tir_kernels.ops.rules import MAX_STATE_DEPTH, Rule
+from gorgon.tir_kernels.ops.rules import MAX_D_STATE, Rule
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class States:
         values: Mapping[str, np.ndarray],
         threads: int | None,
     ) -> np.ndarray:
-        """Returns [batch, tokens, columns]. `arrange` views a state's last axes as [heads, width, depth]."""
-        if rule.depth > MAX_STATE_DEPTH:
-            raise GorgonError(f"{self.name} keeps {rule.depth} values per channel; give at most {MAX_STATE_DEPTH}")
+        """Returns [batch, tokens, columns]. `arrange` views a state's last axes as [heads, width, d_state]."""
+        if rule.d_state > MAX_D_STATE:
+            raise GorgonError(f"{self.name} keeps {rule.d_state} values per channel; give at most {MAX_D_STATE}")
         slots = self._slots(self.indices_name, self.indices, batch)
         sources = _starts(self.name, self.state, self.indices_name, slots, written=not self.frozen)
         tensors = {

@@ -68,12 +68,12 @@ def any_order(rule: str, members: Members) -> list[str]:
 
 
 def can_count(members: Members, fewest: int, most: int | None) -> bool:
-    """Whether the bits suffice for `counted_any_order`."""
+    """Returns whether the bits suffice for `counted_any_order`."""
     return len(members.required) + len(members.optional) + _counter_bits(fewest, most) <= BITS
 
 
 def counted_any_order(rule: str, members: Members, fewest: int, most: int | None) -> list[str]:
-    """As `any_order`, with `fewest` to `most` members besides the required ones, counted in the highest bits."""
+    """Works like `any_order`, and counts `fewest` to `most` members besides the required ones in the top bits."""
     member = f"{rule}_member"
     if not (members.required or members.optional):  # a map may be long, and recursion takes parser items
         more = repeated(f"{members.separator} {member}", fewest, most, written=1)

@@ -78,7 +78,7 @@ def branches(parts: Parts) -> list[list[Schema]] | None:
 
 
 def allows(parts: Parts, container: str) -> bool:
-    """Whether the value may be an "object" or an "array". A `const` or an `enum` among parts holds only scalars."""
+    """Says whether the value may be an "object" or an "array". A part's `const` or `enum` holds only scalars."""
     return all(container in _types(part) and not part.keys() & {"const", "enum"} for part in parts)
 
 

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from gorgon.formats.state import PLANNER, SCHEMA, Dimension, Source, StateTensor, Timed
+from gorgon.formats.state import PLANNER, SCHEMA, Dimension, NodeSource, StateTensor, Timed
 from gorgon.runtime import ranges
 from gorgon.runtime.speculation import fixed_policy
 
@@ -163,7 +163,7 @@ def _c_header(schema: Sequence[StateTensor]) -> str:
         fields.append(f"    {_C_TYPES[tensor.dtype]} *{tensor.name};")
     return _C_HEADER.format(
         notice=_STATE_NOTICE,
-        sources=", ".join(f"SOURCE_{source.name} = {source.value}" for source in Source),
+        sources=", ".join(f"SOURCE_{source.name} = {source.value}" for source in NodeSource),
         timed=", ".join(f"TIMED_{part.name} = {part.value}" for part in Timed),
         planner=PLANNER,
         widths="\n".join(f"    size_t {dimension.name};" for dimension in _dimensions(schema)),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gorgon.formats.state import Source
+from gorgon.formats.state import NodeSource
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Delta:
     decode_seconds: float = 0.0
 
 
-# The name of each combination of `Source` flags that a token can have. With none, no draft foresaw it.
+# The name of each combination of `NodeSource` flags that a token can have. With none, no draft foresaw it.
 SOURCES: dict[int, str] = {
     0: "target",
-    Source.DRAFTER: "drafter",
-    Source.LOOKUP: "lookup",
-    Source.DRAFTER | Source.LOOKUP: "drafter+lookup",
-    Source.HINT: "hint",
+    NodeSource.DRAFTER: "drafter",
+    NodeSource.LOOKUP: "lookup",
+    NodeSource.DRAFTER | NodeSource.LOOKUP: "drafter+lookup",
+    NodeSource.HINT: "hint",
 }
 
 

@@ -149,7 +149,7 @@ class StateView:
     accepted_tokens: HostArray
     # int32[entries, accepted], written by the library. Gives the row whose logits yielded each new token.
     accepted_rows: HostArray
-    # int32[entries, accepted], written by the library. Holds each new token's `Source` flags.
+    # int32[entries, accepted], written by the library. Holds each new token's `NodeSource` flags.
     accepted_sources: HostArray
     # float32[entries, accepted], written by the library. Holds each new token's log-probability.
     accepted_logprobs: HostArray

@@ -53,7 +53,7 @@ class Mamba:
         x = self.convolution(g, x=mixed)
         low_rank = self.step_down(g, x, MatrixRole.RECURRENT_GATE)
         dt = self.step_up(g, low_rank, MatrixRole.RECURRENT_GATE)
-        b, c = split(self.selection(g, x, MatrixRole.RECURRENT_GATE), self.scan.rule.depth)
+        b, c = split(self.selection(g, x, MatrixRole.RECURRENT_GATE), self.scan.rule.d_state)
         return self.output(g, self.scan(g, x=Columns(x), dt=Columns(dt), B=b, C=c, z=z))
 
     def commit(self, g: Graph) -> None:

@@ -11,7 +11,7 @@ from gorgon.formats.recipes import Recipe
 from gorgon.tir_kernels.ops import norms
 from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate, journal, recurrent_states
 from gorgon.tir_kernels.ops.rows import ColumnSlice
-from gorgon.tir_kernels.ops.rules import MAX_STATE_DEPTH, CausalConvolution, Rule
+from gorgon.tir_kernels.ops.rules import MAX_D_STATE, CausalConvolution, Rule
 
 
 class Columns(NamedTuple):
@@ -44,10 +44,9 @@ class Recurrence:
     weights: Mapping[str, Recipe]
 
     def __post_init__(self) -> None:
-        if not 0 < self.rule.depth <= MAX_STATE_DEPTH:
+        if not 0 < self.rule.d_state <= MAX_D_STATE:
             raise GorgonError(
-                f"config.json gives {self.name} a state of size {self.rule.depth}; "
-                f"Gorgon supports 1 to {MAX_STATE_DEPTH}"
+                f"config.json gives {self.name} a state of size {self.rule.d_state}; Gorgon supports 1 to {MAX_D_STATE}"
             )
 
     @classmethod
@@ -57,7 +56,7 @@ class Recurrence:
         weights = {"weight": store.flat("conv1d.weight", (channels, 1, taps), last_first=True)}
         if bias:
             weights["bias"] = store.vector({"conv1d.bias": channels})
-        rule = CausalConvolution(heads=1, width=channels, depth=taps - 1, taps=taps, biased=bool(bias))
+        rule = CausalConvolution(heads=1, width=channels, d_state=taps - 1, taps=taps, biased=bool(bias))
         return cls(store.name("conv1d"), rule, weights)
 
     def __call__(self, g: Graph, **inputs: Columns) -> Tensor:

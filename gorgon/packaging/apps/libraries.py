@@ -16,12 +16,12 @@ from gorgon.support.files import file_sha256
 
 
 @dataclass(frozen=True)
-class Library:
+class AppLibrary:
     name: str
     folders: dict[Platform, Path]  # each has a manifest, and model.so or an object per variant
 
     @classmethod
-    def compile(cls, plan: ModelBuild, platforms: tuple[Platform, ...], cache: Cache) -> "Library":
+    def compile(cls, plan: ModelBuild, platforms: tuple[Platform, ...], cache: Cache) -> "AppLibrary":
         request = plan.request
         # The prefix is all that ties a bundle to code inside an app, so it changes with whatever shapes that code.
         shape = {key: value for key, value in request.cache_key().items() if key != "target"}
@@ -35,7 +35,7 @@ class Library:
         return cls(name, folders)
 
     @classmethod
-    def open(cls, path: Path, request: LibraryRequest, platforms: tuple[Platform, ...]) -> "Library":
+    def open(cls, path: Path, request: LibraryRequest, platforms: tuple[Platform, ...]) -> "AppLibrary":
         """A library that was built earlier. It must be the one that `request` describes."""
         if not os.path.lexists(path):
             raise GorgonError(f"{path} is missing; correct the path")

@@ -14,7 +14,7 @@ from gorgon.formats.bundle import is_bundle, weight_origins
 from gorgon.formats.manifest import LIBRARY_FILE, MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.packaging.apps.config import ModelEntry, PackageConfig
 from gorgon.packaging.apps.config_places import Keys
-from gorgon.packaging.apps.libraries import Library
+from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.text_table import cached_text_table
 from gorgon.packaging.bundle import seal
 from gorgon.packaging.jit.build import ModelBuild, write_text_files
@@ -31,7 +31,7 @@ class PlannedModel:
     index: int
     plan: ModelBuild
     text_table: Path
-    prebuilt: Library | None
+    prebuilt: AppLibrary | None
 
     @classmethod
     def check(cls, config: PackageConfig, index: int, platforms: tuple[Platform, ...], cache: Cache) -> "PlannedModel":
@@ -47,7 +47,7 @@ class PlannedModel:
         prebuilt = None
         if entry.model_lib in config.libraries:
             with _blaming(config, ("model_lib_path_for_prepare_libs", entry.model_lib)):
-                prebuilt = Library.open(config.path(config.libraries[entry.model_lib]), plan.request, platforms)
+                prebuilt = AppLibrary.open(config.path(config.libraries[entry.model_lib]), plan.request, platforms)
         with _blaming(config, keys):
             return cls(config, index, plan, cached_text_table(plan.checkpoints["target"], cache), prebuilt)
 
@@ -55,14 +55,14 @@ class PlannedModel:
     def entry(self) -> ModelEntry:
         return self.config.models[self.index]
 
-    def library(self, platforms: tuple[Platform, ...], cache: Cache) -> Library:
+    def library(self, platforms: tuple[Platform, ...], cache: Cache) -> AppLibrary:
         with _blaming(self.config, ("model_list", self.index)):
-            library = self.prebuilt or Library.compile(self.plan, platforms, cache)
+            library = self.prebuilt or AppLibrary.compile(self.plan, platforms, cache)
             context = library.manifest(self.config.device).limits.context
         _check_context(self.config, self.index, context)
         return library
 
-    def write_bundle(self, library: Library, folder: Path, cache: Cache) -> Manifest:
+    def write_bundle(self, library: AppLibrary, folder: Path, cache: Cache) -> Manifest:
         manifest = replace(library.manifest(self.config.device), model=self.entry.model_id)
         with _blaming(self.config, ("model_list", self.index)):
             files = {WEIGHT_FILES[file]: self.plan.weights(cache, manifest, file) for file in weight_origins(manifest)}

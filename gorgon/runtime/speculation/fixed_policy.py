@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from gorgon.formats.state import Source
+from gorgon.formats.state import NodeSource
 from gorgon.runtime.backends.base import Library
 from gorgon.runtime.speculation.calls import Calls
 from gorgon.runtime.speculation.policy import Batch, Drafted, DraftPolicy, FixedTree, TreeSizer
@@ -68,7 +68,7 @@ class FixedPolicy(TreeSizer):
             return
         foreseen = 0
         for entry, count in enumerate(self._state.accepted_count[: len(batch)].tolist()):
-            foreseen += self._state.accepted_sources[entry, :count].tolist().count(Source.DRAFTER)
+            foreseen += self._state.accepted_sources[entry, :count].tolist().count(NodeSource.DRAFTER)
         self._credit += foreseen * TOKEN_CREDIT - drafted.levels * len(batch) * self._level_cost
         if self._credit >= MOST_CREDIT:
             self._credit = MOST_CREDIT

@@ -1,4 +1,4 @@
-"""One token's step of each recurrence, on one tile [depth, lanes] of a state. `ops/rules.py` has the formulas."""
+"""One token's step of each recurrence, on one tile [d_state, lanes] of a state. `ops/rules.py` has the formulas."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ _PARTIAL_SUMS = 4  # to hide the latency of a multiply-add
 
 
 @dataclass(frozen=True)
-class Token:
+class TokenArrays:
     record: Arrays
     inputs: Arrays | None = None  # given if its output is wanted, along with the row that receives it
     output: Array | None = None
 
 
-def advance(k: CpuBuilder, rule: Rule, weights: Arrays, token: Token, tile: Tile, old: Array, new: Array) -> None:
+def advance(k: CpuBuilder, rule: Rule, weights: Arrays, token: TokenArrays, tile: Tile, old: Array, new: Array) -> None:
     """Steps a tile from `old` to `new`, which may be the same memory."""
     match rule:
         case SelectiveUpdate():
@@ -36,7 +36,7 @@ def advance(k: CpuBuilder, rule: Rule, weights: Arrays, token: Token, tile: Tile
 
 
 def _selective_step(
-    k: CpuBuilder, rule: SelectiveUpdate, weights: Arrays, token: Token, tile: Tile, old: Array, new: Array
+    k: CpuBuilder, rule: SelectiveUpdate, weights: Arrays, token: TokenArrays, tile: Tile, old: Array, new: Array
 ) -> None:
     lanes = old.extent(1)
     record = token.record
@@ -48,14 +48,14 @@ def _selective_step(
     step = of_tile(record["step"])
     head_decay = of_tile(record["decay"]) if rule.per_head else None
 
-    def decay(level: Index) -> Expr:
+    def decay(index: Index) -> Expr:
         if head_decay is not None:
             return head_decay
-        return exp(k, step * weights["A"].load(level * rule.columns + tile.column, lanes))
+        return exp(k, step * weights["A"].load(index * rule.columns + tile.column, lanes))
 
-    group_start = tile.head // (rule.heads // rule.groups) * rule.depth
-    key = record["B"].view(group_start, shape=(rule.depth,))
-    query = record["C"].view(group_start, shape=(rule.depth,)) if token.output else None
+    group_start = tile.head // (rule.heads // rule.groups) * rule.d_state
+    key = record["B"].view(group_start, shape=(rule.d_state,))
+    query = record["C"].view(group_start, shape=(rule.d_state,)) if token.output else None
     y = _add_outer(k, old, new, decay, key, k.let(x * step), query)
     if token.inputs and token.output:
         if rule.skip:
@@ -65,31 +65,31 @@ def _selective_step(
         token.output[tile.column] = y
 
 
-def _delta_step(k: CpuBuilder, rule: DeltaRule, token: Token, tile: Tile, old: Array, new: Array) -> None:
+def _delta_step(k: CpuBuilder, rule: DeltaRule, token: TokenArrays, tile: Tile, old: Array, new: Array) -> None:
     lanes = old.extent(1)
     record = token.record
-    group_start = tile.head // (rule.heads // rule.key_heads) * rule.depth
-    key = record["key"].view(group_start, shape=(rule.depth,))
-    query = record["query"].view(group_start, shape=(rule.depth,)) if token.output else None
+    group_start = tile.head // (rule.heads // rule.key_heads) * rule.d_state
+    key = record["key"].view(group_start, shape=(rule.d_state,))
+    query = record["query"].view(group_start, shape=(rule.d_state,)) if token.output else None
     decay = k.let(record["decay"][tile.head])
 
     recalled = _PartialSums(k, lanes)
-    for level, total in recalled.over_levels(rule.depth):
-        total.value = fma(old.load((level, 0), lanes), key[level], total.value)
+    for index, total in recalled.over_d_state(rule.d_state):
+        total.value = fma(old.load((index, 0), lanes), key[index], total.value)
     error = fma(recalled.total(), decay * -1.0, record["value"].load(tile.column, lanes))
-    y = _add_outer(k, old, new, lambda level: decay, key, k.let(error * record["beta"][tile.head]), query)
+    y = _add_outer(k, old, new, lambda index: decay, key, k.let(error * record["beta"][tile.head]), query)
     if token.output:
         token.output[tile.column] = y
 
 
 def _convolution_step(
-    k: CpuBuilder, rule: CausalConvolution, weights: Arrays, token: Token, tile: Tile, old: Array, new: Array
+    k: CpuBuilder, rule: CausalConvolution, weights: Arrays, token: TokenArrays, tile: Tile, old: Array, new: Array
 ) -> None:
     lanes = old.extent(1)
-    history = [k.let(old.load((level, 0), lanes)) for level in range(rule.depth)]
+    history = [k.let(old.load((index, 0), lanes)) for index in range(rule.d_state)]
     history.append(k.let(token.record["x"].load(tile.column, lanes)))
-    for level, value in enumerate(history[1:]):
-        new[level, 0] = value
+    for index, value in enumerate(history[1:]):
+        new[index, 0] = value
     if token.output:
         y = weights["bias"].load(tile.column, lanes) if rule.biased else splat(0.0, lanes)
         for tap, value in enumerate(history[-rule.taps :]):
@@ -103,23 +103,23 @@ def _add_outer(
     """Sets new = old * decay + outer(key, value). Returns query @ new, or zeros without a query."""
     lanes = old.extent(1)
     sums = _PartialSums(k, lanes)
-    for level, total in sums.over_levels(old.extent()):
-        state = k.let(fma(old.load((level, 0), lanes), decay(level), value * key[level]))
-        new[level, 0] = state
+    for index, total in sums.over_d_state(old.extent()):
+        state = k.let(fma(old.load((index, 0), lanes), decay(index), value * key[index]))
+        new[index, 0] = state
         if query:
-            total.value = fma(state, query[level], total.value)
+            total.value = fma(state, query[index], total.value)
     return sums.total()
 
 
 class _PartialSums:
-    """A sum over a tile's depth, kept in several registers that take the levels in turn."""
+    """A sum along a tile's d_state axis, kept in several registers that take its terms in turn."""
 
     def __init__(self, k: CpuBuilder, lanes: int) -> None:
         self._k = k
         self._sums = [k.register(splat(0.0, lanes)) for _ in range(_PARTIAL_SUMS)]
 
-    def over_levels(self, depth: int) -> Iterator[tuple[Index, Register]]:
-        for start, count in vectors(self._k, depth, _PARTIAL_SUMS):
+    def over_d_state(self, d_state: int) -> Iterator[tuple[Index, Register]]:
+        for start, count in vectors(self._k, d_state, _PARTIAL_SUMS):
             for index in range(count):
                 yield start + index, self._sums[index]
 

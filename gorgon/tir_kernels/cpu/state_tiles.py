@@ -1,7 +1,7 @@
-"""How a CPU cuts a recurrent state [heads, depth, width] into tiles, and walks a tree of tokens over one.
+"""How a CPU cuts a recurrent state [heads, d_state, width] into tiles, and walks a tree of tokens over one.
 
-A tile is all the depth of one vector of columns. It fits the first-level cache while a step's tokens pass over it, and
-since columns never mix, no sum crosses lanes.
+A tile is one vector of columns, along all of d_state. It fits the first-level cache while a step's tokens pass over it,
+and since columns never mix, no sum crosses lanes.
 """
 
 import math
@@ -42,7 +42,7 @@ def tile_count(rule: Rule) -> int:
 def each_tile(k: CpuBuilder, rule: Rule, sequences: Expr) -> Iterator[tuple[Expr, Tile]]:
     """Spreads every tile of every sequence over the threads."""
     lanes = tile_lanes(rule)
-    tiles_per_task = min(max(_VECTORS_PER_TASK // rule.depth, 1), _MOST_TILES_PER_TASK)
+    tiles_per_task = min(max(_VECTORS_PER_TASK // rule.d_state, 1), _MOST_TILES_PER_TASK)
     tasks_per_sequence = ceil_div(tile_count(rule), tiles_per_task)
     with k.parallel(sequences * tasks_per_sequence) as task:
         sequence = k.let(task // tasks_per_sequence)
@@ -54,8 +54,8 @@ def each_tile(k: CpuBuilder, rule: Rule, sequences: Expr) -> Iterator[tuple[Expr
 
 
 def clear(k: CpuBuilder, tile: Array) -> None:
-    with k.loop(tile.extent()) as level:
-        tile[level, 0] = splat(0.0, tile.extent(1))
+    with k.loop(tile.extent()) as index:
+        tile[index, 0] = splat(0.0, tile.extent(1))
 
 
 def tile_stack(k: CpuBuilder, rule: Rule, nodes: int) -> Array:
@@ -63,7 +63,7 @@ def tile_stack(k: CpuBuilder, rule: Rule, nodes: int) -> Array:
 
     A node climbs only if a sibling's subtree is at least as large, so the height is logarithmic.
     """
-    shape = (nodes.bit_length(), rule.depth, tile_lanes(rule))
+    shape = (nodes.bit_length(), rule.d_state, tile_lanes(rule))
     room = k.scratch("float32", math.prod(shape) + LANES)
     # TVM aligns scratch to 16 bytes, where every vector would straddle two cache lines.
     address_in_floats = cast(tirx.reinterpret("uint64", room.address(0)), "int64") >> 2

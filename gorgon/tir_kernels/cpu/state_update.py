@@ -1,4 +1,4 @@
-"""The recurrent scan over a batch of draft trees, and its commit. A sequence's state is [tile][depth][lanes].
+"""The recurrent scan over a batch of draft trees, and its commit. A sequence's state is [tile][d_state][lanes].
 
 First every row's record is made. Then a task takes a few tiles of one sequence through all its rows: the chain in
 place, and the draft nodes depth first on a stack, so that a step reads and writes each state once.
@@ -10,7 +10,7 @@ from tvm import tirx
 
 from gorgon.formats.state import PAGE
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
-from gorgon.tir_kernels.cpu.recurrence_rules import Token, advance
+from gorgon.tir_kernels.cpu.recurrence_rules import TokenArrays, advance
 from gorgon.tir_kernels.cpu.state_tiles import clear, each_tile, tile_count, tile_lanes, tile_stack, walk
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, select
@@ -50,7 +50,7 @@ def state_update(k: CpuBuilder, op: StateUpdate) -> None:
 
         def step(row: Expr, old: Array, new: Array) -> None:
             prefetch_share()
-            token = Token(record_at(rule, records, row), inputs[row], result.view(row))
+            token = TokenArrays(record_at(rule, records, row), inputs[row], result.view(row))
             advance(k, rule, weights, token, tile, old, new)
 
         with k.when(s.batch_start[entry] < 1):
@@ -59,7 +59,7 @@ def state_update(k: CpuBuilder, op: StateUpdate) -> None:
             step(row, state, state)
         with k.when(size > 1):
             stack = tile_stack(k, rule, PAGE)
-            tile_size = rule.depth * tile_lanes(rule)
+            tile_size = rule.d_state * tile_lanes(rule)
             copy(k, state.reshape(tile_size), stack.reshape(tile_size), tile_size)
             with walk(k, visits_from(visits, root), size, stack) as (node, old, new):
                 step(root + node, old, new)
@@ -82,23 +82,23 @@ def commit_state(k: CpuBuilder, op: CommitState) -> None:
         state = states.view(s.state_table[s.batch_slot[entry]], tile.number)
         with k.loop(1, s.accepted_count[entry]) as depth:
             record = record_at(rule, journal, lines[s.accepted_rows[entry, depth]])
-            advance(k, rule, weights, Token(record), tile, state, state)
+            advance(k, rule, weights, TokenArrays(record), tile, state, state)
 
 
 def _declare_states(k: CpuBuilder, rule: Rule) -> Array:
-    return k.operand("states", shape=(UNITS, tile_count(rule), rule.depth, tile_lanes(rule)))
+    return k.operand("states", shape=(UNITS, tile_count(rule), rule.d_state, tile_lanes(rule)))
 
 
 def _prefetcher(k: CpuBuilder, tile: Array, steps: Expr) -> Callable[[], None]:
     """Returns code that prefetches a share of the next tile, so that reading it overlaps the `steps` on this one."""
-    depth = tile.extent()
+    d_state = tile.extent()
     # A single step reads one even stream, which the hardware follows better alone.
-    share = k.let(select(steps > 1, tirx.min(tirx.truncdiv(depth - 1, steps) + 1, _MOST_PREFETCHES), 0))
-    level = k.register(depth)  # the next tile starts where this one ends
+    share = k.let(select(steps > 1, tirx.min(tirx.truncdiv(d_state - 1, steps) + 1, _MOST_PREFETCHES), 0))
+    index = k.register(d_state)  # the next tile starts where this one ends
 
     def prefetch_share() -> None:
-        with k.loop(level.value, tirx.min(level.value + share, 2 * depth)) as ahead:
+        with k.loop(index.value, tirx.min(index.value + share, 2 * d_state)) as ahead:
             k.prefetch(tile, ahead, 0, level=1)
-        level.value = level.value + share
+        index.value = index.value + share
 
     return prefetch_share

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
-from gorgon.tir_kernels.cpu.recurrence_rules import Token, advance
+from gorgon.tir_kernels.cpu.recurrence_rules import TokenArrays, advance
 from gorgon.tir_kernels.cpu.state_tiles import Tile, clear, each_tile, tile_stack, walk
 from gorgon.tir_kernels.dsl.arrays import Array, widen
 from gorgon.tir_kernels.dsl.builder import Kernel
@@ -33,7 +33,7 @@ class Layout:
     dtype: str
     head_stride: int
     column_stride: int
-    depth_stride: int
+    d_state_stride: int
 
 
 def update(rule: Rule, layout: Layout, trail_layout: Layout | None) -> Kernel:
@@ -75,7 +75,7 @@ def update(rule: Rule, layout: Layout, trail_layout: Layout | None) -> Kernel:
             clear(k, stack.view(0))
         with walk(k, visits.view(sequence), nodes, stack) as (node, old, new):
             row = k.let(sequence * tokens + node - 1)
-            token = Token(record_at(rule, records, row), inputs(row), result.view(row))
+            token = TokenArrays(record_at(rule, records, row), inputs(row), result.view(row))
             advance(k, rule, weights, token, tile, old, new)
             if trail_layout:
                 with k.when(trail_targets[row] >= 0):
@@ -86,7 +86,7 @@ def update(rule: Rule, layout: Layout, trail_layout: Layout | None) -> Kernel:
 
 
 class _StridedStates:
-    """Moves tiles by vectors along whichever axis is contiguous. Along the depth, that takes transposing squares."""
+    """Moves tiles by vectors along whichever axis is contiguous. Along d_state, that takes transposing squares."""
 
     def __init__(self, k: CpuBuilder, name: str, rule: Rule, layout: Layout) -> None:
         self._k = k
@@ -95,7 +95,7 @@ class _StridedStates:
         self._memory = k.tensor(name, "uint16" if layout.dtype == "bfloat16" else layout.dtype, (UNITS,))
 
     def gather(self, start: Expr, tile: Tile, values: Array) -> None:
-        """Reads one tile of the state at `start` into `values` [depth, lanes]."""
+        """Reads one tile of the state at `start` into `values` [d_state, lanes]."""
         k = self._k
         lanes = values.extent(1)
         corner = self._corner(start, tile)
@@ -105,38 +105,38 @@ class _StridedStates:
                 square = [self._load(self._index(corner, first, lane), lanes) for lane in range(lanes)]
                 for offset, vector in enumerate(_transposed(k, square)):
                     values[first + offset, 0] = vector
-        with k.loop(in_squares, self._rule.depth) as level, k.loop(0, lanes, run) as lane:
-            values[level, lane] = self._load(self._index(corner, level, lane), run)
+        with k.loop(in_squares, self._rule.d_state) as index, k.loop(0, lanes, run) as lane:
+            values[index, lane] = self._load(self._index(corner, index, lane), run)
 
     def scatter(self, start: Expr, tile: Tile, values: Array) -> None:
-        """Writes `values` [depth, lanes] to one tile of the state at `start`."""
+        """Writes `values` [d_state, lanes] to one tile of the state at `start`."""
         k = self._k
         lanes = values.extent(1)
         corner = self._corner(start, tile)
         in_squares, run = self._plan(lanes)
         if in_squares:
             with k.loop(0, in_squares, lanes) as first:
-                square = [values.load((first + level, 0), lanes) for level in range(lanes)]
+                square = [values.load((first + index, 0), lanes) for index in range(lanes)]
                 for column, vector in enumerate(_transposed(k, square)):
                     self._store(self._index(corner, first, column), vector)
-        with k.loop(in_squares, self._rule.depth) as level, k.loop(0, lanes, run) as lane:
-            self._store(self._index(corner, level, lane), values.load((level, lane), run))
+        with k.loop(in_squares, self._rule.d_state) as index, k.loop(0, lanes, run) as lane:
+            self._store(self._index(corner, index, lane), values.load((index, lane), run))
 
     def _plan(self, lanes: int) -> tuple[int, int]:
-        """Returns how many levels move in squares, and how many lanes of the others move at once."""
+        """Returns how much of d_state moves in squares, and how many lanes of the rest move at once."""
         if self._layout.column_stride == 1:
             return 0, lanes
-        depth = self._rule.depth
-        return (depth - depth % lanes if self._layout.depth_stride == 1 else 0), 1
+        d_state = self._rule.d_state
+        return (d_state - d_state % lanes if self._layout.d_state_stride == 1 else 0), 1
 
     def _corner(self, start: Expr, tile: Tile) -> Expr:
         column = tile.column - tile.head * self._rule.width
         layout = self._layout
         return self._k.let(start + widen(tile.head) * layout.head_stride + widen(column) * layout.column_stride)
 
-    def _index(self, corner: Expr, level: Index, lane: Index) -> Expr:
-        level_offset = cast(level, "int64") * self._layout.depth_stride
-        return corner + level_offset + cast(lane, "int64") * self._layout.column_stride
+    def _index(self, corner: Expr, index: Index, lane: Index) -> Expr:
+        state_offset = cast(index, "int64") * self._layout.d_state_stride
+        return corner + state_offset + cast(lane, "int64") * self._layout.column_stride
 
     def _load(self, index: Expr, lanes: int) -> Expr:
         value = self._memory.load(index, lanes)

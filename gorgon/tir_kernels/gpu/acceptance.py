@@ -12,7 +12,7 @@ from gorgon.tir_kernels.portable.acceptance import accept_path
 
 
 def accept(k: GpuBuilder, op: Accept) -> None:
-    """From logits [outputs, vocabulary] to each sequence's accepted tokens, in three launches.
+    """Turns logits [outputs, vocabulary] into each sequence's accepted tokens, in three launches.
 
     1. A block for each node draws its token. A CPU samples only along the path, but here the other draws are free.
     2. A warp for each sequence descends its tree by those draws.

@@ -1,4 +1,4 @@
-"""The depthwise causal convolution (causal conv1d). Its state is only its last inputs, [depth][column]."""
+"""The depthwise causal convolution (causal conv1d). Its state is only its last inputs, [d_state][column]."""
 
 from collections.abc import Callable
 
@@ -66,7 +66,7 @@ def commit_state(k: GpuBuilder, rule: CausalConvolution) -> None:
 
 
 def _state_of(k: GpuBuilder, states: Array, rule: CausalConvolution, slot: Expr) -> Array:
-    return states.view(k.state.state_table[slot], shape=(rule.depth, rule.columns))
+    return states.view(k.state.state_table[slot], shape=(rule.d_state, rule.columns))
 
 
 def _window(
@@ -80,7 +80,7 @@ def _window(
     newest = k.let(input_of(row))
     window = [newest]
     ancestor = row
-    state_index = tirx.const(rule.depth, "int32")
+    state_index = tirx.const(rule.d_state, "int32")
     for age in range(1, rule.taps):
         parent = k.let(s.row_parent[ancestor])
         continues_chain = tirx.all(ancestor > 0, equal(s.row_place[tirx.max(ancestor - 1, 0), Place.SLOT], slot))
@@ -97,8 +97,8 @@ def _append(
     k: GpuBuilder, state: Array, column: Expr, count: Expr, new_input: Callable[[Expr], Expr], has_history: Condition
 ) -> None:
     """Shifts `count` inputs into one column of a state. A state without history counts as zeros."""
-    depth = state.extent()
-    for target in range(depth):
-        index = k.let(count + target - depth)
+    d_state = state.extent()
+    for target in range(d_state):
+        index = k.let(count + target - d_state)
         old = tirx.if_then_else(has_history, state[target + count, column], tirx.const(0.0, "float32"))
         state[target, column] = tirx.if_then_else(index >= 0, new_input(index), old)

@@ -138,7 +138,7 @@ def _head_weight(k: GpuBuilder, weights: Arrays, name: str, head: Expr) -> Numbe
 
 
 def _state_size(rule: SelectiveUpdate) -> int:
-    return round_up(rule.columns * rule.depth, RECORD_ALIGNMENT)
+    return round_up(rule.columns * rule.d_state, RECORD_ALIGNMENT)
 
 
 def _declare_states(k: GpuBuilder, rule: SelectiveUpdate) -> Array:
@@ -169,7 +169,7 @@ class _ScaledState:
 
     def advance(self, step: Expr, decay: Expr, token: Arrays) -> None:
         k = self._k
-        key = self._held.load_along_depth(token["B"])
+        key = self._held.load_along_d_state(token["B"])
         xs = self._held.load_along_columns(token["x"], 0 - self._first_column)
         self.scale.value = self.scale.value * decay
         with k.when(self.scale.value < _SMALLEST_SCALE):
@@ -181,7 +181,7 @@ class _ScaledState:
     def output(self, token: Arrays, skip: Number, gated: bool) -> Expr:
         """Returns the token's output for this lane's `output_column`."""
         column = self._held.output_column - self._first_column
-        query = self._held.load_along_depth(token["C"])
+        query = self._held.load_along_d_state(token["C"])
         y = self._held.output_dot(query) * self.scale.value + token["x"][column] * skip
         return self._k.let(y * fast_silu(self._k, token["z"][column]) if gated else y)
 

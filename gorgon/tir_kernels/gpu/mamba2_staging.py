@@ -30,9 +30,9 @@ class BlockSlice:
         self._group_columns = rule.columns // rule.groups
         self.column = k.let(k.block_x * span)
         self.head = k.let(tirx.truncdiv(self.column, rule.width))
-        group_start = k.let(tirx.truncdiv(self.column, self._group_columns) * rule.depth)
+        group_start = k.let(tirx.truncdiv(self.column, self._group_columns) * rule.d_state)
         self.starts = {"x": self.column, "z": self.column, "B": group_start, "C": group_start, "dt": self.head}
-        self.sizes = {"x": span, "z": span, "B": rule.depth, "C": rule.depth, "dt": 1}
+        self.sizes = {"x": span, "z": span, "B": rule.d_state, "C": rule.d_state, "dt": 1}
 
     def allocate(self, names: Iterable[str], tokens: int) -> Arrays:
         """Returns shared memory for the block's part of those inputs, each as [token][element]."""

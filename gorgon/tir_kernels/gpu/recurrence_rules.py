@@ -54,17 +54,17 @@ class _SelectiveStep(TokenStep):
         self._k = k
         self._state = state
         head = k.let(tirx.truncdiv(state.first_column, rule.width))
-        group_start = k.let(tirx.truncdiv(head, rule.heads // rule.groups) * rule.depth)
+        group_start = k.let(tirx.truncdiv(head, rule.heads // rule.groups) * rule.d_state)
         self._steps = state.load_along_columns(record["step"])
-        self._rates = []  # A, by depth index and then by column
-        for index in state.depth_indices:
-            self._rates.append(state.load_along_columns(weights["A"], tirx.min(index, rule.depth - 1) * rule.columns))
+        self._rates = []  # A, by state index and then by column
+        for index in state.state_indices:
+            self._rates.append(state.load_along_columns(weights["A"], tirx.min(index, rule.d_state - 1) * rule.columns))
         xs = state.load_along_columns(record["x"])
         self._values = [k.let(x * step) for x, step in zip(xs, self._steps, strict=True)]
-        self._key = state.load_along_depth(record["B"], group_start)
+        self._key = state.load_along_d_state(record["B"], group_start)
         if inputs:
             column = state.output_column
-            self._query = state.load_along_depth(record["C"], group_start)
+            self._query = state.load_along_d_state(record["C"], group_start)
             self._skipped = k.let(record["x"][column] * weights["D"][column]) if rule.skip else 0.0
             self._gate = fast_silu(k, inputs["z"][column]) if rule.gated else 1.0
 
@@ -87,10 +87,10 @@ class _DeltaStep(TokenStep):
         self._k = k
         self._state = state
         head = k.let(tirx.truncdiv(state.first_column, rule.width))
-        key_start = k.let(tirx.truncdiv(head, rule.heads // rule.key_heads) * rule.depth)
-        self._key = state.load_along_depth(record["key"], key_start)
+        key_start = k.let(tirx.truncdiv(head, rule.heads // rule.key_heads) * rule.d_state)
+        self._key = state.load_along_d_state(record["key"], key_start)
         if inputs:
-            self._query = state.load_along_depth(record["query"], key_start)
+            self._query = state.load_along_d_state(record["query"], key_start)
         self._values = state.load_along_columns(record["value"])
         self._decay = k.let(record["decay"][head])
         self._beta = k.let(record["beta"][head])

@@ -1,7 +1,7 @@
-"""A recurrent state in registers, where it stays for all of a step's tokens. In memory it is [column][depth].
+"""A recurrent state in registers, where it stays for all of a step's tokens. In memory it is [column][d_state].
 
-A few neighbouring lanes share a few columns, and each holds a part of the depth of all of them. A token's key and
-query are then loaded once for those columns, and a dot product over the depth takes a few shuffles.
+A few neighbouring lanes share a few columns, and each holds a part of d_state of all of them. A token's key and
+query are then loaded once for those columns, and a dot product over d_state takes a few shuffles.
 """
 
 import math
@@ -19,7 +19,7 @@ from gorgon.tir_kernels.gpu.vectors import VECTOR, pack_vector, unpack_vector
 from gorgon.tir_kernels.ops.rules import Rule
 
 _USUAL_LANES = 8  # that share columns, whose vectors then fill a cache line
-_DEPTH_PER_LANE = 16  # a deeper state gets more lanes, so that a lane holds about this much of each column
+_D_STATE_PER_LANE = 16  # a deeper state gets more lanes, so that a lane holds about this much of each column
 _STACK_HEIGHT = PAGE.bit_length() - 1  # the walk over a tree of PAGE nodes needs no more
 
 
@@ -27,11 +27,11 @@ class StatePartition:
     """How a rule's state is divided among threads."""
 
     def __init__(self, rule: Rule) -> None:
-        self.vector = math.gcd(rule.depth, VECTOR)  # consecutive elements of a column that a lane holds
-        wanted = max(min(rule.depth // self.vector, _USUAL_LANES), rule.depth // _DEPTH_PER_LANE)
+        self.vector = math.gcd(rule.d_state, VECTOR)  # consecutive elements of a column that a lane holds
+        wanted = max(min(rule.d_state // self.vector, _USUAL_LANES), rule.d_state // _D_STATE_PER_LANE)
         self.lanes = min(1 << (wanted.bit_length() - 1), WARP)  # that share columns; a power of two
         self.columns = math.gcd(rule.width, VECTOR, self.lanes)  # that those lanes share, all of one head
-        self.vectors = ceil_div(rule.depth, self.lanes * self.vector)  # of each column, in each lane
+        self.vectors = ceil_div(rule.d_state, self.lanes * self.vector)  # of each column, in each lane
 
     def threads(self, columns: int) -> int:
         """Returns how many threads hold that many columns."""
@@ -59,10 +59,10 @@ class RegisterState:
         self._vector_starts = [
             k.let((self._part + index * partition.lanes) * partition.vector) for index in range(partition.vectors)
         ]
-        self.depth_indices = [first + offset for first in self._vector_starts for offset in range(partition.vector)]
+        self.state_indices = [first + offset for first in self._vector_starts for offset in range(partition.vector)]
         self._columns = []
         for _ in range(partition.columns):
-            state = [k.register(0.0, "float32") for _ in self.depth_indices]
+            state = [k.register(0.0, "float32") for _ in self.state_indices]
             self._columns.append(state)
 
     @property
@@ -71,7 +71,7 @@ class RegisterState:
 
     def load(self, state: Array) -> None:
         for column, registers in enumerate(self._columns):
-            values = self.load_along_depth(self._column_of(state, column))
+            values = self.load_along_d_state(self._column_of(state, column))
             for register, value in zip(registers, values, strict=True):
                 register.value = value
 
@@ -80,17 +80,17 @@ class RegisterState:
         for column, registers in enumerate(self._columns):
             target = self._column_of(state, column)
             for index, start in enumerate(self._vector_starts):
-                with self._k.when(self._is_needed, self._within_depth(index)):
+                with self._k.when(self._is_needed, self._within_d_state(index)):
                     held = registers[index * vector : (index + 1) * vector]
                     target[start] = pack_vector([register.value for register in held])
 
-    def load_along_depth(self, source: Array, start: Index = 0) -> list[Expr]:
+    def load_along_d_state(self, source: Array, start: Index = 0) -> list[Expr]:
         """Returns this lane's part of an aligned vector, such as a key, that begins at `start`. Zeros pad its end."""
         k = self._k
         values = []
         for index, first in enumerate(self._vector_starts):
             vector = k.register(0.0, vector_type("float32", self.partition.vector))
-            with k.when(self._within_depth(index)):
+            with k.when(self._within_d_state(index)):
                 vector.value = source.load(start + first, self.partition.vector)
             values += unpack_vector(k, vector.value)
         return values
@@ -100,7 +100,7 @@ class RegisterState:
         return unpack_vector(self._k, source.load(self.first_column + start, self.partition.columns))
 
     def add_outer(self, key: list[Expr], values: list[Expr], decay: Callable[[int, int], Expr] | None = None) -> None:
-        """S = S * decay + outer(key, values). `decay` takes indices into this lane's columns and its depth indices."""
+        """S = S * decay + outer(key, values). `decay` takes indices into this lane's columns and its state indices."""
         for column, (registers, value) in enumerate(zip(self._columns, values, strict=True)):
             for index, (register, factor) in enumerate(zip(registers, key, strict=True)):
                 kept = register.value * decay(column, index) if decay else register.value
@@ -137,12 +137,12 @@ class RegisterState:
         return dots[0]
 
     def _column_of(self, state: Array, column: int) -> Array:
-        return state.reshape(self._rule.columns, self._rule.depth).view(self.first_column + column)
+        return state.reshape(self._rule.columns, self._rule.d_state).view(self.first_column + column)
 
-    def _within_depth(self, index: int) -> Condition:
+    def _within_d_state(self, index: int) -> Condition:
         """Returns whether the state has this lane's vector of that index."""
         all_lanes_end = (index + 1) * self.partition.lanes * self.partition.vector
-        return True if all_lanes_end <= self._rule.depth else self._vector_starts[index] < self._rule.depth
+        return True if all_lanes_end <= self._rule.d_state else self._vector_starts[index] < self._rule.d_state
 
 
 class StateStack:

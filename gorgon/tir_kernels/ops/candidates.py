@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gorgon.formats.state import MAX_DEPTH, MAX_NODES, PAGE, Node, Source
+from gorgon.formats.state import MAX_DEPTH, MAX_NODES, PAGE, Node, NodeSource
 from gorgon.tir_kernels.ops.confidence import NOT_PROPOSED, NOT_RUN, Proposal
 from gorgon.tir_kernels.ops.step import Step
 
@@ -59,7 +59,7 @@ class Candidates:
         for token, parent in step.batch_hints[self.entry, : step.batch_hint_count[self.entry]]:
             depth = self.nodes[parent, Node.DEPTH] + 1
             self.nodes[parent, Node.GROWN] = 1
-            fields = {Node.TOKEN: token, Node.PARENT: parent, Node.DEPTH: depth, Node.SOURCES: Source.HINT}
+            fields = {Node.TOKEN: token, Node.PARENT: parent, Node.DEPTH: depth, Node.SOURCES: NodeSource.HINT}
             self._append(fields, score=float(depth <= self.max_depth), prior=1.0)
 
     def expand(self, node: int) -> None:
@@ -129,8 +129,8 @@ class Candidates:
     def _add_child(self, parent: int, token: int, proposal: Proposal, choice: int) -> float:
         """Adds a child if there is room for it, and returns its score. The nodes of a fixed tree count as certain."""
         score = max(self.scores[parent] * proposal.chance(self._step.calibration), SMALLEST_SCORE)
-        by_drafter = Source.DRAFTER if proposal.probability >= 0 else 0
-        by_lookup = Source.LOOKUP if proposal.continues_match else 0
+        by_drafter = NodeSource.DRAFTER if proposal.probability >= 0 else 0
+        by_lookup = NodeSource.LOOKUP if proposal.continues_match else 0
         fields = {
             Node.TOKEN: token,
             Node.PARENT: parent,

@@ -75,7 +75,7 @@ def _subtree_size(step: Step, entry: int, row: int) -> int:
 
 def recurrent_states(rule: Rule) -> Operand:
     """Returns the states that `state_table` indexes."""
-    return Operand((UNITS, rule.heads, rule.depth, rule.width), updated=True, opaque=True)
+    return Operand((UNITS, rule.heads, rule.d_state, rule.width), updated=True, opaque=True)
 
 
 def journal(rule: Rule, updated: bool = False) -> Operand:

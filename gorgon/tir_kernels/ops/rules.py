@@ -1,6 +1,6 @@
 """The recurrences that a state update can run: Mamba's selective scan, the gated delta rule and a causal convolution.
 
-A state is [heads, depth, width]. The depth is Mamba's d_state, the delta rule's key size or the convolution's history.
+A state is [heads, d_state, width]. d_state is Mamba's state size, the delta rule's key size or a convolution's history.
 A column is one element of the width in one head, and the columns of a state never mix.
 
 A token's record is what its inputs become once the work that all columns share is done. It is all that has to be kept
@@ -19,7 +19,7 @@ from gorgon.tir_kernels.ops.activations import silu
 from gorgon.tir_kernels.ops.base import Arrays
 from gorgon.tir_kernels.ops.maths import sigmoid, softplus
 
-MAX_STATE_DEPTH = 512  # so that a CPU's stack of tiles fits any thread's stack
+MAX_D_STATE = 512  # so that a CPU's stack of tiles fits any thread's stack
 RECORD_ALIGNMENT = 16  # floats, so that each field starts a vector
 L2_EPSILON = 1e-6  # under the root of the delta rule's L2 norm
 
@@ -32,7 +32,7 @@ class Rule(ABC):
     update_inputs: ClassVar[tuple[str, ...]]  # those that `advance` reads
     heads: int
     width: int
-    depth: int
+    d_state: int
 
     @property
     def columns(self) -> int:
@@ -69,7 +69,7 @@ class Rule(ABC):
 
     @property
     def label(self) -> str:
-        return f"{self.name}_{self.columns}x{self.depth}"
+        return f"{self.name}_{self.columns}x{self.d_state}"
 
     @abstractmethod
     def advance(self, state: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
@@ -80,8 +80,8 @@ class Rule(ABC):
         """Returns the output [heads, width] of a token that has advanced the state from `old` to `new`."""
 
     def _per_head(self, vectors: np.ndarray) -> np.ndarray:
-        """Gives each head the vector of its group, as [heads, depth, 1]."""
-        groups = vectors.reshape(-1, self.depth, 1)
+        """Gives each head the vector of its group, as [heads, d_state, 1]."""
+        groups = vectors.reshape(-1, self.d_state, 1)
         return np.repeat(groups, self.heads // len(groups), axis=0)
 
 
@@ -101,7 +101,8 @@ class SelectiveUpdate(Rule):
     name = "selective_update"
     update_inputs = ("x", "dt", "B")
     groups: int = 1  # of heads that share B and C
-    per_head: bool = True  # one dt, dt_bias, A and D per head (Mamba-2), or per column with A [depth, columns] (Mamba)
+    # Mamba-2 has one dt, dt_bias, A and D per head. Mamba has them per column, with A [d_state, columns].
+    per_head: bool = True
     softplus: bool = True
     step_limits: tuple[float, float] = (-math.inf, math.inf)
     biased: bool = True  # whether there is a dt_bias
@@ -115,14 +116,14 @@ class SelectiveUpdate(Rule):
 
     @property
     def inputs(self) -> dict[str, int]:
-        inputs = {"x": self.columns, "dt": self.steps, "B": self.groups * self.depth, "C": self.groups * self.depth}
+        inputs = {"x": self.columns, "dt": self.steps, "B": self.groups * self.d_state, "C": self.groups * self.d_state}
         if self.gated:
             inputs["z"] = self.columns
         return inputs
 
     @property
     def weights(self) -> dict[str, int]:
-        weights = {"A": self.heads if self.per_head else self.depth * self.columns}
+        weights = {"A": self.heads if self.per_head else self.d_state * self.columns}
         if self.biased:
             weights["dt_bias"] = self.steps
         if self.skip:
@@ -132,17 +133,17 @@ class SelectiveUpdate(Rule):
     @property
     def update_fields(self) -> dict[str, int]:
         decay = {"decay": self.heads} if self.per_head else {}
-        return {"step": self.steps, **decay, "x": self.columns, "B": self.groups * self.depth}
+        return {"step": self.steps, **decay, "x": self.columns, "B": self.groups * self.d_state}
 
     @property
     def output_fields(self) -> dict[str, int]:
-        return {"C": self.groups * self.depth}
+        return {"C": self.groups * self.d_state}
 
     def advance(self, state: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
         dt = token["dt"] + weights["dt_bias"] if self.biased else token["dt"]
         step = np.clip(softplus(dt) if self.softplus else dt, *self.step_limits).reshape(self.heads, 1, -1)
-        levels = 1 if self.per_head else self.depth
-        rate = weights["A"].reshape(levels, self.heads, -1).swapaxes(0, 1)
+        rates_per_column = 1 if self.per_head else self.d_state
+        rate = weights["A"].reshape(rates_per_column, self.heads, -1).swapaxes(0, 1)
         x = token["x"].reshape(self.heads, 1, self.width)
         return state * np.exp(rate * step) + step * self._per_head(token["B"]) * x
 
@@ -171,7 +172,7 @@ class DeltaRule(Rule):
 
     @property
     def key_width(self) -> int:
-        return self.key_heads * self.depth
+        return self.key_heads * self.d_state
 
     @property
     def inputs(self) -> dict[str, int]:
@@ -211,14 +212,14 @@ class DeltaRule(Rule):
 
 @dataclass(frozen=True)
 class CausalConvolution(Rule):
-    """A depthwise causal convolution. The state is the last `depth` inputs, oldest first.
+    """A depthwise causal convolution. The state is the last `d_state` inputs, oldest first.
 
     y = silu(sum over taps of weight[tap] * (the last `taps` inputs)[tap] + bias)
     """
 
     name = "causal_convolution"
     update_inputs = ("x",)
-    taps: int  # at most depth + 1
+    taps: int  # at most d_state + 1
     biased: bool = True
     activated: bool = True  # by SiLU
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tvm import tirx
 
-from gorgon.formats.state import MAX_DEPTH, MAX_NODES, Node, Source
+from gorgon.formats.state import MAX_DEPTH, MAX_NODES, Node, NodeSource
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, Number, equal, select
@@ -48,7 +48,7 @@ class Candidates:
             depth = k.let(self.nodes[parent, Node.DEPTH] + 1)
             self.nodes[parent, Node.GROWN] = 1
             self._append(
-                {Node.TOKEN: token, Node.PARENT: parent, Node.DEPTH: depth, Node.SOURCES: int(Source.HINT)},
+                {Node.TOKEN: token, Node.PARENT: parent, Node.DEPTH: depth, Node.SOURCES: int(NodeSource.HINT)},
                 score=select(depth > self.max_depth, 0.0, 1.0),
                 prior=1.0,
             )
@@ -108,8 +108,8 @@ class Candidates:
         sampled = k.state.temperature[self.slot] > 0.0
         bucket = confidence.classify(k, probability, match, is_match, equal(parent, 0), sampled)
         score = k.let(tirx.max(self.scores[parent] * confidence.chance(k, bucket, prior), SMALLEST_SCORE))
-        by_drafter = select(probability >= 0.0, int(Source.DRAFTER), 0)
-        by_lookup = select(is_match, int(Source.LOOKUP), 0)
+        by_drafter = select(probability >= 0.0, int(NodeSource.DRAFTER), 0)
+        by_lookup = select(is_match, int(NodeSource.LOOKUP), 0)
         fields = {
             Node.TOKEN: token,
             Node.PARENT: parent,

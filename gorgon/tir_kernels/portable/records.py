@@ -98,11 +98,11 @@ def _write_delta(k: Builder, rule: DeltaRule, inputs: Arrays, weights: Arrays, r
             beta = sigmoid(k, beta)
         record["decay"][start] = exp(k, log_decay)
         record["beta"][start] = beta
-    with k.loop(0, rule.key_width, rule.depth) as first:
+    with k.loop(0, rule.key_width, rule.d_state) as first:
         for name, scale in (("key", 1.0), ("query", rule.scale)):
-            head = inputs[name].view(first, shape=(rule.depth,))
+            head = inputs[name].view(first, shape=(rule.d_state,))
             factor: Number = scale
             if rule.normalized:
                 factor = k.let(scale / tirx.sqrt(sum_of_squares(k, head) + L2_EPSILON))
-            for start, lanes in vectors(k, rule.depth):
+            for start, lanes in vectors(k, rule.d_state):
                 record[name][first + start] = head.load(start, lanes) * factor

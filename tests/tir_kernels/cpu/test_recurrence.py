@@ -36,8 +36,8 @@ def run(any_isa):
 
 def untiled(rule, states):
     """Returns a copy of the states as the references have them."""
-    tiles = states.reshape(len(states), rule.heads, -1, rule.depth, tile_lanes(rule))
-    return tiles.swapaxes(2, 3).reshape(len(states), rule.heads, rule.depth, rule.width).copy()
+    tiles = states.reshape(len(states), rule.heads, -1, rule.d_state, tile_lanes(rule))
+    return tiles.swapaxes(2, 3).reshape(len(states), rule.heads, rule.d_state, rule.width).copy()
 
 
 def planned(run, entries):
@@ -57,7 +57,7 @@ def test_trees_match_the_reference_and_a_commit_equals_single_steps(run, rng, na
     step, plan = planned(run, entries)
     weights = rule_weights(rng, rule)
     inputs = rule_inputs(rng, update, step.rows)
-    before = normal(rng, 4, tile_count(rule), rule.depth, tile_lanes(rule))
+    before = normal(rng, 4, tile_count(rule), rule.d_state, tile_lanes(rule))
     before[UNITS[2]] = np.nan  # a new sequence must not read its unit
 
     def new_memory():

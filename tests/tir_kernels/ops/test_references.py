@@ -150,7 +150,7 @@ def test_an_attention_layer_over_a_tree(step, rng, window):
 
 
 def independent_step(rule, weights, token, state):
-    """Adapts `tests.support.recurrences` to a state [heads, depth, width]."""
+    """Adapts `tests.support.recurrences` to a state [heads, d_state, width]."""
     if isinstance(rule, CausalConvolution):
         taps = weights["weight"].reshape(rule.taps, -1).T
         y, new = recurrences.convolution(state[0].T, token["x"], taps, weights["bias"])
@@ -161,7 +161,7 @@ def independent_step(rule, weights, token, state):
         beta = 1 / (1 + np.exp(-token["beta"]))
         return recurrences.delta(state, q, k, token["value"].reshape(rule.heads, -1), g, beta)
     by_head = {name: (token | weights)[name].reshape(rule.heads, -1) for name in ("x", "dt", "z", "D", "dt_bias")}
-    A = weights["A"][:, None, None] if rule.per_head else weights["A"].reshape(rule.depth, -1).T
+    A = weights["A"][:, None, None] if rule.per_head else weights["A"].reshape(rule.d_state, -1).T
     B, C = (token[name].reshape(rule.groups, -1) for name in "BC")
     y, new = recurrences.selective(state.mT, A=A, B=B, C=C, **by_head, softplus=True)
     return y, new.mT
@@ -182,7 +182,7 @@ def test_a_recurrence_over_a_tree(step, rng, rule):
     entry = Entry(0, 3, 5, random_tree(rng, 20))
     inputs = rule_inputs(rng, op, lay_out(step, [entry]))
     weights = rule_weights(rng, rule)
-    states = normal(rng, 1, rule.heads, rule.depth, rule.width)
+    states = normal(rng, 1, rule.heads, rule.d_state, rule.width)
 
     def advance(state, row):
         return independent_step(rule, weights, {name: rows[row, 1:] for name, rows in inputs.items()}, state)

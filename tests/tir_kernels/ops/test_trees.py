@@ -6,7 +6,7 @@ Every call of `run` is compared with the reference. What a test asserts beyond t
 import numpy as np
 import pytest
 
-from gorgon.formats.state import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, PAGE, Capacity, Node, Place, Source
+from gorgon.formats.state import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, PAGE, Capacity, Node, NodeSource, Place
 from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 from tests.support.numerics import assert_close, normal
@@ -179,8 +179,8 @@ def test_lookup_and_the_drafter_share_a_node(stage, step):
     def tokens_and_sources(entry):
         return step.nodes[entry, 1 : step.node_count[entry]][:, [Node.TOKEN, Node.SOURCES]].tolist()
 
-    assert tokens_and_sources(0) == [[100, Source.DRAFTER], [101, Source.DRAFTER | Source.LOOKUP]]
-    assert tokens_and_sources(1) == [[100, Source.DRAFTER], [101, Source.DRAFTER], [9, Source.LOOKUP]]
+    assert tokens_and_sources(0) == [[100, NodeSource.DRAFTER], [101, NodeSource.DRAFTER | NodeSource.LOOKUP]]
+    assert tokens_and_sources(1) == [[100, NodeSource.DRAFTER], [101, NodeSource.DRAFTER], [9, NodeSource.LOOKUP]]
     assert step.node_score[0, 2] > 0.25 > step.node_score[1, 2]
 
 

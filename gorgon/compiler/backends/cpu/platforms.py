@@ -30,7 +30,7 @@ class Platform:
 
     @property
     def linked(self) -> bool:
-        """Whether the result is a shared library. Otherwise it is objects, which the platform's own SDK links."""
+        """Says whether the result is a shared library. Otherwise it is objects, which the platform's SDK links."""
         return self.name == "host" or self.system == "linux"
 
     @property

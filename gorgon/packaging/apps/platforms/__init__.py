@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gorgon.compiler.backends.cpu.platforms import Platform
-from gorgon.packaging.apps.libraries import Library
+from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms.android import Android
 from gorgon.packaging.apps.platforms.desktop import LinkedDesktop, SdkDesktop
 from gorgon.packaging.apps.platforms.ios import Ios
@@ -16,7 +16,7 @@ class AppDevice(Protocol):
 
     platforms: tuple[Platform, ...]
 
-    def write(self, libraries: list[Library], folder: Path, output: Path, cache: Cache) -> list[str]:
+    def write(self, libraries: list[AppLibrary], folder: Path, output: Path, cache: Cache) -> list[str]:
         """Fills `folder`, which will become `output`, and returns the steps that remain for the developer."""
 
 

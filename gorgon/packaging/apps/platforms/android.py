@@ -7,7 +7,7 @@ from pathlib import Path
 from gorgon.compiler.backends.cpu.platforms import PLATFORMS, Platform
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.cmake import NATIVE, TEMPLATES, CMake
-from gorgon.packaging.apps.libraries import Library
+from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms.linking import copy_objects, copy_tree, write_cmake_lists, write_symbol_table
 from gorgon.packaging.jit.cache import Cache
 from gorgon.support.files import expand_home
@@ -26,7 +26,7 @@ class Android:
         self._ndk = find_ndk() if use_sdk else None
         self._cmake = CMake.find() if self._ndk else None
 
-    def write(self, libraries: list[Library], folder: Path, output: Path, cache: Cache) -> list[str]:
+    def write(self, libraries: list[AppLibrary], folder: Path, output: Path, cache: Cache) -> list[str]:
         main = folder / _MODULE / "src" / "main"
         models = main / "cpp" / "models"
         copy_tree(TEMPLATES / "android", folder / _MODULE)

@@ -9,7 +9,7 @@ from gorgon.compiler.backends.cpu.platforms import HOST, PLATFORMS, Platform
 from gorgon.compiler.backends.cpu.toolchain import find_c_compiler
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.cmake import NATIVE, TEMPLATES, CMake
-from gorgon.packaging.apps.libraries import Library
+from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms import macho
 from gorgon.packaging.apps.platforms.linking import copy_objects, copy_tree, write_cmake_lists, write_symbol_table
 from gorgon.packaging.apps.wheel import write_runtime_wheel
@@ -28,7 +28,7 @@ class LinkedDesktop:
         self._compiler = find_c_compiler(PLATFORMS[name])
         self._cmake = CMake.find()
 
-    def write(self, libraries: list[Library], folder: Path, output: Path, cache: Cache) -> list[str]:
+    def write(self, libraries: list[AppLibrary], folder: Path, output: Path, cache: Cache) -> list[str]:
         [platform] = self.platforms
         program, *flags = self._compiler
         settings = {"CMAKE_C_COMPILER": ";".join([str(shutil.which(program)), *flags])}
@@ -59,7 +59,7 @@ class SdkDesktop:
         self.platforms = tuple(each for each in PLATFORMS.values() if each.name.startswith(f"{name}-"))
         self._cmake = CMake.find() if use_sdk and HOST.system == name and _has_sdk(name) else None
 
-    def write(self, libraries: list[Library], folder: Path, output: Path, cache: Cache) -> list[str]:
+    def write(self, libraries: list[AppLibrary], folder: Path, output: Path, cache: Cache) -> list[str]:
         project = folder / _PROJECT
         models = project / "models"
         copy_tree(TEMPLATES / "desktop", project)

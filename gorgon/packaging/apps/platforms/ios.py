@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gorgon.compiler.backends.cpu.platforms import PLATFORMS, Platform
 from gorgon.packaging.apps.cmake import NATIVE, TEMPLATES, run_tool
-from gorgon.packaging.apps.libraries import Library
+from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms import macho
 from gorgon.packaging.apps.platforms.linking import copy_objects, copy_tree, write_symbol_table
 from gorgon.packaging.jit.cache import Cache
@@ -28,7 +28,7 @@ class Ios:
         self.platforms = tuple(platform for platform in PLATFORMS.values() if platform.system in self._systems)
         self._has_xcode = use_sdk and _has_xcode()
 
-    def write(self, libraries: list[Library], folder: Path, output: Path, cache: Cache) -> list[str]:
+    def write(self, libraries: list[AppLibrary], folder: Path, output: Path, cache: Cache) -> list[str]:
         package = folder / _PACKAGE
         sources = package / "Sources" / "CGorgon"
         copy_tree(TEMPLATES / "swift", package)
@@ -51,7 +51,7 @@ class Ios:
                 run_tool("xcodebuild", "build", "-quiet", "-scheme", "Gorgon", *options, folder=package)
         return [add]
 
-    def _write_framework(self, libraries: list[Library], framework: Path) -> None:
+    def _write_framework(self, libraries: list[AppLibrary], framework: Path) -> None:
         listed = []
         for system in self._systems:
             slices = {each.architecture: _archive(libraries, each) for each in self.platforms if each.system == system}
@@ -73,7 +73,7 @@ class Ios:
         (framework / "Info.plist").write_bytes(plistlib.dumps(info))
 
 
-def _archive(libraries: list[Library], platform: Platform) -> bytes:
+def _archive(libraries: list[AppLibrary], platform: Platform) -> bytes:
     return macho.archive(
         [
             (f"{library.name}_{path.name}", path.read_bytes(), symbols)

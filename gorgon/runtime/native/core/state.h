@@ -178,7 +178,7 @@ typedef struct {
     int32_t *accepted_tokens;
     /* int32[entries, accepted], written by the library. Gives the row whose logits yielded each new token. */
     int32_t *accepted_rows;
-    /* int32[entries, accepted], written by the library. Holds each new token's `Source` flags. */
+    /* int32[entries, accepted], written by the library. Holds each new token's `NodeSource` flags. */
     int32_t *accepted_sources;
     /* float32[entries, accepted], written by the library. Holds each new token's log-probability. */
     float *accepted_logprobs;
