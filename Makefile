@@ -8,8 +8,9 @@ PROMPT ?= Explain in a few sentences how a rainbow forms.
 demo: $(VENV)/.installed
 	$(BIN)/gorgon chat -p "$(PROMPT)" $(FLAGS)
 
+# The workers fill the cores, so further threads in torch and numpy would only spin.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

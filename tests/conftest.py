@@ -5,15 +5,17 @@ import pytest
 from gorgon import Engine
 from tests.support import tiny
 from tests.support.drafters.layouts import WRITERS
+from tests.support.workers import shared_folder
 
 pytest_plugins = ["tests.support.cuda.fixtures", "tests.support.skips"]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def gorgon_home(tmp_path_factory):
-    """One JIT cache for the whole run, so that each library is compiled once."""
+    """Each worker has a home of its own, but all share one JIT cache, so that each library is compiled once."""
     with pytest.MonkeyPatch.context() as patch:
         home = tmp_path_factory.mktemp("home")
+        (home / "jit").symlink_to(shared_folder(tmp_path_factory, "jit"))
         patch.setenv("GORGON_HOME", str(home))
         patch.setenv("GORGON_DEVICE", "cpu")  # the tests of GPUs ask for one by name
         for name in ("GORGON_JIT_POLICY", "MLC_JIT_POLICY", "GORGON_ISA"):

@@ -30,7 +30,9 @@ def test_logits_match_transformers(real_model, q8):
     assert Agreement.between(q8.logits(tokens), reference).mean_kl < 0.005
 
 
-@pytest.mark.parametrize(("speculation", "kind"), [("medusa", "chained"), ("auto", "eagle3")])
+@pytest.mark.parametrize(
+    ("speculation", "kind"), [("auto", "eagle3"), pytest.param("medusa", "chained", marks=pytest.mark.slow)]
+)
 def test_shipped_heads_are_accepted_and_change_nothing(real_model, q8, speculation, kind):
     with Engine(real_model, speculation=speculation, draft_rows=8) as engine:
         assert engine.manifest.drafter.kind == kind

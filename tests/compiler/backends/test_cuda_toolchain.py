@@ -43,7 +43,14 @@ def compile_library(name, folder, target):
     return variants
 
 
-@pytest.mark.parametrize(("name", "target"), [("dense", "sm_90"), ("moe", "sm_80"), ("hybrid", "sm_90")])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("hybrid", "sm_90"),  # it has attention, experts and recurrent layers
+        pytest.param("dense", "sm_90", marks=pytest.mark.slow),
+        pytest.param("moe", "sm_80", marks=pytest.mark.slow),
+    ],
+)
 def test_nvcc(name, target, tmp_path, monkeypatch):
     from cuda.pathfinder import find_nvidia_binary_utility
 

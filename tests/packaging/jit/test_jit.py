@@ -32,10 +32,6 @@ def logits(model, **options):
         return engine.logits(PROMPT)
 
 
-def kinds():
-    return sorted(entry.kind for entry in Cache().entries())
-
-
 def test_the_key_covers_what_a_library_depends_on(monkeypatch):
     base = LibraryRequest({"hidden_size": 8}, "q8", Target("cpu", ("avx2",), "linux-x86_64"))
     changes = [{"config": {"hidden_size": 9}}, {"quantization": "q4"}, {"max_rows": 128}]
@@ -68,13 +64,15 @@ def test_a_key_covers_all_the_code_that_its_builder_imports(module, packages):
     assert {name.split(".")[1] for name in imported} <= set(packages)
 
 
-def test_edited_weights_are_converted_again_for_the_same_library(plain, tmp_path):
+def test_edited_weights_are_converted_again_for_the_same_library(plain, tmp_path, caplog):
     tiny.save(tiny.make_model(1), tmp_path)
     logits(tmp_path)
-    before, model = kinds(), tiny.make_model(2)
+    caplog.clear()
+    model = tiny.make_model(2)
     tiny.save(model, tmp_path)
     np.testing.assert_allclose(logits(tmp_path), tiny.reference_logits(model, PROMPT), atol=1e-3)
-    assert kinds() == sorted([*before, "weights"])
+    assert "Converting" in caplog.text
+    assert "Compiling" not in caplog.text
 
 
 def test_two_first_loads_then_damage_then_a_cached_load(tiny_folder, plain, tmp_path, monkeypatch):
@@ -111,7 +109,7 @@ def test_failed_loads_leave_the_cache_empty(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(GorgonError, match="no-such-compiler is not on PATH"):
         Engine(tiny_folder)
-    assert kinds() == []
+    assert Cache().entries() == []
 
 
 @pytest.mark.parametrize(
@@ -136,7 +134,7 @@ def test_code_in_a_checkpoint_is_never_run(tiny_folder, tmp_path, monkeypatch):
     config = json.loads((folder / "config.json").read_text())
     config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     (folder / "config.json").write_text(json.dumps(config))
-    command = [sys.executable, "-P", "-m", "gorgon", "check", ".", "--tokens", "8"]
+    command = [sys.executable, "-P", "-m", "gorgon", "check", ".", "--tokens", "8", "--quantization", "f32"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
     assert not (tmp_path / "ran").exists()
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 
 import pytest
 
@@ -10,25 +9,30 @@ from gorgon.compiler.backends.cuda import CudaBackend
 from gorgon.runtime.backends.cuda.driver import find_gpu
 from tests.support.cuda import models
 from tests.support.cuda.emulator import Emulator
+from tests.support.workers import shared_folder
 
 
-def _too_slow_to_emulate(item):
+def _emulates(item, names):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("gpu") == "emulated" and parameters.get("name") in models.MODELS.keys() - models.EMULATED
+    return parameters.get("gpu") == "emulated" and parameters.get("name") in names
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
-    """Deselects the emulated runs of all but the small models."""
-    config.hook.pytest_deselected(items=[item for item in items if _too_slow_to_emulate(item)])
-    items[:] = [item for item in items if not _too_slow_to_emulate(item)]
+    """Deselects the emulated runs of all but the small models, and marks some of the rest as slow."""
+    too_large = models.MODELS.keys() - models.SMALL.keys()
+    config.hook.pytest_deselected(items=[item for item in items if _emulates(item, too_large)])
+    items[:] = [item for item in items if not _emulates(item, too_large)]
+    for item in items:
+        if _emulates(item, models.EMULATED_IN_SLOW_TESTS):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
 def emulator(tmp_path_factory):
     if not importlib.util.find_spec("tvm"):
         pytest.skip("the emulated GPU needs TVM")
-    own = tmp_path_factory.getbasetemp()
-    return Emulator((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "emulator")  # workers share it
+    return Emulator(shared_folder(tmp_path_factory, "emulator"))
 
 
 @pytest.fixture(scope="session")

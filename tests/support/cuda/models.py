@@ -131,7 +131,8 @@ WIDE = {
     ),
 }
 MODELS = {**SMALL, **EVERY_FAMILY, **WIDE}
-EMULATED = {*SMALL}
+# `make test` emulates their rules in the operator suite, and a whole recurrent model in "hybrid".
+EMULATED_IN_SLOW_TESTS = {"delta", "mamba", "mamba2"}
 
 
 @dataclass(frozen=True)
