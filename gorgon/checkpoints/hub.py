@@ -177,7 +177,7 @@ def _cached_listing(snapshot: Path) -> Collection[str]:
 
 def _known_absent(snapshot: Path, name: str) -> bool:
     """Returns whether the cache records that the repository has no such file."""
-    # `hf_hub_download` leaves this marker, and so did Gorgon 0.1.0.
+    # `hf_hub_download` leaves this marker, and so did the first release.
     if (snapshot.parents[1] / ".no_exist" / snapshot.name / name).exists():
         return True
     listing = _cached_listing(snapshot)

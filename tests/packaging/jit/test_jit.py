@@ -134,7 +134,7 @@ def test_code_in_a_checkpoint_is_never_run(tiny_folder, tmp_path, monkeypatch):
     config = json.loads((folder / "config.json").read_text())
     config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     (folder / "config.json").write_text(json.dumps(config))
-    command = [sys.executable, "-P", "-m", "gorgon", "check", ".", "--tokens", "8", "--quantization", "f32"]
+    command = [sys.executable, "-P", "-m", "gorgon", "check", ".", "--tokens", "8"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
     assert not (tmp_path / "ran").exists()
 
