@@ -11,6 +11,13 @@ def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail each test that would be skipped")
 
 
+def pytest_configure(config):
+    """Keeps the tests of GPUs out of a selection that does not name them, such as `-m slow`."""
+    selection = config.option.markexpr
+    if selection and "gpu" not in selection:
+        config.option.markexpr = f"({selection}) and not gpu"
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -50,3 +50,9 @@ def test_a_gpu_test_is_deselected_by_default_and_cannot_skip_when_asked_for(tmp_
     result = run_pytest(tmp_path, source, "-m", "gpu")
     assert result.returncode == pytest.ExitCode.TESTS_FAILED
     assert "test_it must not be skipped: no widget" in result.stdout
+
+
+def test_asking_for_slow_tests_does_not_ask_for_a_gpu(tmp_path):
+    source = "@pytest.mark.slow\n@pytest.mark.gpu\ndef test_card(): assert 0\n@pytest.mark.slow\ndef test_long(): pass"
+    assert "1 passed, 2 deselected" in run_pytest(tmp_path, source, "-m", "slow").stdout
+    assert "1 failed, 2 deselected" in run_pytest(tmp_path, source, "-m", "gpu").stdout
