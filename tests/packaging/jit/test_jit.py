@@ -71,8 +71,7 @@ def test_edited_weights_are_converted_again_for_the_same_library(plain, tmp_path
     model = tiny.make_model(2)
     tiny.save(model, tmp_path)
     np.testing.assert_allclose(logits(tmp_path), tiny.reference_logits(model, PROMPT), atol=1e-3)
-    assert "Converting" in caplog.text
-    assert "Compiling" not in caplog.text
+    assert [message.split()[0] for message in caplog.messages if message.endswith("...")] == ["Converting"]
 
 
 def test_two_first_loads_then_damage_then_a_cached_load(tiny_folder, plain, tmp_path, monkeypatch):

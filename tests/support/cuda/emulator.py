@@ -39,7 +39,6 @@ class Emulator:
         self._folder = folder
         self.path = folder / "libemulated.so"
         self._options = ["-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        folder.mkdir(exist_ok=True)
         with FileLock(folder / "lock"):
             if not self.path.exists():
                 shutil.copy(_HERE / "fibers.h", folder)
