@@ -22,9 +22,10 @@ class Architecture(GpuLimits):
 ARCHITECTURES = {
     each.name: each
     for each in (
-        Architecture("sm_120", multiprocessors=128, shared_bytes=99 * _KIB),
-        Architecture("sm_100", multiprocessors=148, shared_bytes=227 * _KIB),
-        Architecture("sm_90", multiprocessors=132, shared_bytes=227 * _KIB, wgmma=True),
-        Architecture("sm_80", multiprocessors=108, shared_bytes=99 * _KIB, overlaps=False, portable=True),
+        # The multiprocessors, and the shared memory of a block and of a multiprocessor.
+        Architecture("sm_120", 128, 99 * _KIB, 100 * _KIB),
+        Architecture("sm_100", 148, 227 * _KIB, 228 * _KIB),
+        Architecture("sm_90", 132, 227 * _KIB, 228 * _KIB, wgmma=True),
+        Architecture("sm_80", 108, 99 * _KIB, 100 * _KIB, overlaps=False, portable=True),
     )
 }

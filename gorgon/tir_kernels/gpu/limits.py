@@ -15,6 +15,7 @@ class GpuLimits:
     name: str
     multiprocessors: int  # of a large card; grids are sized to fill that many
     shared_bytes: int  # that a block may have on every card of the generation
+    shared_bytes_per_multiprocessor: int  # for all its resident blocks, including what the driver keeps for each
 
 
 def block_threads(wanted: int) -> int:

@@ -23,7 +23,7 @@ from tests.support.cuda.plain import is_shared
 from tests.support.programs import CAPACITY
 from tests.tir_kernels.ops.cases import default_cases
 
-LIMITS = GpuLimits("any GPU", multiprocessors=40, shared_bytes=64 * 1024)
+LIMITS = GpuLimits("any GPU", multiprocessors=40, shared_bytes=64 * 1024, shared_bytes_per_multiprocessor=64 * 1024)
 
 
 @pytest.fixture(scope="module")

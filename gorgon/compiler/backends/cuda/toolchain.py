@@ -22,7 +22,10 @@ from gorgon.support.files import one_line
 
 _MAJOR_VERSIONS = (13, 12)  # of CUDA, in order of preference
 _OLDEST_VERSION = min(_MAJOR_VERSIONS)
-_LANGUAGE_OPTIONS = ("-std=c++17", "-w")  # -w, since nobody reads the warnings about generated code
+# A compiler left to fuse products with sums does so differently in each tiling, so a row's bits would depend on its
+# batch. The kernels write their own fused operations.
+_NO_FUSING = "--fmad=false"
+_LANGUAGE_OPTIONS = ("-std=c++17", _NO_FUSING, "-w")  # -w, since nobody reads the warnings about generated code
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Nvcc:
             cubin = text.with_suffix(".cubin")
             text.write_text(source, encoding="utf-8")
             self._run("-ptx", *_LANGUAGE_OPTIONS, f"-arch={virtual}", str(text), "-o", str(ptx))
-            self._run("-cubin", f"-gencode=arch={virtual},code={architecture}", str(ptx), "-o", str(cubin))
+            self._run("-cubin", _NO_FUSING, f"-gencode=arch={virtual},code={architecture}", str(ptx), "-o", str(cubin))
             return Compiled(cubin.read_bytes(), ptx.read_bytes())
 
     def _run(self, *arguments: str) -> str:
