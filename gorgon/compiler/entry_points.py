@@ -4,6 +4,7 @@ plant, expand_*  Start each sequence's candidates, and let the drafter add a lev
 choose           Pick the trees and lay out their rows. A host may then compute token masks.
 verify           Run the target's forward pass.
 accept           Sample down the trees.
+score            Give the log-probabilities of the prompts' own tokens. Only a step that scores a prompt calls it.
 commit           Keep the accepted rows.
 observe          Show them to a drafter that reads hidden states. `catch_up` feeds one that reads text.
 
@@ -21,6 +22,7 @@ from gorgon.formats.manifest import DrafterInfo
 from gorgon.tir_kernels.ops.cost_prior import Workload
 from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
+from gorgon.tir_kernels.ops.scoring import ScorePrompt
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 
 
@@ -37,6 +39,8 @@ def add_loop(program: Program, model: Decoder, tap_layers: tuple[int, ...], shif
         g.publish("logits", model.logits(g, output_rows(g, hidden)))
     with program.entry_point("accept") as g:
         g.call(Accept(model.vocabulary), logits=g.published("logits"))
+    with program.entry_point("score") as g:
+        g.call(ScorePrompt(model.vocabulary), logits=g.published("logits"))
     with program.entry_point("commit") as g:
         for cache in model.caches:
             cache.commit(g)

@@ -25,7 +25,11 @@ CALIBRATION_BUCKETS = 512
 PLANNER_WORDS = 512  # of `planner_memory`
 
 PLANNER = "planner"  # the capability of a library that sizes its own draft trees
-CAPABILITIES = (PLANNER,)
+SCORING = "scoring"  # the capability of a library whose entry point `score` gives a prompt's log-probabilities
+CAPABILITIES = (
+    PLANNER,
+    SCORING,
+)
 
 
 @dataclass(frozen=True)
@@ -412,7 +416,34 @@ _PLANNER = (
     ),
 )
 
-SCHEMA = (*_PER_SLOT, *_PER_ENTRY, *_PER_STEP, *_LAYOUT, *_CANDIDATES, *_RESULTS, *_PLANNER)
+_SCORING = (
+    StateTensor(
+        "prompt_logprobs",
+        "float32",
+        (OUTPUTS,),
+        Writer.LIBRARY,
+        "Holds the log-probability of the prompt's token that follows each output.",
+        capability=SCORING,
+    ),
+    StateTensor(
+        "prompt_top_tokens",
+        "int32",
+        (OUTPUTS, LOGPROBS),
+        Writer.LIBRARY,
+        "Lists the likeliest tokens in that token's place, best first.",
+        capability=SCORING,
+    ),
+    StateTensor(
+        "prompt_top_logprobs",
+        "float32",
+        (OUTPUTS, LOGPROBS),
+        Writer.LIBRARY,
+        "Holds the log-probabilities of `prompt_top_tokens`.",
+        capability=SCORING,
+    ),
+)
+
+SCHEMA = (*_PER_SLOT, *_PER_ENTRY, *_PER_STEP, *_LAYOUT, *_CANDIDATES, *_RESULTS, *_PLANNER, *_SCORING)
 
 
 def capabilities_of(names: Collection[str]) -> set[str]:

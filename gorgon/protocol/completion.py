@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from gorgon.protocol.exchange import EngineInterface, Exchange, Json
 from gorgon.protocol.requests import CompletionRequest
 from gorgon.protocol.responses import Completion
 from gorgon.protocol.tokens import Token, TokenLog, completion_logprobs, token_sources
-from gorgon.runtime.jobs import Scoring, Sink
+from gorgon.runtime.jobs import PromptScoring, Sink
 from gorgon.runtime.results import Delta, TokenLogprobs
 from gorgon.runtime.text.tokenizer import Tokenizer
 
@@ -98,31 +96,21 @@ class _Echo:
         self._waiting[sink] = held
         return lambda event: held.append(event) if self._waiting else sink(event)
 
-    def read(self, prompt: list[int]) -> list[Scoring]:
+    def read(self, prompt: list[int]) -> list[PromptScoring]:
         """Returns the job that scores the prompt, if one is needed."""
         log = TokenLog(self._tokenizer)
         self.tokens = [log.add(token, "prompt", None) for token in prompt]
         self.text = "".join(token.text for token in self.tokens)
-        return [] if self._top is None else [Scoring(list(prompt), self._take, ("logits",))]
+        return [] if self._top is None else [PromptScoring(list(prompt), self._take, self._top)]
 
-    def _take(self, event: np.ndarray | Exception | None) -> None:
-        if isinstance(event, np.ndarray):
-            self._score(event[: len(self.tokens) - 1 - self._scored, : self._tokenizer.size])
+    def _take(self, event: list[TokenLogprobs] | Exception | None) -> None:
+        if isinstance(event, list):
+            for logprobs in event:
+                self._scored += 1
+                self.tokens[self._scored] = replace(self.tokens[self._scored], logprobs=logprobs)
             return
         waiting = self._waiting
         self._waiting = {}
         for sink, held in waiting.items():
             for delta in held if event is None else [event]:
                 sink(delta)
-
-    def _score(self, rows: np.ndarray) -> None:
-        for row in rows:
-            self._scored += 1
-            token = self.tokens[self._scored]
-            logprobs = row.astype(np.float64) - row.max()
-            logprobs -= np.log(np.exp(logprobs).sum())
-            best = np.argpartition(-logprobs, min(self._top or 0, len(row) - 1))[: self._top].tolist()
-            top = [(rival, float(logprobs[rival])) for rival in best]
-            top.sort(key=lambda pair: (-pair[1], pair[0]))
-            own = float(logprobs[token.id]) if token.id < len(row) else -np.inf
-            self.tokens[self._scored] = replace(token, logprobs=TokenLogprobs(token.id, own, tuple(top)))

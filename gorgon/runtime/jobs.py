@@ -1,4 +1,4 @@
-"""The two kinds of work that the loop does for a caller: generating an answer, and scoring a text."""
+"""The kinds of work that the loop does for a caller: generating an answer, and reading or scoring a text."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gorgon.formats.state import SCORING
 from gorgon.runtime.backends.base import Library
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
@@ -19,10 +20,13 @@ Sink: TypeAlias = Callable[[Any], None]  # takes results or an exception, on the
 Hints: TypeAlias = list[tuple[int, int]]  # token and parent; the root is node 0, hint i is node i + 1
 
 _SCORING_CHUNK = 64  # rows in one step, which bounds the memory that their logits take
+_PROMPT_LOGPROBS = ("prompt_logprobs", "prompt_top_tokens", "prompt_top_logprobs")
 
 
 class Job(Sequence, ABC):
     """A sequence with a caller, who hears of its results through `sink`."""
+
+    calls_score = False  # whether its steps need the entry point `score`
 
     def __init__(self, tokens: list[int], sink: Sink) -> None:
         super().__init__(tokens)
@@ -48,6 +52,7 @@ class Job(Sequence, ABC):
         state.state_table[self.slot] = max(self.state, 0)
         state.masked[self.slot] = self.constraint is not None
         state.choice_count[self.slot] = 0
+        state.logprob_count[self.slot] = 0
 
     @abstractmethod
     def outputs(self, rows: int) -> int:
@@ -74,19 +79,69 @@ class Scoring(Job):
     def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
         unsent = self.computed - self._sent
         if unsent > 0:
-            parts = [_last_rows(library, name, entry, unsent) for name in self._tensors]
-            self.sink(np.concatenate(parts, axis=1))
+            self.sink(self._results(library, entry, unsent))
             self._sent = self.computed
         if not self.pending:
             self.done = True
             self.sink(None)
 
+    def _results(self, library: Library, entry: int, count: int) -> Any:
+        """Returns what is sent for the entry's last `count` rows."""
+        parts = [library[name][_last_rows(library.state, name, entry, count)] for name in self._tensors]
+        return np.concatenate(parts, axis=1)
 
-def _last_rows(library: Library, name: str, entry: int, count: int) -> np.ndarray:
+
+class PromptScoring(Scoring):
+    """Sends the `TokenLogprobs` of every token but the first, a list at a time, and then None."""
+
+    def __init__(self, tokens: list[int], sink: Sink, alternatives: int) -> None:
+        super().__init__(tokens, sink, ("logits",))
+        self._alternatives = alternatives
+        self._token_limit = 0
+
+    def configure(self, library: Library) -> None:
+        super().configure(library)
+        self.calls_score = SCORING in library.manifest.capabilities
+        self._token_limit = int(library.state.token_limit[0])
+        self._alternatives = min(self._alternatives, self._token_limit)
+        library.state.logprob_count[self.slot] = self._alternatives + 1
+
+    def _results(self, library: Library, entry: int, count: int) -> list[TokenLogprobs]:
+        outputs = _last_rows(library.state, "logits", entry, count)
+        tokens = self.tokens[self._sent + 1 : self.computed + 1]  # none follows the prompt's last row
+        if not self.calls_score:
+            rows = library["logits"][outputs][: len(tokens), : self._token_limit]
+            return [_logprobs_of(token, row, self._alternatives) for token, row in zip(tokens, rows, strict=True)]
+        own, top_ids, top_values = (library[name][outputs][: len(tokens)] for name in _PROMPT_LOGPROBS)
+        own = np.where(np.less(tokens, self._token_limit), own, -np.inf)
+        return _listed_logprobs(tokens, own, top_ids, top_values, self._alternatives)
+
+
+def _last_rows(state: StateView, name: str, entry: int, count: int) -> slice:
     """The logits have a row for each output, and the other tensors one for each row of the step."""
-    roots = library.state.root_output if name == "logits" else library.state.root_row
+    roots = state.root_output if name == "logits" else state.root_row
     end = roots[entry] + 1
-    return library[name][end - count : end]
+    return slice(end - count, end)
+
+
+def _logprobs_of(token: int, logits: np.ndarray, alternatives: int) -> TokenLogprobs:
+    """Stands in for `score` in a library that lacks it."""
+    logprobs = logits.astype(np.float64) - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    best = np.argpartition(-logprobs, min(alternatives, len(logits) - 1))[:alternatives].tolist()
+    top = sorted(((rival, float(logprobs[rival])) for rival in best), key=lambda pair: (-pair[1], pair[0]))
+    return TokenLogprobs(token, float(logprobs[token]) if token < len(logits) else -np.inf, tuple(top))
+
+
+def _listed_logprobs(
+    tokens: list[int], own: np.ndarray, top_ids: np.ndarray, top_values: np.ndarray, alternatives: int
+) -> list[TokenLogprobs]:
+    """Takes whole rows of the library's lists and cuts them, since an index must select one run of memory."""
+    columns = (own.tolist(), top_ids[:, :alternatives].tolist(), top_values[:, :alternatives].tolist())
+    return [
+        TokenLogprobs(token, logprob, tuple(zip(ids, values, strict=True)))
+        for token, logprob, ids, values in zip(tokens, *columns, strict=True)
+    ]
 
 
 class Generation(Job):
@@ -196,12 +251,7 @@ class Generation(Job):
         wanted = self.options.logprobs
         if wanted is None:
             return []
-        count = len(tokens)
-        chosen = state.accepted_logprobs[entry, :count].tolist()
-        # Whole rows are read and then cut, since an index must select one run of memory.
-        top_ids = state.top_tokens[entry, :count][:, :wanted].tolist()
-        top_values = state.top_logprobs[entry, :count][:, :wanted].tolist()
-        return [
-            TokenLogprobs(token, logprob, tuple(zip(ids, values, strict=True)))
-            for token, logprob, ids, values in zip(tokens, chosen, top_ids, top_values, strict=True)
-        ]
+        new = (entry, slice(len(tokens)))
+        return _listed_logprobs(
+            tokens, state.accepted_logprobs[new], state.top_tokens[new], state.top_logprobs[new], wanted
+        )

@@ -176,3 +176,12 @@ class StateView:
     # float32[planner_words], written by the library. Holds what the planner has learnt, in a layout that no host knows.
     # Only a library with the capability "planner" has it.
     planner_memory: HostArray | None
+    # float32[outputs], written by the library. Holds the log-probability of the prompt's token that follows each
+    # output. Only a library with the capability "scoring" has it.
+    prompt_logprobs: HostArray | None
+    # int32[outputs, logprobs], written by the library. Lists the likeliest tokens in that token's place, best first.
+    # Only a library with the capability "scoring" has it.
+    prompt_top_tokens: HostArray | None
+    # float32[outputs, logprobs], written by the library. Holds the log-probabilities of `prompt_top_tokens`. Only a
+    # library with the capability "scoring" has it.
+    prompt_top_logprobs: HostArray | None

@@ -133,6 +133,25 @@ def test_echo_scores_the_prompt(complete, plain, tiny_model, letters, max_tokens
     assert "".join(part.text for part in parts if part.index == 1) == response.choices[1].text
 
 
+def test_echo_gives_an_answer_the_very_logprobs_that_it_was_generated_with(complete, plain):
+    prompt = tiny.prompt(60)
+    answer = plain.generate(prompt, max_tokens=9, temperature=1.0, seed=2, logprobs=3, ignore_eos=True)
+    # The shorter prompts end on and beside a chunk's end, and all share steps.
+    prompts = [(prompt + answer.token_ids)[:length] for length in (69, 65, 64, 1)]
+    whole, *shorter = (
+        choice.logprobs for choice in complete(prompt=prompts, echo=True, logprobs=3, max_tokens=0).choices
+    )
+    assert whole.token_logprobs[60:] == [each.logprob for each in answer.logprobs]
+    assert [max(top.values()) for top in whole.top_logprobs[60:]] == [each.top[0][1] for each in answer.logprobs]
+    assert [each.token_logprobs for each in shorter] == [whole.token_logprobs[:length] for length in (65, 64, 1)]
+
+
+def test_echo_finds_an_id_that_the_tokenizer_lacks_impossible(complete):
+    [choice] = complete(prompt=[40, tiny.TOKENS + 1, 41], echo=True, logprobs=0, max_tokens=0).choices
+    _, lacking, known = choice.logprobs.token_logprobs
+    assert lacking == -9999 < known < 0
+
+
 def test_a_second_turn_reports_cached_tokens(chat):
     first = user("A question of some length. " * 6)
     assert chat(messages=first, max_tokens=2).usage.prompt_tokens_details.cached_tokens == 0

@@ -1,8 +1,10 @@
 """Today's Python engine runs the bundles of each release, and `gorgon convert` completes its libraries."""
 
+import numpy as np
 import pytest
 
 from gorgon import Engine
+from gorgon.tir_kernels.ops.maths import log_softmax
 from tests.release.answers import GREEDY, TEXT, answers, assert_speculated, recorded_answers, speculated_answer, spell
 from tests.release.logits import PROMPT, assert_recorded_logits
 from tests.release.support import runnable_variants, x86_64_linux
@@ -42,6 +44,14 @@ def test_every_variant_of_a_bundle_gives_the_recorded_logits(release, name, monk
         monkeypatch.setenv("GORGON_ISA", variant)
         with Engine(release / "bundles" / name, speculation="off") as engine:
             assert_recorded_logits(release, f"{name} bundle {variant}", engine.logits(PROMPT))
+
+
+def test_a_bundle_scores_a_prompt_by_its_logits(release):
+    with Engine(release / "bundles" / "eagle3") as engine:
+        scores = engine.completions.create(prompt=PROMPT, echo=True, logprobs=2, max_tokens=0).choices[0].logprobs
+        rows = np.array([log_softmax(row) for row in engine.logits(PROMPT)[:-1, : engine.tokenizer.size].astype(float)])
+    np.testing.assert_allclose(scores.token_logprobs[1:], rows[range(len(rows)), PROMPT[1:]], atol=1e-5)
+    np.testing.assert_allclose([max(top.values()) for top in scores.top_logprobs[1:]], rows.max(1), atol=1e-5)
 
 
 @pytest.mark.parametrize("model", ["qwen2_moe", "qwen3_5_text"])

@@ -63,6 +63,8 @@ class Stepper:
         for tree in constrained_trees:
             self._write_masks(tree)
         calls.run("accept", sequences)
+        if any(job.calls_score for job, _ in batch):
+            calls.run("score", sequences)
         calls.run("commit", sequences)
         if self._observes:
             calls.run("observe", sequences, "draft")

@@ -11,6 +11,7 @@ from gorgon.tir_kernels.cpu import (
     experts,
     gating,
     kv_cache,
+    logprobs,
     matmul,
     norm,
     packing,
@@ -27,6 +28,7 @@ from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
 from gorgon.tir_kernels.ops.recurrent import CommitState, StateUpdate
 from gorgon.tir_kernels.ops.rows import Rescale
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
+from gorgon.tir_kernels.ops.scoring import ScorePrompt
 from gorgon.tir_kernels.portable.schedules import PORTABLE
 from gorgon.tir_kernels.schedules import Schedule, Schedules
 
@@ -48,6 +50,7 @@ class CpuSchedules(Schedules):
         Propose: drafting.propose,
         Rescale: rows.rescale,
         RopeAndStore: kv_cache.rope_and_store,
+        ScorePrompt: logprobs.score_prompt,
         StateUpdate: state_update.state_update,
         TopKGating: gating.topk_gating,
     }

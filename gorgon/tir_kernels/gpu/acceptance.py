@@ -2,13 +2,14 @@
 
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr
-from gorgon.tir_kernels.dsl.maths import log
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.limits import WARP
-from gorgon.tir_kernels.gpu.sampling import BlockSampler, load_logits, weight_of
+from gorgon.tir_kernels.gpu.logprobs import record_logprobs
+from gorgon.tir_kernels.gpu.sampling import BlockSampler
 from gorgon.tir_kernels.gpu.scores import BlockScores, padded_scores, score_threads
 from gorgon.tir_kernels.ops.sampling import Accept
 from gorgon.tir_kernels.portable.acceptance import accept_path
+from gorgon.tir_kernels.portable.logprobs import each_accepted_token
 
 
 def accept(k: GpuBuilder, op: Accept) -> None:
@@ -47,8 +48,8 @@ def accept(k: GpuBuilder, op: Accept) -> None:
             draws = _StoredDraws(k.let(s.batch_slot[entry]), scores, drawn_tokens, typical_floors)
             accept_path(k, entry, draws, logits)
 
-    with k.block_for_each("sequences", threads) as entry:
-        _record_logprobs(k, entry, logits, BlockScores(k, scores.view(entry)))
+    with k.block_for_each("sequences", threads) as entry, each_accepted_token(k, entry) as query:
+        record_logprobs(k, query, logits, BlockScores(k, scores.view(entry)))
 
 
 class _StoredDraws:
@@ -68,22 +69,3 @@ class _StoredDraws:
 
     def typical_floor(self) -> Expr:
         return self._floor
-
-
-def _record_logprobs(k: GpuBuilder, entry: Expr, logits: Array, scores: BlockScores) -> None:
-    """Writes the log-softmax of each accepted token, and of the likeliest tokens in its place."""
-    s = k.state
-    wanted = k.let(s.logprob_count[s.batch_slot[entry]])
-    with k.when(wanted > 0), k.loop(s.accepted_count[entry]) as depth:
-        output = s.root_output[entry] + s.accepted_rows[entry, depth] - s.root_row[entry]
-        load_logits(k, logits.view(output), scores)
-        _, peak = scores.best()
-        log_total = log(k, scores.sum(lambda score: weight_of(k, score - peak)))
-        with k.when(k.thread < 1):
-            s.accepted_logprobs[entry, depth] = scores.memory[s.accepted_tokens[entry, depth]] - peak - log_total
-        k.barrier()  # that score may be the next one to be taken out
-        with k.loop(wanted - 1) as rank:
-            token, score = scores.take_best()
-            with k.when(k.thread < 1):
-                s.top_tokens[entry, depth, rank] = token
-                s.top_logprobs[entry, depth, rank] = score - peak - log_total

@@ -9,6 +9,7 @@ from gorgon.tir_kernels.gpu import (
     embedding,
     gating,
     kv_cache,
+    logprobs,
     norm,
     packing,
     rows,
@@ -26,6 +27,7 @@ from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel
 from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate
 from gorgon.tir_kernels.ops.rows import Add, Concat, GatherOutputs, Rescale
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
+from gorgon.tir_kernels.ops.scoring import ScorePrompt
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 from gorgon.tir_kernels.portable.schedules import PORTABLE
 from gorgon.tir_kernels.schedules import Schedule, Schedules
@@ -56,6 +58,7 @@ class GpuSchedules(Schedules):
         Propose: drafting.propose,
         Rescale: rows.rescale,
         RopeAndStore: kv_cache.rope_and_store,
+        ScorePrompt: logprobs.score_prompt,
         StateUpdate: state_update.state_update,
         TopKGating: gating.topk_gating,
     }

@@ -83,6 +83,9 @@ const StateBinding gorgon_state_bindings[STATE_TENSORS] = {
     TENSOR(backlog_limit, "int32", "planner", 1, FIXED(1)),
     TENSOR(draft_deeper, "int32", "planner", 1, FIXED(1)),
     TENSOR(planner_memory, "float32", "planner", 1, NAMED(planner_words)),
+    TENSOR(prompt_logprobs, "float32", "scoring", 1, NAMED(outputs)),
+    TENSOR(prompt_top_tokens, "int32", "scoring", 2, NAMED(outputs), NAMED(logprobs)),
+    TENSOR(prompt_top_logprobs, "float32", "scoring", 2, NAMED(outputs), NAMED(logprobs)),
 };
 
 static size_t divide_up(int32_t count, int32_t per) { return (size_t)((count + per - 1) / per); }

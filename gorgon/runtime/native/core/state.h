@@ -205,11 +205,20 @@ typedef struct {
     /* float32[planner_words], written by the library. Holds what the planner has learnt, in a layout that no host
      * knows. Only a library with the capability "planner" has it. */
     float *planner_memory;
+    /* float32[outputs], written by the library. Holds the log-probability of the prompt's token that follows each
+     * output. Only a library with the capability "scoring" has it. */
+    float *prompt_logprobs;
+    /* int32[outputs, logprobs], written by the library. Lists the likeliest tokens in that token's place, best
+     * first. Only a library with the capability "scoring" has it. */
+    int32_t *prompt_top_tokens;
+    /* float32[outputs, logprobs], written by the library. Holds the log-probabilities of `prompt_top_tokens`. Only a
+     * library with the capability "scoring" has it. */
+    float *prompt_top_logprobs;
 
     StateWidths widths;
 } State;
 
-enum { STATE_TENSORS = 76, MAX_STATE_RANK = 3 };
+enum { STATE_TENSORS = 79, MAX_STATE_RANK = 3 };
 
 typedef struct {
     size_t fixed; /* the extent, or 0 for a named dimension */

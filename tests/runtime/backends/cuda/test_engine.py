@@ -51,6 +51,18 @@ def test_scoring_beside_generation_keeps_within_the_rows_that_get_logits(gpu):
         reference.assert_logits_close(logits, reference.logits(made.reference, text))
 
 
+def test_a_prompt_is_scored_on_the_gpu(gpu):
+    made, text = gpu("window"), tiny.prompt(70)
+    with Engine(made.bundle, speculation="off") as engine:
+        engine.internals.library.time_kernels(True)
+        scores = engine.completions.create(prompt=text, echo=True, logprobs=2, max_tokens=0).choices[0].logprobs
+        assert b"score_prompt" in [kernel.name for kernel in engine.internals.library.time_kernels(False)]
+    rows = torch.tensor(reference.logits(made.reference, text)[:-1, : tiny.TOKENS]).log_softmax(-1)
+    found = [scores.token_logprobs[1:], [max(top.values()) for top in scores.top_logprobs[1:]]]
+    expected = torch.stack([rows[range(len(rows)), text[1:]], rows.max(1).values])
+    assert (torch.tensor(found) - expected).abs().max() < 3 * reference.ROW_ERROR * rows.std()
+
+
 def test_stages_and_kernels_are_timed(gpu, tmp_path):
     with Engine(
         gpu("window").bundle, speculation="off", context_window_size=64, trace=tmp_path / "trace.json"
