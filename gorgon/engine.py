@@ -29,6 +29,7 @@ from gorgon.runtime.text.text_stream import TextStream
 from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.runtime.trace import Trace
 from gorgon.support.checks import check_number
+from gorgon.support.host import available_cores
 
 if TYPE_CHECKING:
     from gorgon.protocol.api import Chat, Completions
@@ -85,7 +86,7 @@ class Engine:
         self.manifest = loaded.files.manifest
         self.device = loaded.device.backend
         self.device_note = loaded.note
-        self.threads = config.threads
+        self.threads = loaded.library.threads or config.threads or available_cores()
         self.context_window_size = loaded.memory.context
         self._library = loaded.library
         try:

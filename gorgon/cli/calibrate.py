@@ -10,7 +10,7 @@ from gorgon.cli.flags import Model
 def calibrate(
     model: Model,
     tokens: Annotated[int, Option(min=64, help="How many tokens the model writes.")] = 8192,
-    threads: Annotated[int | None, Option(help="All available cores by default.")] = None,
+    threads: Annotated[int | None, Option(help="The performance cores by default.")] = None,
 ) -> None:
     """Make the model's q4 weights more accurate, from text that it writes itself."""
     from gorgon.training.calibration import calibrate

@@ -14,7 +14,7 @@ def check(
     text: Annotated[Path | None, Option(help="A text file to score; else the model writes one.")] = None,
     tokens: Annotated[int, Option(min=2, help="How many tokens to score.")] = 600,
     dump: Annotated[Path | None, Option(help="A folder for the tokens and both sets of logits.")] = None,
-    threads: Annotated[int | None, Option(help="All available cores by default.")] = None,
+    threads: Annotated[int | None, Option(help="The performance cores by default.")] = None,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
 ) -> None:
     """Compare the model's logits with those of transformers in float32."""

@@ -44,7 +44,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
         "draft_rows": _flag(int, "Nodes in each tree, root included; else the planner chooses."),
         "prefill_mode": _flag(str, "hybrid or chunked."),
         "device": _flag(str, "auto, cpu or cuda."),
-        "threads": _flag(int, "All available cores by default."),
+        "threads": _flag(int, "The performance cores by default."),
         "context_window_size": _flag(int, "The model's own by default."),
         "max_memory": _flag(int, "Such as 2GB; what is free by default.", parser=_size, metavar="SIZE"),
         "trace": _flag(str, "Write a Chrome trace of the loop to this file.", metavar="FILE"),

@@ -19,7 +19,8 @@ from gorgon.compiler.backends.cpu.toolchain import link
 from gorgon.compiler.request import SOURCE_PACKAGES
 from gorgon.errors import GorgonError
 from gorgon.packaging.jit.cache import Cache
-from gorgon.support.host import available_cores, default_isa
+from gorgon.runtime.backends.cpu.library import default_threads
+from gorgon.support.host import default_isa
 from gorgon.support.sources import source_digest
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.dsl.builder import Kernel
@@ -44,7 +45,7 @@ def _load(make: Callable[..., Kernel], options: tuple[Any, ...], isa: str, threa
     sources = source_digest("ops", *SOURCE_PACKAGES)
     key = {"kernel": kernel.name, "options": repr(options), "isa": isa, "tvm": version("apache-tvm"), "source": sources}
     folder = Cache().obtain("operator", key, f"{kernel.name} ({isa})", lambda folder: _build(kernel, isa, folder))
-    return CompiledOperator(kernel, folder / _LIBRARY, threads or available_cores())
+    return CompiledOperator(kernel, folder / _LIBRARY, threads)
 
 
 def _build(kernel: Kernel, isa: str, folder: Path) -> None:
@@ -70,7 +71,7 @@ def _build(kernel: Kernel, isa: str, folder: Path) -> None:
 
 
 class CompiledOperator:
-    def __init__(self, kernel: Kernel, path: Path, threads: int) -> None:
+    def __init__(self, kernel: Kernel, path: Path, threads: int | None) -> None:
         self._parameters = kernel.parameters
         self._lock = threading.Lock()
         try:
@@ -82,6 +83,7 @@ class CompiledOperator:
         code.gorgon_pool_destroy.argtypes = [ctypes.c_void_p]
         code.gorgon_pool_run.argtypes = [ctypes.c_void_p] * 4
         self._entry = ctypes.cast(code[_SYMBOL], ctypes.c_void_p)
+        threads = threads or default_threads(code)
         self._pool = code.gorgon_pool_create(threads)
         if not self._pool:
             raise GorgonError(f"cannot start {threads} threads; ask for fewer")

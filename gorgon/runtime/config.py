@@ -9,7 +9,6 @@ from gorgon.formats.backends import BACKENDS
 from gorgon.runtime.ranges import MAX_DRAFT_ROWS, MAX_THREADS
 from gorgon.runtime.scheduling.scheduler import PrefillMode
 from gorgon.support.checks import check_choice, check_number
-from gorgon.support.host import available_cores
 
 # The settings that are None or a count from 1, with the largest that each may be.
 _COUNTS = {
@@ -32,7 +31,7 @@ class EngineConfig:
     draft_rows: int | None = None
     prefill_mode: PrefillMode = "hybrid"
     device: str = "auto"  # or a back end's name
-    threads: int = 1
+    threads: int | None = None
     context_window_size: int | None = None
     max_memory: int | None = None
     max_queue: int | None = None
@@ -46,7 +45,6 @@ class EngineConfig:
         for name, highest in _COUNTS.items():
             if given[name] is not None:
                 given[name] = check_number(name, given[name], int, 1, highest)
-        given["threads"] = given["threads"] or available_cores()
         return cls(**given)
 
 

@@ -46,7 +46,7 @@ class Device(ABC):
         """Returns how much memory a model may take. `budget` is the user's `max_memory`."""
 
     @abstractmethod
-    def load(self, files: ModelFiles, memory: MemoryPlan, threads: int) -> "Library":
+    def load(self, files: ModelFiles, memory: MemoryPlan, threads: int | None) -> "Library":
         """Loads the best variant of the library that this device runs, and allocates its tensors."""
 
     def describe(self, memory: MemoryPlan) -> str:
@@ -72,6 +72,7 @@ class Library(ABC):
     manifest: Manifest
     isa: str  # the variant in use
     state: StateView
+    threads: int | None = None  # of its pool, if it computes on the CPU
 
     @abstractmethod
     def __getitem__(self, name: str) -> HostArray:

@@ -15,7 +15,7 @@ from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
 from gorgon.support.sources import PACKAGE_FOLDER
 
-_POOL_SOURCE = PACKAGE_FOLDER / "runtime" / "native" / "platform" / "thread_pool.c"
+_POOL_SOURCES = [PACKAGE_FOLDER / "runtime" / "native" / "platform" / name for name in ("thread_pool.c", "cores.c")]
 _OLDEST_GLIBC = "2.28"
 _TRIAL_SOURCE = "#include <pthread.h>\npthread_t trial(void) { return pthread_self(); }\n"
 
@@ -74,7 +74,7 @@ def check_linker(platform: Platform) -> None:
 
 def link(objects: list[Path], library: Path, platform: Platform) -> None:
     command = _link_command(platform)
-    if cause := _failure(command, [*objects, _POOL_SOURCE], library):
+    if cause := _failure(command, [*objects, *_POOL_SOURCES], library):
         raise GorgonError(f"{command[0]} could not link the model: {cause}; check the C compiler and the free space")
 
 

@@ -34,7 +34,7 @@ class CpuDevice(Device):
     def memory_policy(self, budget: int | None) -> MemoryPolicy:
         return MemoryPolicy(budget or self.free_memory(), prefix_cache_bytes=budget or _PREFIX_CACHE_BYTES)
 
-    def load(self, files: ModelFiles, memory: MemoryPlan, threads: int) -> CpuLibrary:
+    def load(self, files: ModelFiles, memory: MemoryPlan, threads: int | None) -> CpuLibrary:
         return CpuLibrary(files, threads, memory.blocks)
 
 

@@ -17,7 +17,7 @@ from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import POOLED, SIZES, Role, TensorSpec
 from gorgon.runtime.backends.base import KernelTime, Library
 from gorgon.runtime.tensors import checked_weight, map_weights, tensor_bytes
-from gorgon.support.host import cpu_features
+from gorgon.support.host import available_cores, cpu_features
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python 3.11's mmap has no name for it
 _loaded_inodes: dict[Path, dict[int, int]] = {}  # for each path, the files that it has named, numbered in order
@@ -28,7 +28,7 @@ class CpuLibrary(Library):
 
     device = CPU
 
-    def __init__(self, files: ModelFiles, threads: int, blocks: Mapping[Role, int]) -> None:
+    def __init__(self, files: ModelFiles, threads: int | None, blocks: Mapping[Role, int]) -> None:
         self.manifest = files.manifest
         self.isa = _best_isa(files)
         self._code = _load_code(files)
@@ -42,9 +42,10 @@ class CpuLibrary(Library):
         self._sizes = np.zeros(len(SIZES), np.int32)
         self._arguments = (self._table.ctypes.data, self._sizes.ctypes.data)
 
-        self._thread_pool = self._code.gorgon_pool_create(threads)
+        self.threads = threads or default_threads(self._code)
+        self._thread_pool = self._code.gorgon_pool_create(self.threads)
         if not self._thread_pool:
-            raise GorgonError(f"cannot start {threads} threads; ask for fewer")
+            raise GorgonError(f"cannot start {self.threads} threads; ask for fewer")
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._tensors[name]
@@ -77,6 +78,12 @@ class CpuLibrary(Library):
     def _find_entry_point(self, name: str) -> ctypes.c_void_p:
         function = getattr(self._code, self.manifest.symbol(self.isa, name))
         return ctypes.cast(function, ctypes.c_void_p)
+
+
+def default_threads(code: ctypes.CDLL) -> int:
+    """Asks a library's pool how many threads suit this machine. One of the first release gets every logical core."""
+    cores = available_cores()
+    return code.gorgon_pool_default_threads(cores) if hasattr(code, "gorgon_pool_default_threads") else cores
 
 
 def _best_isa(files: ModelFiles) -> str:

@@ -52,7 +52,7 @@ class CudaDevice(Device):
             cure="raise max_memory" if available == budget else "free some",
         )
 
-    def load(self, files: ModelFiles, memory: MemoryPlan, threads: int) -> CudaLibrary:
+    def load(self, files: ModelFiles, memory: MemoryPlan, threads: int | None) -> CudaLibrary:
         try:
             return CudaLibrary(self._gpu, files, memory.blocks)
         except CudaError as error:

@@ -44,7 +44,7 @@ static gorgon_status load(gorgon_model *model, const char *folder, const gorgon_
     DraftPolicy policy;
     model->turn = gorgon_lock_create();
     if (!model->turn) return gorgon_out_of_memory();
-    model->threads = options->threads ? options->threads : gorgon_available_cores();
+    model->threads = options->threads ? options->threads : gorgon_pool_default_threads(gorgon_available_cores());
     TRY(gorgon_bundle_open(folder, bundle));
     TRY(choose_policy(model, options, &policy));
     uint64_t available = options->max_memory ? options->max_memory : gorgon_available_memory();

@@ -60,7 +60,7 @@ typedef enum gorgon_finish {
 typedef struct gorgon_model_options {
     size_t size;
     uint64_t max_memory;            /* bytes for weights, workspace and all sessions; by default, what is free */
-    int32_t threads;                /* by default, the cores that the process may use */
+    int32_t threads;                /* by default, the performance cores that the process may use */
     int32_t context_size;           /* tokens per session; by default the model's own, or as many as fit */
     gorgon_speculation speculation; /* changes the speed, never the answer */
     int32_t draft_rows;             /* fixes the draft tree's size, up to 64; by default it follows measured costs */

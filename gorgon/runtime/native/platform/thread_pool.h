@@ -9,6 +9,9 @@ typedef struct GorgonPool GorgonPool;
 /* A library's entry point takes its tensors in the manifest's order, and the sizes that vary between calls. */
 typedef int32_t (*GorgonEntry)(void **tensors, const int32_t *sizes);
 
+/* Returns a number of threads, up to `most`, that suits the cores of this machine: as a rule, its performance cores. */
+int32_t gorgon_pool_default_threads(int32_t most);
+
 /* `threads` counts the caller, which takes part in the work. Returns NULL if they cannot be started. */
 GorgonPool *gorgon_pool_create(int32_t threads);
 void gorgon_pool_destroy(GorgonPool *pool);
