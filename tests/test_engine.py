@@ -13,8 +13,8 @@ import torch
 
 from gorgon import Engine, GorgonError
 from gorgon.errors import QueueFull
-from gorgon.runtime.tensors import tensor_bytes
 from tests.support import tiny
+from tests.support.memory import budget_for
 
 PROMPT = tiny.prompt(20)
 SEEDED = {"temperature": 1.0, "max_tokens": 80, "ignore_eos": True}
@@ -105,15 +105,10 @@ def test_bad_engine_options(tiny_folder, options, cause):
         Engine(tiny_folder, **{"quantization": "f32", **options})
 
 
-def budget_for(engine, pages):
-    counted = [spec for spec in engine.manifest.tensors if (spec.role, spec.dtype) != ("state", "int32")]
-    return sum(tensor_bytes(spec) * (pages if spec.role == "pages" else 1) for spec in counted)
-
-
 def test_preempted_scoring_returns_each_row_once(tiny_folder, plain, monkeypatch):
     tokens, starts = tiny.prompt(300), []
     with Engine(tiny_folder, "f32", "off", max_memory=budget_for(plain, 8)) as engine:
-        step, stream = engine.internals.stepper.step, engine.stream(tiny.prompt(61), max_tokens=20, ignore_eos=True)
+        step, stream = engine.internals.stepper.start, engine.stream(tiny.prompt(61), max_tokens=20, ignore_eos=True)
 
         def watched(batch):
             starts.extend(job.computed for job, _ in batch if job.prompt_length == len(tokens))
@@ -121,7 +116,7 @@ def test_preempted_scoring_returns_each_row_once(tiny_folder, plain, monkeypatch
                 time.sleep(0.01)  # until the scoring has been asked for
             return step(batch)
 
-        monkeypatch.setattr(engine.internals.stepper, "step", watched)
+        monkeypatch.setattr(engine.internals.stepper, "start", watched)
         next(stream)
         assert np.array_equal(engine.logits(tokens), plain.logits(tokens))
     assert starts.count(0) == 2
@@ -162,8 +157,8 @@ def test_calls_from_several_threads(plain):
 
 
 def test_a_dropped_stream_ends_its_request(plain, monkeypatch):
-    step, steps = plain.internals.stepper.step, []
-    monkeypatch.setattr(plain.internals.stepper, "step", lambda batch: steps.append(time.sleep(0.01)) or step(batch))
+    step, steps = plain.internals.stepper.start, []
+    monkeypatch.setattr(plain.internals.stepper, "start", lambda batch: steps.append(time.sleep(0.01)) or step(batch))
     next(plain.stream(PROMPT, ignore_eos=True))
     while plain.internals.scheduler.running:
         time.sleep(0.01)
@@ -199,9 +194,9 @@ def test_one_text_is_not_taken_for_a_batch_of_letters(plain):
 
 def test_a_full_queue_refuses_and_later_accepts(tiny_folder, monkeypatch):
     with Engine(tiny_folder, "f32", "off", max_queue=2) as engine:
-        step, stepping, proceed = engine.internals.stepper.step, threading.Event(), threading.Event()
+        step, stepping, proceed = engine.internals.stepper.start, threading.Event(), threading.Event()
         monkeypatch.setattr(
-            engine.internals.stepper, "step", lambda batch: stepping.set() or (proceed.wait() and step(batch))
+            engine.internals.stepper, "start", lambda batch: stepping.set() or (proceed.wait() and step(batch))
         )
         requests = [engine.prepare(PROMPT, lambda _: None, {"max_tokens": 1}) for _ in range(4)]
         try:

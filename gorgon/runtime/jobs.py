@@ -36,6 +36,8 @@ class Job(Sequence, ABC):
         self.done = False
         self.cancelled = False  # the only attribute that another thread may set
         self.drafted = 0  # the tokens that a draft model has read
+        self.listed_pages = (0, 0)  # the ends of its page table and its window table, as far as its slot has them
+        self.wants_logprobs = False  # of the tokens that are sampled
         self.constraint: Constraint | None = None
         self.submitted = time.perf_counter()
 
@@ -43,6 +45,11 @@ class Job(Sequence, ABC):
     def step_limit(self) -> int:
         """The most tokens that the job may have after the next step."""
         return min(self.length_limit, self.horizon or self.length_limit)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether its next step may start before `collect` has seen the last."""
+        return False
 
     def configure(self, library: Library) -> None:
         """Writes the job's text and settings to its slot."""
@@ -59,8 +66,11 @@ class Job(Sequence, ABC):
         """Returns how many of the next `rows`, counted from their end, need logits."""
 
     @abstractmethod
-    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
-        """Sends the caller what the step yielded for this job, which was that batch entry."""
+    def collect(self, library: Library, results: StateView, entry: int, sampled: list[int]) -> None:
+        """Sends the caller what the step yielded for this job, which was that batch entry.
+
+        If the job `can_run_ahead`, only `results` are still that step's, and the library may be at the next.
+        """
 
 
 class Scoring(Job):
@@ -76,7 +86,7 @@ class Scoring(Job):
     def outputs(self, rows: int) -> int:
         return rows if "logits" in self._tensors else 0
 
-    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
+    def collect(self, library: Library, results: StateView, entry: int, sampled: list[int]) -> None:
         unsent = self.computed - self._sent
         if unsent > 0:
             self.sink(self._results(library, entry, unsent))
@@ -160,6 +170,7 @@ class Generation(Job):
         super().__init__(prompt, sink)
         self.options = options
         self.constraint = constraint
+        self.wants_logprobs = options.logprobs is not None
         self.length_limit = min(context, len(prompt) + (options.max_tokens or context))
         self._text = text
         # A finished grammar allows only an end token, so that cannot be ignored.
@@ -167,6 +178,11 @@ class Generation(Job):
         self._decode_steps = 0
         self._cached_tokens = 0  # at the first token; a preemption changes `reused`
         self._first_token_time = 0.0
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """A grammar needs each token for the next mask. A stop that is found too late only wastes a step."""
+        return not self.constraint and len(self.tokens) < self.length_limit and self.tokens[-1] not in self._stop_ids
 
     def configure(self, library: Library) -> None:
         super().configure(library)
@@ -178,7 +194,7 @@ class Generation(Job):
     def outputs(self, rows: int) -> int:
         return 1 if rows == self.pending else 0
 
-    def collect(self, library: Library, entry: int, sampled: list[int]) -> None:
+    def collect(self, library: Library, results: StateView, entry: int, sampled: list[int]) -> None:
         if not sampled:
             return
         if self.constraint:
@@ -195,8 +211,8 @@ class Generation(Job):
             text=text,
             token_ids=sampled[:count],
             finish_reason=finish_reason,
-            logprobs=self._logprobs(library.state, entry, sampled[:count]),
-            sources=[SOURCES[flags] for flags in library.state.accepted_sources[entry, :count].tolist()],
+            logprobs=self._logprobs(results, entry, sampled[:count]),
+            sources=[SOURCES[flags] for flags in results.accepted_sources[entry, :count].tolist()],
             steps=self._decode_steps,
             prompt_tokens=self.prompt_length,
             cached_tokens=self._cached_tokens,

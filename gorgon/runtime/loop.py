@@ -1,6 +1,9 @@
 """The serving loop: one thread that steps while there is work and sleeps while there is none.
 
 Callers only queue and cancel jobs, so no interrupt or exception of theirs can land in the middle of a step.
+
+An asynchronous device is kept busy: while jobs only decode, each step starts before the callers hear of the last. A
+step without trees gives each job one token, which the device keeps, so the next is even queued before that one ends.
 """
 
 import contextlib
@@ -14,7 +17,9 @@ from gorgon.runtime.jobs import Job
 from gorgon.runtime.results import Statistics
 from gorgon.runtime.scheduling.scheduler import Scheduler
 from gorgon.runtime.speculation.policy import Batch
-from gorgon.runtime.speculation.stepper import Stepper
+from gorgon.runtime.speculation.stepper import Step, Stepper
+
+_UNKNOWN = -1  # holds the place of a job's last token while the device computes it; the scheduler never reads that one
 
 
 class Loop:
@@ -28,6 +33,7 @@ class Loop:
         self._changed = threading.Condition()  # guards `closed` and the arrivals
         self._arrivals: list[Job] = []  # submitted, and not yet seen by the loop's thread
         self._jobs: list[Job] = []  # in the scheduler
+        self._undelivered: Step | None = None  # the scheduler has recorded it, but the callers have not heard of it
         self._request_numbers = itertools.count()  # for the trace
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="gorgon-loop", daemon=True)
@@ -90,7 +96,7 @@ class Loop:
     def _await_work(self) -> bool:
         """Sleeps until there is a job, and hands new ones to the scheduler. Returns False once the loop is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._arrivals or self.closed)
+            self._changed.wait_for(lambda: self._jobs or self._arrivals or self._undelivered or self.closed)
             for job in self._arrivals:
                 self._jobs.append(job)
                 self.scheduler.add(job)
@@ -99,17 +105,42 @@ class Loop:
 
     def _step(self, batch: Batch) -> None:
         library = self.stepper.library
+        if not (batch and all(job.decoding for job, _ in batch)):  # a prompt may take long, or hold an unknown token
+            self._deliver()
+            batch = [(job, rows) for job, rows in batch if not job.done]
         copies = self.scheduler.allocator.copies
         for source, target in copies:
             library.copy_state(source, target)
         copies.clear()
         if not batch:
             return
-        new_tokens = self.stepper.step(batch)
-        for entry, (job, rows) in enumerate(batch):
-            self.scheduler.advance(job, rows, new_tokens[entry])
+        step = self.stepper.start(batch)
+        self._deliver()
+
+        runs_ahead = library.asynchronous and step.decoding_only
+        new_tokens = [[_UNKNOWN]] * len(batch) if runs_ahead and not step.has_trees else self.stepper.finish(step)
+        for (job, rows), sampled in zip(batch, new_tokens, strict=True):
+            if not job.done:
+                self.scheduler.advance(job, rows, sampled)
+        self._undelivered = step
+        if not (runs_ahead and all(job.done or job.can_run_ahead for job, _ in batch)):
+            self._deliver()
+
+    def _deliver(self) -> None:
+        """Waits for the undelivered step, if there is one, and hands its results to the jobs."""
+        step = self._undelivered
+        if step is None:
+            return
+        self._undelivered = None
+        new_tokens = self.stepper.finish(step)
+        results = step.results()
+        for entry, ((job, _), sampled) in enumerate(zip(step.batch, new_tokens, strict=True)):
+            if job.done:
+                continue
+            if sampled:
+                job.tokens[-1] = sampled[-1]
             try:
-                job.collect(library, entry, new_tokens[entry])
+                job.collect(self.stepper.library, results, entry, sampled)
             except Exception as error:
                 _fail(job, error)
 
@@ -126,6 +157,7 @@ class Loop:
                     cached_tokens=job.reused,
                     finished=job.done,
                 )
+            job.done = True  # so that a step that is under way sends it nothing
 
 
 def _fail(job: Job, error: Exception) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import Target
@@ -65,10 +65,20 @@ class KernelTime(ctypes.Structure):
     )
 
 
+class Layout(NamedTuple):
+    """The size of a forward pass, as `row_count` and `output_count` give it."""
+
+    rows: int
+    outputs: int
+
+
 class Library(ABC):
-    """A model's code and tensors, loaded on a device."""
+    """A model's code and tensors, loaded on a device. Calls, reads and writes take effect in the order given."""
 
     device: str  # the back end's name
+    asynchronous = False  # whether it works while the host goes on
+    # A host that knows what the calls that it makes next will find laid out says so here, which saves them a wait.
+    known_layout: Layout | None = None
     manifest: Manifest
     isa: str  # the variant in use
     state: StateView
@@ -84,6 +94,24 @@ class Library(ABC):
 
         An asynchronous device only starts it, and returns a function that waits for it and gives its seconds.
         """
+
+    def queue(self, entry_point: str, sequences: int, level: int = 0) -> None:
+        """Does as `call`, but untimed. An asynchronous device may hold it back, to start it with the calls after it."""
+        self.call(entry_point, sequences, level)
+
+    def flush(self) -> None:  # noqa: B027 - only an asynchronous device holds calls back
+        """Starts the calls that were held back."""
+
+    def fetch_results(self, sequences: int, logprobs: bool) -> Callable[[], StateView]:
+        """Returns a function that waits for the calls so far, and gives the new tokens of that many batch entries.
+
+        It gives their counts and sources too, and with `logprobs` their log-probabilities. On an asynchronous device,
+        later calls do not change what it gives.
+        """
+        return lambda: self.state
+
+    def prepare(self, entry_points: Sequence[str], sequences: int, layout: Layout) -> None:  # noqa: B027
+        """Does now what would delay the first time that these calls are queued in a row. It runs none of them."""
 
     @abstractmethod
     def time_kernels(self, on: bool) -> list[KernelTime]:

@@ -37,6 +37,8 @@ LONGEST_BACKLOG = 128  # tokens that a draft model may read before it drafts
 
 
 class FixedPolicy(TreeSizer):
+    speculates = True
+
     def __init__(self, library: Library, policy: DraftPolicy) -> None:
         drafter = library.manifest.drafter
         reads_text = drafter is not None and drafter.reads_text

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from gorgon.formats.state import Timed
 from gorgon.runtime.backends.base import Library
 from gorgon.runtime.host_array import HostArray
-from gorgon.runtime.jobs import Job
+from gorgon.runtime.jobs import Generation, Job
 from gorgon.runtime.speculation.calls import Calls
 
 Batch: TypeAlias = list[tuple[Job, int]]  # each job with the number of its pending tokens to run
@@ -41,9 +41,17 @@ class TreeSizer:
     All prices then stay zero, so the host's own hints are always verified.
     """
 
+    speculates = False
+    plant_call = "plant"
+    review_calls: tuple[str, ...] = ()
+
+    def for_step(self, batch: Batch) -> "TreeSizer":
+        """Returns the sizer of the step that is about to start: this one, unless speculation is paused."""
+        return self
+
     def plant(self, batch: Batch, fixed_trees: list[FixedTree], calls: Calls) -> None:
         """Starts the trees of a batch that has been written to the state."""
-        calls.run("plant", len(batch), "draft")
+        calls.run(self.plant_call, len(batch), "draft")
 
     def wants_drafter(self, backlog: int) -> bool:
         """Says whether the drafter should run in this step, given the tokens that it would have to read first."""
@@ -55,13 +63,22 @@ class TreeSizer:
 
     def review(self, batch: Batch, drafted: Drafted, calls: Calls) -> None:
         """Follows the step's other calls."""
+        for entry_point in self.review_calls:
+            calls.run(entry_point, len(batch), "draft")
 
     def record_seconds(self, drafted: Drafted, step_seconds: float) -> None:
         """Takes the time of a step that has ended."""
 
+    def record_yield(self, batch: Batch, tokens: int, seconds: float) -> None:
+        """Takes the tokens of a step that only decoded, and the time from the end of the step before it to its own."""
+
 
 class LibraryPlanner(TreeSizer):
     """The host's side of the planner in the library: it hands over settings and times, and reads decisions."""
+
+    speculates = True
+    plant_call = "price_and_plant"
+    review_calls = ("review",)
 
     def __init__(self, library: Library, policy: DraftPolicy) -> None:
         self._state = library.state
@@ -69,22 +86,20 @@ class LibraryPlanner(TreeSizer):
         _present(self._state.draft_forced)[0] = policy.forced
         library.call("reset_planner", 0)
 
-    def plant(self, batch: Batch, fixed_trees: list[FixedTree], calls: Calls) -> None:
-        calls.run("price_and_plant", len(batch), "draft")
-
     def wants_drafter(self, backlog: int) -> bool:
         return backlog <= int(_present(self._state.backlog_limit)[0])
 
     def wants_deeper(self) -> bool:
         return bool(_present(self._state.draft_deeper)[0])
 
-    def review(self, batch: Batch, drafted: Drafted, calls: Calls) -> None:
-        calls.run("review", len(batch), "draft")
-
     def record_seconds(self, drafted: Drafted, step_seconds: float) -> None:
         seconds = _present(self._state.step_seconds)
         seconds[Timed.LEVELS] = drafted.level_seconds
         seconds[Timed.REST] = step_seconds - drafted.level_seconds - drafted.catch_up_seconds
+
+
+def fixed_tree(job: Job) -> FixedTree:
+    return job.options.medusa_choices if isinstance(job, Generation) else ()
 
 
 def _present(tensor: HostArray | None) -> HostArray:

@@ -1,17 +1,22 @@
 """One step of the one loop: draft, verify, accept, commit."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from gorgon.formats.state import PLANNER
-from gorgon.runtime.backends.base import Library
+from gorgon.runtime.backends.base import Layout, Library
 from gorgon.runtime.jobs import Hints, Job
-from gorgon.runtime.speculation.calls import Calls
+from gorgon.runtime.speculation.calls import Calls, TimedCall
+from gorgon.runtime.speculation.common_steps import prepare_common_steps
 from gorgon.runtime.speculation.drafting import DraftStage
 from gorgon.runtime.speculation.fixed_policy import FixedPolicy
-from gorgon.runtime.speculation.policy import Batch, DraftPolicy, LibraryPlanner, TreeSizer
+from gorgon.runtime.speculation.pausing import PausingPlanner
+from gorgon.runtime.speculation.policy import Batch, Drafted, DraftPolicy, LibraryPlanner, TreeSizer
+from gorgon.runtime.state_view import StateView
 from gorgon.runtime.text.grammar import Constraint
 from gorgon.runtime.trace import Trace
 
@@ -26,6 +31,24 @@ class _ConstrainedTree(NamedTuple):
     parents: list[int]
 
 
+@dataclass(eq=False)
+class Step:
+    """A step that has started. An asynchronous device may be working on it until `Stepper.finish`."""
+
+    batch: Batch
+    decoding_only: bool
+    has_trees: bool  # without, each job that decodes gains exactly one token
+    sizer: TreeSizer
+    layout: Layout
+    drafted: Drafted
+    began: float
+    verify_began: float
+    calls: list[TimedCall]
+    results: Callable[[], StateView]
+    follows: bool  # whether the step before it only decoded too, so that all the time since then is this one's
+    new_tokens: list[list[int]] | None = None  # of each job, once the step has finished
+
+
 class Stepper:
     def __init__(self, library: Library, policy: DraftPolicy, trace: Trace | None) -> None:
         drafter = library.manifest.drafter
@@ -38,48 +61,66 @@ class Stepper:
         self._observes = policy.drafter and drafter is not None and not drafter.reads_text
         self._calls = Calls(library, trace)
         self._sizer = _choose_sizer(library, policy)
-        self._draft_stage = DraftStage(library, policy, self._sizer, self._calls)
+        self._draft_stage = DraftStage(library, policy, self._calls)
+        self._unfinished: Step | None = None  # the latest step, until it finishes
+        self._last_decoded = False  # whether the latest step only decoded
+        self._last_ended = 0.0
+        prepare_common_steps(library, policy, self._sizer, self._observes, self._calls.timed)
 
     @property
     def stage_seconds(self) -> dict[str, float]:
         """The time of each stage, over the steps that only decoded."""
         return self._calls.stage_seconds
 
-    def step(self, batch: Batch) -> list[list[int]]:
-        """Returns each job's new tokens."""
+    def start(self, batch: Batch) -> Step:
+        """Makes all of a step's calls. A step without trees is queued behind the last one, finished or not."""
+        sizer = self._sizer.for_step(batch)
+        hints = self._hints_of_trees(batch, sizer)
+        if hints and self._unfinished:
+            self.finish(self._unfinished)
         began = time.perf_counter()
-        state = self.library.state
-        calls = self._calls
-        sequences = len(batch)
-        calls.decoding_only = all(job.decoding for job, _ in batch)
+        decoding_only = all(job.decoding for job, _ in batch)
+        self._calls.decoding_only = decoding_only
         for job, _ in batch:
             self._write_slot(job)
-        drafted = self._draft_stage.run(batch, {job: self.hints(job) for job, _ in batch if job.decoding})
-        rows = int(state.row_count[0])
+        if hints:
+            layout, drafted = self._draft_stage.run(batch, hints, sizer)
+        else:
+            layout, drafted = self._draft_stage.run_plain(batch, sizer), Drafted()
+        verify_began = time.perf_counter()
+        self._verify_and_commit(batch)
+        sizer.review(batch, drafted, self._calls)
+        self.library.known_layout = None
+        step = Step(
+            batch,
+            decoding_only,
+            has_trees=bool(hints),
+            sizer=sizer,
+            layout=layout,
+            drafted=drafted,
+            began=began,
+            verify_began=verify_began,
+            results=self.library.fetch_results(len(batch), any(job.wants_logprobs for job, _ in batch)),
+            calls=self._calls.take_pending(),
+            follows=self._last_decoded,
+        )
+        self._unfinished = step
+        self._last_decoded = decoding_only
+        return step
 
-        # The trees are read first, so that an asynchronous device verifies while the host computes the masks.
-        constrained_trees = self._constrained_trees(batch)
-        calls.run("verify", sequences)
-        for tree in constrained_trees:
-            self._write_masks(tree)
-        calls.run("accept", sequences)
-        if any(job.calls_score for job, _ in batch):
-            calls.run("score", sequences)
-        calls.run("commit", sequences)
-        if self._observes:
-            calls.run("observe", sequences, "draft")
-        self._sizer.review(batch, drafted, calls)
-        calls.finish()
-        counts = state.accepted_count[:sequences].tolist()
-        self._sizer.record_seconds(drafted, time.perf_counter() - began)
-
-        self.steps += 1
-        self.drafted_tokens += rows - sum(chain for _, chain in batch)
-        self.accepted_tokens += sum(count - 1 for count in counts if count)
-        if self.trace:
-            levels = drafted.levels
-            self.trace.span("step", began, sequences=sequences, rows=rows, draft_levels=levels, tokens=sum(counts))
-        return [state.accepted_tokens[entry, :count].tolist() for entry, count in enumerate(counts)]
+    def finish(self, step: Step) -> list[list[int]]:
+        """Waits for a step, and returns each job's new tokens. A job that has ended meanwhile gets none."""
+        if step.new_tokens is None:
+            results = step.results()
+            counts = results.accepted_count[: len(step.batch)].tolist()
+            step.new_tokens = [
+                [] if job.done else results.accepted_tokens[entry, : counts[entry]].tolist()
+                for entry, (job, _) in enumerate(step.batch)
+            ]
+            self._account(step, [len(tokens) for tokens in step.new_tokens])
+        if step is self._unfinished:
+            self._unfinished = None
+        return step.new_tokens
 
     def hints(self, job: Job) -> Hints:
         """Returns the nodes that the host drafts in place of the drafter: the tokens that a grammar forces."""
@@ -90,15 +131,64 @@ class Stepper:
             return []
         return [(token, parent) for parent, token in enumerate(forced)]
 
+    def _hints_of_trees(self, batch: Batch, sizer: TreeSizer) -> dict[Job, Hints]:
+        """Returns the hints, if any, of each job that gets a tree in this step."""
+        hints = {job: self.hints(job) for job, _ in batch if job.decoding}
+        return {job: own for job, own in hints.items() if own or (sizer.speculates and self._draft_stage.budget(job))}
+
+    def _verify_and_commit(self, batch: Batch) -> None:
+        calls = self._calls
+        sequences = len(batch)
+        # The trees are read first, so that an asynchronous device verifies while the host computes the masks.
+        constrained_trees = self._constrained_trees(batch)
+        calls.run("verify", sequences)
+        for tree in constrained_trees:
+            self.library.flush()
+            self._write_masks(tree)
+        calls.run("accept", sequences)
+        if any(job.calls_score for job, _ in batch):
+            calls.run("score", sequences)
+        calls.run("commit", sequences)
+        if self._observes:
+            calls.run("observe", sequences, "draft")
+
+    def _account(self, step: Step, counts: list[int]) -> None:
+        """A step that was queued behind another begins when that one ends."""
+        batch = step.batch
+        began = max(step.began, self._last_ended)
+        self._calls.account(step.calls, not_before=began)
+        ended = time.perf_counter()
+        step.sizer.record_seconds(step.drafted, ended - began)
+        if step.decoding_only and all(counts):
+            since = self._last_ended if step.follows else began
+            step.sizer.record_yield(batch, sum(counts), ended - since - step.drafted.catch_up_seconds)
+        if step.decoding_only and not self._calls.timed:  # the stages after the draft ran as one
+            verify_began = max(step.verify_began, began)
+            self.stage_seconds["draft"] += verify_began - began
+            self.stage_seconds["verify"] += ended - verify_began
+        self._last_ended = ended
+
+        rows = step.layout.rows
+        self.steps += 1
+        self.drafted_tokens += rows - sum(chain for _, chain in batch)
+        self.accepted_tokens += sum(count - 1 for count in counts if count)
+        if self.trace:
+            details = {"sequences": len(batch), "rows": rows, "draft_levels": step.drafted.levels}
+            self.trace.span("step", began, ended=ended, **details, tokens=sum(counts))
+
     def _write_slot(self, job: Job) -> None:
         state = self.library.state
         if not job.decoding and job.computed == job.reused:
             job.configure(self.library)
             job.drafted = 0
+            job.listed_pages = (0, 0)
         state.length_limit[job.slot] = job.step_limit
-        state.page_table[job.slot, : len(job.pages)] = job.pages
-        if pages := job.window_pages:
-            state.window_table[job.slot, job.window_start : job.window_start + len(pages)] = pages
+        window_end = job.window_start + len(job.window_pages)
+        if job.listed_pages != (len(job.pages), window_end):
+            job.listed_pages = (len(job.pages), window_end)
+            state.page_table[job.slot, : len(job.pages)] = job.pages
+            if job.window_pages:
+                state.window_table[job.slot, job.window_start : window_end] = job.window_pages
 
     def _constrained_trees(self, batch: Batch) -> list[_ConstrainedTree]:
         state = self.library.state
@@ -125,6 +215,8 @@ class Stepper:
 def _choose_sizer(library: Library, policy: DraftPolicy) -> TreeSizer:
     if not policy.speculates:
         return TreeSizer()
-    if PLANNER in library.manifest.capabilities:
-        return LibraryPlanner(library, policy)
-    return FixedPolicy(library, policy)
+    if PLANNER not in library.manifest.capabilities:
+        return FixedPolicy(library, policy)
+    if library.asynchronous and not (policy.forced or policy.rows):
+        return PausingPlanner(library, policy)
+    return LibraryPlanner(library, policy)

@@ -56,20 +56,21 @@ def run(engine, prompt, hints=None, **options):
     stepper = engine.internals.stepper
     trees = []
     state = {}
-    step = stepper.step
+    start = stepper.start
 
     def watched(batch):
         [(job, _)] = batch
-        result = step(batch)
+        step = start(batch)
+        result = stepper.finish(step)
         if job.decoding:
             rows = slice(0, library["row_count"][0])
             trees.append((np.ptp(library["row_place"][rows, 1]), len(result[0])))
         if len(job.tokens) + len(result[0]) == len(prompt) + options["max_tokens"]:
             state.update(committed_state(library))
-        return result
+        return step
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stepper, "step", watched)
+        patch.setattr(stepper, "start", watched)
         if hints:
             patch.setattr(stepper, "hints", lambda job: hints(len(job.tokens) - len(prompt)))
         return engine.generate(prompt, **SAMPLED, **options), state, trees

@@ -1,4 +1,5 @@
 // CUDA's driver for one emulated GPU, checked against NVIDIA's header. A "cubin" is a shared library for this CPU.
+// A stream runs its work as late as CUDA allows, which is when the host waits for it.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>
@@ -7,45 +8,70 @@
 
 #include <chrono>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
 void run_grid(void* function, const unsigned* grid, int threads, int shared, bool overlaps, const uint64_t* values);
 
 struct Node { std::function<void(bool)> run; size_t after; bool overlaps; };  // handles count from 1
-struct CUgraph_st { std::vector<Node> nodes; };
-struct CUstream_st {};
+struct CUgraph_st { std::vector<Node> nodes; std::vector<CUevent> events; };
+struct CUgraphExec_st { std::shared_ptr<CUgraph_st> graph; };
+struct CUstream_st { std::deque<std::function<void()>> work; size_t queued, done, graphs; };
 struct CUfunc_st { void* code; int arguments, shared; };
-struct CUevent_st { std::chrono::steady_clock::time_point time; };
+struct CUevent_st { std::chrono::steady_clock::time_point time; bool timed; CUstream stream; size_t position; };
 
 // Tests set and read these.
 extern "C" {
 int emulated_major = 9, emulated_minor = 0, emulated_graphs;
+int emulated_integrated, emulated_multiprocessors = 132, emulated_version = 13000;
+int emulated_null;  // skips the kernels, to time the host alone
 size_t emulated_memory = 4ul << 30, emulated_hidden, emulated_used, emulated_downloads;
+size_t emulated_launches, emulated_copies, emulated_timers;
+size_t emulated_idle;  // counts the graphs that were launched when no other was queued, so that the GPU had to wait
 }
 
 namespace {
-constexpr size_t PAGE = 4096, GRAPH_BYTES = 1 << 16;
+constexpr size_t PAGE = 4096, GRAPH_BYTES = 1 << 16, STAGED_BYTES = 1 << 16;
 std::recursive_mutex lock;
-std::map<CUdeviceptr, size_t> allocations;
+std::map<CUdeviceptr, size_t> allocations, pinned;
+std::set<CUstream> streams;
 thread_local int contexts;
 
 #define ENTER                                           \
     std::lock_guard<std::recursive_mutex> guard(lock); \
     if (!contexts) return CUDA_ERROR_INVALID_CONTEXT
 
-bool inside(CUdeviceptr start, size_t size) {
-    auto after = allocations.upper_bound(start);
-    return after != allocations.begin() && (--after, start + size <= after->first + after->second);
+bool inside(CUdeviceptr start, size_t size, std::map<CUdeviceptr, size_t>& blocks = allocations) {
+    auto after = blocks.upper_bound(start);
+    return after != blocks.begin() && (--after, start + size <= after->first + after->second);
 }
 
+CUresult queue(CUstream stream, std::function<void()> work) {
+    return stream->work.push_back(work), stream->queued++, CUDA_SUCCESS;
+}
+
+CUresult run_until(CUstream stream, size_t position) {
+    for (; stream->done < position; stream->done++) stream->work.front()(), stream->work.pop_front();
+    return CUDA_SUCCESS;
+}
+
+void run_all() { for (CUstream stream : streams) run_until(stream, stream->queued); }
+
 CUresult copy(CUstream stream, CUdeviceptr checked, void* target, const void* source, size_t size) {
-    ENTER;
     if (!inside(checked, size)) return CUDA_ERROR_INVALID_VALUE;
-    return memcpy(target, source, size), CUDA_SUCCESS;
+    return emulated_copies++, queue(stream, [=] { memcpy(target, source, size); });
+}
+
+// Of a multiprocessor. A block may have all but the 1 KB that the driver keeps for it.
+int shared_bytes() {
+    bool large = emulated_major > 8 && emulated_major < 12, middling = emulated_major == 8 && emulated_minor % 7 == 0;
+    return (large ? 228 : middling ? 164 : 100) << 10;
 }
 
 bool take(size_t size) { return emulated_used + emulated_hidden + size <= emulated_memory && (emulated_used += size); }
@@ -59,13 +85,19 @@ size_t mapped(size_t size) { return (size + 2 * PAGE - 1) / PAGE * PAGE; }
 }  // namespace
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = emulated_version, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int) { return *device = 0, CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { return strncpy(name, "Emulated GPU", size), CUDA_SUCCESS; }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return *value = emulated_major, CUDA_SUCCESS;
-    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return *value = emulated_minor, CUDA_SUCCESS;
-    return CUDA_ERROR_INVALID_VALUE;
+    std::map<CUdevice_attribute, int> values = {
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, emulated_major},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, emulated_minor},
+        {CU_DEVICE_ATTRIBUTE_INTEGRATED, emulated_integrated},
+        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, emulated_multiprocessors},
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_bytes() - 1024},
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, shared_bytes()},
+    };
+    return values.count(attribute) ? (*value = values[attribute], CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuGetErrorString(CUresult error, const char** text) {
     return *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "invalid argument", CUDA_SUCCESS;
@@ -92,29 +124,55 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
 }
 CUresult cuMemFree(CUdeviceptr address) {
     ENTER;
+    run_all();
     size_t size = allocations.at(address);
     munmap((void*)(address / PAGE * PAGE), mapped(size));
     return allocations.erase(address), emulated_used -= size, CUDA_SUCCESS;
 }
-CUresult cuMemAllocHost(void** address, size_t size) { return *address = malloc(size), CUDA_SUCCESS; }
-CUresult cuMemFreeHost(void* address) { return free(address), CUDA_SUCCESS; }
-CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream) {
+CUresult cuMemAllocHost(void** address, size_t size) {
     ENTER;
-    return inside(address, size) ? (memset((void*)address, value, size), CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+    return *address = malloc(size), pinned[(CUdeviceptr)*address] = size, CUDA_SUCCESS;
 }
+CUresult cuMemFreeHost(void* address) {
+    ENTER;
+    return run_all(), pinned.erase((CUdeviceptr)address), free(address), CUDA_SUCCESS;
+}
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {
+    ENTER;
+    if (!inside(address, size)) return CUDA_ERROR_INVALID_VALUE;
+    return queue(stream, [=] { memset((void*)address, value, size); });
+}
+// Pinned memory is read when the copy runs. A little pageable memory is staged, and more makes the host wait.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t size, CUstream stream) {
-    return copy(stream, target, (void*)target, source, size);
+    ENTER;
+    if (!inside(target, size)) return CUDA_ERROR_INVALID_VALUE;
+    if (inside((CUdeviceptr)source, size, pinned)) return copy(stream, target, (void*)target, source, size);
+    if (size > STAGED_BYTES) return copy(stream, target, (void*)target, source, size), run_until(stream, stream->queued);
+    std::string staged((const char*)source, size);
+    return emulated_copies++, queue(stream, [=] { memcpy((void*)target, staged.data(), size); });
 }
+// Pinned memory holds nonsense until the copy has run. A copy to pageable memory makes the host wait.
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstream stream) {
-    return emulated_downloads += size, copy(stream, source, target, (void*)source, size);
+    ENTER;
+    if (CUresult error = copy(stream, source, target, (void*)source, size)) return error;
+    emulated_downloads += size;
+    if (inside((CUdeviceptr)target, size, pinned)) return memset(target, 0xA5, size), CUDA_SUCCESS;
+    return run_until(stream, stream->queued);
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
+    ENTER;
     return copy(stream, target, (void*)target, (void*)source, size);
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned) { ENTER; return *stream = new CUstream_st{}, CUDA_SUCCESS; }
-CUresult cuStreamDestroy(CUstream stream) { ENTER; return delete stream, CUDA_SUCCESS; }
-CUresult cuStreamSynchronize(CUstream) { ENTER; return CUDA_SUCCESS; }
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+    ENTER;
+    return streams.insert(*stream = new CUstream_st{}), CUDA_SUCCESS;
+}
+CUresult cuStreamDestroy(CUstream stream) {
+    ENTER;
+    return run_until(stream, stream->queued), streams.erase(stream), delete stream, CUDA_SUCCESS;
+}
+CUresult cuStreamSynchronize(CUstream stream) { ENTER; return run_until(stream, stream->queued); }
 
 CUresult cuGraphCreate(CUgraph* graph, unsigned) { return *graph = new CUgraph_st, CUDA_SUCCESS; }
 CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
@@ -127,12 +185,14 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
     std::vector<uint64_t> values(64);
     for (int index = 0; index < p.func->arguments; index++) values.at(index) = *(uint64_t*)p.kernelParams[index];
     return add(node, graph, before, count, [=](bool overlaps) {
+        if (emulated_null) return;
         run_grid(p.func->code, &p.gridDimX, p.blockDimX, p.sharedMemBytes, overlaps, values.data());
     });
 }
 CUresult cuGraphAddEventRecordNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count,
                                    CUevent event) {
-    return add(node, graph, before, count, [=](bool) { cuEventRecord(event, 0); });
+    graph->events.push_back(event);
+    return add(node, graph, before, count, [=](bool) { event->time = std::chrono::steady_clock::now(); });
 }
 CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
                                 const CUgraphEdgeData* edge, size_t count) {
@@ -147,16 +207,21 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* runnable, CUgraph graph, unsig
     for (size_t index = 0; index < graph->nodes.size(); index++)
         if (graph->nodes[index].after != index) return CUDA_ERROR_INVALID_VALUE;  // only chains are emulated
     if (!take(GRAPH_BYTES)) return CUDA_ERROR_OUT_OF_MEMORY;
-    return emulated_graphs++, *runnable = (CUgraphExec) new CUgraph_st(*graph), CUDA_SUCCESS;
+    return emulated_graphs++, *runnable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)}, CUDA_SUCCESS;
 }
-CUresult cuGraphExecDestroy(CUgraphExec graph) {
+CUresult cuGraphExecDestroy(CUgraphExec runnable) {
     ENTER;
-    return emulated_used -= GRAPH_BYTES, cuGraphDestroy((CUgraph)graph);
+    return emulated_used -= GRAPH_BYTES, delete runnable, CUDA_SUCCESS;
 }
-CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
+CUresult cuGraphUpload(CUgraphExec, CUstream) { ENTER; return CUDA_SUCCESS; }
+CUresult cuGraphLaunch(CUgraphExec runnable, CUstream stream) {
     ENTER;
-    for (Node& node : ((CUgraph)graph)->nodes) node.run(node.overlaps);
-    return CUDA_SUCCESS;
+    emulated_launches++, emulated_idle += !stream->graphs++;
+    for (CUevent event : runnable->graph->events) event->stream = stream, event->position = stream->queued + 1;
+    return queue(stream, [graph = runnable->graph, stream] {
+        for (Node& node : graph->nodes) node.run(node.overlaps);
+        stream->graphs--;
+    });
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
@@ -178,16 +243,35 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     return count ? (*function = new CUfunc_st{dlsym(module, name), *count, 48 << 10}, CUDA_SUCCESS) : CUDA_ERROR_NOT_FOUND;
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-    int most = (emulated_major == 9 || emulated_major == 10 ? 227 : 99) << 10;
+    int most = shared_bytes() - 1024;
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > most) return CUDA_ERROR_INVALID_VALUE;
     return function->shared = value, CUDA_SUCCESS;
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned) { ENTER; return *event = new CUevent_st, CUDA_SUCCESS; }
-CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
-CUresult cuEventRecord(CUevent event, CUstream) { return event->time = std::chrono::steady_clock::now(), CUDA_SUCCESS; }
-CUresult cuEventSynchronize(CUevent) { return CUDA_SUCCESS; }
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+    ENTER;
+    return *event = new CUevent_st{{}, !(flags & CU_EVENT_DISABLE_TIMING)}, CUDA_SUCCESS;
+}
+CUresult cuEventDestroy(CUevent event) {
+    ENTER;
+    if (!streams.count(event->stream)) return delete event, CUDA_SUCCESS;
+    return queue(event->stream, [=] { delete event; });
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    ENTER;
+    emulated_timers += event->timed, event->stream = stream, event->position = stream->queued + 1;
+    return queue(stream, [=] { event->time = std::chrono::steady_clock::now(); });
+}
+CUresult cuEventSynchronize(CUevent event) {
+    ENTER;
+    return event->stream ? run_until(event->stream, event->position) : CUDA_SUCCESS;
+}
 #undef cuEventElapsedTime
 extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    ENTER;
+    for (CUevent event : {start, end}) {
+        if (!event->timed || !event->stream) return CUDA_ERROR_INVALID_HANDLE;
+        if (event->stream->done < event->position) return CUDA_ERROR_NOT_READY;
+    }
     return *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count(), CUDA_SUCCESS;
 }

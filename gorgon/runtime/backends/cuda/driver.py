@@ -81,6 +81,7 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
         "count": c_size_t,
     },
     "cuGraphInstantiateWithFlags": {"executable": _Out, "graph": _Handle, "flags": c_uint64},
+    "cuGraphUpload": {"executable": _Handle, "stream": _Handle},
     "cuGraphLaunch": {"executable": _Handle, "stream": _Handle},
     "cuGraphDestroy": {"graph": _Handle},
     "cuGraphExecDestroy": {"executable": _Handle},
@@ -136,8 +137,10 @@ class Driver:
 class GpuContext:
     """The first GPU that CUDA_VISIBLE_DEVICES shows, and its primary context, which libraries such as torch share."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, quick_driver: Driver) -> None:
         self.driver = driver
+        # For calls that never wait. They keep the GIL, which a busy thread would give back only after milliseconds.
+        self.quick_driver = quick_driver
         driver.cuInit(0)
         self.driver_version = driver.create("cuDriverGetVersion")  # 1000 * major + 10 * minor
         self.driver_major = self.driver_version // 1000
@@ -160,7 +163,7 @@ class GpuContext:
 
         A thread that had no context keeps this one, which saves two calls next time. Any other gets its own back.
         """
-        found = self.driver.create("cuCtxGetCurrent")
+        found = self.quick_driver.create("cuCtxGetCurrent")
         if not found:
             self.driver.cuCtxPushCurrent(self._context)
         elif found != self._context:
@@ -204,4 +207,4 @@ def open_gpu(name: str) -> GpuContext:
         library = ctypes.CDLL(name)
     except OSError as error:
         raise DeviceAbsent("there is no NVIDIA driver on this machine; install one, or use the CPU") from error
-    return GpuContext(Driver(library))
+    return GpuContext(Driver(library), Driver(ctypes.PyDLL(name)))

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from gorgon.runtime.backends.cuda.driver import CudaError, Driver
 
-_MAX_GRAPHS = 96  # each takes some of the GPU's memory
+_MAX_GRAPHS = 96  # beyond those built at load; each takes some of the GPU's memory
+_MAX_PREPARED_NODES = 12_000  # in the graphs built at load, whose time they bound: about 30 passes over 32 layers
 _PORT_PROGRAMMATIC = 1  # CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
 _DEPENDENCY_PROGRAMMATIC = 1  # CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
 
@@ -41,9 +42,15 @@ class NodeChain:
 
     def __init__(self, driver: Driver, graph: int) -> None:
         self.events: list[int] = []
+        self.length = 0
         self._driver = driver
         self._graph = graph
         self._last = c_void_p()
+        self._fenced = False
+
+    def fence(self) -> None:
+        """Keeps the next kernel from starting before all earlier ones have ended."""
+        self._fenced = True
 
     def add_kernel(
         self,
@@ -60,7 +67,7 @@ class NodeChain:
         addresses = range(start, start + ctypes.sizeof(values), ctypes.sizeof(c_uint64))
         pointers = (c_void_p * len(values))(*addresses)
         parameters = _KernelNode(function, tuple(grid), (threads, 1, 1), shared_bytes, ctypes.addressof(pointers))
-        self._add("cuGraphAddKernelNode", byref(parameters), overlap)
+        self._add("cuGraphAddKernelNode", byref(parameters), overlap and not self._fenced)
 
     def add_event(self) -> None:
         event = self._driver.create("cuEventCreate", 0)
@@ -75,6 +82,8 @@ class NodeChain:
             edge = _EdgeData(from_port=_PORT_PROGRAMMATIC, type=_DEPENDENCY_PROGRAMMATIC)
             self._driver.cuGraphAddDependencies(self._graph, previous, byref(node), byref(edge), 1)
         self._last = node
+        self._fenced = False
+        self.length += 1
 
 
 @dataclass(frozen=True)
@@ -83,35 +92,53 @@ class CudaGraph:
 
     handle: int
     events: list[int]
+    nodes: int
 
 
 class GraphCache:
-    """Keeps the graphs that were used last. The GPU's context must be current."""
+    """Keeps the graphs that were built at load, and of the others those used last. The context must be current."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._graphs: dict[Hashable, CudaGraph] = {}  # least recently used first
+        self._prepared: dict[Hashable, CudaGraph] = {}
+        self._recent: dict[Hashable, CudaGraph] = {}  # least recently used first
 
     def get(self, key: Hashable, fill: Callable[[NodeChain], None]) -> CudaGraph:
         """Returns the graph of that key. If there is none, `fill` adds the nodes of a new one."""
-        graph = self._graphs.pop(key, None)
+        if graph := self._prepared.get(key):
+            return graph
+        graph = self._recent.pop(key, None)
         if graph is None:
-            self.evict(keep=_MAX_GRAPHS - 1)
+            self._evict(self._recent, keep=_MAX_GRAPHS - 1)
             try:
                 graph = self._build(fill)
             except CudaError as error:
                 if not error.out_of_memory:
                     raise
-                self.evict(keep=0)
+                self.clear()
                 graph = self._build(fill)
-        self._graphs[key] = graph
+        self._recent[key] = graph
         return graph
 
-    def evict(self, keep: int) -> None:
+    def prepare(self, key: Hashable, fill: Callable[[NodeChain], None], stream: int) -> None:
+        """Builds a graph ahead of its use and sends it to the GPU, unless enough are built or memory is short."""
+        if key in self._prepared or sum(graph.nodes for graph in self._prepared.values()) >= _MAX_PREPARED_NODES:
+            return
+        try:
+            self._prepared[key] = self._build(fill)
+            self._driver.cuGraphUpload(self._prepared[key].handle, stream)
+        except CudaError as error:
+            if not error.out_of_memory:
+                raise
+
+    def clear(self) -> None:
+        self._evict(self._recent, keep=0)
+        self._evict(self._prepared, keep=0)
+
+    def _evict(self, graphs: dict[Hashable, CudaGraph], keep: int) -> None:
         """Destroys all but the last `keep` graphs. The driver frees one that is still running once it ends."""
-        while len(self._graphs) > keep:
-            oldest = next(iter(self._graphs))
-            graph = self._graphs.pop(oldest)
+        while len(graphs) > keep:
+            graph = graphs.pop(next(iter(graphs)))
             self._driver.cuGraphExecDestroy(graph.handle)
             for event in graph.events:
                 self._driver.cuEventDestroy(event)
@@ -121,6 +148,7 @@ class GraphCache:
         try:
             chain = NodeChain(self._driver, template)
             fill(chain)
-            return CudaGraph(self._driver.create("cuGraphInstantiateWithFlags", template, 0), chain.events)
+            handle = self._driver.create("cuGraphInstantiateWithFlags", template, 0)
+            return CudaGraph(handle, chain.events, chain.length)
         finally:
             self._driver.cuGraphDestroy(template)

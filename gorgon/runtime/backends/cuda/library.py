@@ -1,31 +1,29 @@
-"""A model's library on a GPU. Each entry point runs as a CUDA graph, built once for each bucket of its sizes.
+"""A model's library on a GPU. Calls that are queued in a row run as one CUDA graph, built once for each bucket.
 
-A graph fixes its kernels' grids, which are large enough for the bucket's upper bounds. The kernels read the exact
-sizes from the GPU's memory.
+A graph fixes its kernels' grids, which are large enough for the upper bounds of the bucket of its sizes. The kernels
+read the exact sizes from the GPU's memory.
 """
 
 import functools
 import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from gorgon.errors import GorgonError
 from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import SIZES, Role
-from gorgon.runtime.backends.base import KernelTime, Library
+from gorgon.runtime.backends.base import KernelTime, Layout, Library
 from gorgon.runtime.backends.cuda.driver import GpuContext
 from gorgon.runtime.backends.cuda.graphs import CudaGraph, NodeChain
 from gorgon.runtime.backends.cuda.kernels import LoadedKernels, step_size
 from gorgon.runtime.backends.cuda.stream import CudaStream
-from gorgon.runtime.backends.cuda.tensors import DeviceTensors
+from gorgon.runtime.backends.cuda.tensors import REPORTED, DeviceTensors
 from gorgon.runtime.host_array import HostArray
+from gorgon.runtime.state_view import StateView
 from gorgon.runtime.tensors import map_weights, tensor_bytes
 
-_TIMERS = 64  # pairs of events, used in turn; a step makes fewer calls than this before it reads their times
-_SIZE_BYTES = 4  # the sizes are int32
+_TIMERS = 64  # pairs of events, used in turn; two steps make fewer calls than this before their times are read
 
 
 class _EntryPoint:
@@ -34,30 +32,30 @@ class _EntryPoint:
     def __init__(self, plan: Mapping[str, Any], name: str) -> None:
         self.calls = plan["entries"][name]["calls"]
         self.writes = frozenset(plan["entries"][name]["writes"])
-        self.sizes_read: set[str] = set()  # by its kernels
-        in_grids: set[str] = set()
+        self.reports = self.writes & REPORTED
+        self.sizes_in_grids: set[str] = set()
+        needed: set[str] = set()
         for call in self.calls:
-            self.sizes_read.update(call["sizes"].values())
+            needed.update(call["sizes"].values())
             for launch in call["launches"]:
-                in_grids.update(step_size(call, size) for size in plan["launches"][launch]["sizes"])
-        self.sizes_needed = self.sizes_read | in_grids
-        self._buckets = {size: plan["buckets"][size] for size in sorted(in_grids)}
-
-    def bucket(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Rounds each size that a grid depends on up to the next of its bounds."""
-        return {size: bounds[bisect_left(bounds, sizes[size])] for size, bounds in self._buckets.items()}
+                self.sizes_in_grids.update(step_size(call, size) for size in plan["launches"][launch]["sizes"])
+        self.needs_layout = not (needed | self.sizes_in_grids).isdisjoint(Layout._fields)
+        self.needs_level = "level" in needed
 
 
 class CudaLibrary(Library):
     """Calls return at once. Reading what one wrote waits for it."""
 
     device = "cuda"
+    asynchronous = True
 
     def __init__(self, gpu: GpuContext, files: ModelFiles, blocks: Mapping[Role, int]) -> None:
         self.manifest = files.manifest
         self.isa = _best_variant(gpu, files)
         self._gpu = gpu
         self._profile: dict[str, KernelTime] | None = None  # by label, while kernels are timed
+        self._queued: list[str] = []  # the entry points that are held back
+        self._sizes = dict.fromkeys(SIZES, 0)  # as the GPU has them, and as the queued calls need them
         weights = map_weights(files.weights)
         with gpu.current():
             stream = CudaStream(gpu)
@@ -65,10 +63,8 @@ class CudaLibrary(Library):
                 self._kernels = LoadedKernels(stream, files.library, self.isa)
                 self._entry_points = {name: _EntryPoint(self._kernels.plan, name) for name in self.manifest.entries}
                 written = {name for entry_point in self._entry_points.values() for name in entry_point.writes}
-                self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, blocks, written)
+                self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, blocks, written, self.flush)
                 self.bind_state()
-                self._sizes = dict.fromkeys(SIZES, 0)  # as the GPU has them
-                self._sizes_address = stream.allocate(_SIZE_BYTES * len(SIZES))
                 self._timers = itertools.cycle([(stream.event(), stream.event()) for _ in range(_TIMERS)])
                 stream.wait()
             except BaseException:
@@ -80,24 +76,36 @@ class CudaLibrary(Library):
         return self._tensors.arrays[name]
 
     def call(self, entry_point: str, sequences: int, level: int = 0) -> Callable[[], float]:
-        called = self._entry_points[entry_point]
-        sizes = self._sizes_of_call(called, sequences, level)
-        bucket = called.bucket(sizes)
-        key = (entry_point, *bucket.values(), self._profile is None)
+        self.flush()
+        self._hold_back(entry_point, sequences, level)
         start, end = next(self._timers)
-        stream = self._stream
         with self._gpu.current():
-            graph = stream.graphs.get(key, functools.partial(self._fill_graph, called, bucket))
-            if any(sizes[size] != self._sizes[size] for size in called.sizes_read):
-                self._sizes = sizes
-                stream.upload(self._sizes_address, np.array(list(sizes.values()), np.int32))
-            self._tensors.prepare_call(called.writes)
-            stream.record(start)
-            stream.driver.cuGraphLaunch(graph.handle, stream.handle)
-            stream.record(end)
+            graph = self._take_graph()
+            self._stream.record(start)
+            self._stream.launch(graph)
+            self._stream.record(end)
             if self._profile is not None:
-                self._add_times(self._profile, called, graph, sizes)
+                self._add_times(self._profile, self._entry_points[entry_point], graph)
         return functools.partial(self._seconds, start, end)
+
+    def queue(self, entry_point: str, sequences: int, level: int = 0) -> None:
+        if self._profile is None:
+            self._hold_back(entry_point, sequences, level)
+        else:
+            self.call(entry_point, sequences, level)
+
+    def flush(self) -> None:
+        if self._queued:
+            with self._gpu.current():
+                self._stream.launch(self._take_graph())
+
+    def fetch_results(self, sequences: int, logprobs: bool) -> Callable[[], StateView]:
+        return self._tensors.fetch_results(sequences, logprobs)
+
+    def prepare(self, entry_points: Sequence[str], sequences: int, layout: Layout) -> None:
+        key, fill = self._graph_recipe(entry_points, {"sequences": sequences, **layout._asdict()})
+        with self._gpu.current():
+            self._stream.graphs.prepare(key, fill, self._stream.handle)
 
     def time_kernels(self, on: bool) -> list[KernelTime]:
         """While they are timed, kernels do not overlap and each call is waited for."""
@@ -106,6 +114,7 @@ class CudaLibrary(Library):
         return times
 
     def copy_state(self, source: int, target: int) -> None:
+        self.flush()
         with self._gpu.current():
             for spec in self.manifest.tensors:
                 if spec.role == "recurrent":
@@ -120,34 +129,61 @@ class CudaLibrary(Library):
         with self._gpu.current():
             self._stream.close()
 
-    def _sizes_of_call(self, called: _EntryPoint, sequences: int, level: int) -> dict[str, int]:
-        """Reading a count waits for the call that laid out the rows, so only those that are needed are read."""
-        sizes = {**self._sizes, "sequences": sequences, "level": level}
-        if "rows" in called.sizes_needed:
-            sizes["rows"] = int(self.state.row_count[0])
-        if "outputs" in called.sizes_needed:
-            sizes["outputs"] = int(self.state.output_count[0])
-        return sizes
+    def _hold_back(self, entry_point: str, sequences: int, level: int) -> None:
+        """Adds a call to the queued ones. If it needs other sizes or settings than they do, they are started first."""
+        called = self._entry_points[entry_point]
+        layout = self.known_layout
+        if called.needs_layout and not layout:  # reading a count waits for the call that laid out the rows
+            layout = Layout(int(self.state.row_count[0]), int(self.state.output_count[0]))
+        sizes = {**self._sizes, "sequences": sequences}
+        if layout:
+            sizes["rows"], sizes["outputs"] = layout
+        if called.needs_level:
+            sizes["level"] = level
+        tensors = self._tensors
+        if sizes != self._sizes:
+            tensors.sizes[:] = list(sizes.values())
+        if tensors.settings.changed:
+            self.flush()
+            tensors.settings.upload()
+            self._sizes = sizes
+        self._queued.append(entry_point)
+        tensors.reports.outdated |= called.reports
 
-    def _fill_graph(self, called: _EntryPoint, bucket: Mapping[str, int], chain: NodeChain) -> None:
+    def _take_graph(self) -> CudaGraph:
+        """Returns the graph of the queued calls, which then are queued no longer."""
+        key, fill = self._graph_recipe(self._queued, self._sizes)
+        self._queued = []
+        return self._stream.graphs.get(key, fill)
+
+    def _graph_recipe(
+        self, entry_points: Sequence[str], sizes: Mapping[str, int]
+    ) -> tuple[Hashable, Callable[[NodeChain], None]]:
+        """Returns a graph's key, and what adds its nodes. Each size that a grid depends on is rounded up to a bound."""
+        called = [self._entry_points[name] for name in entry_points]
+        in_grids = set().union(*[each.sizes_in_grids for each in called])
+        bounds = self._kernels.plan["buckets"]
+        bucket = {size: bounds[size][bisect_left(bounds[size], sizes[size])] for size in sorted(in_grids)}
+        key = (*entry_points, *bucket.values(), self._profile is None)
+        return key, functools.partial(self._fill_graph, called, bucket)
+
+    def _fill_graph(self, called: list[_EntryPoint], bucket: Mapping[str, int], chain: NodeChain) -> None:
         """When kernels are timed, there is an event before each call and after the last."""
         timed = self._profile is not None
-        size_addresses = {size: self._sizes_address + _SIZE_BYTES * index for index, size in enumerate(SIZES)}
-        addresses = self._tensors.addresses | size_addresses
-        for call in called.calls:
-            if timed:
-                chain.add_event()
-            self._kernels.add_call(chain, call, bucket, addresses, overlap=not timed)
+        for entry_point in called:
+            chain.fence()  # a kernel that starts early may read what earlier entry points have written
+            for call in entry_point.calls:
+                if timed:
+                    chain.add_event()
+                self._kernels.add_call(chain, call, bucket, self._tensors.addresses, overlap=not timed)
         if timed:
             chain.add_event()
 
-    def _add_times(
-        self, profile: dict[str, KernelTime], called: _EntryPoint, graph: CudaGraph, sizes: Mapping[str, int]
-    ) -> None:
+    def _add_times(self, profile: dict[str, KernelTime], called: _EntryPoint, graph: CudaGraph) -> None:
         for call, (start, end) in zip(called.calls, itertools.pairwise(graph.events), strict=True):
             time = profile.setdefault(call["label"], KernelTime(call["label"].encode()))
             time.calls += 1
-            time.rows += sizes.get(call["sizes"].get("rows"), 0)
+            time.rows += self._sizes.get(call["sizes"].get("rows"), 0)
             time.seconds += self._stream.seconds(start, end)
 
     def _seconds(self, start: int, end: int) -> float:

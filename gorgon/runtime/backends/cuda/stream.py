@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from gorgon.runtime.backends.cuda.driver import CudaError, GpuContext
-from gorgon.runtime.backends.cuda.graphs import GraphCache
+from gorgon.runtime.backends.cuda.graphs import CudaGraph, GraphCache
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: it does not wait for other libraries' work on the default stream
+_UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
+_LARGEST_QUICK_UPLOAD = 64 * 1024  # bytes; CUDA lets a larger copy from pageable memory wait for the stream
 
 
 class CudaStream:
@@ -18,6 +20,7 @@ class CudaStream:
     def __init__(self, gpu: GpuContext) -> None:
         self.gpu = gpu
         self.driver = gpu.driver
+        self._quick_driver = gpu.quick_driver
         self.graphs = GraphCache(self.driver)
         self._owned: list[tuple[str, int]] = []  # each handle after the name of the call that destroys it
         self.handle = self.own("cuStreamCreate", "cuStreamDestroy", _NON_BLOCKING)
@@ -41,13 +44,21 @@ class CudaStream:
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def upload(self, address: int, values: np.ndarray) -> None:
-        """Queues a copy to the GPU. The values may change on return, since the driver has staged them by then."""
-        self.driver.cuMemcpyHtoDAsync(address, values.ctypes.data, values.nbytes, self.handle)
+        """Queues a copy to the GPU from pageable memory, which may change on return, since the driver stages it."""
+        driver = self._quick_driver if values.nbytes <= _LARGEST_QUICK_UPLOAD else self.driver
+        driver.cuMemcpyHtoDAsync(address, values.ctypes.data, values.nbytes, self.handle)
 
     def download(self, values: np.ndarray, address: int) -> None:
         """Waits for the queued work, and fills `values` from the GPU."""
         self.driver.cuMemcpyDtoHAsync(values.ctypes.data, address, values.nbytes, self.handle)
         self.wait()
+
+    def queue_download(self, pinned_address: int, address: int, size: int) -> None:
+        """Queues a copy to the host's pinned memory, which must be left alone until a later event has passed."""
+        self._quick_driver.cuMemcpyDtoHAsync(pinned_address, address, size, self.handle)
+
+    def launch(self, graph: CudaGraph) -> None:
+        self._quick_driver.cuGraphLaunch(graph.handle, self.handle)
 
     def copy(self, target: int, source: int, size: int) -> None:
         """Queues a copy within the GPU."""
@@ -56,11 +67,11 @@ class CudaStream:
     def wait(self) -> None:
         self.driver.cuStreamSynchronize(self.handle)
 
-    def event(self) -> int:
-        return self.own("cuEventCreate", "cuEventDestroy", 0)
+    def event(self, timed: bool = True) -> int:
+        return self.own("cuEventCreate", "cuEventDestroy", 0 if timed else _UNTIMED)
 
     def record(self, event: int) -> None:
-        self.driver.cuEventRecord(event, self.handle)
+        self._quick_driver.cuEventRecord(event, self.handle)
 
     def seconds(self, start: int, end: int) -> float:
         """Waits for the second event, and returns the time between the two."""
@@ -74,7 +85,7 @@ class CudaStream:
         if not self._owned:
             return
         with contextlib.suppress(CudaError):
-            self.graphs.evict(keep=0)
+            self.graphs.clear()
         with contextlib.suppress(CudaError):
             self.wait()
         while self._owned:

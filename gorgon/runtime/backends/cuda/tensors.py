@@ -4,81 +4,36 @@ The many small settings go up in one copy before a call, and the few reports tha
 copy after it. Anything else moves only when, and only as far as, it is indexed.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gorgon.formats.manifest import POOLED, Role, TensorSpec
+from gorgon.formats.manifest import POOLED, SIZES, Role, TensorSpec
 from gorgon.formats.state import SCHEMA
 from gorgon.runtime.backends.cuda.stream import CudaStream
+from gorgon.runtime.backends.cuda.transfers import EntryDownloads, Reports, Settings
 from gorgon.runtime.host_array import HostArray
+from gorgon.runtime.state_view import StateView
 from gorgon.runtime.tensors import checked_weight, tensor_bytes
 
-_REPORTED = frozenset(tensor.name for tensor in SCHEMA if tensor.reported)
+REPORTED = frozenset(tensor.name for tensor in SCHEMA if tensor.reported)
+_TOKEN_RESULTS = ("accepted_count", "accepted_tokens", "accepted_sources")
+_LOGPROB_RESULTS = ("accepted_logprobs", "top_tokens", "top_logprobs")
 _LARGEST_SETTING = 10_000  # bytes; a larger tensor would slow the copy that precedes most calls
-_ALIGNMENT = 128  # a cache line of the GPU
-
-
-class _Group:
-    """Tensors that lie together on the GPU and on the host, so that one copy moves them all."""
-
-    def __init__(self, stream: CudaStream, specs: Sequence[TensorSpec], pinned: bool) -> None:
-        offsets = {}
-        size = 0
-        for spec in specs:
-            offsets[spec.name] = size
-            size += -(-tensor_bytes(spec) // _ALIGNMENT) * _ALIGNMENT
-        self._stream = stream
-        self._memory = stream.pinned(size) if pinned else np.zeros(size, np.uint8)
-        self._address = stream.allocate(size)
-        self.addresses = {name: self._address + offset for name, offset in offsets.items()}
-        self.arrays = {
-            spec.name: np.ndarray(spec.shape, spec.dtype, self._memory, offsets[spec.name]) for spec in specs
-        }
-        self.outdated: set[str] = set()  # the tensors whose two copies differ
-
-    def upload(self) -> None:
-        self._stream.upload(self._address, self._memory)
-        self.outdated.clear()
-
-    def download(self) -> None:
-        with self._stream.gpu.current():
-            self._stream.download(self._memory, self._address)
-        self.outdated.clear()
-
-
-class _Setting:
-    """A small tensor that only the host writes. A write reaches the GPU with the next call."""
-
-    def __init__(self, group: _Group, name: str) -> None:
-        self._outdated = group.outdated
-        self._name = name
-        self._array = group.arrays[name]
-        self.shape = self._array.shape
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._array[index].copy()
-
-    def __setitem__(self, index: Any, values: Any) -> None:
-        self._array[index] = values
-        self._outdated.add(self._name)
+_SIZES = TensorSpec("sizes of the call", "state", "int32", (len(SIZES),))  # they travel with the settings
 
 
 class _Report:
     """A small tensor that only the library writes. The first read after a call that wrote it waits for the GPU."""
 
-    def __init__(self, group: _Group, name: str) -> None:
-        self._group = group
-        self._name = name
-        self._array = group.arrays[name]
-        self.shape = self._array.shape
+    def __init__(self, reports: Reports, spec: TensorSpec) -> None:
+        self.shape = spec.shape
+        self._reports = reports
+        self._name = spec.name
 
     def __getitem__(self, index: Any) -> Any:
-        if self._name in self._group.outdated:
-            self._group.download()
-        values = self._array[index]
-        return values.copy() if values.ndim else values  # the next download would change a view
+        return self._reports.read(self._name)[index]
 
     def __setitem__(self, index: Any, values: Any) -> None:
         raise TypeError(f"only the library writes {self._name}")
@@ -87,9 +42,12 @@ class _Report:
 class _DeviceArray:
     """Any other tensor of the state. Each access copies the run of memory that its index selects."""
 
-    def __init__(self, stream: CudaStream, address: int, spec: TensorSpec, library_writes: bool) -> None:
+    def __init__(
+        self, stream: CudaStream, flush: Callable[[], None], address: int, spec: TensorSpec, library_writes: bool
+    ) -> None:
         self.shape = spec.shape
         self._stream = stream
+        self._flush = flush
         self._library_writes = library_writes
         self._copy = np.zeros(spec.shape, spec.dtype)  # takes memory only where it is touched
         self._displacement = address - self._copy.ctypes.data
@@ -97,6 +55,7 @@ class _DeviceArray:
     def __getitem__(self, index: Any) -> Any:
         run = self._run(index)
         if self._library_writes and run.size:
+            self._flush()
             with self._stream.gpu.current():
                 self._stream.download(run, run.ctypes.data + self._displacement)
         return run.copy()[()]
@@ -106,6 +65,7 @@ class _DeviceArray:
         before = None if self._library_writes else run.tobytes()
         run[...] = values
         if run.size and before != run.tobytes():
+            self._flush()
             with self._stream.gpu.current():
                 self._stream.upload(run.ctypes.data + self._displacement, run)
 
@@ -118,7 +78,10 @@ class _DeviceArray:
 
 
 class DeviceTensors:
-    """Allocates all of a library's tensors. `addresses` has each one's, and `arrays` the host's view of the state."""
+    """Allocates all of a library's tensors.
+
+    `addresses` has the address of each, and of each of the call's `sizes`. `arrays` is the host's view of the state.
+    """
 
     def __init__(
         self,
@@ -127,18 +90,24 @@ class DeviceTensors:
         weights: Mapping[str, np.ndarray],
         blocks: Mapping[Role, int],
         written: Collection[str],
+        flush: Callable[[], None],
     ) -> None:
-        """`blocks` sizes the pooled tensors, and `written` names the tensors that any entry point writes."""
+        """`blocks` sizes the pooled tensors, and `written` names the tensors that any entry point writes.
+
+        `flush` starts the calls that were held back, which no copy may overtake.
+        """
         state = [spec for spec in specs if spec.role == "state"]
         settings = [spec for spec in state if spec.name not in written and tensor_bytes(spec) <= _LARGEST_SETTING]
-        reports = [spec for spec in state if spec.name in written and spec.name in _REPORTED]
-        self._settings = _Group(stream, settings, pinned=False)
-        self._reports = _Group(stream, reports, pinned=True)
-        self._reports.outdated |= _REPORTED
-        self.addresses = self._settings.addresses | self._reports.addresses
-        self.arrays: dict[str, HostArray] = {}
-        self.arrays |= {spec.name: _Setting(self._settings, spec.name) for spec in settings}
-        self.arrays |= {spec.name: _Report(self._reports, spec.name) for spec in reports}
+        reports = [spec for spec in state if spec.name in written and spec.name in REPORTED]
+        self.settings = Settings(stream, [*settings, _SIZES])
+        self.reports = Reports(stream, reports, flush)
+        self._logprobs = EntryDownloads(stream, [spec for spec in state if spec.name in _LOGPROB_RESULTS])
+        self.sizes = self.settings.arrays[_SIZES.name]
+        self.addresses = self.settings.addresses | self.reports.addresses
+        sizes_address = self.addresses.pop(_SIZES.name)
+        self.addresses |= {size: sizes_address + self.sizes.itemsize * index for index, size in enumerate(SIZES)}
+        self.arrays: dict[str, HostArray] = {spec.name: self.settings.arrays[spec.name] for spec in settings}
+        self.arrays |= {spec.name: _Report(self.reports, spec) for spec in reports}
 
         for spec in [spec for spec in specs if spec.name not in self.addresses]:
             count = blocks.get(spec.role, 1) if spec.role in POOLED else 1
@@ -147,10 +116,16 @@ class DeviceTensors:
             if spec.role == "weight":
                 stream.upload(address, checked_weight(spec, weights))
             elif spec.role == "state":
-                self.arrays[spec.name] = _DeviceArray(stream, address, spec, spec.name in written)
+                self.arrays[spec.name] = _DeviceArray(stream, flush, address, spec, spec.name in written)
 
-    def prepare_call(self, writes: frozenset[str]) -> None:
-        """Sends the settings if any has changed, and notes which reports the call will write."""
-        if self._settings.outdated:
-            self._settings.upload()
-        self._reports.outdated |= writes & _REPORTED
+    def fetch_results(self, entries: int, logprobs: bool) -> Callable[[], StateView]:
+        fetches = dict.fromkeys(_TOKEN_RESULTS, self.reports.fetch())
+        if logprobs:
+            fetches |= dict.fromkeys(_LOGPROB_RESULTS, self._logprobs.fetch(self.addresses, entries))
+
+        def results() -> StateView:
+            view = StateView()
+            vars(view).update({name: fetch[name] for name, fetch in fetches.items()})
+            return view
+
+        return results

@@ -4,7 +4,9 @@ import ctypes
 import shutil
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from gorgon import Engine, GorgonError
@@ -48,29 +50,40 @@ def test_auto_compiles_for_the_gpu_and_its_planner_expects_cheap_rows(plugged, m
     assert plugged.variable("used").value == 0
 
 
-def test_steps_replay_graphs_and_bring_back_only_tokens_and_counts(plugged, model):
-    graphs, downloads = plugged.variable("graphs", ctypes.c_int), plugged.variable("downloads")
+def counted(emulator, engine, prompt, **options):
+    """Returns how far each of the emulator's counters moves during one answer."""
+    counters = {name: emulator.variable(name) for name in ("launches", "copies", "downloads", "timers", "idle")}
+    counters["graphs"] = emulator.variable("graphs", ctypes.c_int)
+    before = {name: counter.value for name, counter in counters.items()}
+    answer = engine.generate(prompt, ignore_eos=True, **options)
+    return SimpleNamespace(answer=answer, **{name: counter.value - before[name] for name, counter in counters.items()})
+
+
+def test_a_plain_step_is_one_graph_built_at_load_and_queued_before_the_last_one_ends(plugged, model):
+    prompt = tiny.prompt(15)
     with Engine(model[1], **PLAIN) as engine:
-        engine.generate(tiny.prompt(9), max_tokens=2)
-        captured, downloads.value = graphs.value, 0
-        engine.generate(tiny.prompt(15), max_tokens=10, ignore_eos=True, temperature=1.0, top_p=0.5)
-        reports = (
-            sum(engine.internals.library[name][:].nbytes for name in ("accepted_tokens", "accepted_sources")) + 1024
-        )
-    assert graphs.value == captured  # 9 rows and 15 share a bucket
-    assert 0 < downloads.value <= 10 * 2 * reports
+        first = counted(plugged, engine, prompt, max_tokens=2)
+        longer = counted(plugged, engine, prompt, max_tokens=12, temperature=1.0, top_p=0.5)
+        scored = counted(plugged, engine, prompt, max_tokens=12, logprobs=2)
+        reports = sum(engine.internals.library[name][:].nbytes for name in ("accepted_tokens", "accepted_sources"))
+    assert first.graphs == longer.graphs == longer.timers == 0
+    assert longer.launches == 12
+    assert longer.idle == scored.idle == 2  # before the prefill, and after it
+    assert longer.copies <= first.copies + 2 * 10
+    assert 0 < longer.downloads <= 12 * (reports + 1024)
+    logits = reference.logits(model[0], prompt + scored.answer.token_ids)[len(prompt) - 1 : -1, : tiny.TOKENS]
+    expected = np.sort(logits - np.log(np.exp(logits).sum(1, keepdims=True)))[:, [-1, -1, -2]]
+    found = [[each.logprob, *(value for _, value in each.top)] for each in scored.answer.logprobs]
+    np.testing.assert_allclose(found, expected, atol=0.02)
 
 
-def test_the_planner_makes_a_step_wait_no_more_often_than_plain_decoding(plugged, model):
-    downloads = plugged.variable("downloads")
-
-    def bytes_per_step(speculation):
-        with Engine(model[1], "f16", speculation, device="cuda") as engine:
-            downloads.value = 0
-            engine.generate(tiny.prompt(3) * 3, max_tokens=5, ignore_eos=True)
-            return downloads.value / engine.statistics().steps
-
-    assert bytes_per_step("auto") == bytes_per_step("off") > 0
+def test_a_step_of_lookup_is_two_graphs_built_at_load(plugged, model):
+    with Engine(model[1], "f16", "lookup", device="cuda") as engine:
+        run = counted(plugged, engine, tiny.prompt(3) * 3, max_tokens=12, logit_bias={70: 100.0})
+    assert run.answer.token_ids == [70] * 12
+    assert run.answer.steps < 11
+    assert run.launches == 1 + 2 * run.answer.steps
+    assert run.graphs == run.timers == 0
 
 
 def test_without_a_driver_auto_says_so_and_cuda_is_refused(model, monkeypatch, caplog):
@@ -144,9 +157,8 @@ def test_a_pair_of_engines_shares_one_device(plugged, model, monkeypatch):
 
 def test_old_graphs_give_way_when_memory_runs_out(plugged, model):
     with Engine(model[1], **PLAIN) as engine:
-        engine.generate(tiny.prompt(2), max_tokens=2)
         plugged.variable("hidden").value = plugged.variable("memory").value - plugged.variable("used").value
-        for length in (3, 5, 9):
+        for length in (3, 5, 9):  # the first has no graph from the load, and takes the room of all that do
             answer = engine.generate(tiny.prompt(length), max_tokens=2, ignore_eos=True)
             assert reference.shortfalls(model[0], tiny.prompt(length), answer.token_ids).max() < reference.NEAR_TIE
 

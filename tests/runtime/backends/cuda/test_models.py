@@ -105,6 +105,22 @@ def test_a_batch_that_shares_prefixes(made):
         assert gaps.max() < reference.NEAR_TIE
 
 
+@pytest.mark.parametrize("name", ["hybrid", "window"])
+def test_steps_that_are_queued_ahead_give_the_bits_of_steps_that_wait(made):
+    """The answer crosses a page's end, where a recurrent state is cached, and a second prompt resumes from there."""
+    prompt = tiny.prompt(60, 5)
+    options = {"max_tokens": 8, "ignore_eos": True, "logprobs": 1, **SAMPLED}
+    seen = []
+    for runs_ahead in (False, True):
+        with load(made) as engine:
+            engine.internals.library.asynchronous = runs_ahead
+            first = engine.generate(prompt, **options)
+            second = engine.generate(prompt + first.token_ids, **{**options, "max_tokens": 3})
+        assert second.cached_tokens == 64
+        seen.append((first.logprobs, second.logprobs))
+    assert seen[0] == seen[1]
+
+
 @pytest.mark.parametrize(("name", "speculation", "heat"), [("dense", "eagle3", 2.5), ("q4", "model", 0.0)])
 def test_drafters_gain_tokens_and_change_none(made, speculation, heat):
     """A drafter shares the target's noise, so in great heat even a random one is often right."""
