@@ -5,6 +5,7 @@ from typing import Any
 
 from gorgon.compiler.operators import OperatorCall
 from gorgon.compiler.passes.rewriting import straight_line
+from gorgon.formats.weights import WeightFormat
 from gorgon.tir_kernels.ops.attention import PagedAttention
 from gorgon.tir_kernels.ops.cost_prior import Workload
 from gorgon.tir_kernels.ops.experts import ExpertMatmul
@@ -12,6 +13,10 @@ from gorgon.tir_kernels.ops.linear import Dequantize
 
 _EXPERT_MATRICES = 3  # gate, up and down
 _ATTENTION_PRODUCTS = 2  # with the keys, and with the values
+
+
+def _multiply_adds(format: WeightFormat) -> str:
+    return "float_multiply_adds" if format.input_packing == "float" else "quantized_multiply_adds"
 
 
 def count_workload(function: Any) -> Workload:
@@ -22,13 +27,13 @@ def count_workload(function: Any) -> Workload:
             case Dequantize(format, outputs, inputs):
                 totals["matmuls"] += 1
                 totals["dense_bytes"] += outputs * inputs * format.bytes_per_weight
-                totals[f"{format.input_packing}_multiply_adds"] += outputs * inputs
+                totals[_multiply_adds(format)] += outputs * inputs
             case ExpertMatmul(format, experts, top_k, hidden, width):
                 weights = _EXPERT_MATRICES * hidden * width
                 totals["matmuls"] += _EXPERT_MATRICES
                 totals["expert_bytes"] += experts * weights * format.bytes_per_weight
                 totals["active_bytes"] += top_k * weights * format.bytes_per_weight
-                totals[f"{format.input_packing}_multiply_adds"] += top_k * weights
+                totals[_multiply_adds(format)] += top_k * weights
             case PagedAttention(cache):
                 totals["attention_multiply_adds"] += _ATTENTION_PRODUCTS * cache.query_width
     return Workload(**totals)

@@ -10,17 +10,21 @@ from pathlib import Path
 
 from gorgon.errors import GorgonError
 
+_AVX2 = ("AVX2", "FMA3", "F16C")
+_AVX512 = (*_AVX2, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 # The CPU features that each instruction set needs beyond its architecture's baseline.
 ISA_FEATURES: dict[str, tuple[str, ...]] = {
-    "avx512_vnni": ("AVX2", "FMA3", "F16C", "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI"),
-    "avx2": ("AVX2", "FMA3", "F16C"),
+    "avx512_vnni": (*_AVX512, "AVX512VNNI"),
+    "avx_vnni": (*_AVX2, "AVXVNNI"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
     "i8mm": ("ASIMDDP", "I8MM"),
     "dotprod": ("ASIMDDP",),
     "neon": (),
     "portable": (),
 }
 # Best first. The last runs on any CPU of the architecture.
-_ISAS = {"x86_64": ("avx512_vnni", "avx2", "portable"), "aarch64": ("i8mm", "dotprod", "neon")}
+_ISAS = {"x86_64": ("avx512_vnni", "avx_vnni", "avx512", "avx2", "portable"), "aarch64": ("i8mm", "dotprod", "neon")}
 
 # The words of Linux's auxiliary vector that hold the CPU's features, and each feature's word and bit.
 _AT_HWCAP = 16
@@ -38,14 +42,25 @@ def architecture_isas(name: str) -> tuple[str, ...]:
     return _ISAS.get(name, ("portable",))
 
 
-def cpu_features() -> frozenset[str]:
-    # numpy asks both the CPU and the operating system, on every platform, but does not know I8MM.
+def cpu_features(root: Path = Path("/")) -> frozenset[str]:
+    # numpy asks both the CPU and the operating system, on every platform, but knows neither I8MM nor AVX-VNNI.
     from numpy._core._multiarray_umath import __cpu_features__
 
     features = frozenset(name for name, present in __cpu_features__.items() if present)
     if architecture() == "aarch64" and sys.platform in ("linux", "android", "darwin"):
         return features | arm_features(ctypes.CDLL(None), apple=sys.platform == "darwin")
+    if "AVX2" in features and "avx_vnni" in _linux_x86_flags(root):  # it needs no registers beyond AVX2's
+        return features | {"AVXVNNI"}
     return features
+
+
+def _linux_x86_flags(root: Path) -> list[str]:
+    """Reads no further than the first core, since Linux describes each on demand."""
+    try:
+        with (root / "proc/cpuinfo").open() as lines:
+            return next((line.split() for line in lines if line.startswith("flags")), [])
+    except OSError:
+        return []
 
 
 def arm_features(libc: ctypes.CDLL, apple: bool) -> set[str]:

@@ -15,8 +15,10 @@ GORGON = (sys.executable, "-m", "gorgon")
 
 # The flags in /proc/cpuinfo that each x86-64 variant needs, best variant first.
 _AVX2 = {"avx2", "fma", "f16c"}
-_AVX512_VNNI = _AVX2 | {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
-VARIANTS = {"avx512_vnni": _AVX512_VNNI, "avx2": _AVX2, "portable": set()}
+_AVX512 = _AVX2 | {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
+VARIANTS = {"avx512_vnni": _AVX512 | {"avx512_vnni"}, "avx2": _AVX2, "portable": set()}
+# No release has recorded these. They must give the logits of avx2.
+LATER_VARIANTS = {"avx_vnni": _AVX2 | {"avx_vnni"}, "avx512": _AVX512}
 
 x86_64_linux = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"),
@@ -24,10 +26,10 @@ x86_64_linux = pytest.mark.skipif(
 )
 
 
-def runnable_variants():
+def runnable_variants(variants=VARIANTS):
     """Returns the variants that this CPU runs, best first."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    return [variant for variant, needed in VARIANTS.items() if needed <= flags]
+    return [variant for variant, needed in variants.items() if needed <= flags]
 
 
 def run(*command, **variables):

@@ -4,7 +4,7 @@ import pytest
 
 from gorgon import Engine
 from tests.release.logits import ALL, PROMPT, assert_recorded_logits
-from tests.release.support import read_json, runnable_variants, sha256, x86_64_linux
+from tests.release.support import LATER_VARIANTS, read_json, runnable_variants, sha256, x86_64_linux
 
 pytestmark = x86_64_linux
 
@@ -19,22 +19,22 @@ QUICK = [
 ]
 
 
-def check(release, model, precision, variant, monkeypatch):
-    monkeypatch.setenv("GORGON_ISA", variant)
+def check(release, model, precision, variant):
     with Engine(release / "checkpoints" / model, precision, speculation="off") as engine:
         assert_recorded_logits(release, f"{model} {precision} {variant}", engine.logits(PROMPT))
 
 
 @pytest.mark.parametrize(("model", "precision"), QUICK)
-def test_the_best_variant_gives_the_recorded_logits(release, model, precision, monkeypatch):
-    check(release, model, precision, runnable_variants()[0], monkeypatch)
+def test_the_best_variant_gives_the_recorded_logits(release, model, precision):
+    check(release, model, precision, runnable_variants()[0])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "precision"), ALL)
 def test_every_variant_gives_the_recorded_logits(release, model, precision, monkeypatch):
-    for variant in runnable_variants():
-        check(release, model, precision, variant, monkeypatch)
+    for variant in [*runnable_variants(), *runnable_variants(LATER_VARIANTS)]:
+        monkeypatch.setenv("GORGON_ISA", variant)
+        check(release, model, precision, "avx2" if variant in LATER_VARIANTS else variant)
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen2_moe", "qwen3_5_text"])

@@ -15,7 +15,8 @@ PANEL = 32  # outputs
 FLOAT16_MAX = 65504.0
 
 # Which form of a matmul's input a format's decoders expect. Each back end has its own layout for each.
-InputPacking: TypeAlias = Literal["float", "quantized"]
+# 8-bit weights have a form of their own, since their products leave no spare bits in some CPUs' sums.
+InputPacking: TypeAlias = Literal["float", "quantized", "quantized_8bit"]
 
 
 @dataclass(frozen=True)

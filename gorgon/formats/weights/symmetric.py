@@ -43,7 +43,7 @@ class SymmetricFormat(WeightFormat):
 
     @property
     def input_packing(self) -> InputPacking:
-        return "quantized"
+        return "quantized_8bit" if self.bits == 8 else "quantized"
 
     @property
     def decoded_bits(self) -> int:
@@ -61,7 +61,7 @@ class SymmetricFormat(WeightFormat):
         bias = 2 ** (self.bits - 1)
         highest = bias - 1
         if self.bits == 8:
-            lowest = -highest  # so that AVX2 can take a weight's magnitude as a signed byte
+            lowest = -highest  # as in Q8_0
             steps = np.abs(blocks).max(axis=2, keepdims=True) / highest
         else:
             lowest = -bias

@@ -27,9 +27,9 @@ class WeightDecoder(ABC, Generic[_Format]):
         self.format = format
 
     @property
-    def many_rows(self) -> tuple[int, Isa] | None:
-        """The row count from which another micro-kernel is faster, and that micro-kernel. Both give the same bits."""
-        return None
+    def micro_kernels(self) -> dict[int, Isa]:
+        """Ways to the same bits, each under the number of rows from which it is the fastest."""
+        return {1: self._k.isa}
 
     @abstractmethod
     def hold(self, isa: Isa, block: Array, columns: list[Expr], records: Array, sums: Array) -> RowUpdate:
@@ -75,8 +75,8 @@ class SymmetricDecoder(WeightDecoder[SymmetricFormat]):
     """A group's dot product is an exact integer. It is then scaled by the weights' scale and by the input's."""
 
     @property
-    def many_rows(self) -> tuple[int, Isa] | None:
-        return self._k.isa.many_rows
+    def micro_kernels(self) -> dict[int, Isa]:
+        return self._k.isa.micro_kernels(self.format)
 
     def hold(self, isa: Isa, block: Array, columns: list[Expr], records: Array, sums: Array) -> RowUpdate:
         k = self._k

@@ -15,7 +15,7 @@ from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.epilogue import store_panel
 from gorgon.tir_kernels.cpu.matmul import ROW_TILE, multiply_panel, start_sums
-from gorgon.tir_kernels.cpu.packing import PACKERS
+from gorgon.tir_kernels.cpu.packing import packer_for
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr
 from gorgon.tir_kernels.dsl.maths import fma, sigmoid
@@ -50,7 +50,7 @@ class _PackedAssignments:
     """A tensor with a packed row for each assignment."""
 
     def __init__(self, k: CpuBuilder, op: ExpertMatmul, name: str, width: int, output: bool = False) -> None:
-        self.packer = PACKERS[op.format.input_packing]
+        self.packer = packer_for(k, op.format.input_packing)
         self.groups = self.packer.groups(width)
         tensor = k.tensor(name, self.packer.dtype, ("rows", op.top_k, self.groups, self.packer.record_size), output)
         self._records = tensor.reshape(k.scalar("rows") * op.top_k, self.groups, self.packer.record_size)

@@ -7,6 +7,8 @@ then meets every row. One row, a draft tree and a prefill chunk thus share one l
 groups in order, whatever the other rows are.
 """
 
+import itertools
+
 import numpy as np
 from tvm import tirx
 
@@ -16,7 +18,7 @@ from gorgon.tir_kernels.cpu.builder import CACHE_LINE, CpuBuilder
 from gorgon.tir_kernels.cpu.decoders import RowUpdate, WeightDecoder, decoder_for
 from gorgon.tir_kernels.cpu.epilogue import store_panel
 from gorgon.tir_kernels.cpu.isa import Isa
-from gorgon.tir_kernels.cpu.packing import PACKERS
+from gorgon.tir_kernels.cpu.packing import packer_for
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr
 from gorgon.tir_kernels.dsl.vector import splat
@@ -27,7 +29,7 @@ ROW_TILE = 128  # rows whose sums fit the first-level cache
 
 def matmul(k: CpuBuilder, op: Matmul) -> None:
     rows = k.scalar("rows")
-    x = PACKERS[op.format.input_packing].declare(k, "x", op.in_features)
+    x = packer_for(k, op.format.input_packing).declare(k, "x", op.in_features)
     weight = k.operand("weight")
     bias = k.operand("bias") if op.bias else None
     result = k.operand("result")
@@ -55,14 +57,10 @@ def multiply_panel(
 ) -> None:
     """Adds to `sums` the products of one panel of weights and `count` packed rows from `first_row` on."""
     decoder = decoder_for(k, format)
-    if decoder.many_rows is None:
-        _stream_panel(k, k.isa, decoder, panel, x, first_row, count, sums)
-        return
-    threshold, many_rows_isa = decoder.many_rows
-    with k.when(count >= threshold):
-        _stream_panel(k, many_rows_isa, decoder, panel, x, first_row, count, sums)
-    with k.otherwise():
-        _stream_panel(k, k.isa, decoder, panel, x, first_row, count, sums)
+    micro_kernels = decoder.micro_kernels
+    for fewest, limit in itertools.pairwise([*micro_kernels, ROW_TILE + 1]):
+        with k.when(count >= fewest, count < limit):
+            _stream_panel(k, micro_kernels[fewest], decoder, panel, x, first_row, count, sums)
 
 
 def _stream_panel(
@@ -92,7 +90,7 @@ def _prefetch_ahead(k: CpuBuilder, isa: Isa, block: Array, column: Expr) -> None
     share = block.extent() * held_columns // PANEL
     start = k.let(tirx.truncdiv(column, held_columns) * share)
     for offset in range(0, share * element_bytes, CACHE_LINE):
-        for level, distance in isa.prefetches:
+        for level, distance in k.isa.prefetches:
             k.prefetch(block, start + (distance + offset) // element_bytes, level=level)
 
 
@@ -101,5 +99,6 @@ def _update_rows(k: CpuBuilder, count: Expr, interleaved: int, update: RowUpdate
     whole = k.let(count & -interleaved)
     with k.loop(0, whole, interleaved) as row:
         update([row + index for index in range(interleaved)])
-    with k.loop(whole, count) as row:
-        update([row])
+    if interleaved > 1:
+        with k.loop(whole, count) as row:
+            update([row])

@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm. A task takes a few whole rows, which stay in the first-level cache between its passes."""
 
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
-from gorgon.tir_kernels.cpu.packing import PACKERS
+from gorgon.tir_kernels.cpu.packing import packer_for
 from gorgon.tir_kernels.dsl.maths import fma, inverse_rms, silu, sum_of_squares
 from gorgon.tir_kernels.dsl.vector import padded, splat, sum_lanes, vectors
 from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
@@ -11,7 +11,7 @@ def norm(k: CpuBuilder, op: Norm) -> None:
     """LayerNorm takes the variance in a second pass, which keeps its digits when the mean is large."""
     width = op.width
     centred = op.kind == "layer"
-    packer = PACKERS[op.packing] if op.packing else None
+    packer = packer_for(k, op.packing) if op.packing else None
     x = k.operand("x")
     addend = k.operand("addend") if op.adds else None
     weight = k.operand("weight")

@@ -9,7 +9,8 @@ from gorgon.formats.weights.floats import FLOAT_GROUP
 from gorgon.formats.weights.symmetric import INPUT_WORDS, QUANTIZED_GROUP
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
-from gorgon.tir_kernels.cpu.isa.base import RECORD_OFFSET, RECORD_SCALE, RECORD_WORDS
+from gorgon.tir_kernels.cpu.isa import flips
+from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE, RECORD_WORDS
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, bits, cast, select
 from gorgon.tir_kernels.dsl.maths import absolute, round_to_int
@@ -65,18 +66,29 @@ class Int8Packer(Packer):
         values = k.let(group)
         peak = max_lanes(k, absolute(values))
         integers = k.let(round_to_int(values * select(peak > _SMALLEST_PEAK, float(_LARGEST_INT8) / peak, 0.0)))
-        record[0] = tirx.reinterpret(f"int32x{INPUT_WORDS}", cast(integers, "int8"))
         record[RECORD_SCALE] = bits(peak * (1 / _LARGEST_INT8), "int32")
+        self.write_integers(k, integers, record)
+
+    def write_integers(self, k: CpuBuilder, integers: Expr, record: Array) -> None:
+        record[0] = tirx.reinterpret(f"int32x{INPUT_WORDS}", cast(integers, "int8"))
         total = sum_lanes(k, integers)
-        for weight_bits, index in RECORD_OFFSET.items():
+        for weight_bits, index in k.isa.offset_words.items():
             record[index] = total * -(2 ** (weight_bits - 1))
 
 
-PACKERS: dict[InputPacking, Packer] = {"float": FloatPacker(), "quantized": Int8Packer()}
+class FlippingPacker(Int8Packer):
+    def write_integers(self, k: CpuBuilder, integers: Expr, record: Array) -> None:
+        flips.write(k, cast(integers, "int8"), record)
+
+
+def packer_for(k: CpuBuilder, packing: InputPacking) -> Packer:
+    if packing == "float":
+        return FloatPacker()
+    return FlippingPacker() if packing == "quantized_8bit" and k.isa.flips_signs else Int8Packer()
 
 
 def pack_input(k: CpuBuilder, op: PackInput) -> None:
-    packer = PACKERS[op.packing]
+    packer = packer_for(k, op.packing)
     x = k.operand("x")
     packed = packer.declare(k, "packed", op.width)
     with k.each_row(k.scalar("rows")) as row:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import tvm
 from tvm import tirx
 
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, Number, cast, constant
@@ -53,6 +54,13 @@ class Array:
 
     def reshape(self, *shape: Index) -> "Array":
         return Array(self._builder, self._buffer, self.dtype, shape, self._offset)
+
+    def as_bytes(self, count: int) -> "Array":
+        """Returns the array's first bytes, for reading."""
+        buffer = flat_buffer("bytes", "uint8", count, "global")
+        pointer = tirx.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType("uint8"), "global"), self.address(0))
+        self._builder.emit(tirx.DeclBuffer(buffer, data=self._builder.bind(pointer)))
+        return Array(self._builder, buffer, "uint8", (count,))
 
     def address(self, *index: Index) -> Expr:
         return tirx.address_of(self[index])

@@ -106,6 +106,7 @@ class GpuQuantizedPacker(GpuPacker):
 
 
 PACKERS: dict[InputPacking, GpuPacker] = {"float": GpuFloatPacker(), "quantized": GpuQuantizedPacker()}
+PACKERS["quantized_8bit"] = PACKERS["quantized"]
 
 
 def _peak_exponent_field(k: GpuBuilder, values: Sequence[Expr]) -> Expr:

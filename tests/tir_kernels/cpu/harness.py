@@ -17,7 +17,7 @@ from gorgon.support.host import runnable_isas
 from gorgon.tir_kernels.cpu.isa import ISAS
 from gorgon.tir_kernels.cpu.schedules import CpuSchedules
 from gorgon.tir_kernels.ops.base import Operator
-from tests.tir_kernels.cpu import emulator
+from tests.tir_kernels.cpu import emulator, x86
 
 CANARY = 0xFF  # NaN as a float, so an output left unwritten or a read out of bounds shows too
 MARGIN = 4096
@@ -60,7 +60,7 @@ class Native(ctypes.CDLL):
 
 
 class Library:
-    def __init__(self, isa, kernels, capacity=NO_LOOP):
+    def __init__(self, isa, kernels, capacity=NO_LOOP, emulated=False):
         """An operator stands for its kernel. If it has several, each stage's name follows the operator's."""
         self.operators = {name: given for name, given in kernels.items() if isinstance(given, Operator)}
         self.kernels = {}
@@ -73,11 +73,14 @@ class Library:
         functions = {
             f"test_{name}": k.function.with_attr("global_symbol", f"test_{name}") for name, k in self.kernels.items()
         }
-        platform = HOST if isa in runnable_isas() else emulator.require_tools()
+        platform = HOST if isa in (*runnable_isas(), *x86.VARIANTS) else emulator.require_tools()
+        self.isa = isa
+        self.source = llvm_source(tvm.IRModule(functions), platform, isa)
+        rewritten = isa in x86.EMULATED and (emulated or isa not in runnable_isas())
         with tempfile.TemporaryDirectory() as folder:
             compiled = Path(folder) / "kernels.o"
             path = Path(folder) / "kernels.so"
-            write_object(llvm_source(tvm.IRModule(functions), platform, isa), compiled)
+            write_object(x86.for_avx2(self.source) if rewritten else self.source, compiled)
             link([compiled], path, platform)
             self.native = Native(path) if platform is HOST else emulator.Emulator(path, emulator.OLDEST_CPU[isa])
 

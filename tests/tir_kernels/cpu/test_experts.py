@@ -59,7 +59,7 @@ def test_experts(run, rng, name):
 
     expected = op.reference(**matrices, **rows)["result"]
     errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (INT8_ERROR if op.format.input_packing == "quantized" else 1e-5)
+    assert errors.max() < (1e-5 if op.format.input_packing == "float" else INT8_ERROR)
 
     for some in (slice(0, 1), slice(139, 142), slice(None, None, -17)):
         some_rows = {key: value[some] for key, value in rows.items()}

@@ -1,9 +1,12 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 
 from gorgon.formats.state import Capacity
-from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
+from gorgon.formats.weights import PANEL, WEIGHT_FORMATS, InputPacking
 from gorgon.formats.weights.base import interleave, pad
+from gorgon.tir_kernels.cpu.isa import ISAS
 from gorgon.tir_kernels.ops.linear import Embed, Matmul, PackInput
 from gorgon.tir_kernels.ops.norms import Norm
 from tests.support.numerics import assert_close, assert_same_bits, normal
@@ -32,7 +35,7 @@ ROUNDING_ERRORS = {"q4": 0.1, "q5": 0.05, "q6": 0.025}  # of weights and inputs 
 
 @pytest.fixture(scope="module")
 def run(matmul_isa):
-    packers = {f"pack_{packing}": PackInput(INPUTS, packing) for packing in ("float", "quantized")}
+    packers = {f"pack_{packing}": PackInput(INPUTS, packing) for packing in get_args(InputPacking)}
     embeddings = {f"embed_{name}": Embed(format, OUTPUTS, INPUTS) for name, format in WEIGHT_FORMATS.items()}
     return Library(matmul_isa, packers | MATMULS | embeddings | NORMS, CAPACITY)
 
@@ -51,8 +54,9 @@ def unpack(packed):
 
 def multiply(run, name, x, weight, bias=None):
     """Returns the product, and the rows as they were packed for it."""
-    packed = run(f"pack_{MATMULS[name].format.input_packing}", x=x)
-    return run(name, rows=len(x), x=packed, weight=weight, bias=bias), unpack(packed)[:, :INPUTS]
+    packing = MATMULS[name].format.input_packing
+    result = run(name, rows=len(x), x=run(f"pack_{packing}", x=x), weight=weight, bias=bias)
+    return result, unpack(run(f"pack_{packing.removesuffix('_8bit')}", x=x))[:, :INPUTS]
 
 
 def test_pack(run, rng):
@@ -64,7 +68,8 @@ def test_pack(run, rng):
     padded = pad(x, 1, 32)
     steps = np.abs(padded).reshape(9, 3, 32).max(axis=-1).repeat(32, axis=1) / 127
     assert (np.abs(unpack(packed) - padded) <= 0.5001 * steps).all()
-    assert (packed[..., 9:] == integers_of(packed).sum(axis=-1, keepdims=True) * [-128, -8]).all()
+    for bits, word in ISAS[run.isa].offset_words.items():
+        assert (packed[..., word] == integers_of(packed).sum(axis=-1) * -(2 ** (bits - 1))).all()
 
 
 @pytest.mark.parametrize("name", MATMULS)
@@ -84,25 +89,27 @@ def test_matmul(run, rng, name):
     sums = Matmul(op.format, len(matrix), INPUTS, bias=True).reference(seen, **weights)["result"]
     assert np.linalg.norm(sums - exact) < ROUNDING_ERRORS.get(op.format.name, 0.01) * np.linalg.norm(exact)
 
-    for rows in (1, 2, 3, 4, 9):
+    for rows in (1, 2, 3, 4, 7, 9, 25):
         assert_same_bits(multiply(run, name, x[-rows:], **weights)[0], result[-rows:])
     for threads in (2, 5):
         with run.threads(threads):
             assert_same_bits(multiply(run, name, x, **weights)[0], result)
 
 
-@pytest.mark.parametrize(("name", "extremes"), [("q8", (1, 255)), ("q4", (0x00, 0xFF))])
-def test_extreme_integers_do_not_saturate(run, rng, name, extremes):
+@pytest.mark.parametrize("name", ["q8", "q6", "q5", "q4"])
+def test_extreme_integers_do_not_saturate(run, rng, name):
+    extremes = (0x00, 0xFF)
     weight = np.zeros(WEIGHT_FORMATS[name].packed_shape(OUTPUTS, INPUTS), np.int32)
     panels = weight.view(np.uint8)
     panels[0] = extremes[0]
     panels[1] = extremes[1]
     panels[2] = rng.choice(extremes, panels[2].shape)
     panels[..., -2 * PANEL :] = np.ones(PANEL, np.float16).view(np.uint8)  # the scales
-    x = rng.choice(np.float32([-127, 127]), (5, INPUTS))
+    x = rng.choice(np.float32([-127, 127]), (25, INPUTS))
     x[0] = 127
     x[1] = -127
-    for rows in (x, x[:3]):
+    x[2, 1::3] = 0
+    for rows in (x, x[:5], x[:3]):
         assert (multiply(run, name, rows, weight)[0] == MATMULS[name].reference(rows, weight)["result"]).all()
 
 

@@ -27,7 +27,7 @@ class Rounding:
         magnitudes = np.abs(x).astype(float)
         if self.float16:
             return FLOAT16_ERROR * magnitudes + _SUBNORMAL_ERROR * magnitudes.max(axis=1, keepdims=True)
-        if self.int8_inputs and packing == "quantized":
+        if self.int8_inputs and packing != "float":
             peaks = np.maximum.reduceat(magnitudes, np.arange(0, x.shape[1], QUANTIZED_GROUP), axis=1)
             return _INT8_ERROR * peaks.repeat(QUANTIZED_GROUP, axis=1)[:, : x.shape[1]]
         return np.zeros_like(magnitudes)
@@ -35,7 +35,7 @@ class Rounding:
     def matmul_error(self, op, x, x_error, weight, bias=None):
         """Bounds the error of each element of a `Matmul`, whose packed input is within `x_error` of `x`."""
         matrix = op.format.decode(weight)[:, : op.in_features].astype(float)
-        scales_in_float16 = self.float16 and op.format.input_packing == "quantized"
+        scales_in_float16 = self.float16 and op.format.input_packing != "float"
         relative = _SUM_ERROR + (FLOAT16_ERROR if scales_in_float16 else 0)
         error = (x_error + relative * np.abs(x)) @ np.abs(matrix).T
         if op.activation in GATE_FUNCTIONS:

@@ -9,10 +9,13 @@ import tvm
 from tvm import tirx
 
 from gorgon.compiler.backends.cpu.platforms import Platform
+from gorgon.tir_kernels.cpu.builder import CACHE_LINE
 
 # On ARM these name features and no CPU, which would bring in more than `host.ISA_FEATURES` asks for.
 _LLVM_OPTIONS: dict[str, dict[str, Any]] = {
     "avx512_vnni": {"mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
+    "avx_vnni": {"mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
+    "avx512": {"mcpu": "x86-64-v4"},
     "avx2": {"mcpu": "x86-64-v3"},
     "i8mm": {"mattr": ["+neon", "+dotprod", "+i8mm"]},
     "dotprod": {"mattr": ["+neon", "+dotprod"]},
@@ -21,6 +24,7 @@ _LLVM_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 _LAUNCHER = "__TVMBackendParallelLaunch"
+_SCRATCH_ARRAY = re.compile(r"(= alloca \[.*\], align) 16\b")
 _HALF_HELPER = re.compile(r"^define weak (dso_local \w+ @__(?:truncsfhf2|extendhfsf2)\(.*?^}$)", re.M | re.S)
 
 
@@ -32,6 +36,8 @@ def llvm_source(module: Any, platform: Platform, isa: str) -> str:
     # Kernels arrive fully scheduled, and TVM's simplifier would reorder their floating-point arithmetic.
     module = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(target)(module))
     code = tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll")
+    # TVM aligns scratch arrays to 16 bytes at most, so that wider loads and stores would straddle cache lines.
+    code = _SCRATCH_ARRAY.sub(rf"\1 {CACHE_LINE}", code)
     return _made_linkable(code, platform, isa)
 
 

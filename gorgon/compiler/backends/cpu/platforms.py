@@ -18,7 +18,8 @@ class Platform:
     @property
     def isas(self) -> tuple[str, ...]:
         """The instruction sets that a bundle for it holds, best first. The last runs on any of its CPUs."""
-        return host.architecture_isas(self.architecture)
+        isas = host.architecture_isas(self.architecture)
+        return tuple(isa for isa in isas if not (self.apple and isa == "avx_vnni"))  # no Mac has it
 
     @property
     def runnable_variants(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-/* Detects CPU features, under numpy's names for them. */
+/* Detects CPU features, under numpy's names for those that it knows. */
 #include <string.h>
 
 #include "platform.h"
@@ -21,32 +21,33 @@ enum { AVX_STATE = 0x06, AVX512_STATE = 0xE6 }; /* the bits of XCR0 for their re
 static const struct {
     const char *name;
     uint32_t leaf;
+    uint32_t subleaf;
     uint32_t word;
     uint32_t bit;
     uint32_t state;
 } FEATURES[] = {
-    {"AVX", 1, ECX, 28, AVX_STATE},          {"FMA3", 1, ECX, 12, AVX_STATE},
-    {"F16C", 1, ECX, 29, AVX_STATE},         {"AVX2", 7, EBX, 5, AVX_STATE},
-    {"AVX512F", 7, EBX, 16, AVX512_STATE},   {"AVX512DQ", 7, EBX, 17, AVX512_STATE},
-    {"AVX512CD", 7, EBX, 28, AVX512_STATE},  {"AVX512BW", 7, EBX, 30, AVX512_STATE},
-    {"AVX512VL", 7, EBX, 31, AVX512_STATE},  {"AVX512VNNI", 7, ECX, 11, AVX512_STATE},
-    {"AVX512VBMI", 7, ECX, 1, AVX512_STATE},
+    {"AVX", 1, 0, ECX, 28, AVX_STATE},          {"FMA3", 1, 0, ECX, 12, AVX_STATE},
+    {"F16C", 1, 0, ECX, 29, AVX_STATE},         {"AVX2", 7, 0, EBX, 5, AVX_STATE},
+    {"AVX512F", 7, 0, EBX, 16, AVX512_STATE},   {"AVX512DQ", 7, 0, EBX, 17, AVX512_STATE},
+    {"AVX512CD", 7, 0, EBX, 28, AVX512_STATE},  {"AVX512BW", 7, 0, EBX, 30, AVX512_STATE},
+    {"AVX512VL", 7, 0, EBX, 31, AVX512_STATE},  {"AVX512VNNI", 7, 0, ECX, 11, AVX512_STATE},
+    {"AVX512VBMI", 7, 0, ECX, 1, AVX512_STATE}, {"AVXVNNI", 7, 1, EAX, 4, AVX_STATE},
 };
 
-static uint32_t cpu_word(uint32_t leaf, uint32_t word) {
+static uint32_t cpu_word(uint32_t leaf, uint32_t subleaf, uint32_t word) {
 #ifdef _MSC_VER
     int words[4];
-    __cpuidex(words, (int)leaf, 0);
+    __cpuidex(words, (int)leaf, (int)subleaf);
 #else
     unsigned int words[4];
-    __cpuid_count(leaf, 0, words[EAX], words[EBX], words[ECX], words[EDX]);
+    __cpuid_count(leaf, subleaf, words[EAX], words[EBX], words[ECX], words[EDX]);
 #endif
     return (uint32_t)words[word];
 }
 
 /* Returns the registers that the system saves when it switches threads. */
 static uint32_t saved_state(void) {
-    if (!((cpu_word(1, ECX) >> OSXSAVE_BIT) & 1)) return 0;
+    if (!((cpu_word(1, 0, ECX) >> OSXSAVE_BIT) & 1)) return 0;
 #if defined(_MSC_VER) && !defined(__clang__)
     uint32_t state = (uint32_t)_xgetbv(0);
 #else
@@ -65,9 +66,11 @@ bool gorgon_cpu_has(const char *feature) {
     for (size_t index = 0; index < sizeof FEATURES / sizeof *FEATURES; index++) {
         if (strcmp(FEATURES[index].name, feature)) continue;
         uint32_t leaf = FEATURES[index].leaf;
+        uint32_t subleaf = FEATURES[index].subleaf;
         uint32_t state = FEATURES[index].state;
-        if (leaf > cpu_word(0, EAX)) return false;
-        bool present = (cpu_word(leaf, FEATURES[index].word) >> FEATURES[index].bit) & 1;
+        if (leaf > cpu_word(0, 0, EAX)) return false;
+        if (subleaf && subleaf > cpu_word(leaf, 0, EAX)) return false;
+        bool present = (cpu_word(leaf, subleaf, FEATURES[index].word) >> FEATURES[index].bit) & 1;
         return present && (saved_state() & state) == state;
     }
     return false;

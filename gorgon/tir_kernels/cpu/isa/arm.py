@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from gorgon.tir_kernels.cpu.isa.base import RECORD_OFFSET, SIGN_BITS, Held, Isa
+from gorgon.formats.weights.symmetric import SymmetricFormat
+from gorgon.tir_kernels.cpu.isa.base import SIGN_BITS, Held, Isa, add_each
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, dtype_of
@@ -22,10 +23,6 @@ def _call(result: str, name: str, *operands: Expr) -> Expr:
 
 def _pick(first: Expr, second: Expr, lanes: Sequence[int]) -> Expr:
     return tirx.Shuffle([first, second], [tirx.const(lane, "int32") for lane in lanes])
-
-
-def _add_each(k: Builder, first: list[Expr], second: list[Expr]) -> list[Expr]:
-    return [k.let(a + b) for a, b in zip(first, second, strict=True)]
 
 
 class Arm(Isa):
@@ -71,14 +68,14 @@ class Neon(Arm):
         for word in range(0, len(weights), 2):
             first = self._products(k, weights[word], record[word])
             second = self._products(k, weights[word + 1], record[word + 1])
-            pairs = _add_each(k, first, second)
+            pairs = add_each(k, first, second)
             if bits == 8:
                 pairs = [_call("int32x4", "saddlp", half) for half in pairs]
-            sums = _add_each(k, sums, pairs) if sums else pairs
+            sums = add_each(k, sums, pairs) if sums else pairs
         dots = [_call(dtype_of(low), "addp", low, high) for low, high in zip(sums[::2], sums[1::2], strict=True)]
         if bits == 8:
             return dots
-        return [_call("int32x4", "saddlp", dot) + record[RECORD_OFFSET[4]] for dot in dots]
+        return [_call("int32x4", "saddlp", dot) + record[self.offset_words[4]] for dot in dots]
 
     def _products(self, k: Builder, columns: list[Sequence[Expr]], word: Expr) -> list[Expr]:
         """Returns the products of one input word with the low and the high half of each column's register."""
@@ -118,7 +115,7 @@ class RowPairs(Arm):
 
     def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
         row_pair = (records[0], records[-1])  # an odd last row is paired with itself
-        offsets = [k.let(splat(record[RECORD_OFFSET[bits]], self.lanes, "int32")) for record in row_pair]
+        offsets = [k.let(splat(record[self.offset_words[bits]], self.lanes, "int32")) for record in row_pair]
         # By column, a 2 x 2 tile of sums for its first two outputs and one for its last two.
         sums = [[k.let(_pick(offsets[0], offsets[1], _ZIP_LOW))] * 2 for _ in weights[0]]
         for columns, word_pair in zip(weights, self._WORD_PAIRS, strict=True):
@@ -135,8 +132,10 @@ class RowPairs(Arm):
 class I8mm(Arm):
     """usdot takes the biased weights as they are stored."""
 
-    many_rows = 4, RowPairs()  # with fewer, interleaving the weights costs more instructions than it saves
     quantized_balance = 8.0
+
+    def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
+        return {1: self, 4: RowPairs()}  # with fewer, interleaving the weights costs more instructions than it saves
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
         return (k.let(self.as_integers(weights, 8)),)

@@ -6,7 +6,7 @@ them unsigned, and the input's record carries the offset that takes the bias out
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from tvm import tirx
 
@@ -19,8 +19,7 @@ from gorgon.tir_kernels.portable import integers
 
 # A quantised input's record for one group is INPUT_WORDS words of four int8 values, and then these words.
 RECORD_SCALE = INPUT_WORDS  # a float32
-RECORD_OFFSET = {8: INPUT_WORDS + 1, 4: INPUT_WORDS + 2}  # by the weights' width: -bias * sum(values)
-RECORD_WORDS = INPUT_WORDS + 3
+RECORD_WORDS = INPUT_WORDS + 4  # the last three are the instruction set's: see `offset_words`
 
 SIGN_BITS = as_int32(0x80808080)  # flipping them turns four bytes with a bias of 128 into signed ones
 
@@ -32,6 +31,10 @@ _HALF_FACTOR = 2.0**112
 Held: TypeAlias = list[list[Sequence[Expr]]]  # a block's weights in registers: by input word, by column, in parts
 
 
+def add_each(k: Builder, first: list[Expr], second: list[Expr]) -> list[Expr]:
+    return [k.let(a + b) for a, b in zip(first, second, strict=True)]
+
+
 class Isa:
     """The portable variant, and the base of the others."""
 
@@ -40,7 +43,9 @@ class Isa:
     matmul_rows = 2  # rows that it interleaves, to hide the latency of its instructions
     attention_lanes = 16  # keys, or elements of a value, that attention holds at once
     attention_queries = 2  # queries that share them
-    many_rows: "tuple[int, Isa] | None" = None  # from this many rows on, another way to the same integer sums
+    # For each width of weights that `dots` takes, the word of a record that holds -bias * sum(values).
+    offset_words: ClassVar[dict[int, int]] = {8: RECORD_SCALE + 1, 4: RECORD_SCALE + 2}
+    flips_signs = False  # whether the input of 8-bit weights is packed as `flips` describes
     prefetches: tuple[tuple[int, int], ...] = ((2, 1728),)  # of weights: the cache level, and how many bytes ahead
     # For the planner's `DevicePrior`. Those of x86 are measured on two cores, and the others estimated from them.
     quantized_balance = 1.5
@@ -49,6 +54,10 @@ class Isa:
     def decoded_bits(self, format: SymmetricFormat) -> int:
         """Returns the width of the weights that `dots` takes. Fewer than the format's leave out its low zero bits."""
         return format.decoded_bits
+
+    def micro_kernels(self, format: SymmetricFormat) -> "dict[int, Isa]":
+        """Returns ways to the same integer sums, each under the number of rows from which it is the fastest."""
+        return {1: self}
 
     def to_float(self, k: Builder, value: Expr) -> Expr:
         """Widens finite float16 lanes by moving bits, since a cast may become one library call per lane."""
@@ -72,7 +81,7 @@ class Isa:
 
     def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
         """Returns the exact dot products of a group, as int32 lanes, by row and then by column."""
-        offsets = [k.let(record[RECORD_OFFSET[bits]]) for record in records]
+        offsets = [k.let(record[self.offset_words[bits]]) for record in records]
         dots = [[self.start(offset, bits)] * len(weights[0]) for offset in offsets]
         inputs = [self.broadcasts(k, record, INPUT_WORDS) for record in records]
         for columns in weights:
