@@ -117,6 +117,9 @@ class Driver:
         setattr(self, name, function)
         return function
 
+    def has(self, name: str) -> bool:
+        return hasattr(self._library, _SYMBOLS[name])
+
     def create(self, name: str, *arguments: Any) -> int:
         """Makes a call whose first parameter receives a handle, an address or a number, and returns that."""
         result = c_uint64()

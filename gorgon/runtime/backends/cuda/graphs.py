@@ -126,7 +126,8 @@ class GraphCache:
             return
         try:
             self._prepared[key] = self._build(fill)
-            self._driver.cuGraphUpload(self._prepared[key].handle, stream)
+            if self._driver.has("cuGraphUpload"):  # without it, the first launch uploads the graph
+                self._driver.cuGraphUpload(self._prepared[key].handle, stream)
         except CudaError as error:
             if not error.out_of_memory:
                 raise
