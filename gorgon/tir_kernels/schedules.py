@@ -18,6 +18,7 @@ class Schedules(ABC):
     """The kernels of one variant of one back end, such as AVX2, for a library of that capacity."""
 
     table: ClassVar[Mapping[type[Operator], Schedule]]
+    commit_layers: ClassVar[int] = 1  # the most that the schedule of `CommitState` takes at once
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity

@@ -31,9 +31,12 @@ def modules(folder):
     return [path.stem for path in sorted(folder.glob("*.py"))]
 
 
-@pytest.mark.parametrize(("variant", "lowering"), [("portable", "LowerToDriver"), ("sm_90", "LowerToLaunches")])
-def test_there_is_a_module_after_each_pass(dumps, variant, lowering):
-    steps = [*GRAPH_STEPS, *KERNEL_STEPS, lowering]
+@pytest.mark.parametrize(
+    ("variant", "own_steps"),
+    [("portable", [*KERNEL_STEPS, "LowerToDriver"]), ("sm_90", ["BatchCommits", *KERNEL_STEPS, "LowerToLaunches"])],
+)
+def test_there_is_a_module_after_each_pass(dumps, variant, own_steps):
+    steps = [*GRAPH_STEPS, *own_steps]
     found = modules(dumps[variant]) + modules(dumps[variant] / variant)
     assert found == [f"{number:02}-{step}" for number, step in enumerate(steps)]
 
@@ -70,7 +73,7 @@ def test_a_gpu_kernel_shows_its_threads_and_names_what_they_share(dumps):
     assert {"stages", "bins", "counters", "slice_sums"} <= shared
     registers = set(re.findall(r"^ +(\w+?)(?:_\d+)* = T\.alloc_local\(", kernels, re.MULTILINE))
     # The last three are the results of PTX instructions and of a shuffle.
-    assert {"lane", "warp", "kv_head", "first_step", "fragments", "correction", "received"} <= registers
+    assert {"lane", "warp", "kv_head", "first_step", "fragments", "correction", "heights"} <= registers
 
 
 def test_the_generated_source_is_there(dumps):

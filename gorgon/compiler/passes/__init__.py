@@ -9,6 +9,7 @@ from tvm import relax
 from gorgon.compiler import plugins
 from gorgon.compiler.dump import IrDump
 from gorgon.compiler.passes import fusion
+from gorgon.compiler.passes.commits import batch_commits
 from gorgon.compiler.passes.kernels import select_kernels
 from gorgon.compiler.passes.recognition import recognize_operators
 from gorgon.errors import GorgonError
@@ -37,6 +38,7 @@ def graph_passes(skipped: Collection[str] = ()) -> list[Any]:
 def kernel_passes(schedules: Schedules) -> list[Any]:
     """Returns the passes that apply a back end's schedules, and then TVM's own that make storage explicit."""
     return [
+        *([batch_commits(schedules.commit_layers)] if schedules.commit_layers > 1 else []),
         select_kernels(schedules),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),

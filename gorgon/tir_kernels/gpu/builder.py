@@ -3,6 +3,8 @@
 Every method has a default in plain TIR, and a back end's subclass overrides those that it can do faster.
 """
 
+from typing import TYPE_CHECKING
+
 import tvm
 from tvm import tirx
 
@@ -16,6 +18,9 @@ from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.simt import SimtBuilder
 from gorgon.tir_kernels.ops.attention import CacheShape
 from gorgon.tir_kernels.ops.cost_prior import DevicePrior
+
+if TYPE_CHECKING:
+    from gorgon.tir_kernels.gpu.linear_recurrence import ScanOperands
 
 mark_as_plumbing(__name__)
 
@@ -44,6 +49,15 @@ class GpuBuilder(SimtBuilder):
     def kv_codec(self, cache: CacheShape) -> kv_pages.GpuKvCodec:
         """Declares the operand `pages`, and returns this back end's codec for it."""
         return kv_pages.find_codec(kv_pages.CODECS, cache.format)(self, cache, cache.format)
+
+    # Recurrences
+
+    def scan_long_chains(self, operands: "ScanOperands") -> int | None:
+        """A back end may add launches that take long chains through a linear recurrence in a faster way.
+
+        It then returns the length of the shortest that they take. They apply such a sequence's backlog too.
+        """
+        return None
 
     # Shuffles and reductions. All lanes of the warp, or all threads of the block, must reach them.
 

@@ -7,9 +7,11 @@ from tvm import tirx
 from gorgon.formats.state import Place
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Condition, Expr, equal, select
+from gorgon.tir_kernels.dsl.maths import fma
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
+from gorgon.tir_kernels.gpu.commits import commit_threads, own_layer
 from gorgon.tir_kernels.gpu.maths import fast_silu
-from gorgon.tir_kernels.ops.recurrent import StateUpdate
+from gorgon.tir_kernels.ops.recurrent import CommitState, StateUpdate
 from gorgon.tir_kernels.ops.rules import CausalConvolution
 from gorgon.tir_kernels.portable.records import declare_weights
 
@@ -33,7 +35,7 @@ def state_update(k: GpuBuilder, op: StateUpdate, rule: CausalConvolution) -> Non
         window = _window(k, rule, row, column, lambda at: x[at, first_column + column], states)
         y = weights["bias"][column] if rule.biased else tirx.const(0.0, "float32")
         for tap, value in enumerate(window):
-            y = k.let(value * weights["weight"][tap * rule.columns + column] + y)
+            y = k.let(fma(value, weights["weight"][tap * rule.columns + column], y))
         result[row, column] = fast_silu(k, y) if rule.activated else y
         with k.when(lines[row] >= 0):
             journal[lines[row], column] = window[-1]
@@ -49,20 +51,23 @@ def state_update(k: GpuBuilder, op: StateUpdate, rule: CausalConvolution) -> Non
         _append(k, state, column, count, chain_input, has_history=s.batch_start[entry] > 0)
 
 
-def commit_state(k: GpuBuilder, rule: CausalConvolution) -> None:
+def commit_state(k: GpuBuilder, op: CommitState, rule: CausalConvolution) -> None:
     """Appends the accepted nodes' inputs from the journal, with a thread for each column of each sequence."""
     s = k.state
     lines = k.operand("lines")
-    states = k.operand("states")
-    journal = k.operand("journal")
-    with k.thread_for_each("sequences", rule.columns) as (entry, column), k.when(s.accepted_count[entry] > 1):
-        state = _state_of(k, states, rule, s.batch_slot[entry])
+    layers = [(k.operand(names["states"]), k.operand(names["journal"])) for names in op.layer_names]
+    with (
+        commit_threads(k, op, rule.columns) as (entry, column),
+        k.when(s.accepted_count[entry] > 1, column < rule.columns),
+    ):
         count = k.let(s.accepted_count[entry] - 1)
+        for states, journal in own_layer(k, layers):
 
-        def accepted_input(index: Expr) -> Expr:
-            return journal[lines[s.accepted_rows[entry, index + 1]], column]
+            def accepted_input(index: Expr, journal: Array = journal) -> Expr:
+                return journal[lines[s.accepted_rows[entry, index + 1]], column]
 
-        _append(k, state, column, count, accepted_input, has_history=True)
+            state = _state_of(k, states, rule, s.batch_slot[entry])
+            _append(k, state, column, count, accepted_input, has_history=True)
 
 
 def _state_of(k: GpuBuilder, states: Array, rule: CausalConvolution, slot: Expr) -> Array:

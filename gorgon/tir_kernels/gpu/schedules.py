@@ -14,6 +14,7 @@ from gorgon.tir_kernels.gpu import (
     packing,
     rows,
     state_update,
+    walks,
 )
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.limits import MAX_BLOCK_THREADS, WARP, GpuLimits
@@ -35,7 +36,7 @@ from gorgon.tir_kernels.schedules import Schedule, Schedules
 # The threads of a block that runs a portable kernel, where they are not the builder's default.
 _PORTABLE_THREADS: dict[type[Operator], int] = {
     # These are serial. Each store in lockstep takes two barriers, which cost a single warp little.
-    **dict.fromkeys([Plant, Grow, Choose, RecordAccepted, PlanWalks], WARP),
+    **dict.fromkeys([Plant, Grow, Choose, RecordAccepted], WARP),
     **dict.fromkeys([ResetPlanner, PriceStep, ReviewLevel, ReviewStep], WARP),
     # A head of the usual size has 64 pairs.
     RopeTable: 64,
@@ -55,6 +56,7 @@ class GpuSchedules(Schedules):
         GroupNorm: norm.group_norm,
         Norm: norm.norm,
         PackInput: packing.pack_input,
+        PlanWalks: walks.plan_walks,
         Propose: drafting.propose,
         Rescale: rows.rescale,
         RopeAndStore: kv_cache.rope_and_store,
@@ -63,6 +65,7 @@ class GpuSchedules(Schedules):
         TopKGating: gating.topk_gating,
     }
     builder_class: ClassVar[type[GpuBuilder]] = GpuBuilder
+    commit_layers = 16  # a launch costs more than a layer's commit, but each layer adds code and parameters
 
     def __init__(self, limits: GpuLimits, capacity: Capacity) -> None:
         super().__init__(capacity)

@@ -34,7 +34,8 @@ class PlanWalks(Operator):
 
     A tree's visits are the entries of `visits` that follow its root's row; all others are undefined. Among siblings
     the largest subtree comes last and overwrites its parent's state, so a chain needs one place on the stack and a
-    tree a logarithmic number. `lines` has each draft row's line in the journal, and -1 for the other rows.
+    tree a logarithmic number. `lines` has each draft row's line in the journal, and -1 for the other rows. A line
+    counts the rows before it that are in no chain, so it stays the same when a host cuts an earlier tree short.
     """
 
     name = "plan_walks"
@@ -46,13 +47,16 @@ class PlanWalks(Operator):
 
     def reference(self, step: Step) -> Arrays:
         visits = np.ma.masked_all((step.rows, len(Visit)), np.int32)
-        lines = np.full(step.rows, -1, np.int32)
+        lines = np.ma.masked_all(step.rows, np.int32)
+        chain_rows = 0
         for entry in range(step.sequences):
             root = step.root_row[entry]
             for turn, visit in enumerate(_walk(step, entry, root, height=0), start=1):
                 visits[root + turn] = visit
-        drafts = [row for entry in range(step.sequences) for row in step.draft_rows(entry)]
-        lines[drafts] = np.arange(len(drafts))
+            chain_rows += step.batch_chain[entry]
+            lines[step.chain_rows(entry)] = -1
+            for row in step.draft_rows(entry):
+                lines[row] = row - chain_rows
         return {"visits": visits, "lines": lines}
 
 
@@ -160,28 +164,44 @@ class StateUpdate(Operator):
 
 @dataclass(frozen=True)
 class CommitState(Operator):
-    """Moves each sequence's state from the root to the end of its accepted path. It follows every `StateUpdate`."""
+    """Moves each sequence's state from the root to the end of its accepted path. It follows every `StateUpdate`.
+
+    A back end whose schedules have `commit_layers` above 1 may be given that many layers at once.
+    """
 
     name = "commit_state"
     reads_state = True
     rule: Rule
+    layers: int = 1
+
+    @property
+    def layer_inputs(self) -> Operands:
+        """The inputs that each layer has, under the names of the first."""
+        return {**rule_weights(self.rule), "states": recurrent_states(self.rule), "journal": journal(self.rule)}
+
+    @property
+    def layer_names(self) -> list[dict[str, str]]:
+        """For each layer, what the operator calls each of its `layer_inputs`."""
+        suffixes = ["", *(f"_{layer}" for layer in range(1, self.layers))]
+        return [{name: name + suffix for name in self.layer_inputs} for suffix in suffixes]
 
     @property
     def inputs(self) -> Operands:
-        return {
-            **rule_weights(self.rule),
-            "lines": _LINES,
-            "states": recurrent_states(self.rule),
-            "journal": journal(self.rule),
-        }
+        own = {names[name]: operand for names in self.layer_names for name, operand in self.layer_inputs.items()}
+        return {"lines": _LINES, **own}
 
     @property
     def label(self) -> str:
         return f"commit_{self.rule.label}"
 
-    def reference(
+    def reference(self, step: Step, lines: np.ndarray, **inputs: np.ndarray) -> Arrays:
+        for names in self.layer_names:
+            self._commit_layer(step, lines, **{name: inputs[own] for name, own in names.items()})
+        return {}
+
+    def _commit_layer(
         self, step: Step, lines: np.ndarray, states: np.ndarray, journal: np.ndarray, **weights: np.ndarray
-    ) -> Arrays:
+    ) -> None:
         rule = self.rule
         ends = np.cumsum([rule.inputs[name] for name in rule.update_inputs])
         for entry in range(step.sequences):
@@ -190,4 +210,3 @@ class CommitState(Operator):
                 *parts, _padding = np.split(journal[lines[row]].astype(float), ends)
                 token = dict(zip(rule.update_inputs, parts, strict=True))
                 states[unit] = rule.advance(states[unit], token, weights)
-        return {}

@@ -17,14 +17,14 @@ def plan_walks(k: Builder, op: PlanWalks) -> None:
     visits = k.operand("visits")
     lines = k.operand("lines")
     work = k.scratch("int32", WORK_ARRAYS, PAGE)
-    used_lines = k.register(0)
+    chain_rows = k.register(0)
     with k.loop(sequences) as entry:
         root = k.let(s.root_row[entry])
         size = k.let(s.tree_size[entry])
         plan_walk(k, s.row_parent.view(root, shape=(PAGE,)), root, size, visits_from(visits, root), work)
+        chain_rows.value = chain_rows.value + s.batch_chain[entry]
         with k.thread_loop(root + 1 - s.batch_chain[entry], root + size) as row:
-            lines[row] = select(row > root, used_lines.value + row - root - 1, -1)
-        used_lines.value = used_lines.value + size - 1
+            lines[row] = select(row > root, row - chain_rows.value, -1)
 
 
 def visits_from(visits: Array, root: Expr) -> Array:

@@ -7,7 +7,7 @@ from gorgon.tir_kernels.ops.rows import ColumnSlice
 from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, SelectiveUpdate
 from tests.tir_kernels.inputs import rule_inputs, rule_weights
 from tests.tir_kernels.ops.cases import Case, Chain, on
-from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, random_entries
+from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, lineage, random_entries
 
 CAPACITY = Capacity(sequences=3, rows=100, context=256, vocabulary=32)
 TOLERANCES = {"rtol": 1e-4, "atol": 1e-4}  # of float32 over a hundred tokens; no back end rounds a state further
@@ -82,6 +82,49 @@ def test_a_state_that_decays_at_once(layer, rng):
     layer.weights["A"] = np.float32([-200, -8, -1e-3, -30])
     following = layer.advance(random_entries(rng, [(0, 0, 20, 12)]))
     layer.advance(following)
+
+
+@on(MAMBA2)
+def test_cutting_a_tree_short_leaves_the_other_sequences_alone(layer, run, step, rng):
+    entries = random_entries(rng, [(0, 0, 2, 9), (1, 0, 3, 7)])
+    inputs = rule_inputs(rng, layer.op, lay_out(step, entries))
+    lines = run("update", **inputs, **layer.weights, **TOLERANCES)["lines"]
+    step.tree_size[0] = 1
+    following = accept_last_nodes(step, [entries[0]._replace(parents=(-1,)), entries[1]])
+    drafts = step.draft_rows(1)
+    assert np.array_equal(run("commit", **layer.weights)["lines"][drafts], lines[drafts])
+    layer.advance(following)
+
+
+@on(*RULES)
+def test_a_token_has_the_same_bits_alone_in_a_batch_in_a_tree_and_after_a_commit(run, step, case, rng):
+    op = case.operator(StateUpdate)
+    weights = rule_weights(rng, op.rule)
+    text = rule_inputs(rng, op, 24)
+    step.state_table[:] = (3, 0, 2)
+
+    def outputs(*entries):
+        """The text is that of the last entry, on the path to its last node. Returns the outputs of its tokens."""
+        inputs = rule_inputs(rng, op, lay_out(step, entries))
+        *_, entry = entries
+        drafts = [step.root_row[len(entries) - 1] + node for node in lineage(entry.parents, len(entry.parents) - 1)]
+        rows = [*step.chain_rows(len(entries) - 1), *drafts]
+        for name, tokens in text.items():
+            inputs[name][rows] = tokens[entry.start : entry.start + len(rows)]
+        result = run("update", **inputs, **weights, **TOLERANCES)["result"][rows]
+        accept_last_nodes(step, entries)
+        run("commit", **weights)
+        return result
+
+    alone = [outputs(Entry(0, position)) for position in range(24)]
+    branching = (-1, 0, 0, 1, 1, 2, 3, 4, 6, 5, 8, 9)  # the path 2, 5, 9, 11 starts at a node that is visited first
+    drafted = [
+        outputs(Entry(0, 0, 3, (-1, 0, 0)), Entry(2, 0, 1), Entry(1, 0, 9, branching)),
+        outputs(Entry(1, 13, 1, tuple(range(-1, 6)))),
+        outputs(Entry(2, 1, 2), Entry(1, 20, 1, (-1, 0, 0, 1, 3, 2))),
+        outputs(Entry(1, 23)),
+    ]
+    assert np.array_equal(np.concatenate(drafted), np.concatenate(alone))
 
 
 @on(Case(PlanWalks(), capacity=CAPACITY))
