@@ -9,7 +9,7 @@ from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.backends import find_backend
 from gorgon.compiler.plugins import plugin_digests
 from gorgon.errors import GorgonError
-from gorgon.formats.backends import Target
+from gorgon.formats.backends import Card, Target
 from gorgon.support.sources import source_digest
 
 QUANTIZATIONS = ("f32", "f16", "q8", "q4")
@@ -67,7 +67,9 @@ class LibraryRequest:
     @classmethod
     def from_json(cls, text: str) -> "LibraryRequest":
         fields = json.loads(text)
-        fields["target"] = Target(**{**fields["target"], "variants": tuple(fields["target"]["variants"])})
+        target = fields["target"]
+        card = target["card"] and Card(**target["card"])
+        fields["target"] = Target(**{**target, "variants": tuple(target["variants"]), "card": card})
         fields["drafter"] = fields["drafter"] and DrafterShape(**fields["drafter"])
         fields["untied"] = tuple(fields["untied"])
         fields["skipped_passes"] = tuple(fields["skipped_passes"])

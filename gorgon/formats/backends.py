@@ -16,6 +16,15 @@ BACKENDS = {
 
 
 @dataclass(frozen=True)
+class Card:
+    """The limits of one GPU, from which its kernels' tilings are chosen."""
+
+    multiprocessors: int
+    shared_bytes: int  # of one block
+    shared_bytes_per_multiprocessor: int
+
+
+@dataclass(frozen=True)
 class Target:
     """What a library is compiled for."""
 
@@ -23,3 +32,4 @@ class Target:
     variants: tuple[str, ...]  # instruction sets or GPU generations, best first
     platform: str = "host"  # the operating system and architecture, where the code depends on them
     toolchain_version: int | None = None  # of the back end's compiler: the newest whose code the device can load
+    card: Card | None = None  # if the code is for that very GPU, and not for a typical one of each variant

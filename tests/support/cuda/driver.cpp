@@ -29,10 +29,11 @@ struct CUevent_st { std::chrono::steady_clock::time_point time; bool timed; CUst
 // Tests set and read these.
 extern "C" {
 int emulated_major = 9, emulated_minor = 0, emulated_graphs;
-int emulated_integrated, emulated_multiprocessors = 132, emulated_version = 13000;
+int emulated_integrated, emulated_multiprocessors = 132;
 int emulated_null;  // skips the kernels, to time the host alone
 size_t emulated_memory = 4ul << 30, emulated_hidden, emulated_used, emulated_downloads;
-size_t emulated_launches, emulated_copies, emulated_timers;
+size_t emulated_page_cache;  // which counts as used, but gives way to allocations
+size_t emulated_launches, emulated_copies, emulated_timers, emulated_translated;
 size_t emulated_idle;  // counts the graphs that were launched when no other was queued, so that the GPU had to wait
 }
 
@@ -85,7 +86,7 @@ size_t mapped(size_t size) { return (size + 2 * PAGE - 1) / PAGE * PAGE; }
 }  // namespace
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return *version = emulated_version, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int) { return *device = 0, CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { return strncpy(name, "Emulated GPU", size), CUDA_SUCCESS; }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
@@ -109,7 +110,7 @@ CUresult cuCtxPopCurrent(CUcontext*) { return contexts--, CUDA_SUCCESS; }
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     ENTER;
-    return *total = emulated_memory, *free = emulated_memory - emulated_used, CUDA_SUCCESS;
+    return *total = emulated_memory, *free = emulated_memory - emulated_used - emulated_page_cache, CUDA_SUCCESS;
 }
 // An allocation ends at a page that cannot be touched, and starts out as NaNs.
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
@@ -228,6 +229,11 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     ENTER;
     auto header = (const Elf64_Ehdr*)image;
     if (memcmp(image, ELFMAG, SELFMAG) || header->e_machine != EM_X86_64) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    // The compiler notes the compute capability in the flags, and whether the image stands for PTX.
+    int own = 10 * emulated_major + emulated_minor, built = header->e_flags & 0xFFFF, is_ptx = header->e_flags >> 16;
+    bool within_major = built / 10 == emulated_major && !emulated_integrated;
+    if (built > own || !(is_ptx || built == own || within_major)) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    emulated_translated += is_ptx;
     static std::map<std::string, void*> loaded;
     std::string content((const char*)image, header->e_shoff + header->e_shnum * header->e_shentsize);
     if (!loaded[content]) {

@@ -23,11 +23,13 @@ _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-mavx2", "-mf16c", "-mfma", "-fno-s
 _KERNEL_START = re.compile(r'(?=extern "C" __global__)')  # of a declaration or a definition
 _DEFINITION = re.compile(r"(\w+)\(([^()]*)\) \{")
 _DYNAMIC_SHARED = re.compile(r"extern __shared__ .* (\w+)\[\];")
+_ELF_FLAGS = slice(48, 52)
+_IS_PTX = 1 << 16
 
 
 class Emulator:
     major = 13
-    architectures = frozenset({"sm_80", "sm_90", "sm_100", "sm_120"})
+    architectures = frozenset(f"sm_{number}" for number in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
 
     def __init__(self, folder):
         if not (sys.platform == "linux" and shutil.which("g++") and "avx2" in runnable_isas()):
@@ -57,7 +59,11 @@ class Emulator:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder) / "kernels.so"
             _run(*objects, self.path, "-o", library)
-            return Compiled(library.read_bytes(), b"")
+            image = library.read_bytes()
+        assert architecture.removesuffix("a") in self.architectures
+        number = int(re.search(r"\d+", architecture)[0])
+        ptx = b"" if architecture.endswith("a") else _with_flags(image, number | _IS_PTX)
+        return Compiled(_with_flags(image, number), ptx)
 
     def _object(self, prelude, kernel):
         """Models share many kernels, so each is compiled once."""
@@ -75,7 +81,9 @@ class Emulator:
     def variable(self, name, kind=ctypes.c_size_t):
         return kind.in_dll(self._library, f"emulated_{name}")
 
-    def become(self, capability):
+    def become(self, capability, multiprocessors=132, integrated=False):
+        self.variable("multiprocessors", ctypes.c_int).value = multiprocessors
+        self.variable("integrated", ctypes.c_int).value = integrated
         self.variable("major", ctypes.c_int).value, self.variable("minor", ctypes.c_int).value = capability
         driver.open_gpu.cache_clear()
 
@@ -85,11 +93,16 @@ class Emulator:
         self.become((9, 0))
         self.variable("memory").value = 2**32
         self.variable("hidden").value = 0
+        self.variable("page_cache").value = 0
         monkeypatch.setattr(driver, "DRIVER_LIBRARY", str(self.path))
         monkeypatch.setattr("gorgon.compiler.backends.cuda.toolchain._compilers", lambda: iter([self]))
         monkeypatch.setenv("GORGON_HOME", str(self._folder / "home"))
         for name in ("CUDACXX", "GORGON_DEVICE"):
             monkeypatch.delenv(name, raising=False)
+
+
+def _with_flags(image, flags):
+    return image[: _ELF_FLAGS.start] + flags.to_bytes(4, "little") + image[_ELF_FLAGS.stop :]
 
 
 def _run(*arguments):

@@ -7,7 +7,7 @@ from gorgon.compiler.backends.base import Backend, VariantBuild
 from gorgon.compiler.backends.cuda.toolchain import find_cuda_compiler
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import BACKENDS, Target
-from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
+from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES, GENERATIONS, Architecture, find_architecture
 
 if TYPE_CHECKING:
     from gorgon.compiler.request import LibraryRequest
@@ -19,8 +19,8 @@ CUDA = "cuda"
 class CudaBackend(Backend):
     max_rows = 2048  # tensor cores need long chunks of a prompt
     max_outputs = 256  # logits for all of those would take gigabytes
-    variants = tuple(ARCHITECTURES)
-    target_names = (CUDA, *variants)
+    variants = tuple(each.name for each in GENERATIONS)
+    target_names = (CUDA, *ARCHITECTURES)
 
     def target(self, name: str) -> Target:
         if name != CUDA:
@@ -31,9 +31,9 @@ class CudaBackend(Backend):
     def check(self, target: Target, quantization: str) -> None:
         if quantization == "f32":
             raise GorgonError("f32 runs only on the CPU; for a GPU, choose f16, q8 or q4")
-        if not target.variants or not set(target.variants) <= set(self.variants):
+        if not target.variants or not all(map(find_architecture, target.variants)):
             wanted = ", ".join(target.variants) or "none"
-            raise GorgonError(f"{CUDA} has the instruction sets {', '.join(self.variants)}, not {wanted}")
+            raise GorgonError(f"{CUDA} has the instruction sets {', '.join(ARCHITECTURES)}, not {wanted}")
 
     def check_tools(self, target: Target) -> None:
         find_cuda_compiler(target.toolchain_version)
@@ -41,7 +41,7 @@ class CudaBackend(Backend):
     def schedules(self, build: VariantBuild) -> "Schedules":
         from gorgon.tir_kernels.cuda.schedules import CudaSchedules
 
-        return CudaSchedules(ARCHITECTURES[build.variant], build.capacity)
+        return CudaSchedules(_architecture(build), build.capacity)
 
     def lowering(self, build: VariantBuild) -> Any:
         from gorgon.compiler.backends.cuda.launches import lower_to_launches
@@ -52,10 +52,16 @@ class CudaBackend(Backend):
         from gorgon.compiler.backends.cuda.library import add_variant
 
         compiler = find_cuda_compiler(build.request.target.toolchain_version)
-        add_variant(module, ARCHITECTURES[build.variant], compiler, build.folder / BACKENDS[CUDA], build.dump)
+        add_variant(module, _architecture(build), compiler, build.folder / BACKENDS[CUDA], build.dump)
 
     def link(self, request: "LibraryRequest", folder: Path) -> None:
         """Each variant has added itself to the one archive."""
+
+
+def _architecture(build: VariantBuild) -> Architecture:
+    architecture = find_architecture(build.variant, build.request.target.card)
+    assert architecture, "the request has checked its variants"
+    return architecture
 
 
 BACKEND = CudaBackend()

@@ -12,15 +12,15 @@ from gorgon.compiler.backends.cuda.toolchain import CudaCompiler
 from gorgon.compiler.dump import IrDump
 from gorgon.errors import GorgonError
 from gorgon.support.host import available_cores
-from gorgon.tir_kernels.cuda.architectures import Architecture
+from gorgon.tir_kernels.cuda.architectures import GENERATIONS, Architecture, capability_number
 
 _PARTS = 4  # compiled side by side
 
 
 def add_variant(module: Any, architecture: Architecture, compiler: CudaCompiler, path: Path, dump: IrDump) -> None:
     """The file is a zip archive. A variant's folder holds its plan, and its machine code in a few parts."""
-    if architecture.name not in compiler.architectures:
-        raise GorgonError(f"CUDA {compiler.major} as installed cannot compile for {architecture.name}; upgrade it")
+    is_known = architecture.name in compiler.architectures
+    compiler_name = architecture.compiler_name if is_known else _stand_in(architecture, compiler)
     plan = json.loads(str(module.attrs[PLAN_ATTRIBUTE]))
     names = sorted(plan["launches"])
     parts = [names[index::_PARTS] for index in range(min(_PARTS, len(names)))]
@@ -30,13 +30,23 @@ def add_variant(module: Any, architecture: Architecture, compiler: CudaCompiler,
         for index, part in enumerate(parts):
             source = cuda_source({name: module[name] for name in part}, plan["launches"])
             dump.text(f"kernels{index}.cu", source)
-            jobs.append(pool.submit(compiler.compile, source, architecture.compiler_name))
+            jobs.append(pool.submit(compiler.compile, source, compiler_name))
         compiled = [job.result() for job in jobs]
     files = {"plan.json": json.dumps({**plan, "parts": parts, "overlaps": architecture.overlaps}).encode()}
     for index, code in enumerate(compiled):
         files[f"{index}.cubin"] = code.machine_code
-        if architecture.portable:
+        if architecture.portable or not is_known:
             files[f"{index}.ptx"] = code.ptx
     with zipfile.ZipFile(path, "a") as archive:
         for name, content in files.items():
             archive.writestr(zipfile.ZipInfo(f"{architecture.name}/{name}"), content, zipfile.ZIP_DEFLATED)
+
+
+def _stand_in(architecture: Architecture, compiler: CudaCompiler) -> str:
+    """Returns the newest generation whose PTX a driver can translate for a GPU that is newer than the compiler."""
+    for generation in GENERATIONS:
+        is_earlier = capability_number(generation.name) < capability_number(architecture.name)
+        has_the_instructions = generation.overlaps >= architecture.overlaps and not architecture.wgmma
+        if is_earlier and has_the_instructions and generation.name in compiler.architectures:
+            return generation.name
+    raise GorgonError(f"CUDA {compiler.major} as installed cannot compile for {architecture.name}; upgrade it")

@@ -7,7 +7,13 @@ from gorgon.errors import GorgonError
 from gorgon.formats.backends import Target
 from gorgon.formats.bundle import ModelFiles
 from gorgon.runtime.backends.base import Device
-from gorgon.runtime.backends.cuda.driver import CudaError, GpuContext, find_gpu
+from gorgon.runtime.backends.cuda.driver import (
+    PORTABLE_VARIANT,
+    CudaError,
+    GpuContext,
+    find_gpu,
+    wants_portable_variant,
+)
 from gorgon.runtime.backends.cuda.library import CudaLibrary
 from gorgon.runtime.scheduling.memory import Footprint, MemoryPlan, MemoryPolicy, megabytes
 
@@ -32,10 +38,10 @@ class CudaDevice(Device):
         return cls(find_gpu())
 
     def target(self, variants: Sequence[str]) -> Target:
-        variant = self._gpu.best_variant(variants)
-        if variant is None:
-            raise GorgonError(f"none of {', '.join(variants)} runs on {self.name}; use the CPU")
-        return Target(self.backend, (variant,), toolchain_version=self._gpu.driver_major)
+        gpu = self._gpu
+        if wants_portable_variant():
+            return Target(self.backend, (PORTABLE_VARIANT,), toolchain_version=gpu.driver_major)
+        return Target(self.backend, (gpu.own_variant,), toolchain_version=gpu.driver_major, card=gpu.card)
 
     def free_memory(self) -> int:
         return self._gpu.free_memory()

@@ -14,16 +14,22 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from gorgon.errors import GorgonError
+from gorgon.formats.backends import Card
 from gorgon.runtime.backends.base import DeviceAbsent
+from gorgon.support.host import available_memory
 
 DRIVER_LIBRARY = "libcuda.so.1"
 
 _OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
+_MULTIPROCESSORS = 16  # CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+_INTEGRATED = 18  # CU_DEVICE_ATTRIBUTE_INTEGRATED
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 _CAPABILITY_MINOR = 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+_SHARED_BYTES_PER_MULTIPROCESSOR = 81  # CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+_SHARED_BYTES_PER_BLOCK = 97  # CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
 _OLDEST_CAPABILITY = (8, 0)
 _OLDEST_DRIVER = 12
-_PORTABLE_VARIANT = "sm_80"  # it comes with PTX, which serves any later GPU
+PORTABLE_VARIANT = "sm_80"  # it comes with PTX, which serves any later GPU
 _NAME_BYTES = 256
 
 _Out = c_void_p  # points to where the driver writes a result
@@ -151,9 +157,10 @@ class GpuContext:
         name = ctypes.create_string_buffer(_NAME_BYTES)
         driver.cuDeviceGetName(name, len(name), self._device)
         self.name = name.value.decode()
-        major = driver.create("cuDeviceGetAttribute", _CAPABILITY_MAJOR, self._device)
-        minor = driver.create("cuDeviceGetAttribute", _CAPABILITY_MINOR, self._device)
+        major = self._attribute(_CAPABILITY_MAJOR)
+        minor = self._attribute(_CAPABILITY_MINOR)
         self.capability = (major, minor)
+        self.own_variant = f"sm_{major}{minor}"
         if self.capability < _OLDEST_CAPABILITY:
             raise GorgonError(f"{self.name} has compute capability {major}.{minor} and Gorgon needs 8.0; use the CPU")
         if self.driver_major < _OLDEST_DRIVER:
@@ -173,18 +180,46 @@ class GpuContext:
             return self._pushed()
         return nullcontext()
 
+    @property
+    def card(self) -> Card:
+        return Card(
+            multiprocessors=self._attribute(_MULTIPROCESSORS),
+            shared_bytes=self._attribute(_SHARED_BYTES_PER_BLOCK),
+            shared_bytes_per_multiprocessor=self._attribute(_SHARED_BYTES_PER_MULTIPROCESSOR),
+        )
+
+    @property
+    def integrated(self) -> bool:
+        """Whether its memory is the system's, as in a Jetson or a DGX Spark. A driver that cannot say means no."""
+        try:
+            return bool(self._attribute(_INTEGRATED))
+        except CudaError:
+            return False
+
     def free_memory(self) -> int:
+        """For an integrated GPU, the driver counts the page cache as used, though it gives way to any allocation."""
+        if self.integrated:
+            return available_memory()
         total = c_size_t()
         with self.current():
             return self.driver.create("cuMemGetInfo", byref(total))
 
-    def best_variant(self, names: Iterable[str]) -> str | None:
-        """Returns the variant of this GPU's generation, else the portable one, which GORGON_ISA may also ask for."""
-        preferred = [f"sm_{self.capability[0]}0", _PORTABLE_VARIANT]  # machine code runs within its major version
-        if os.environ.get("GORGON_ISA") == _PORTABLE_VARIANT:
+    def runnable_variants(self, names: Iterable[str]) -> list[str]:
+        """Returns those that may run here, best first: this GPU's own, its generation's, and the portable one.
+
+        Machine code runs within its major version, but for integrated GPUs that is not promised.
+        """
+        preferred = [self.own_variant, f"sm_{self.capability[0]}0", PORTABLE_VARIANT]
+        if wants_portable_variant():
             preferred.reverse()
         offered = set(names)
-        return next((name for name in preferred if name in offered), None)
+        return [name for name in dict.fromkeys(preferred) if name in offered]
+
+    def best_variant(self, names: Iterable[str]) -> str | None:
+        return next(iter(self.runnable_variants(names)), None)
+
+    def _attribute(self, attribute: int) -> int:
+        return self.driver.create("cuDeviceGetAttribute", attribute, self._device)
 
     @functools.cached_property
     def _context(self) -> int:
@@ -197,6 +232,10 @@ class GpuContext:
             yield
         finally:
             self.driver.cuCtxPopCurrent(byref(c_void_p()))
+
+
+def wants_portable_variant() -> bool:
+    return os.environ.get("GORGON_ISA") == PORTABLE_VARIANT
 
 
 def find_gpu() -> GpuContext:

@@ -4,10 +4,11 @@ The library's file is a zip archive with a folder for each variant. gorgon.compi
 describes the launch plan.
 """
 
+import contextlib
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,13 @@ _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _FIRST_OVERLAPPING_DRIVER = 12030  # CUDA 12.3 brought programmatic dependencies to graphs
 
 
+class CodeRefused(GorgonError):
+    """The driver runs neither a variant's machine code nor its PTX."""
+
+
 class LoadedKernels:
     def __init__(self, stream: CudaStream, path: Path, variant: str) -> None:
+        self.variant = variant
         self._stream = stream
         self._functions: dict[str, int] = {}
         files, self.plan = _read_variant(path, variant)
@@ -75,10 +81,22 @@ class LoadedKernels:
                     raise
                 failure = error
         gpu = self._stream.gpu
-        raise GorgonError(
+        raise CodeRefused(
             f"the driver of {gpu.name} cannot load {path} ({str(failure).partition(';')[0]}); "
             f"upgrade the driver, or compile it with CUDA {gpu.driver_major}"
         ) from failure
+
+
+def load_best_variant(stream: CudaStream, path: Path, offered: Sequence[str]) -> LoadedKernels:
+    """Goes on to the next best for as long as the driver refuses one."""
+    gpu = stream.gpu
+    variants = gpu.runnable_variants(offered)
+    if not variants:
+        raise GorgonError(f"{path} is for {', '.join(offered)}, not for {gpu.name}; compile it with `--target cuda`")
+    for variant in variants[:-1]:
+        with contextlib.suppress(CodeRefused):
+            return LoadedKernels(stream, path, variant)
+    return LoadedKernels(stream, path, variants[-1])
 
 
 def step_size(call: Mapping[str, Any], size: str) -> str:

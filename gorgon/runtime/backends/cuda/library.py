@@ -10,13 +10,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from gorgon.errors import GorgonError
 from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import SIZES, Role
 from gorgon.runtime.backends.base import KernelTime, Layout, Library
 from gorgon.runtime.backends.cuda.driver import GpuContext
 from gorgon.runtime.backends.cuda.graphs import CudaGraph, NodeChain
-from gorgon.runtime.backends.cuda.kernels import LoadedKernels, step_size
+from gorgon.runtime.backends.cuda.kernels import load_best_variant, step_size
 from gorgon.runtime.backends.cuda.stream import CudaStream
 from gorgon.runtime.backends.cuda.tensors import REPORTED, DeviceTensors
 from gorgon.runtime.host_array import HostArray
@@ -51,7 +50,6 @@ class CudaLibrary(Library):
 
     def __init__(self, gpu: GpuContext, files: ModelFiles, blocks: Mapping[Role, int]) -> None:
         self.manifest = files.manifest
-        self.isa = _best_variant(gpu, files)
         self._gpu = gpu
         self._profile: dict[str, KernelTime] | None = None  # by label, while kernels are timed
         self._queued: list[str] = []  # the entry points that are held back
@@ -60,7 +58,8 @@ class CudaLibrary(Library):
         with gpu.current():
             stream = CudaStream(gpu)
             try:
-                self._kernels = LoadedKernels(stream, files.library, self.isa)
+                self._kernels = load_best_variant(stream, files.library, [each.isa for each in self.manifest.variants])
+                self.isa = self._kernels.variant
                 self._entry_points = {name: _EntryPoint(self._kernels.plan, name) for name in self.manifest.entries}
                 written = {name for entry_point in self._entry_points.values() for name in entry_point.writes}
                 self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, blocks, written, self.flush)
@@ -189,13 +188,3 @@ class CudaLibrary(Library):
     def _seconds(self, start: int, end: int) -> float:
         with self._gpu.current():
             return self._stream.seconds(start, end)
-
-
-def _best_variant(gpu: GpuContext, files: ModelFiles) -> str:
-    offered = [variant.isa for variant in files.manifest.variants]
-    variant = gpu.best_variant(offered)
-    if variant is None:
-        raise GorgonError(
-            f"{files.library} is for {', '.join(offered)}, not for {gpu.name}; compile it with `--target cuda`"
-        )
-    return variant
