@@ -37,7 +37,7 @@ class LlamaCpp:
         """`source` is a llama.cpp tree; without one, a known release is fetched."""
         self._work, self._threads, self._build = gorgon_home() / "peer", threads, build
         self._work.mkdir(parents=True, exist_ok=True)
-        self._source = source or self._fetch()
+        self.source = source or self._fetch()
 
     def _fetch(self) -> Path:
         if not any(self._work.glob("*/vendor/llama.cpp")):
@@ -48,10 +48,10 @@ class LlamaCpp:
         return next(self._work.glob("*/vendor/llama.cpp"))
 
     def _program(self, name: str) -> Path:
-        build = self._source / ("build" if self._build == "native" else f"build-{self._build}")
+        build = self.source / ("build" if self._build == "native" else f"build-{self._build}")
         if not (build / "bin" / name).exists():
             print(f"Building {name}, which takes some minutes", file=sys.stderr)
-            _run("cmake", "-S", self._source, "-B", build, *_CMAKE_FLAGS, *_BUILDS[self._build])
+            _run("cmake", "-S", self.source, "-B", build, *_CMAKE_FLAGS, *_BUILDS[self._build])
             _run("cmake", "--build", build, "-j", available_cores(), "--target", name)
         return build / "bin" / name
 
@@ -60,7 +60,7 @@ class LlamaCpp:
         format = FORMATS.get(quantization, quantization)
         full, quantized = (self._work / f"{Path(model).name}-{kind}.gguf" for kind in ("f16", format))
         if not full.exists():
-            converter = self._source / "convert_hf_to_gguf.py"
+            converter = self.source / "convert_hf_to_gguf.py"
             _run(sys.executable, converter, locate(model), "--outtype", "f16", "--outfile", full)
         if not quantized.exists():
             _run(self._program("llama-quantize"), full, quantized, format)

@@ -21,9 +21,15 @@ def any_isa(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=dict.fromkeys([*x86.VARIANTS, *runnable_isas(), *OLDEST_CPU]))
+@pytest.fixture(scope="module", params=dict.fromkeys([*runnable_isas(), *OLDEST_CPU]))
 def matmul_isa(request):
-    """Every variant, emulated if need be: those of ARM on the oldest CPU that should run each."""
+    """Adds every ARM variant, each emulated on the oldest CPU that should run it."""
+    return request.param
+
+
+@pytest.fixture(scope="module", params=dict.fromkeys([*x86.VARIANTS, *runnable_isas(), *OLDEST_CPU]))
+def every_isa(request):
+    """Adds the x86 variants that this CPU lacks, emulated too."""
     return request.param
 
 

@@ -1,7 +1,7 @@
 """The CPU's decoder for each class of weight format. Matmuls, experts and embeddings all read weights through these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from tvm import tirx
@@ -13,11 +13,11 @@ from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.isa import Isa
 from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, bits, cast
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast
 from gorgon.tir_kernels.dsl.maths import fma
 from gorgon.tir_kernels.portable.integers import input_word
 
-RowUpdate: TypeAlias = Callable[[list[Expr]], None]  # adds the held weights' products to the sums of those rows
+RowUpdate: TypeAlias = Callable[[Sequence[Index]], None]  # adds the held weights' products to the sums of those rows
 _Format = TypeVar("_Format", bound=WeightFormat)
 
 
@@ -53,7 +53,7 @@ class FloatDecoder(WeightDecoder[FloatFormat]):
 
         weights = [[load(index, column) for column in columns] for index in range(group_size)]
 
-        def update(rows: list[Expr]) -> None:
+        def update(rows: Sequence[Index]) -> None:
             totals = [[k.let(sums.load((row, column), isa.lanes)) for column in columns] for row in rows]
             inputs = [isa.broadcasts(k, records.view(row), group_size) for row in rows]
             for held in weights:
@@ -83,21 +83,18 @@ class SymmetricDecoder(WeightDecoder[SymmetricFormat]):
         format = self.format
         width = isa.decoded_bits(format)
 
-        def word(index: int, column: Expr) -> Expr:
-            return input_word(format, block, index, column, isa.lanes, width, isa.nibbles)
+        # From an address of their own, the loads have constant offsets, and ARM can pair them.
+        planes = block.pointer_to(columns[0], "int32", format.scales_start)
+        halves = block.pointer_to(format.scales_start + (columns[0] >> 1), "float16", PANEL)
+        starts = range(0, len(columns) * isa.lanes, isa.lanes)
+        weights = isa.hold(k, isa.decode(k, format, planes, starts), width)
+        factor = 2.0 ** (format.decoded_bits - width)
+        scales = [k.let(isa.to_float(k, halves.load(start, isa.lanes)) * factor) for start in starts]
 
-        def scale(column: Expr) -> Expr:
-            pairs = block.load(format.scales_start + (column >> 1), isa.lanes // 2)
-            stored = isa.to_float(k, tirx.reinterpret(f"float16x{isa.lanes}", pairs))
-            return k.let(stored * 2.0 ** (format.decoded_bits - width))
-
-        weights = isa.hold(k, [[word(index, column) for column in columns] for index in range(INPUT_WORDS)], width)
-        scales = [scale(column) for column in columns]
-
-        def update(rows: list[Expr]) -> None:
+        def update(rows: Sequence[Index]) -> None:
             inputs = [records.view(row) for row in rows]
             for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, width), strict=True):
-                row_scale = k.let(bits(record[RECORD_SCALE], "float32"))
+                row_scale = k.let(isa.broadcast(k, record, RECORD_SCALE, "float32"))
                 for column, column_scale, dot in zip(columns, scales, dots, strict=True):
                     total = sums.load((row, column), isa.lanes)
                     sums[row, column] = fma(cast(dot, "float32"), column_scale * row_scale, total)

@@ -20,7 +20,7 @@ from gorgon.tir_kernels.cpu.epilogue import store_panel
 from gorgon.tir_kernels.cpu.isa import Isa
 from gorgon.tir_kernels.cpu.packing import packer_for
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.dsl.expressions import Expr, Index
 from gorgon.tir_kernels.dsl.vector import splat
 from gorgon.tir_kernels.ops.linear import Matmul
 
@@ -60,7 +60,8 @@ def multiply_panel(
     micro_kernels = decoder.micro_kernels
     for fewest, limit in itertools.pairwise([*micro_kernels, ROW_TILE + 1]):
         with k.when(count >= fewest, count < limit):
-            _stream_panel(k, micro_kernels[fewest], decoder, panel, x, first_row, count, sums)
+            rows = fewest if limit == fewest + 1 else count
+            _stream_panel(k, micro_kernels[fewest], decoder, panel, x, first_row, rows, sums)
 
 
 def _stream_panel(
@@ -70,7 +71,7 @@ def _stream_panel(
     panel: Array,
     x: Array,
     first_row: Expr,
-    count: Expr,
+    count: Index,
     sums: Array,
 ) -> None:
     with k.loop(panel.extent()) as group:
@@ -94,8 +95,12 @@ def _prefetch_ahead(k: CpuBuilder, isa: Isa, block: Array, column: Expr) -> None
             k.prefetch(block, start + (distance + offset) // element_bytes, level=level)
 
 
-def _update_rows(k: CpuBuilder, count: Expr, interleaved: int, update: RowUpdate) -> None:
-    """Takes the rows `interleaved` at a time, which is a power of two, and then the rest one by one."""
+def _update_rows(k: CpuBuilder, count: Index, interleaved: int, update: RowUpdate) -> None:
+    """Takes the rows `interleaved` at a time, which is a power of two, and then the rest."""
+    if isinstance(count, int):
+        for first in range(0, count, interleaved):
+            update(range(count)[first : first + interleaved])
+        return
     whole = k.let(count & -interleaved)
     with k.loop(0, whole, interleaved) as row:
         update([row + index for index in range(interleaved)])

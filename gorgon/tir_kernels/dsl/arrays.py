@@ -55,12 +55,15 @@ class Array:
     def reshape(self, *shape: Index) -> "Array":
         return Array(self._builder, self._buffer, self.dtype, shape, self._offset)
 
-    def as_bytes(self, count: int) -> "Array":
-        """Returns the array's first bytes, for reading."""
-        buffer = flat_buffer("bytes", "uint8", count, "global")
-        pointer = tirx.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType("uint8"), "global"), self.address(0))
+    def pointer_to(self, index: Index, dtype: str, size: int) -> "Array":
+        """Returns the memory from `index` on as an array of any type, with an address of its own.
+
+        The compiler takes it for other memory, so the kernel must not write either.
+        """
+        buffer = flat_buffer("pointed", dtype, size, "global")
+        pointer = tirx.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"), self.address(index))
         self._builder.emit(tirx.DeclBuffer(buffer, data=self._builder.bind(pointer)))
-        return Array(self._builder, buffer, "uint8", (count,))
+        return Array(self._builder, buffer, dtype, (size,))
 
     def address(self, *index: Index) -> Expr:
         return tirx.address_of(self[index])

@@ -153,7 +153,9 @@ def compile_for(model, tmp_path_factory):
 def x86_bundle(compile_for):
     if (HOST.system, HOST.architecture) != ("linux", "x86_64"):
         pytest.skip("needs Linux on x86-64")
-    return compile_for("linux-x86_64")
+    with pytest.MonkeyPatch.context() as patch:  # each variant takes seconds to compile
+        patch.setattr(platforms.Platform, "isas", tuple(host.runnable_isas()))
+        return compile_for("linux-x86_64")
 
 
 @pytest.fixture(scope="module")

@@ -34,10 +34,10 @@ ROUNDING_ERRORS = {"q4": 0.1, "q5": 0.05, "q6": 0.025}  # of weights and inputs 
 
 
 @pytest.fixture(scope="module")
-def run(matmul_isa):
+def run(every_isa):
     packers = {f"pack_{packing}": PackInput(INPUTS, packing) for packing in get_args(InputPacking)}
     embeddings = {f"embed_{name}": Embed(format, OUTPUTS, INPUTS) for name, format in WEIGHT_FORMATS.items()}
-    return Library(matmul_isa, packers | MATMULS | embeddings | NORMS, CAPACITY)
+    return Library(every_isa, packers | MATMULS | embeddings | NORMS, CAPACITY)
 
 
 def integers_of(packed):
@@ -89,7 +89,7 @@ def test_matmul(run, rng, name):
     sums = Matmul(op.format, len(matrix), INPUTS, bias=True).reference(seen, **weights)["result"]
     assert np.linalg.norm(sums - exact) < ROUNDING_ERRORS.get(op.format.name, 0.01) * np.linalg.norm(exact)
 
-    for rows in (1, 2, 3, 4, 7, 9, 25):
+    for rows in (1, 2, 3, 4, 5, 9, 25):
         assert_same_bits(multiply(run, name, x[-rows:], **weights)[0], result[-rows:])
     for threads in (2, 5):
         with run.threads(threads):
@@ -109,7 +109,7 @@ def test_extreme_integers_do_not_saturate(run, rng, name):
     x[0] = 127
     x[1] = -127
     x[2, 1::3] = 0
-    for rows in (x, x[:5], x[:3]):
+    for rows in (x, x[:5], x[:4], x[:3], x[:1]):
         assert (multiply(run, name, rows, weight)[0] == MATMULS[name].reference(rows, weight)["result"]).all()
 
 

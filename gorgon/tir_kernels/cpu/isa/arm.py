@@ -1,14 +1,16 @@
 """int8 dot products on 64-bit ARM. Half of the 32 registers hold a group's weights for eight outputs."""
 
+import copy
 from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from gorgon.formats.weights.symmetric import SymmetricFormat
+from gorgon.formats.weights import PANEL
+from gorgon.formats.weights.symmetric import INPUT_WORDS, SymmetricFormat
 from gorgon.tir_kernels.cpu.isa.base import SIGN_BITS, Held, Isa, add_each
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
-from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, dtype_of
+from gorgon.tir_kernels.dsl.expressions import Expr, bits, cast, dtype_of
 from gorgon.tir_kernels.dsl.vector import splat, take_lanes
 
 _BYTE_HALVES = (range(8), range(8, 16))
@@ -29,6 +31,12 @@ class Arm(Isa):
     matmul_columns = 2
     attention_queries = 5
 
+    def whole_panel(self) -> Isa:
+        """Returns the micro-kernel for a single row, which stays in registers with all its sums."""
+        wide = copy.copy(self)
+        wide.matmul_columns = PANEL // self.lanes
+        return wide
+
     def to_float(self, k: Builder, value: Expr) -> Expr:
         return cast(value, "float32")
 
@@ -38,6 +46,11 @@ class Arm(Isa):
             words = k.let(record.load(start, self.lanes))
             for lane in range(self.lanes):
                 yield k.let(splat(take_lanes(words, range(lane, lane + 1)), self.lanes, record.dtype))
+
+    def broadcast(self, k: Builder, record: Array, index: int, dtype: str = "int32") -> Expr:
+        """One load serves the scale and the offset."""
+        last_words = bits(record.load(INPUT_WORDS, self.lanes), dtype)
+        return _pick(last_words, last_words, [index - INPUT_WORDS] * self.lanes)
 
     def nibbles(self, words: Expr, high: bool) -> Expr:
         """A shift of each byte needs no mask."""
@@ -50,8 +63,8 @@ class Arm(Isa):
         signed = weights ^ SIGN_BITS if bits == 8 else weights
         return (k.let(self.as_integers(signed, 8)),)
 
-    def start(self, offset: Index, bits: int) -> Expr:
-        return super().start(0 if bits == 8 else offset, bits)
+    def start(self, offset: Expr, bits: int) -> Expr:
+        return splat(0, self.lanes, "int32") if bits == 8 else offset
 
 
 class Neon(Arm):
@@ -95,6 +108,9 @@ class DotProduct(Arm):
 
     quantized_balance = 6.0
 
+    def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
+        return {1: self.whole_panel(), 2: self, 3: self}
+
     def accumulate(self, k: Builder, dot: Expr, weights: Sequence[Expr], values: Expr, bits: int) -> Expr:
         return _call("int32x4", "sdot", dot, weights[0], self.as_integers(values, 8))
 
@@ -105,19 +121,36 @@ class RowPairs(Arm):
     # These input words go together, so that two 4-bit words can be interleaved before they are unpacked.
     _WORD_PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
 
-    def hold(self, k: Builder, words: list[list[Expr]], bits: int) -> Held:
-        def interleaved(first: Expr, second: Expr) -> Sequence[Expr]:
-            first = k.let(first)
-            second = k.let(second)
-            return [k.let(self.as_integers(_pick(first, second, order), 8)) for order in (_ZIP_LOW, _ZIP_HIGH)]
+    def decode(self, k: Builder, format: SymmetricFormat, planes: Array, columns: Sequence[int]) -> list[list[Expr]]:
+        """In the place of a pair's two words come both for the first two outputs, and both for the last two."""
 
-        return [list(map(interleaved, words[first], words[second])) for first, second in self._WORD_PAIRS]
+        def interleave(first: Expr, second: Expr) -> list[Expr]:
+            return [k.let(_pick(first, second, order)) for order in (_ZIP_LOW, _ZIP_HIGH)]
+
+        words = super().decode(k, format, planes, columns)
+        for index, column in enumerate(columns):
+            for first, second in self._WORD_PAIRS:
+                if format.bits == 4:
+                    packed = [planes.load(word // 2 * PANEL + column, self.lanes) for word in (first, second)]
+                    halves = [self.nibbles(half, high=bool(first % 2)) for half in interleave(*packed)]
+                else:
+                    halves = interleave(k.let(words[first][index]), k.let(words[second][index]))
+                words[first][index], words[second][index] = halves
+        return words
+
+    def hold(self, k: Builder, words: list[list[Expr]], bits: int) -> Held:
+        def as_bytes(*halves: Expr) -> Sequence[Expr]:
+            return [k.let(self.as_integers(half, 8)) for half in halves]
+
+        return [list(map(as_bytes, words[first], words[second])) for first, second in self._WORD_PAIRS]
 
     def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
         row_pair = (records[0], records[-1])  # an odd last row is paired with itself
-        offsets = [k.let(splat(record[self.offset_words[bits]], self.lanes, "int32")) for record in row_pair]
+        upper, lower = (record.load(INPUT_WORDS, self.lanes) for record in row_pair)
+        lane = self.offset_words[bits] - INPUT_WORDS
+        offsets = k.let(_pick(upper, lower, [lane, self.lanes + lane] * 2))
         # By column, a 2 x 2 tile of sums for its first two outputs and one for its last two.
-        sums = [[k.let(_pick(offsets[0], offsets[1], _ZIP_LOW))] * 2 for _ in weights[0]]
+        sums = [[offsets] * 2 for _ in weights[0]]
         for columns, word_pair in zip(weights, self._WORD_PAIRS, strict=True):
             first_word = word_pair[0] // self.lanes * self.lanes
             upper, lower = (k.let(record.load(first_word, self.lanes)) for record in row_pair)
@@ -135,13 +168,14 @@ class I8mm(Arm):
     quantized_balance = 8.0
 
     def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
-        return {1: self, 4: RowPairs()}  # with fewer, interleaving the weights costs more instructions than it saves
+        pairs = RowPairs()  # with fewer than four rows, interleaving the weights costs more instructions than it saves
+        return {1: self.whole_panel(), 2: self, 3: self, 4: pairs, 5: pairs}
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
         return (k.let(self.as_integers(weights, 8)),)
 
-    def start(self, offset: Index, bits: int) -> Expr:
-        return splat(offset, self.lanes, "int32")
+    def start(self, offset: Expr, bits: int) -> Expr:
+        return offset
 
     def accumulate(self, k: Builder, dot: Expr, weights: Sequence[Expr], values: Expr, bits: int) -> Expr:
         return _call("int32x4", "usdot", dot, weights[0], self.as_integers(values, 8))

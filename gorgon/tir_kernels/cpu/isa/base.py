@@ -13,7 +13,7 @@ from tvm import tirx
 from gorgon.formats.weights.symmetric import INPUT_WORDS, SymmetricFormat
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
-from gorgon.tir_kernels.dsl.expressions import Expr, Index, as_int32, bits, cast, element_type, lanes_of, vector_type
+from gorgon.tir_kernels.dsl.expressions import Expr, as_int32, bits, cast, element_type, lanes_of, vector_type
 from gorgon.tir_kernels.dsl.vector import splat
 from gorgon.tir_kernels.portable import integers
 
@@ -47,7 +47,7 @@ class Isa:
     offset_words: ClassVar[dict[int, int]] = {8: RECORD_SCALE + 1, 4: RECORD_SCALE + 2}
     flips_signs = False  # whether the input of 8-bit weights is packed as `flips` describes
     prefetches: tuple[tuple[int, int], ...] = ((2, 1728),)  # of weights: the cache level, and how many bytes ahead
-    # For the planner's `DevicePrior`. Those of x86 are measured on two cores, and the others estimated from them.
+    # For the planner's `DevicePrior`. Those of AVX2 and AVX-512 are measured, and the others estimated from them.
     quantized_balance = 1.5
     float_balance = 1.0
 
@@ -56,7 +56,10 @@ class Isa:
         return format.decoded_bits
 
     def micro_kernels(self, format: SymmetricFormat) -> "dict[int, Isa]":
-        """Returns ways to the same integer sums, each under the number of rows from which it is the fastest."""
+        """Returns ways to the same integer sums, each under the number of rows from which it is the fastest.
+
+        One that serves a single number of rows is compiled for it, without a loop over rows.
+        """
         return {1: self}
 
     def to_float(self, k: Builder, value: Expr) -> Expr:
@@ -71,6 +74,18 @@ class Isa:
         for index in range(count):
             yield k.let(splat(record[index], self.lanes, record.dtype))
 
+    def broadcast(self, k: Builder, record: Array, index: int, dtype: str = "int32") -> Expr:
+        """Returns one of a quantised record's last words, repeated in every lane."""
+        return splat(bits(record[index], dtype), self.lanes, dtype)
+
+    def decode(self, k: Builder, format: SymmetricFormat, planes: Array, columns: Sequence[int]) -> list[list[Expr]]:
+        """Returns a register of biased weights for each input word and each of the columns."""
+        width = self.decoded_bits(format)
+        return [
+            [integers.input_word(format, planes, index, column, self.lanes, width, self.nibbles) for column in columns]
+            for index in range(INPUT_WORDS)
+        ]
+
     def nibbles(self, words: Expr, high: bool) -> Expr:
         """Returns the low or the high half of each byte."""
         return integers.nibbles(words, high)
@@ -81,7 +96,7 @@ class Isa:
 
     def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
         """Returns the exact dot products of a group, as int32 lanes, by row and then by column."""
-        offsets = [k.let(record[self.offset_words[bits]]) for record in records]
+        offsets = [k.let(self.broadcast(k, record, self.offset_words[bits])) for record in records]
         dots = [[self.start(offset, bits)] * len(weights[0]) for offset in offsets]
         inputs = [self.broadcasts(k, record, INPUT_WORDS) for record in records]
         for columns in weights:
@@ -96,9 +111,9 @@ class Isa:
         halves = self.as_integers(weights, 16)
         return k.let(halves & 0xFF), k.let((halves >> 8) & 0xFF)
 
-    def start(self, offset: Index, bits: int) -> Expr:
+    def start(self, offset: Expr, bits: int) -> Expr:
         """Returns an empty dot product. `offset` undoes the weights' bias."""
-        return splat(offset, self.lanes, "int32")
+        return offset
 
     def accumulate(self, k: Builder, dot: Expr, weights: Sequence[Expr], values: Expr, bits: int) -> Expr:
         """Adds to each lane the products of its four weights and the four int8 `values`."""

@@ -44,6 +44,6 @@ def write(k: Builder, values: Expr, record: Array) -> None:
 
 def places(k: Builder, record: Array) -> Iterator[Expr]:
     """Yields, for each input word, where its variant lies in a table."""
-    stored = record.view(PLACES_WORD).as_bytes(INPUT_WORDS)
+    stored = record.pointer_to(PLACES_WORD, "uint8", INPUT_WORDS)
     for index in range(INPUT_WORDS):
         yield k.let(cast(stored[index], "int64"))

@@ -18,7 +18,7 @@ from gorgon.tir_kernels.dsl.vector import splat
 _MULTIPLY_BYTES = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _MULTIPLY_HALVES = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
-_FLIP_TABLE_ROWS = 24  # with fewer, filling the table costs more than it saves
+_FLIP_TABLE_ROWS = 16  # with fewer, filling the table costs more than it saves
 _TILE_ROWS = 4  # with fewer, moving 4-bit weights through the stack costs AVX2 more than it saves
 
 
@@ -145,9 +145,11 @@ class FlipTable(FlipEachRow):
 
 
 class Avx2(Ymm):
+    """Without VNNI, the best tile depends on the format and on the number of rows."""
+
     offset_words = MultiplyAdd.offset_words
     flips_signs = True
-    quantized_balance = 5.0
+    quantized_balance = 4.5
 
     def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
         if format.bits == 8:
@@ -159,5 +161,5 @@ class Avx2(Ymm):
 
 
 class Avx512(Zmm, Avx2):
-    prefetches = ((2, 4096),)
+    prefetches = ((1, 3072),)
     quantized_balance = 6.0
