@@ -11,7 +11,7 @@ from tests.support.families.case import all_cases
 # It has attention, a mixture of experts and recurrent layers.
 [HYBRID] = [case for case in all_cases() if case.name == "granitemoehybrid"]
 GRAPH_STEPS = ["Import", "RecognizeOperators", "FuseDequantizeMatmul", "FuseMatmulEpilogue"]
-GRAPH_STEPS += ["FuseNormPacking", "FuseAddNorm", "LegalizeOps"]
+GRAPH_STEPS += ["FuseNormPacking", "FuseAttentionPacking", "FuseAddNorm", "LegalizeOps"]
 KERNEL_STEPS = ["SelectKernels", "ToNonDataflow", "RemovePurityChecking", "CallTIRRewrite", "StaticPlanBlockMemory"]
 
 

@@ -26,6 +26,7 @@ def graph_passes(skipped: Collection[str] = ()) -> list[Any]:
         fusion.fuse_dequantize_matmul(),
         fusion.fuse_matmul_epilogue(),
         fusion.fuse_norm_packing(),
+        fusion.fuse_attention_packing(),
         fusion.fuse_add_norm(),
     ]
     names = [str(each.info.name) for each in optional]

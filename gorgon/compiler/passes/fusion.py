@@ -7,7 +7,9 @@ from tvm import relax
 
 from gorgon.compiler.operators import OperatorCall, Tensor, dimensions, row_width
 from gorgon.compiler.passes.rewriting import Binding, Sweep, new_binding, sweep_pass
+from gorgon.formats.weights.symmetric import QUANTIZED_GROUP
 from gorgon.tir_kernels.ops.activations import Activation
+from gorgon.tir_kernels.ops.attention import PagedAttention
 from gorgon.tir_kernels.ops.linear import Dequantize, GatedActivation, Matmul, PackInput
 from gorgon.tir_kernels.ops.norms import Norm
 from gorgon.tir_kernels.ops.rows import Add
@@ -89,6 +91,21 @@ def fuse_norm_packing() -> Any:
             _merge(sweep, [binding, user], OperatorCall(replace(norm, packing=pack.packing), binding.call.inputs))
 
     return sweep_pass("FuseNormPacking", rule)
+
+
+def fuse_attention_packing() -> Any:
+    """Attention that feeds only a matmul writes that matmul's packed input, if each head fills whole groups of it."""
+
+    def rule(sweep: Sweep, binding: Binding) -> None:
+        if not (binding.call and isinstance(attention := binding.call.operator, PagedAttention)):
+            return
+        if attention.cache.head_size % QUANTIZED_GROUP:
+            return
+        user = sweep.sole_user(binding)
+        if user and user.call and isinstance(pack := user.call.operator, PackInput):
+            _merge(sweep, [binding, user], replace(binding.call, operator=replace(attention, packing=pack.packing)))
+
+    return sweep_pass("FuseAttentionPacking", rule)
 
 
 def fuse_add_norm() -> Any:

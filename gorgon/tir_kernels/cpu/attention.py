@@ -43,7 +43,7 @@ def paged_attention(k: CpuBuilder, op: PagedAttention, segmenting: Segmenting = 
     layer = k.scalar("layer")
     queries = k.operand("queries")
     codec = declare_pages(k, cache)
-    segments = Segments(k, cache, segmenting)
+    segments = Segments(k, op, segmenting)
     tiles = s.tile_count[0]
     with segments.waves() as (first_segment, segment_count), k.parallel(cache.kv_heads * tiles * segment_count) as task:
         # Head-major, so that each thread gets a like share of a prompt's cheap early and dear late tiles.

@@ -13,11 +13,12 @@ from tvm import tirx
 from gorgon.formats.state import PAGE, Place
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
+from gorgon.tir_kernels.cpu.packing import packer_for
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, equal
 from gorgon.tir_kernels.dsl.maths import exp, fma
 from gorgon.tir_kernels.dsl.vector import copy, vectors
-from gorgon.tir_kernels.ops.attention import CacheShape
+from gorgon.tir_kernels.ops.attention import PagedAttention
 
 # The statistics of a running softmax: the highest score, and the sum of exp(score - highest).
 PEAK = 0
@@ -56,15 +57,19 @@ def seen_pages(k: CpuBuilder, places: Array, rows: Index, window: int) -> tuple[
 class Segments:
     """Declares attention's result, and the room for the segments' partial results."""
 
-    def __init__(self, k: CpuBuilder, cache: CacheShape, segmenting: Segmenting) -> None:
+    def __init__(self, k: CpuBuilder, op: PagedAttention, segmenting: Segmenting) -> None:
+        cache = op.cache
         self._k = k
         self._cache = cache
         self._segment_pages = segmenting.pages
         self._rows = k.scalar("rows")
         most_segments = ceil_div(k.capacity.context, segmenting.pages * PAGE)
         self._room = k.capacity.rows * min(segmenting.per_wave, most_segments)  # in rows
+        self._packer = packer_for(k, op.packing) if op.packing else None
+        width = cache.query_width
+        self._packed = self._packer.declare(k, "result", width) if self._packer else None
         self._result = Partial(
-            k.operand("result"),
+            k.tensor("unpacked", "float32", ("rows", width), output=True) if op.packing else k.operand("result"),
             k.tensor("statistics", "float32", ("rows", cache.heads, 2), output=True),
         )
         self._partials = Partial(
@@ -93,7 +98,7 @@ class Segments:
         return self._k.let(first // self._segment_pages), self._k.let(ceil_div(end, self._segment_pages))
 
     def _merge(self, row: Expr, first: Expr, count: Expr) -> None:
-        """Folds a wave's segments into a row's result, and divides by the total after the row's last segment."""
+        """Folds a wave's segments into a row's result. After the last, it is divided by the total and packed."""
         k = self._k
         size = self._cache.head_size
         result = self._result.from_row(row)
@@ -120,3 +125,6 @@ class Segments:
                     factor = k.let(1.0 / statistics[TOTAL])
                     for at, lanes in vectors(k, size):
                         values[at] = values.load(at, lanes) * factor
+        if self._packer and self._packed:
+            with k.when(first < end, end <= first + count):
+                self._packer.pack_row(k, result.values.view(0), self._packed, row)

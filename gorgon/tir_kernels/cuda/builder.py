@@ -23,7 +23,8 @@ from gorgon.tir_kernels.ops.attention import CacheShape
 mark_as_plumbing(__name__)
 
 _DYNAMIC_SHARED = "shared.dyn"
-_VECTOR_BYTES = 16
+_WORD_BYTES = 4
+_VECTOR_BYTES = VECTOR * _WORD_BYTES
 
 
 class CudaBuilder(GpuBuilder):
@@ -77,6 +78,11 @@ class CudaBuilder(GpuBuilder):
     def await_inputs(self) -> None:
         if self.limits.overlaps:
             ptx.await_inputs(self)
+            ptx.release_next(self)
+
+    def release_next_launch(self) -> None:
+        if self.limits.overlaps:
+            ptx.release_next(self)
 
     def warp_barrier(self) -> None:
         """TVM prints nothing for its own, as if a warp's lanes could not drift apart. Since Volta they can."""
@@ -93,16 +99,24 @@ class CudaBuilder(GpuBuilder):
         else:
             ptx.copy_word_async(self, target.address(start), source.address(start))
 
-    def copy_vector_async(self, target: Expr, source: Expr, exists: Condition = True) -> None:
-        """Starts to copy 16 bytes between two addresses. Unless the source `exists`, zeros come in their place."""
+    def copy_vector_async(self, target: Expr, source: Expr, exists: Condition = True, once: bool = False) -> None:
+        """Starts to copy 16 bytes between two addresses. Unless the source `exists`, zeros come in their place.
+
+        What is read only `once` leaves the L2 cache first, so that it does not displace code and activations.
+        """
         size = _VECTOR_BYTES if exists is True else select(exists, _VECTOR_BYTES, 0)
-        ptx.copy_async(self, target, source, size)
+        copy = ptx.copy_once_async if once else ptx.copy_async
+        copy(self, target, source, size)
 
     def commit_copies(self) -> None:
         ptx.commit_copies(self)
 
     def await_copies(self, pending: int = 0) -> None:
         ptx.await_copies[pending](self)
+
+    def prefetch(self, source: Array, words: Index) -> None:
+        if self.limits.overlaps:  # both came with compute capability 9.0
+            ptx.prefetch(self, source.address(0), words * _WORD_BYTES)
 
     # Arithmetic
 

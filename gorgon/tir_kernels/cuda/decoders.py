@@ -8,7 +8,7 @@ pairs of inputs, as float16. Those are the pairs that word t of the four chunks 
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -30,7 +30,6 @@ LANE_OUTPUTS = 4
 
 # Selectors for `ptx.permute`, each for the low halves and then for the high ones.
 _HALVES_OF_TWO_WORDS = (0x5410, 0x7632)
-_HALF_TWICE = (0x1010, 0x3232)
 # These take the bytes 0 and 2, or 1 and 3, of the first word, and put byte 1 of the second above each.
 _BYTES_AS_HALVES = (0x5250, 0x5351)
 
@@ -41,8 +40,6 @@ _EACH_HALF = 0x00010001
 
 
 class TensorCoreDecoder(GpuDecoder[_Format_co]):
-    max_slabs_per_stage: ClassVar[int]  # that one warp takes from each stage of a pipeline
-
     @property
     def slab_words(self) -> int:
         return self.block_words * GROUP // self.format.group_size
@@ -58,8 +55,6 @@ class TensorCoreDecoder(GpuDecoder[_Format_co]):
 
 class CudaFloatDecoder(GpuFloatDecoder, TensorCoreDecoder[FloatFormat]):
     """A slab is [32 inputs][16 words]. Lane 4 g + t reads the inputs t, t + 4 and so on, and pairs them in turn."""
-
-    max_slabs_per_stage = 2
 
     def swizzle(self, vector: Expr) -> Expr:
         """Swaps the halves of the inputs 2 and 3 of every four, which would share banks with 0 and 1."""
@@ -84,8 +79,6 @@ class CudaFloatDecoder(GpuFloatDecoder, TensorCoreDecoder[FloatFormat]):
 class CudaSymmetricDecoder(GpuSymmetricDecoder, TensorCoreDecoder[SymmetricFormat]):
     """A slab is one block. Lane 4 g + t reads the input words 2 t and 2 t + 1, which are the inputs 8 t to 8 t + 7."""
 
-    max_slabs_per_stage = 4  # they are smaller, so it takes more of them to keep memory busy
-
     def swizzle(self, vector: Expr) -> Expr:
         """Each plane that lanes of a given t read has its vectors' indices XORed with 2 t. The rest stays in place."""
         planes_per_lane = 2 if self.format.bits == 8 else 1
@@ -97,10 +90,10 @@ class CudaSymmetricDecoder(GpuSymmetricDecoder, TensorCoreDecoder[SymmetricForma
         k = self._k
         integers = self._integers(slab)
         scale_words = unpack_vector(k, slab.load(self.format.scales_start + 2 * (k.lane >> 2), 2))
-        scales = [ptx.permute(k, word, 0, selector)[0] for word in scale_words for selector in _HALF_TWICE]
         fragments = []
-        for pairs, scale in zip(integers, scales, strict=True):
-            weights = [ptx.multiply_halves(k, pair, scale)[0] for pair in pairs]
+        for output, pairs in enumerate(integers):
+            word, half = divmod(output, 2)
+            weights = [ptx.scale_halves[half](k, pair, scale_words[word])[0] for pair in pairs]
             fragments.append(weights)
         return fragments
 

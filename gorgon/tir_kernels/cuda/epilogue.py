@@ -13,28 +13,17 @@ from gorgon.tir_kernels.dsl.expressions import Expr, Number, select
 from gorgon.tir_kernels.dsl.maths import activate
 from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.maths import fast_silu
-from gorgon.tir_kernels.gpu.packing import row_scale
 from gorgon.tir_kernels.gpu.vectors import store_vector, unpack_vector
 from gorgon.tir_kernels.ops.activations import Activation, is_gated
 
 
 class Epilogue:
-    """Finishes the sums of one panel. Making one loads its biases, from `biases` [panel][output] if there are any.
-
-    `tiles` is the GEMM's packed input, which holds the rows' scales.
-    """
+    """Finishes the sums of one panel. Making one loads its biases, from `biases` [panel][output] if there are any."""
 
     def __init__(
-        self,
-        k: CudaBuilder,
-        tiles: Array,
-        result: Array,
-        panel: Expr,
-        activation: Activation | None,
-        biases: Array | None = None,
+        self, k: CudaBuilder, result: Array, panel: Expr, activation: Activation | None, biases: Array | None = None
     ) -> None:
         self._k = k
-        self._tiles = tiles
         self._result = result
         self._panel = panel
         self._activation = activation
@@ -43,13 +32,12 @@ class Epilogue:
             existing_panel = tirx.min(panel, biases.extent() - 1)
             self._biases = unpack_vector(k, biases.load((existing_panel, k.lane & ~3), LANE_OUTPUTS))
 
-    def store(self, sums: TileSums, first_row: Expr, end_row: Expr) -> None:
+    def store(self, sums: TileSums, scales: list[Expr], first_row: Expr, end_row: Expr) -> None:
         """Writes the tile that starts at `first_row`, without the rows from `end_row` on."""
         k = self._k
         g = k.let(k.lane >> 2)
         row = k.let(first_row + (k.lane & 3) * LANE_ROWS)
         with k.when(first_row < end_row):
-            scales = [k.let(row_scale(self._tiles, tirx.min(row + index, end_row - 1))) for index in range(LANE_ROWS)]
             scaled = []
             for row_sums, scale in zip(sums, scales, strict=True):
                 values = [k.let(total * scale + bias) for total, bias in zip(row_sums, self._biases, strict=True)]

@@ -1,11 +1,11 @@
 """The grouped GEMMs of a mixture of experts, between the dispatch and the combination of `gpu.experts`."""
 
-from gorgon.formats.weights import PANEL
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cuda.builder import CudaBuilder
 from gorgon.tir_kernels.cuda.epilogue import Epilogue
 from gorgon.tir_kernels.cuda.gemm import BlockGemm
-from gorgon.tir_kernels.cuda.tiling import choose_tiling
+from gorgon.tir_kernels.cuda.gemm_stages import BlockRows
+from gorgon.tir_kernels.cuda.tiling import Tiling, Tilings
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import constant
 from gorgon.tir_kernels.gpu import experts
@@ -43,29 +43,38 @@ def _grouped_gemm(
     result: Array,
     activation: Activation | None,
 ) -> None:
-    """Block (x, y) multiplies run y by some panels of its expert. The grid has room for the most runs there can be."""
+    """Block (x, y) multiplies run y by some panels of its expert. The grid has room for the most runs there can be.
+
+    The runs are known before the last launch ends, so the weights are fetched beside it.
+    """
     outputs, inputs = matrix_shape
-    panels = ceil_div(outputs, PANEL)
+    pairs = k.scalar("rows") * op.top_k
+    chosen = k.operand("chosen").reshape(pairs)
     run_count, runs = experts.declare_runs(k, op)
     decoder = k.decoder(op.format)
     weights = decoder.declare(weight_name, outputs, inputs, stack=(op.experts,))
+    tilings = Tilings(k.limits, decoder.slab_words, outputs, inputs, matrices=op.top_k)
 
-    def launch(run_length: int) -> None:
-        tiling = choose_tiling(k.limits, decoder, run_length, panels * op.top_k, inputs)
-
+    def launch(run_length: int, tiling: Tiling) -> None:
         def grid(rows: int) -> Grid | None:
             if experts.run_length(op, rows) != run_length:
                 return None
-            return Grid(ceil_div(panels, tiling.panels), experts.max_runs(op, rows))
+            return Grid(ceil_div(tilings.panels, tiling.panels), experts.max_runs(op, rows))
 
-        with k.launch(["rows"], grid, tiling.threads), k.when(k.block_y < run_count[0]):
-            expert, first_slot, slot_count = (k.let(runs[k.block_y, field]) for field in experts.RunField)
-            gemm = BlockGemm(k, tiling, decoder, weights.view(expert), inputs, k.block_x * tiling.panels)
-            run_tiles = tiles.view(first_slot >> 3, shape=tiles.shape)
-            gemm.run(run_tiles, slot_count, constant(0, "int32"), tiling.steps(inputs), starts_early=False)
-            epilogue = Epilogue(k, tiles, result, gemm.panel, activation)
-            for tile, sums in gemm.results():
-                epilogue.store(sums, first_slot + tile * TILE, first_slot + slot_count)
+        is_sorted = run_length > 1
+        with k.launch(["rows"], grid, tiling.threads, starts_early=True, resident_blocks=tiling.resident_blocks):
+            run = k.block_y
+            with k.when(run < (run_count[0] if is_sorted else pairs)):
+                sole_pair = [chosen[run], run * TILE, constant(1, "int32")]
+                fields = [runs[run, field] for field in experts.RunField] if is_sorted else sole_pair
+                expert, first_slot, slot_count = (k.let(field) for field in fields)
+                end_slot = k.let(first_slot + slot_count)
+                gemm = BlockGemm(k, tiling, decoder, weights.view(expert), k.block_x * tiling.panels)
+                gemm.run(BlockRows(tiles, first_slot, end_slot))
+                epilogue = Epilogue(k, result, gemm.panel, activation)
+                for tile, sums in gemm.results():
+                    epilogue.store(sums, gemm.scales(tile), first_slot + tile * TILE, end_slot)
 
-    launch(experts.SHORT_RUN)
-    launch(experts.LONG_RUN)
+    launch(1, tilings.sliced(TILE))
+    launch(experts.SHORT_RUN, tilings.sliced(experts.SHORT_RUN))
+    launch(experts.LONG_RUN, tilings.tall(experts.LONG_RUN))

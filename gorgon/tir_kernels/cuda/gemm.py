@@ -5,7 +5,8 @@ costs what one row does. Weights are dequantised to float16 in registers, on the
 The main loop is a multistage `cp.async` pipeline.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from tvm import tirx
@@ -14,12 +15,13 @@ from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import CudaBuilder
 from gorgon.tir_kernels.cuda.decoders import LANE_OUTPUTS, TensorCoreDecoder, WeightFragments
-from gorgon.tir_kernels.cuda.gemm_stages import GemmStages
-from gorgon.tir_kernels.cuda.tiling import Tiling
+from gorgon.tir_kernels.cuda.gemm_stages import BlockRows, GemmStages
+from gorgon.tir_kernels.cuda.tiling import COMPUTE_BOUND_ROWS, Tiling
 from gorgon.tir_kernels.dsl.arrays import Array, Register
-from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, equal, select
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, constant, equal, select
+from gorgon.tir_kernels.dsl.vector import splat
 from gorgon.tir_kernels.gpu.limits import WARP
-from gorgon.tir_kernels.gpu.packing import CHUNK_WORDS, GROUP_WORDS
+from gorgon.tir_kernels.gpu.packing import CHUNK_WORDS, GROUP_WORDS, TILE
 from gorgon.tir_kernels.gpu.vectors import VECTOR, pack_vector, unpack_vector
 
 # What lane 4 g + t has of a tile: for the rows 2 t and 2 t + 1, the outputs 4 g to 4 g + 3.
@@ -37,69 +39,70 @@ _CHUNK_VECTORS = CHUNK_WORDS // VECTOR
 
 
 class BlockGemm:
-    """Each warp sums one slice of the inputs for one panel. `weight` is [panel][word], and has `inputs` inputs."""
+    """Each warp sums some segments of the inputs for one panel. `weight` is [panel][word]."""
 
     def __init__(
-        self,
-        k: CudaBuilder,
-        tiling: Tiling,
-        decoder: TensorCoreDecoder[WeightFormat],
-        weight: Array,
-        inputs: int,
-        first_panel: Expr,
+        self, k: CudaBuilder, tiling: Tiling, decoder: TensorCoreDecoder[WeightFormat], weight: Array, first_panel: Expr
     ) -> None:
         self._k = k
         self._tiling = tiling
         self._decoder = decoder
-        self._inputs = inputs
         # The slices' sums meet in the memory of the stages, once that is free.
         reduction_words = (tiling.slices - 1) * tiling.panels * tiling.rows * PANEL
-        self._stages = GemmStages(k, tiling, decoder, weight, first_panel, reduction_words)
+        self._stages = GemmStages(k, tiling, decoder, weight, first_panel, max(reduction_words, tiling.least_words))
         self.panel = self._stages.panel
         self._sums: list[list[list[Register]]] = []  # by half of the outputs and by tile, as `mma` holds them
         for _ in _OUTPUT_HALVES:
             sums = [[k.register(0.0, "float32") for _ in range(4)] for _ in range(tiling.row_tiles)]
             self._sums.append(sums)
+        self._totals = _Totals(k, tiling) if tiling.keeps_totals else None
 
-    def run(self, tiles: Array, row_count: Expr, first_step: Expr, end_step: Index, starts_early: bool) -> None:
-        """Multiplies by `row_count` rows of `tiles`. If it `starts_early`, the weights come before the rows exist."""
+    def run(self, rows: BlockRows, first_segment: Index = 0, segments: Index | None = None) -> None:
+        """Multiplies by the rows, over all the segments unless told otherwise.
+
+        The launch must start early, since the first weights are fetched before the rows exist.
+        """
         k = self._k
         tiling = self._tiling
         stages = self._stages
+        segments = tiling.segments.count // tiling.slices if segments is None else segments
+        first_step = k.let(constant(first_segment * tiling.segment_steps, "int32"))
+        end_step = k.let(first_step + segments * tiling.segment_steps)
         ahead = tiling.stages - (2 if tiling.wgmma else 1)  # a wgmma reads its stage until the one after next starts
         for stage in range(ahead):
             with k.when(first_step + stage < end_step):
                 stages.fetch_weights(first_step + stage, stage)
-        if starts_early:
-            k.await_inputs()
+        fetch_rows = stages.row_fetcher(rows)
+        k.await_inputs()
         for stage in range(ahead):
             with k.when(first_step + stage < end_step):
-                stages.fetch_rows(tiles, row_count, self._inputs, first_step + stage, stage)
+                fetch_rows(first_step + stage, stage)
             k.commit_copies()
+        self._scales = self._scale_reader(rows)
 
         read_stage = k.register(0)
         write_stage = k.register(ahead)
-        with k.loop(first_step, end_step) as step:
-            k.await_copies(pending=ahead - 1)
-            if tiling.wgmma:
-                ptx.show_to_wgmma(k)
-            if tiling.panels > 1:
-                k.barrier()
-            else:
-                k.warp_barrier()
-            with k.when(step + ahead < end_step):
-                stages.fetch_weights(step + ahead, write_stage.value)
-                stages.fetch_rows(tiles, row_count, self._inputs, step + ahead, write_stage.value)
-            k.commit_copies()
-            self._multiply(read_stage.value)
-            for cursor in (read_stage, write_stage):
-                cursor.value = select(cursor.value < tiling.stages - 1, cursor.value + 1, 0)
+        with k.loop(first_step, end_step, tiling.segment_steps) as segment_start:
+            with k.loop(segment_start, segment_start + tiling.segment_steps) as step:
+                k.await_copies(pending=ahead - 1)
+                if tiling.wgmma:
+                    ptx.show_to_wgmma(k)
+                if tiling.panels > 1:
+                    k.barrier()
+                else:
+                    k.warp_barrier()
+                with k.when(step + ahead < end_step):
+                    stages.fetch_weights(step + ahead, write_stage.value)
+                    fetch_rows(step + ahead, write_stage.value)
+                k.commit_copies()
+                self._multiply(read_stage.value)
+                for cursor in (read_stage, write_stage):
+                    cursor.value = select(cursor.value < tiling.stages - 1, cursor.value + 1, 0)
+            self._end_segment()
 
-        if tiling.wgmma:
-            ptx.await_wgmma[0](k)
-            for half in _OUTPUT_HALVES:
-                for register in self._registers(half):
-                    ptx.fence_sum(k, register)
+    def scales(self, tile: int) -> list[Expr]:
+        """Returns the scales of this lane's two rows of a tile, after `run`."""
+        return self._scales(tile)
 
     def results(self) -> Iterator[tuple[int, TileSums]]:
         """Adds up the slices, and yields each tile's index and sums in the warps of the first slice."""
@@ -115,14 +118,41 @@ class BlockGemm:
                     for row in range(LANE_ROWS):
                         slice_sums[stages.slice - 1, stages.panel_in_block, tile, row, k.lane] = self._row(tile, row)
             k.barrier()
+        own = self._totals.read if self._totals else self._row
         with k.when(equal(stages.slice, 0), stages.panel_exists):
             for tile in range(tiling.row_tiles):
-                totals = [k.let(self._row(tile, row)) for row in range(LANE_ROWS)]
+                totals = [k.let(own(tile, row)) for row in range(LANE_ROWS)]
                 for other in range(tiling.slices - 1):
                     for row in range(LANE_ROWS):
                         addend = slice_sums.load((other, stages.panel_in_block, tile, row, k.lane), LANE_OUTPUTS)
                         totals[row] = k.let(totals[row] + addend)
                 yield tile, [unpack_vector(k, total) for total in totals]
+
+    def _scale_reader(self, rows: BlockRows) -> Callable[[int], list[Expr]]:
+        """With few rows the scales are loaded now, so that the epilogue need not wait. Many would take registers."""
+
+        def read(tile: int) -> list[Expr]:
+            return lane_scales(self._k, rows, tile * TILE)
+
+        if self._tiling.rows >= COMPUTE_BOUND_ROWS:
+            return read
+        return [read(tile) for tile in range(self._tiling.row_tiles)].__getitem__
+
+    def _end_segment(self) -> None:
+        k = self._k
+        registers = [register for half in _OUTPUT_HALVES for register in self._registers(half)]
+        if self._tiling.wgmma:
+            ptx.await_wgmma[0](k)
+            for register in registers:
+                ptx.fence_sum(k, register)
+        if self._totals:
+            for tile in range(self._tiling.row_tiles):
+                for row in range(LANE_ROWS):
+                    self._totals.add(tile, row, self._row(tile, row))
+            for register in registers:
+                register.value = 0.0
+                if self._tiling.wgmma:
+                    ptx.fence_sum(k, register)
 
     def _row(self, tile: int, row: int) -> Expr:
         """Returns the vector of this lane's four outputs for one of its two rows."""
@@ -133,7 +163,7 @@ class BlockGemm:
         return [register for tile in self._sums[output_half] for register in tile]
 
     def _multiply(self, stage: Expr) -> None:
-        slab_words = self._decoder.slab_words
+        slab_words = self._tiling.slab_words
         weights = self._stages.weights(stage)
         rows = self._stages.rows(stage)
         for group in range(self._tiling.groups):
@@ -177,6 +207,38 @@ class BlockGemm:
                 ptx.wgmma[tiling.rows](k, *self._registers(output_half), *a_operand, low_words[input_half], high_word)
         ptx.commit_wgmma(k)
         ptx.await_wgmma[1](k)
+
+
+class _Totals:
+    """A lane's sums over the segments so far. The first tiles' lie in shared memory if registers are too few."""
+
+    def __init__(self, k: CudaBuilder, tiling: Tiling) -> None:
+        shared_tiles = tiling.shared_total_tiles
+        shared = k.shared("float32", shared_tiles, LANE_ROWS, tiling.threads, LANE_OUTPUTS) if shared_tiles else None
+        zeros = splat(0.0, LANE_OUTPUTS)
+        self._places: dict[tuple[int, int], Array | Register] = {}
+        for tile, row in itertools.product(range(tiling.row_tiles), range(LANE_ROWS)):
+            if shared and tile < shared_tiles:
+                shared[tile, row, k.thread] = zeros
+                self._places[tile, row] = shared.view(tile, row, k.thread)
+            else:
+                self._places[tile, row] = k.register(zeros)
+
+    def read(self, tile: int, row: int) -> Expr:
+        place = self._places[tile, row]
+        return place.value if isinstance(place, Register) else place.load(0, LANE_OUTPUTS)
+
+    def add(self, tile: int, row: int, sums: Expr) -> None:
+        place = self._places[tile, row]
+        if isinstance(place, Register):
+            place.value = place.value + sums
+        else:
+            place[0] = place.load(0, LANE_OUTPUTS) + sums
+
+
+def lane_scales(k: CudaBuilder, rows: BlockRows, first_row: Index) -> list[Expr]:
+    """Returns the scales of this lane's two rows of the tile that starts at `first_row`."""
+    return [k.let(rows.scale((k.lane & 3) * LANE_ROWS + first_row + index)) for index in range(LANE_ROWS)]
 
 
 def _a_operand(fragments: WeightFragments, output_half: int, input_half: int) -> list[Expr]:

@@ -1,5 +1,6 @@
 """One warp's part of FlashAttention: 16 queries in registers, against one stage of keys and values after another."""
 
+import itertools
 import operator
 
 from tvm import tirx
@@ -8,11 +9,12 @@ from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.builder import CudaBuilder
 from gorgon.tir_kernels.cuda.kv_pages import TensorCoreKvCodec
 from gorgon.tir_kernels.dsl.arrays import Array, Register
-from gorgon.tir_kernels.dsl.expressions import Expr, Number, cast, select
-from gorgon.tir_kernels.dsl.maths import LOWEST, soft_cap
+from gorgon.tir_kernels.dsl.expressions import Expr, select
+from gorgon.tir_kernels.dsl.maths import LOWEST, fma, soft_cap
 from gorgon.tir_kernels.gpu.kv_pages import padded_head_size
 from gorgon.tir_kernels.gpu.maths import LOG2_E, saturated_halves, sum_in_order
-from gorgon.tir_kernels.gpu.tree_mask import TreeMask, is_hidden
+from gorgon.tir_kernels.gpu.split_context import NO_PEAK, Partial, Span
+from gorgon.tir_kernels.gpu.vectors import unpack_vector
 
 # `mma` multiplies [16 x 16] by [16 x 8].
 WARP_QUERIES = 16
@@ -31,22 +33,23 @@ class OnlineSoftmax:
     of O it holds 2 t and 2 t + 1. That is also how `mma` takes its A operand, so P never leaves the registers.
     """
 
-    def __init__(
-        self, k: CudaBuilder, codec: TensorCoreKvCodec, cap: float | None, queries: list[Array], masks: list[TreeMask]
-    ) -> None:
+    def __init__(self, k: CudaBuilder, codec: TensorCoreKvCodec, cap: float | None, spans: list[Span]) -> None:
         size = padded_head_size(codec.cache)
         self._k = k
         self._codec = codec
         self._cap = cap
-        self._masks = masks
+        self._spans = spans
         self._column = k.let((k.lane & 3) * 2)  # the first of this lane's two
-        self._queries = []  # an A operand for each 16 elements
-        for start in range(0, size, _MMA_DEPTH):
-            halves = [self._load_pair(query, start + offset) for offset in (0, _MMA_COLUMNS) for query in queries]
-            self._queries.append(halves)
+        self._queries = [[k.register(0) for _ in range(4)] for _ in range(0, size, _MMA_DEPTH)]  # each an A operand
         self._outputs = _zeroed_tiles(k, size)
-        self._peaks = [k.register(LOWEST / 2, "float32") for _ in queries]  # above a hidden score, which so weighs 0
-        self._totals = [k.register(0.0, "float32") for _ in queries]  # of this lane's columns alone
+        self._peaks = [k.register(NO_PEAK, "float32") for _ in spans]
+        self._totals = [k.register(0.0, "float32") for _ in spans]  # of this lane's columns alone
+
+    def load_queries(self, queries: list[Array]) -> None:
+        for step, registers in enumerate(self._queries):
+            parts = itertools.product((0, _MMA_COLUMNS), queries)
+            for register, (offset, query) in zip(registers, parts, strict=True):
+                register.value = self._load_pair(query, step * _MMA_DEPTH + offset)
 
     def attend(self, keys: Array, values: Array, first_cell: Expr) -> None:
         """Takes in one stage, whose keys and values are [cell][word] in shared memory."""
@@ -57,29 +60,27 @@ class OnlineSoftmax:
             weights.append(self._update_softmax(query, scores))
         self._accumulate(weights, values)
 
-    def peak(self, query: int) -> Expr:
-        return self._peaks[query].value
+    @property
+    def elements(self) -> list[Expr]:
+        """The elements of a head that this lane holds of O, which come in pairs."""
+        return [self._column + tile * _MMA_COLUMNS + offset for tile in range(len(self._outputs)) for offset in (0, 1)]
 
-    def total(self, query: int) -> Expr:
-        """Returns l. All lanes must ask for it together."""
-        return self._k.warp_reduce(self._totals[query].value, operator.add, _QUERY_LANES)
-
-    def store(self, query: int, target: Array, factor: Number) -> None:
-        """Writes this lane's elements of O * factor to one head."""
-        size = target.extent()
-        for index, tile in enumerate(self._outputs):
-            start = index * _MMA_COLUMNS
-            for offset, output in enumerate(_of_query(tile, query)):
-                element = self._column + start + offset
-                with self._k.when(True if start + _MMA_COLUMNS <= size else element < size):
-                    target[element] = output.value * factor
+    def take(self, query: int) -> Partial:
+        """Returns one query's m, l and O, and starts them afresh. All lanes must call it together."""
+        outputs = [output for tile in self._outputs for output in _of_query(tile, query)]
+        total = self._k.warp_reduce(self._totals[query].value, operator.add, _QUERY_LANES)
+        partial = Partial(self._peaks[query].value, total, [output.value for output in outputs])
+        self._peaks[query].value = NO_PEAK
+        for register in (self._totals[query], *outputs):
+            register.value = 0.0
+        return partial
 
     def _load_pair(self, query: Array, start: int) -> Expr:
         """Returns this lane's two of the eight elements from `start` on, as float16, with zeros past the head's end."""
         size = query.extent()
         elements = [self._column + start + offset for offset in (0, 1)]
-        if start + _MMA_COLUMNS <= size:
-            low, high = (query[element] for element in elements)
+        if start + _MMA_COLUMNS <= size and size % 2 == 0:
+            low, high = unpack_vector(self._k, query.load(elements[0], 2))
         else:
             low, high = (tirx.if_then_else(element < size, query[element], 0.0) for element in elements)
         return saturated_halves(self._k, low, high)
@@ -99,7 +100,7 @@ class OnlineSoftmax:
     def _masked_scores(self, query: int, tiles: list[list[Register]], first_cell: Expr) -> list[Register]:
         """Returns one query's S. Most stages lie within the text that it sees, and skip the mask."""
         k = self._k
-        mask = self._masks[query]
+        span = self._spans[query]
         scores = []
         cells = []  # of each score, counted from this lane's first
         for index, tile in enumerate(tiles):
@@ -108,10 +109,11 @@ class OnlineSoftmax:
                 score = k.register(capped * LOG2_E)
                 scores.append(score)
                 cells.append(index * _MMA_COLUMNS + offset)
-        with k.when(mask.may_hide(first_cell, len(tiles) * _MMA_COLUMNS)):
-            visible = k.let(mask.bits_from(first_cell) >> cast(self._column, "uint64"))
+        with k.when(tirx.any(first_cell < span.first, first_cell + len(tiles) * _MMA_COLUMNS > span.end)):
+            first = k.let(span.first - first_cell - self._column)
+            end = k.let(span.end - first_cell - self._column)
             for score, cell in zip(scores, cells, strict=True):
-                score.value = select(is_hidden(visible, cell), LOWEST, score.value)
+                score.value = select(tirx.all(first <= cell, end > cell), score.value, LOWEST)
         return scores
 
     def _update_softmax(self, query: int, scores: list[Register]) -> list[Expr]:
@@ -124,7 +126,7 @@ class OnlineSoftmax:
         correction = k.fast_exp2(self._peaks[query].value - peak)
         weights = [k.fast_exp2(score.value - peak) for score in scores]
         self._peaks[query].value = peak
-        self._totals[query].value = sum_in_order([self._totals[query].value * correction, *weights])
+        self._totals[query].value = fma(self._totals[query].value, correction, sum_in_order(weights))
         for tile in self._outputs:
             for output in _of_query(tile, query):
                 output.value = output.value * correction

@@ -93,7 +93,16 @@ def _vector(first: int, count: int) -> str:
 # An int32 holds a pair of float16 values, the first in its low half.
 to_halves = _arithmetic("to_halves", "cvt.rn.f16x2.f32 %0, %2, %1;", "r", "ff")
 from_half = _arithmetic("from_half", "{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.f32.f16 %0, a;}", "f", "r")
-multiply_halves = _arithmetic("multiply_halves", "mul.rn.f16x2 %0, %1, %2;", "r", "rr")
+scale_halves = [  # multiplies both by the low or by the high half of a word, which takes one machine instruction
+    _arithmetic(
+        f"scale_halves_{half}",
+        f"{{.reg .b16 h0, h1; .reg .b32 s; mov.b32 {{h0, h1}}, %2; mov.b32 s, {{h{half}, h{half}}}; "
+        "mul.rn.f16x2 %0, %1, s;}",
+        "r",
+        "rr",
+    )
+    for half in (0, 1)
+]
 fma_halves = _arithmetic("fma_halves", "fma.rn.f16x2 %0, %1, %2, %3;", "r", "rrr")
 
 and_or = _arithmetic("and_or", "lop3.b32 %0, %1, %2, %3, 0xEA;", "r", "rrr")  # (a & b) | c
@@ -105,10 +114,19 @@ reciprocal = _arithmetic("reciprocal", "rcp.approx.ftz.f32 %0, %1;", "f", "f")
 # Copies 16 bytes to shared memory in the background. With a size of 0 they are zeros, and nothing is read.
 copy_async = _define("copy_async", "cp.async.cg.shared.global [%0], [%1], 16, %2;", inputs="slr")
 copy_word_async = _define("copy_word_async", "cp.async.ca.shared.global [%0], [%1], 4;", inputs="sl")
+copy_once_async = _define(
+    "copy_once_async",
+    "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+    "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy;}",
+    inputs="slr",
+)
 commit_copies = _define("commit_copies", "cp.async.commit_group;")
 await_copies = [  # by the number of groups that may stay in flight
     _define(f"await_copies_{pending}", f"cp.async.wait_group {pending};") for pending in range(MAX_PENDING_COPIES + 1)
 ]
+
+# Starts to bring a multiple of 16 bytes into the L2 cache. It needs compute capability 9.0.
+prefetch = _define("prefetch", "cp.async.bulk.prefetch.L2.global [%0], %1;", inputs="lr")
 
 # Loads four 8 x 8 matrices of halves. Lane 8 m + i gives the address of row i of matrix m.
 _LDMATRIX = "ldmatrix.sync.aligned.m8n8.x4"
@@ -126,8 +144,9 @@ mma = _define(
     pure=True,
 )
 
-# Programmatic dependent launch: waits for the launch before this one, and lets the next one start.
-await_inputs = _define("await_inputs", "griddepcontrol.wait; griddepcontrol.launch_dependents;")
+# Programmatic dependent launch: waits for the launch before this one to end, and lets the next one start.
+await_inputs = _define("await_inputs", "griddepcontrol.wait;")
+release_next = _define("release_next", "griddepcontrol.launch_dependents;")
 
 
 def _wgmma(columns: int) -> Instruction:

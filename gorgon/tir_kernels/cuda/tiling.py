@@ -1,12 +1,15 @@
-"""How a GEMM is cut into the work of blocks, and how many stages of it a block keeps in flight."""
+"""How a GEMM is cut into the work of blocks, and how many stages of it a block keeps in flight.
+
+The inputs are cut into segments, which depend on the matrix and never on the number of rows. Each segment is summed
+from zero, and their sums are added in order. Every tiling does just that, so all give the same bits.
+"""
 
 from dataclasses import dataclass, replace
 
-from gorgon.formats.weights import WeightFormat
-from gorgon.support.arithmetic import ceil_div
+from gorgon.formats.weights import PANEL
+from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.cuda.architectures import Architecture
-from gorgon.tir_kernels.cuda.decoders import TensorCoreDecoder
 from gorgon.tir_kernels.gpu.block_row import GROUP
 from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.packing import GROUP_WORDS, TILE
@@ -16,23 +19,38 @@ COMPUTE_BOUND_ROWS = 64  # a block with fewer rows is bound by reading its weigh
 _WORD_BYTES = 4
 _ROWS_PER_PANEL = 16  # a compute-bound block has a panel for every so many rows, so its warps share the rows well
 _COMPUTE_BOUND_GROUPS = 2  # in a stage; with more, too few stages would fit
-_MEMORY_BOUND_WARPS = 8  # at most
-_INPUTS_PER_SLICE = 4 * GROUP  # a slice much shorter than this is not worth the reduction at its end
-_HALF_AN_SM = 113 * 1024  # bytes of shared memory that let two blocks share the largest SMs
-_BYTES_IN_FLIGHT = 24 * 1024  # of weights, that a block must have asked for to keep memory busy
+_MOST_GROUPS = 4  # that a warp takes from a stage. A segment is a multiple of it.
+_WARPS = 8  # of a memory-bound block, which are enough to keep a multiprocessor busy
+_REGISTER_TOTALS = 8  # tiles whose totals fit the registers, beside the sums of the segment under way
+_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+_FEWEST_STAGES = 3  # for a pipeline; wgmma holds one more
 _MAX_STAGES = ptx.MAX_PENDING_COPIES + 2  # one is being multiplied, and one being requested
 
 
 @dataclass(frozen=True)
+class Segments:
+    count: int
+    groups: int  # of inputs in each; those past the matrix's end are zeros
+
+
+@dataclass(frozen=True)
 class Tiling:
-    """A block multiplies `rows` rows by `panels` panels, and has one warp for each slice of each panel."""
+    """A block multiplies `rows` rows by `panels` panels, and has one warp for each slice of each panel.
+
+    With a slice for each segment, its warps take the segments side by side (sliced-K). With one slice, a warp takes
+    them in turn, or else each has its own block (split-K).
+    """
 
     rows: int
     panels: int
-    slices: int  # of the inputs, which as many warps take in turn (sliced-K)
-    groups: int  # of inputs, that each warp takes from each stage
-    stages: int
-    wgmma: bool
+    slices: int
+    segments: Segments
+    slab_words: int  # of the weights of one panel and one group
+    groups: int = 1  # of inputs, that each warp takes from each stage
+    stages: int = 0
+    wgmma: bool = False
+    resident_blocks: int = 1  # that fit one multiprocessor
+    least_words: int = 0  # of shared memory that a block takes, whether or not it needs them
 
     @property
     def threads(self) -> int:
@@ -43,44 +61,81 @@ class Tiling:
         return self.rows // TILE
 
     @property
-    def step_groups(self) -> int:
-        """The groups of inputs in one stage, which is one step of the main loop."""
-        return self.slices * self.groups
+    def segment_steps(self) -> int:
+        """The number of stages that make one segment."""
+        return self.segments.groups // self.groups
 
-    def steps(self, inputs: int) -> int:
-        return ceil_div(inputs, GROUP * self.step_groups)
+    @property
+    def slice_words(self) -> int:
+        """The size of one slice's weights and rows in a stage."""
+        return self.groups * (self.panels * self.slab_words + self.row_tiles * GROUP_WORDS)
 
-    def slice_words(self, slab_words: int) -> int:
-        """Returns the size of one slice's weights and rows in a stage."""
-        return self.groups * (self.panels * slab_words + self.row_tiles * GROUP_WORDS)
+    @property
+    def keeps_totals(self) -> bool:
+        """Whether a warp may take several segments in turn, and so has to keep the total of their sums."""
+        return self.rows >= COMPUTE_BOUND_ROWS and self.segments.count > 1
+
+    @property
+    def shared_total_tiles(self) -> int:
+        """The number of tiles whose totals lie in shared memory."""
+        return max(self.row_tiles - _REGISTER_TOTALS, 0) if self.keeps_totals else 0
+
+    @property
+    def is_pipelined(self) -> bool:
+        return self.stages >= _FEWEST_STAGES + self.wgmma
 
 
-def choose_tiling(
-    architecture: Architecture, decoder: TensorCoreDecoder[WeightFormat], rows: int, panels: int, inputs: int
-) -> Tiling:
-    """Returns the tiling for blocks of that many rows, given how many panels there are to keep the GPU busy."""
-    compute_bound = rows >= COMPUTE_BOUND_ROWS
-    if compute_bound:
-        block_panels = rows // _ROWS_PER_PANEL
-        slices = 1
-        most_groups = _COMPUTE_BOUND_GROUPS
-        one_block_per_sm = rows > COMPUTE_BOUND_ROWS
-    else:
-        # Two panels share their rows, if those are a large part of what is read and there are blocks to spare.
-        block_panels = 2 if rows > 2 * TILE and panels > 2 * architecture.multiprocessors else 1
-        slices = min(_MEMORY_BOUND_WARPS // block_panels, 1 << (inputs // _INPUTS_PER_SLICE).bit_length())
-        most_groups = decoder.max_slabs_per_stage
-        one_block_per_sm = panels <= architecture.multiprocessors
-    room = architecture.shared_bytes if one_block_per_sm else min(architecture.shared_bytes, _HALF_AN_SM)
+class Tilings:
+    """The tilings of one matrix on one GPU. `matrices` of that shape are multiplied at once, as experts are."""
 
-    # The stages are the largest of which enough fit.
-    for groups in (count for count in (4, 2, 1) if count <= most_groups):
-        tiling = Tiling(rows, block_panels, slices, groups, stages=0, wgmma=architecture.wgmma and compute_bound)
-        stage_bytes = slices * tiling.slice_words(decoder.slab_words) * _WORD_BYTES
-        stages = min(room // stage_bytes, _MAX_STAGES)
-        in_flight = (stages - 1) * block_panels * tiling.step_groups * decoder.slab_words * _WORD_BYTES
-        deep_enough = stages > 2 or (not compute_bound and in_flight >= _BYTES_IN_FLIGHT)
-        if deep_enough and inputs >= GROUP * tiling.step_groups:
-            break
-    useful_stages = tiling.steps(inputs) + (2 if tiling.wgmma else 1)
-    return replace(tiling, stages=min(stages, useful_stages))
+    def __init__(
+        self, architecture: Architecture, slab_words: int, outputs: int, inputs: int, matrices: int = 1
+    ) -> None:
+        self._architecture = architecture
+        self._slab_words = slab_words
+        self._matrices = matrices
+        self.panels = ceil_div(outputs, PANEL)
+        # With few rows, each multiprocessor gets one block. If that has few panels, its warps divide their inputs.
+        self._block_panels = min(ceil_div(self.panels * matrices, architecture.multiprocessors), _WARPS, self.panels)
+        groups = ceil_div(inputs, GROUP)
+        segment_groups = round_up(ceil_div(groups, _WARPS // self._block_panels), _MOST_GROUPS)
+        self.segments = Segments(ceil_div(groups, segment_groups), segment_groups)
+
+    def sliced(self, rows: int) -> Tiling:
+        """Returns the tiling for few rows in which a block takes all the inputs."""
+        return self._memory_bound(rows, self._block_panels, self.segments.count)
+
+    def split(self, rows: int) -> Tiling:
+        """Returns the tiling for few rows in which a block takes one segment, so that more panels share the rows."""
+        return self._memory_bound(rows, min(self._block_panels * self.segments.count, self.panels), slices=1)
+
+    def tall(self, rows: int) -> Tiling:
+        """Returns the tiling for many rows."""
+        tiling = Tiling(rows, rows // _ROWS_PER_PANEL, 1, self.segments, self._slab_words)
+        tiling = replace(tiling, wgmma=self._architecture.wgmma)
+        return self._with_stages(tiling, _COMPUTE_BOUND_GROUPS, shares_multiprocessor=rows == COMPUTE_BOUND_ROWS)
+
+    def _memory_bound(self, rows: int, panels: int, slices: int) -> Tiling:
+        tiling = Tiling(rows, panels, slices, self.segments, self._slab_words)
+        blocks = ceil_div(self.panels, panels) * self.segments.count // slices
+        if self._matrices > 1 or blocks > self._architecture.multiprocessors:
+            return self._with_stages(tiling, _MOST_GROUPS, shares_multiprocessor=True)
+        # A launch that starts early finds some multiprocessors busy. Two of its blocks would then share an idle one
+        # and take twice as long as the others, unless each takes more than half of the shared memory.
+        half_words = self._architecture.shared_bytes_per_multiprocessor // 2 // _WORD_BYTES
+        return self._with_stages(replace(tiling, least_words=half_words), _MOST_GROUPS, shares_multiprocessor=False)
+
+    def _with_stages(self, tiling: Tiling, most_groups: int, shares_multiprocessor: bool) -> Tiling:
+        """Takes the largest stages of which enough fit: in half a multiprocessor if it can, and else in a whole one."""
+        whole = self._architecture.shared_bytes
+        half = min(self._architecture.shared_bytes_per_multiprocessor // 2 - _RESERVED_BYTES, whole)
+        totals_bytes = tiling.shared_total_tiles * TILE * tiling.panels * PANEL * _WORD_BYTES
+        candidates = []
+        for room in (half, whole) if shares_multiprocessor else (whole,):
+            for groups in (count for count in (4, 2, 1) if count <= most_groups):
+                candidate = replace(tiling, groups=groups, resident_blocks=2 if room < whole else 1)
+                stage_bytes = tiling.slices * candidate.slice_words * _WORD_BYTES
+                candidates.append(replace(candidate, stages=min((room - totals_bytes) // stage_bytes, _MAX_STAGES)))
+        best = next((each for each in candidates if each.is_pipelined), candidates[-1])
+        steps = best.segment_steps * (best.segments.count if best.keeps_totals else 1)
+        return replace(best, stages=min(best.stages, max(steps + 1, _FEWEST_STAGES) + best.wgmma))

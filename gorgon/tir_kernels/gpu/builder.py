@@ -3,6 +3,7 @@
 Every method has a default in plain TIR, and a back end's subclass overrides those that it can do faster.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import tvm
@@ -76,6 +77,25 @@ class GpuBuilder(SimtBuilder):
             value = self.let(combine(value, self.shuffle_xor(value, lanes)))
         return value
 
+    def warp_sums(self, values: Sequence[Expr]) -> Expr:
+        """Sums each of n values over the warp, and returns the sum of value `lane % n`. n is a power of two.
+
+        Each round halves the values that a lane holds, so this takes about n shuffles in place of 5 n.
+        """
+        mask = 1
+        while len(values) > 1:
+            is_odd = self.let((self.lane & mask) > 0)
+            values = [
+                self.let(select(is_odd, odd, even) + self.shuffle_xor(self.let(select(is_odd, even, odd)), mask))
+                for even, odd in zip(values[::2], values[1::2], strict=True)
+            ]
+            mask *= 2
+        [total] = values
+        while mask < WARP:
+            total = self.let(total + self.shuffle_xor(total, mask))
+            mask *= 2
+        return total
+
     def all_reduce(self, value: Expr, combine: Combine) -> Expr:
         """Each warp folds its own lanes, and then all the warps' results."""
         value = self.warp_reduce(value, combine)
@@ -120,6 +140,9 @@ class GpuBuilder(SimtBuilder):
 
     def await_copies(self, pending: int = 0) -> None:
         """Waits for all of this thread's groups of copies but the newest `pending`."""
+
+    def prefetch(self, source: Array, words: Index) -> None:
+        """Starts to bring whole vectors into the cache that all multiprocessors share, on a GPU that can."""
 
     # Arithmetic
 

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from gorgon.support.arithmetic import round_up
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Number
+from gorgon.tir_kernels.dsl.expressions import Expr, Number
 from gorgon.tir_kernels.dsl.maths import sigmoid
 from gorgon.tir_kernels.gpu.block_row import BlockRow, row_threads
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
@@ -22,6 +22,7 @@ from gorgon.tir_kernels.ops.experts import ExpertMatmul
 # The most slots in a run: few while the average expert has no more than that, and else many.
 SHORT_RUN = 16
 LONG_RUN = 64
+_EXPERTS_PER_PAIR = 4  # with so many or more, few pairs share an expert
 
 
 class RunField(IntEnum):
@@ -32,7 +33,14 @@ class RunField(IntEnum):
 
 def run_length(op: ExpertMatmul, rows: int) -> int:
     """Returns the most slots in a run, for the bucket with that many rows."""
+    if not is_sorted(op, rows):
+        return 1
     return LONG_RUN if rows * op.top_k > SHORT_RUN * op.experts else SHORT_RUN
+
+
+def is_sorted(op: ExpertMatmul, rows: int) -> bool:
+    """Returns whether a bucket groups its pairs by expert. If not, each pair is a run, which saves a launch."""
+    return rows > 1 and rows * op.top_k * _EXPERTS_PER_PAIR > op.experts
 
 
 def max_runs(op: ExpertMatmul, rows: int) -> int:
@@ -75,6 +83,7 @@ def dispatch(k: GpuBuilder, op: ExpertMatmul) -> None:
     One block does a counting sort of the pairs. Then a block for each row packs it once, and stores it `top_k` times.
     """
     rows = k.scalar("rows")
+    pairs = rows * op.top_k
     x = k.operand("x")
     chosen = k.operand("chosen")
     slots = declare_slots(k, op, output=True)
@@ -82,14 +91,26 @@ def dispatch(k: GpuBuilder, op: ExpertMatmul) -> None:
     inputs = declare_packed_slots(k, op, "inputs", op.hidden, output=True)
 
     # What this launch splits is each expert's slots, so its `split_count` is the number of them in a run.
-    with k.launch(["rows"], lambda rows: Grid(split_count=run_length(op, rows)), DEFAULT_THREADS):
-        pairs = rows * op.top_k
+    def sorting_grid(rows: int) -> Grid | None:
+        return Grid(split_count=run_length(op, rows)) if is_sorted(op, rows) else None
+
+    with k.launch(["rows"], sorting_grid, DEFAULT_THREADS):
         _sort_pairs(k, op.experts, chosen.reshape(pairs), slots.reshape(pairs), run_count, runs)
 
-    with k.block_for_each("rows", row_threads(op.hidden)) as row:
+    def pack(row: Expr, targets: list[Expr]) -> None:
         held = BlockRow(k, op.hidden)
-        targets = [k.let(slots[row, rank]) for rank in range(op.top_k)]
         PACKERS[op.format.input_packing].pack(k, held, held.load(x.view(row)), inputs, targets)
+
+    threads = row_threads(op.hidden)
+    with k.launch(["rows"], lambda rows: Grid(rows) if is_sorted(op, rows) else None, threads):
+        with k.when(k.block_x < rows):
+            pack(k.block_x, [k.let(slots[k.block_x, rank]) for rank in range(op.top_k)])
+
+    with k.launch(["rows"], lambda rows: None if is_sorted(op, rows) else Grid(rows * op.top_k), threads):
+        with k.when(k.block_x < pairs):
+            pack(k.block_x // op.top_k, [k.block_x * TILE])
+            with k.when(k.thread < 1):
+                slots.reshape(pairs)[k.block_x] = k.block_x * TILE
 
 
 def _sort_pairs(k: GpuBuilder, experts: int, chosen: Array, slots: Array, run_count: Array, runs: Array) -> None:
@@ -126,10 +147,12 @@ def pack_slots(k: GpuBuilder, op: ExpertMatmul, values: Array, tiles: Array) -> 
     width = values.extent(1)
     pairs = k.scalar("rows") * op.top_k
     slots = declare_slots(k, op).reshape(pairs)
-    with k.launch(["rows"], lambda rows: Grid(rows * op.top_k), row_threads(width)), k.when(k.block_x < pairs):
+    with k.launch(["rows"], lambda rows: Grid(rows * op.top_k), row_threads(width), starts_early=True, brief=True):
         held = BlockRow(k, width)
-        slot = k.let(slots[k.block_x])
-        PACKERS[op.format.input_packing].pack(k, held, held.load(values.view(slot)), tiles, [slot])
+        slot = k.let(tirx.if_then_else(k.block_x < pairs, slots[k.block_x], -1))
+        k.await_inputs()
+        with k.when(slot >= 0):
+            PACKERS[op.format.input_packing].pack(k, held, held.load(values.view(slot)), tiles, [slot])
 
 
 def combine(k: GpuBuilder, op: ExpertMatmul) -> None:
@@ -143,7 +166,7 @@ def combine(k: GpuBuilder, op: ExpertMatmul) -> None:
     shared = k.operand("shared") if op.has_shared else None
     logits = k.operand("logits") if op.gates_shared else None
     result = k.operand("result")
-    with k.thread_for_each("rows", op.hidden) as (row, column):
+    with k.thread_for_each("rows", op.hidden, brief=True) as (row, column):
         gate = sigmoid(k, k.let(logits[row, op.experts])) if logits else 1.0
         total: Number = shared[row, column] * gate if shared else 0.0
         for rank in range(op.top_k):

@@ -26,7 +26,7 @@ def topk_gating(k: GpuBuilder, op: TopKGating) -> None:
     chosen = k.operand("chosen")
     weights = k.operand("weights")
 
-    with k.block_for_each("rows", WARP) as row:
+    with k.block_for_each("rows", WARP, brief=True) as row:
         numerators = k.shared("float32", op.top_k)
         scores = _load_scores(k, logits, row, op.experts)
         peak = k.register(LOWEST, "float32")

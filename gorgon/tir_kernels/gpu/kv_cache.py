@@ -38,26 +38,33 @@ def rope_and_store(k: GpuBuilder, op: RopeAndStore) -> None:
     codec = k.kv_codec(cache)
     queries = k.operand("queries").reshape(rows, cache.heads, size)
 
-    with k.launch(["rows"], lambda rows: Grid(ceil_div(heads, _HEADS_PER_BLOCK), rows), _HEADS_PER_BLOCK * WARP):
+    def grid(rows: int) -> Grid:
+        return Grid(ceil_div(heads, _HEADS_PER_BLOCK), rows)
+
+    with k.launch(["rows"], grid, _HEADS_PER_BLOCK * WARP, starts_early=True, brief=True):
         row = k.block_y
         head = k.let(k.block_x * _HEADS_PER_BLOCK + k.warp)
+        cell = k.register(0)
+        page = k.register(0)
+        with k.when(row < rows):
+            cell.value = s.row_place[row, Place.CELL]
+            page.value = getattr(s, cache.table)[s.row_place[row, Place.SLOT], tirx.max(cell.value, 0) // PAGE]
+        k.await_inputs()
         with k.when(row < rows, head < heads):
             is_query = k.let(head < cache.heads)
             is_value = k.let(head >= cache.heads + cache.kv_heads)
             source = projected.view(row, select(is_query, head * (2 if op.gated else 1), head + gates))
             elements = codec.lane_elements()
-            cell = k.let(s.row_place[row, Place.CELL])
-            page = k.let(getattr(s, cache.table)[s.row_place[row, Place.SLOT], tirx.max(cell, 0) // PAGE])
             values = transform.apply(source, row, elements, is_query, is_value)
 
             with k.when(is_query):
                 for element, value in zip(elements, values, strict=True):
                     with k.when(element < size):
                         queries[row, head, element] = value * op.scale
-            with k.otherwise(), k.when(cell >= 0):
+            with k.otherwise(), k.when(cell.value >= 0):
                 side = k.let(select(is_value, VALUES, KEYS))
                 kv_head = head - cache.heads - side * cache.kv_heads
-                codec.store(codec.pages.view(page, layer, kv_head, side, cell % PAGE), values)
+                codec.store(codec.pages.view(page.value, layer, kv_head, side, cell.value % PAGE), values)
 
 
 class _HeadTransform:

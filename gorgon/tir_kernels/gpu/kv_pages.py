@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tvm import tirx
+
 from gorgon.errors import GorgonError
 from gorgon.formats.kv import FloatKvFormat, KvFormat
 from gorgon.formats.state import PAGE
@@ -54,6 +56,10 @@ class GpuKvCodec(ABC):
     def store(self, cell: Array, values: Sequence[Expr]) -> None:
         """Encodes one float32 head, which a warp holds. The values past the head's end are zeros."""
 
+    @abstractmethod
+    def load(self, cell: Array) -> list[Expr]:
+        """Decodes this lane's elements of one head. Those past the head's end are finite."""
+
 
 class GpuFloatKvCodec(GpuKvCodec):
     """Stores float16 only. A word holds two consecutive elements."""
@@ -70,6 +76,12 @@ class GpuFloatKvCodec(GpuKvCodec):
         for word, low, high in zip(self._lane_words(), values[::2], values[1::2], strict=True):
             with self._k.when(word < self.cell_words):
                 cell[word] = saturated_halves(self._k, low, high)
+
+    def load(self, cell: Array) -> list[Expr]:
+        k = self._k
+        last = self.cell_words - 1
+        words = [k.let(cell[tirx.min(word, last) if self.cell_words % WARP else word]) for word in self._lane_words()]
+        return [k.unpack_half(word >> shift) for word in words for shift in (0, 16)]
 
     def _lane_words(self) -> list[Expr]:
         return [self._k.lane + first for first in range(0, self.cell_words, WARP)]

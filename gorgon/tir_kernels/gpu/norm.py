@@ -30,7 +30,7 @@ def norm(k: GpuBuilder, op: Norm) -> None:
     total = k.operand("total") if op.adds else x
     result = declare_packed(k, "result", width) if op.packing else k.operand("result")
 
-    with k.launch(["rows"], Grid, row_threads(width), starts_early=True):
+    with k.launch(["rows"], Grid, row_threads(width), starts_early=True, brief=True):
         row = k.block_x
         held = BlockRow(k, width)
         gains = held.load(weight)

@@ -14,12 +14,13 @@ from tvm import tirx
 
 from gorgon.errors import GorgonError
 from gorgon.formats.weights import InputPacking
-from gorgon.support.arithmetic import ceil_div
+from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, bits
+from gorgon.tir_kernels.dsl.expressions import Condition, Expr, Index, Number, bits, equal
 from gorgon.tir_kernels.dsl.maths import EXPONENT_BIAS, MANTISSA_BITS, absolute
 from gorgon.tir_kernels.gpu.block_row import GROUP, RUN, BlockRow, row_threads
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
+from gorgon.tir_kernels.gpu.launches import Grid
 from gorgon.tir_kernels.gpu.vectors import VECTOR, pack_vector
 from gorgon.tir_kernels.ops.linear import PackInput
 
@@ -31,6 +32,10 @@ GROUP_WORDS = CHUNKS * CHUNK_WORDS  # of one tile
 _SCALES_WORDS = 32  # a tile's eight scales take a whole cache line, so that the next tile starts one
 _PEAK_EXPONENT = 13  # of a row's largest value after scaling, which leaves float16 a margin for rounding
 _LARGEST_EXPONENT_FIELD = 254  # of a finite float32
+# A row's stores are scattered, and one multiprocessor takes a microsecond for so many. Blocks divide those of few rows.
+_WIDEST_UNDIVIDED_ROW = 4096
+_MOST_DIVIDED_ROWS = 32
+_BLOCKS_PER_DIVIDED_ROW = 4
 
 
 def row_words(width: int) -> int:
@@ -52,7 +57,15 @@ def as_tiles(packed_rows: Array) -> Array:
 
 def row_scale(tiles: Array, row: Expr) -> Expr:
     """Returns the factor that undoes the scaling of a packed row."""
-    return bits(tiles[row >> 3, tiles.extent(1) - _SCALES_WORDS + (row & (TILE - 1))], "float32")
+    return bits(tiles[_scale_index(tiles, row)], "float32")
+
+
+def write_row_scale(tiles: Array, row: Expr, scale_bits: Index) -> None:
+    tiles[_scale_index(tiles, row)] = scale_bits
+
+
+def _scale_index(tiles: Array, row: Expr) -> tuple[Expr, Expr]:
+    return row >> 3, tiles.extent(1) - _SCALES_WORDS + (row & (TILE - 1))
 
 
 class GpuPacker(ABC):
@@ -60,26 +73,34 @@ class GpuPacker(ABC):
 
     pairs: ClassVar[tuple[tuple[int, int], ...]]  # the inputs of a run that share each of its words
 
-    def pack(self, k: GpuBuilder, held: BlockRow, values: Sequence[Expr], tiles: Array, rows: Iterable[Expr]) -> None:
-        """Writes the block's `values` as each of those rows."""
+    def pack(
+        self,
+        k: GpuBuilder,
+        held: BlockRow,
+        values: Sequence[Expr],
+        tiles: Array,
+        rows: Iterable[Expr],
+        stores: Condition = True,
+    ) -> None:
+        """Writes the block's `values` as each of those rows. A thread takes part in the writing if it `stores`."""
         exponent = _peak_exponent_field(k, values)
         factor = k.let(bits((2 * EXPONENT_BIAS + _PEAK_EXPONENT - exponent) << MANTISSA_BITS, "float32"))
-        runs = []
-        for first in range(0, len(values), RUN):
-            run = values[first : first + RUN]
-            runs.append([k.pack_halves(run[low] * factor, run[high] * factor) for low, high in self.pairs])
-
-        groups = ceil_div(held.width, GROUP)
+        runs = [self.run_words(k, values[first : first + RUN], factor) for first in range(0, len(values), RUN)]
         for row in rows:
-            tile = tiles.view(row >> 3)
-            row_in_tile = k.let(row & (TILE - 1))
             for start, words in zip(held.run_starts, runs, strict=True):
-                first_word = k.let((start >> 5) * GROUP_WORDS + row_in_tile * VECTOR)
-                quarter = k.let((start >> 3) & (CHUNKS - 1))
-                with k.when(start < groups * GROUP):
-                    self.store_run(tile, first_word, quarter, words)
-            with k.when(k.thread < 1):
-                tile[groups * GROUP_WORDS + row_in_tile] = (exponent - _PEAK_EXPONENT) << MANTISSA_BITS
+                with k.when(start < round_up(held.width, GROUP), stores):
+                    self.write_run(k, tiles, row, start, words)
+            with k.when(k.thread < 1, stores):
+                write_row_scale(tiles, row, (exponent - _PEAK_EXPONENT) << MANTISSA_BITS)
+
+    def run_words(self, k: GpuBuilder, run: Sequence[Expr], factor: Number) -> list[Expr]:
+        return [k.pack_halves(run[low] * factor, run[high] * factor) for low, high in self.pairs]
+
+    def write_run(self, k: GpuBuilder, tiles: Array, row: Expr, start: Expr, words: list[Expr]) -> None:
+        """Writes the run of a row that begins with input `start`."""
+        first_word = k.let((start >> 5) * GROUP_WORDS + (row & (TILE - 1)) * VECTOR)
+        quarter = k.let((start >> 3) & (CHUNKS - 1))
+        self.store_run(tiles.view(row >> 3), first_word, quarter, words)
 
     @abstractmethod
     def store_run(self, tile: Array, first_word: Expr, quarter: Expr, words: list[Expr]) -> None:
@@ -119,9 +140,16 @@ def _peak_exponent_field(k: GpuBuilder, values: Sequence[Expr]) -> Expr:
 
 
 def pack_input(k: GpuBuilder, op: PackInput) -> None:
-    """Packs x [rows, width] with a block for each row, since the scale depends on all of the row."""
+    """Packs x [rows, width]. A block reads a whole row, since the scale depends on all of it."""
+    rows = k.scalar("rows")
     x = k.operand("x")
     packed = declare_packed(k, "packed", op.width)
-    with k.block_for_each("rows", row_threads(op.width)) as row:
+
+    def grid(rows: int) -> Grid:
+        blocks = _BLOCKS_PER_DIVIDED_ROW if op.width > _WIDEST_UNDIVIDED_ROW and rows <= _MOST_DIVIDED_ROWS else 1
+        return Grid(rows, blocks, split_count=blocks)
+
+    with k.launch(["rows"], grid, row_threads(op.width), brief=True), k.when(k.block_x < rows):
         held = BlockRow(k, op.width)
-        PACKERS[op.packing].pack(k, held, held.load(x.view(row)), packed, [row])
+        stores = k.let(equal(k.warp & (k.split_count - 1), k.block_y))
+        PACKERS[op.packing].pack(k, held, held.load(x.view(k.block_x)), packed, [k.block_x], stores)

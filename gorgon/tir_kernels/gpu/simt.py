@@ -80,11 +80,15 @@ class SimtBuilder(Builder):
         lockstep: bool = False,
         starts_early: bool = False,
         resident_blocks: int = 1,
+        brief: bool = False,
     ) -> Iterator[None]:
         """Runs the body in every thread of a grid, which `grid` gives for each bucket of `sizes`.
 
-        In `lockstep` the body is written as if for one thread, as a portable kernel is. A body that `starts_early`
-        calls `await_inputs` itself. Registers are rationed so that `resident_blocks` fit one multiprocessor.
+        In `lockstep` the body is written as if for one thread, as a portable kernel is. Registers are rationed so that
+        `resident_blocks` fit one multiprocessor.
+
+        A body that `starts_early` calls `await_inputs` itself, and writes nothing before that. Until then, it may run
+        beside any `brief` launches just before it and beside the launch before those, but all earlier ones have ended.
         """
         grids = {}
         for bounds in itertools.product(*map(self.bounds, sizes)):
@@ -95,6 +99,8 @@ class SimtBuilder(Builder):
         self._shared_allocations = []
         self._shared_bytes = 0
         with self._scope() as body:
+            if brief:
+                self.release_next_launch()
             if not starts_early:
                 self.await_inputs()
             yield
@@ -102,17 +108,18 @@ class SimtBuilder(Builder):
             self._add_launch(Launch(threads, resident_blocks, self._shared_bytes, list(sizes), grids), body)
 
     @contextmanager
-    def block_for_each(self, size: str, threads: int, lockstep: bool = False) -> Iterator[Expr]:
+    def block_for_each(self, size: str, threads: int, lockstep: bool = False, brief: bool = False) -> Iterator[Expr]:
         """Launches a block for each index below one of the step's sizes."""
         count = self.scalar(size)
-        with self.launch([size], Grid, threads, lockstep), self.when(self.block_x < count):
+        with self.launch([size], Grid, threads, lockstep, brief=brief), self.when(self.block_x < count):
             yield self.block_x
 
     @contextmanager
-    def thread_for_each(self, size: str, columns: int) -> Iterator[tuple[Expr, Expr]]:
+    def thread_for_each(self, size: str, columns: int, brief: bool = False) -> Iterator[tuple[Expr, Expr]]:
         """Launches a thread for each pair of an index below one of the step's sizes and a column."""
         count = self.scalar(size)
-        with self.launch([size], lambda bound: Grid(ceil_div(columns, DEFAULT_THREADS), bound), DEFAULT_THREADS):
+        blocks = ceil_div(columns, DEFAULT_THREADS)
+        with self.launch([size], lambda bound: Grid(blocks, bound), DEFAULT_THREADS, brief=brief):
             column = self.let(self.block_x * DEFAULT_THREADS + self.thread)
             with self.when(self.block_y < count, column < columns):
                 yield self.block_y, column
@@ -133,7 +140,10 @@ class SimtBuilder(Builder):
                 yield self.unravel(index, shape)
 
     def await_inputs(self) -> None:
-        """Waits for the launch before this one, on a GPU that lets the two overlap. All earlier ones have ended."""
+        """Waits until all earlier launches have ended, on a GPU that lets them overlap. The next one may then start."""
+
+    def release_next_launch(self) -> None:
+        """Lets the next launch start before this one has its inputs."""
 
     def _add_launch(self, launch: Launch, body: list[Any]) -> None:
         if launch.shared > self.limits.shared_bytes:

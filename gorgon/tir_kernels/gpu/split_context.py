@@ -1,85 +1,157 @@
-"""Flash-Decoding: where queries alone make too few blocks, several blocks split their context, and a launch merges.
+"""The order in which attention sums over a context. It depends on a query's position alone, so any batch has its bits.
 
-Each split leaves its softmax unnormalised: the peak m of its scores in base 2, the total l of its weights, and its
-weighted sum o of the values. The result is sum(o * 2**(m - M)) / sum(l * 2**(m - M)), where M is the highest peak.
+The last `TAIL` positions are the query's tail, and hold its path in a draft tree. All before them is committed text,
+whose cells are its positions. That text is cut into steps, which are dealt out to the splits in turn. Each split, and
+then the tail, makes a softmax of its own, and these are merged in order.
+
+One block can thus take all the splits, or several blocks can divide them, as in Flash-Decoding.
 """
 
-import operator
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tvm import tirx
 
-from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, select
+from gorgon.formats.state import MAX_DEPTH, PAGE
+from gorgon.support.arithmetic import ceil_div
+from gorgon.tir_kernels.dsl.expressions import Condition, Expr, Index, constant, select
+from gorgon.tir_kernels.dsl.maths import LOWEST, fma
+from gorgon.tir_kernels.dsl.vector import splat
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
-from gorgon.tir_kernels.gpu.launches import Grid
-from gorgon.tir_kernels.gpu.limits import WARP, block_threads
+from gorgon.tir_kernels.gpu.kv_pages import padded_head_size
+from gorgon.tir_kernels.gpu.vectors import pack_vector, unpack_vector
 from gorgon.tir_kernels.ops.attention import CacheShape
 
-MAX_SPLITS = WARP  # the merge gives each split a lane
+TAIL = MAX_DEPTH
+NO_PEAK = LOWEST / 2  # of a softmax over nothing. It is above a hidden score, which so weighs 0.
 
-_PEAK = 0
-_TOTAL = 1
+_MOST_SPLITS = 32
+_BLOCKS_PER_MULTIPROCESSOR = 2  # that dividing the splits aims for, since about that many fit
+_MOST_DIVIDED_ROWS = 128  # beyond that many, storing every split's result costs more than idle multiprocessors do
+_LARGEST_HEAD_FOR_WHOLE_PAGES = 128  # a larger one takes half a page at a time, to spare registers and shared memory
+_SPLITS_IN_FLIGHT = 8  # whose loads a merge starts together
+_PAIR = 2  # a lane holds a head's elements in pairs, and the statistics are one
 
 
-class PartialAttention:
-    """The workspace of the splits' results. `split_count` takes a bucket's rows and sequences."""
+class Span(NamedTuple):
+    """The cells from `first` up to `end`. There are none if `end` is not the larger."""
 
-    def __init__(self, k: GpuBuilder, cache: CacheShape, split_count: Callable[[int, int], int]) -> None:
+    first: Expr
+    end: Expr
+
+
+class Partial(NamedTuple):
+    """An unnormalised softmax: the peak of its scores in base 2, its weights' total, and its weighted sums."""
+
+    peak: Expr
+    total: Expr
+    sums: Sequence[Expr]  # of the elements that this lane holds
+
+
+class RunningSoftmax:
+    """Merges partial results. Adding one over nothing changes no bit."""
+
+    def __init__(self, k: GpuBuilder, elements: int) -> None:
+        self._k = k
+        self._peak = k.register(NO_PEAK, "float32")
+        self._totals = [k.register(0.0, "float32") for _ in range(1 + elements)]  # of the weights, and then the sums
+
+    @property
+    def partial(self) -> Partial:
+        total, *sums = (register.value for register in self._totals)
+        return Partial(self._peak.value, total, sums)
+
+    def add(self, other: Partial) -> None:
+        k = self._k
+        peak = k.let(tirx.max(self._peak.value, other.peak))
+        own_weight = k.fast_exp2(self._peak.value - peak)
+        other_weight = k.fast_exp2(other.peak - peak)
+        self._peak.value = peak
+        for register, addend in zip(self._totals, (other.total, *other.sums), strict=True):
+            register.value = fma(addend, other_weight, register.value * own_weight)
+
+
+class ContextSplits:
+    """The splits of one cache, and the workspace of their results. A block takes `block_queries` of one K/V head.
+
+    A launch's `split_count` is `blocks`. If that is one, a query has one stored result, which covers all the splits.
+    """
+
+    def __init__(self, k: GpuBuilder, cache: CacheShape, block_queries: int) -> None:
         self._k = k
         self._cache = cache
-        self._split_count = split_count
-        # One sequence is split the most.
-        parts = [rows * split_count(rows, 1) for rows in k.bounds("rows") if split_count(rows, 1) > 1]
-        most_parts = max(parts, default=0)  # by row, and then by split
-        self._sums = k.workspace("partial_sums", "float32", most_parts, cache.heads, cache.head_size)
-        self._statistics = k.workspace("softmax_statistics", "float32", most_parts, cache.heads, 2)
+        self._block_queries = block_queries
+        self._size = padded_head_size(cache)
+        self._wanted_blocks = _BLOCKS_PER_MULTIPROCESSOR * k.limits.multiprocessors
+        self.cells = PAGE if self._size <= _LARGEST_HEAD_FOR_WHOLE_PAGES else PAGE // 2  # in a step
+        most_steps = ceil_div(min(cache.window or k.capacity.context, k.capacity.context), self.cells)
+        useful = max(min(self._wanted_blocks // cache.kv_heads, 2 * most_steps - 1, _MOST_SPLITS), 1)
+        self.count = 1 << (useful.bit_length() - 1)
+        results = max(rows * (self.count if self.blocks(rows, 1) > 1 else 1) for rows in k.bounds("rows"))
+        self._sums = k.workspace("partial_sums", "float32", results, cache.heads, self._size)
+        self._statistics = k.workspace("softmax_statistics", "float32", results, cache.heads, _PAIR)
 
-    def store(self, row: Expr, head: Expr, peak: Expr, total: Expr, store_sums: Callable[[Array], None]) -> None:
-        """Stores the result of split `block_z` for one query. A split that saw no cell stores no sums."""
+    def blocks(self, rows: int, sequences: int) -> int:
+        """Returns how many blocks divide the splits in a bucket: enough to fill the GPU."""
+        cache = self._cache
+        fewest = max(min(sequences, rows), ceil_div(rows * cache.group, self._block_queries)) * cache.kv_heads
+        return max(min(self._wanted_blocks // fewest, self.count), 1) if rows <= _MOST_DIVIDED_ROWS else 1
+
+    def span(self, position: Expr) -> Span:
+        """Returns the cells that a query sees before its tail."""
         k = self._k
-        part = k.let(row * k.split_count + k.block_z)
-        self._statistics[part, head, _PEAK] = peak
-        self._statistics[part, head, _TOTAL] = total
-        with k.when(total > 0.0):
-            store_sums(self._sums.view(part, head))
+        window = self._cache.window
+        position = k.let(position)
+        first = k.let(tirx.max(position + 1 - window, 0)) if window else constant(0, "int32")
+        return Span(first, k.let(position + 1 - TAIL))
 
-    def merge(self, result: Array) -> None:
-        """Adds the launch that writes result [rows, heads * size], for the buckets that are split.
+    def steps(self, span: Span) -> tuple[Expr, Expr]:
+        """Returns the first step that a span touches, and the step after its last."""
+        first_step = self._k.let(span.first // self.cells)
+        return first_step, self._k.let(select(span.end > span.first, ceil_div(span.end, self.cells), first_step))
 
-        A block takes one head of one row, and a thread one element. Each warp works out all the splits' weights.
-        """
+    def first_step_of(self, split: Index, first_step: Expr) -> Expr:
+        """Returns the split's first step from `first_step` on."""
+        return first_step + ((split - first_step) & (self.count - 1))
+
+    def store(self, row: Expr, head: Expr, split: Index, partial: Partial, elements: Sequence[Expr]) -> None:
+        result = self._result(row, split)
+        self._statistics[result, head, 0] = pack_vector([partial.peak, partial.total])
+        sums = self._sums.view(result, head)
+        for index in range(0, len(elements), _PAIR):
+            sums[elements[index]] = pack_vector(partial.sums[index : index + _PAIR])
+
+    def merge(self, row: Expr, head: Expr, span: Span, elements: Sequence[Expr]) -> RunningSoftmax:
+        """Merges the stored results of one query, for this lane's pairs of `elements`."""
         k = self._k
-        size = self._cache.head_size
-        rows = k.scalar("rows")
+        merged = RunningSoftmax(k, len(elements))
+        first_step, end_step = self.steps(span)
+        is_divided = k.split_count > 1
+        stored = k.let(tirx.min(end_step, self.count))
+        starts = [k.let(tirx.min(element, self._size - _PAIR)) for element in elements[::_PAIR]]
 
-        def grid(rows: int, sequences: int) -> Grid | None:
-            splits = self._split_count(rows, sequences)
-            return Grid(self._cache.heads, rows, split_count=splits) if splits > 1 else None
+        def load(split: Index, exists: Condition) -> Partial:
+            pairs = [k.register(pack_vector([constant(NO_PEAK, "float32"), constant(0.0, "float32")]))]
+            pairs += [k.register(splat(0.0, _PAIR)) for _ in starts]
+            with k.when(exists):
+                result = self._result(row, split)
+                pairs[0].value = self._statistics.load((result, head, 0), _PAIR)
+                for pair, start in zip(pairs[1:], starts, strict=True):
+                    pair.value = self._sums.load((result, head, start), _PAIR)
+            peak, total, *sums = (value for pair in pairs for value in unpack_vector(k, pair.value))
+            return Partial(peak, total, sums)
 
-        with k.launch(["rows", "sequences"], grid, block_threads(size)), k.when(k.block_y < rows):
-            head = k.block_x
-            row = k.block_y
-            first_part = k.let(row * k.split_count)
-            lane_weight = self._lane_weight(first_part, head)
-            element = k.let(tirx.min(k.thread, size - 1))
-            merged = k.register(0.0, "float32")
-            # Unrolled and in three steps, so that all the loads are in flight at once.
-            weights = [k.shuffle(lane_weight, split) for split in range(MAX_SPLITS)]
-            values = []
-            for split, weight in enumerate(weights):
-                value = k.let(tirx.if_then_else(weight > 0.0, self._sums[first_part + split, head, element], 0.0))
-                values.append(value)
-            for weight, value in zip(weights, values, strict=True):
-                merged.value = merged.value + weight * value
-            with k.when(k.thread < size):
-                result[row, head * size + element] = merged.value
+        def has_steps(split: Expr) -> Expr:
+            return self.first_step_of(split, first_step) < end_step
 
-    def _lane_weight(self, first_part: Expr, head: Expr) -> Expr:
-        """Returns the factor of the sums of split number `lane`, which is zero if it saw nothing or does not exist."""
-        k = self._k
-        statistics = self._statistics.view(first_part + tirx.min(k.lane, k.split_count - 1), head)
-        peak = k.let(statistics[_PEAK])
-        total = k.let(select(k.lane < k.split_count, statistics[_TOTAL], 0.0))
-        weight = k.let(select(total > 0.0, k.fast_exp2(peak - k.warp_reduce(peak, tirx.max)), 0.0))
-        return k.let(weight / k.warp_reduce(weight * total, operator.add))
+        in_flight = min(_SPLITS_IN_FLIGHT, self.count)
+        with k.when(is_divided), k.loop(0, stored, in_flight) as first:
+            partials = [load(first + index, has_steps(first + index)) for index in range(in_flight)]
+            for partial in partials:
+                merged.add(partial)
+        with k.otherwise():
+            merged.add(load(0, True))
+        return merged
+
+    def _result(self, row: Expr, split: Index) -> Expr:
+        return self._k.let(select(self._k.split_count > 1, row * self.count + split, row))

@@ -9,7 +9,9 @@ import numpy as np
 
 from gorgon.formats.kv import KvFormat
 from gorgon.formats.state import PAGE, Place
+from gorgon.formats.weights import InputPacking
 from gorgon.tir_kernels.ops.base import UNITS, Arrays, Operand, Operands, Operator, rows_of
+from gorgon.tir_kernels.ops.linear import packed_rows
 from gorgon.tir_kernels.ops.maths import sigmoid, soft_cap, softmax
 from gorgon.tir_kernels.ops.norms import rms_normed
 from gorgon.tir_kernels.ops.step import Step
@@ -184,6 +186,7 @@ class PagedAttention(Operator):
     reads_state = True
     cache: CacheShape
     cap: float | None = None
+    packing: InputPacking | None = None  # if set, the result is packed for a matmul, as by `PackInput`
 
     @property
     def inputs(self) -> Operands:
@@ -191,11 +194,13 @@ class PagedAttention(Operator):
 
     @property
     def outputs(self) -> Operands:
-        return {"result": rows_of(self.cache.query_width)}
+        width = self.cache.query_width
+        return {"result": packed_rows(width) if self.packing else rows_of(width)}
 
     @property
     def label(self) -> str:
-        return f"attention_{self.cache.heads}x{self.cache.head_size}"
+        name = f"attention_pack_{self.packing}" if self.packing else "attention"
+        return f"{name}_{self.cache.heads}x{self.cache.head_size}"
 
     def reference(self, step: Step, layer: int, queries: np.ndarray, pages: np.ndarray) -> Arrays:
         cache = self.cache

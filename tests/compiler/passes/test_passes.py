@@ -22,14 +22,21 @@ from tests.support import tiny
 from tests.support.families.case import SIZES, Case
 from tests.support.numerics import assert_close
 
-OPTIONAL = ("RecognizeOperators", "FuseDequantizeMatmul", "FuseMatmulEpilogue", "FuseNormPacking", "FuseAddNorm")
+OPTIONAL = (
+    "RecognizeOperators",
+    "FuseDequantizeMatmul",
+    "FuseMatmulEpilogue",
+    "FuseNormPacking",
+    "FuseAttentionPacking",
+    "FuseAddNorm",
+)
 BIASED = Case("llama", {**SIZES, "num_hidden_layers": 2, "attention_bias": True, "mlp_bias": True})
 LAYERS = 8
 NO_DUMP = IrDump(None)
 
 
 def request_for(layers):
-    config = {**BIASED.config, "model_type": "llama", "num_hidden_layers": layers}
+    config = {**BIASED.config, "model_type": "llama", "num_hidden_layers": layers, "head_dim": 32}
     return LibraryRequest(config, "q8", find_target("portable"))
 
 
@@ -59,8 +66,8 @@ def test_fusion_leaves_no_lone_dequantize_add_or_activation():
         "matmul_q8_bias": 3 * LAYERS,
         "matmul_q8_bias_swiglu": LAYERS,
         "rope_and_store": LAYERS,
-        "attention": LAYERS,
-        "pack_quantized": 2 * LAYERS + 1,
+        "attention_pack_quantized": LAYERS,
+        "pack_quantized": LAYERS + 1,
         "concat": 1,  # of the hidden states that a drafter may tap
         "gather_outputs": 1,
         "matmul_q8": 1,
@@ -74,6 +81,7 @@ def test_fusion_leaves_no_lone_dequantize_add_or_activation():
         ("FuseDequantizeMatmul", "dequantize_q8"),
         ("FuseMatmulEpilogue", "swiglu"),
         ("FuseNormPacking", "rms_norm"),
+        ("FuseAttentionPacking", "attention"),
         ("FuseAddNorm", "add"),
     ],
 )

@@ -50,9 +50,9 @@ template <class T> T __shfl_xor_sync(uint lanes, T value, int mask, int width) {
 inline int pair_of(float low, float high) { return _cvtss_sh(low, 0) | (uint)_cvtss_sh(high, 0) << 16; }
 inline void ptx_to_halves(int& out, float low, float high) { out = pair_of(low, high); }
 inline void ptx_from_half(float& out, int word) { out = half_of(word, 0); }
-inline void ptx_multiply_halves(int& out, int a, int b) {
-    out = pair_of(half_of(a, 0) * half_of(b, 0), half_of(a, 1) * half_of(b, 1));
-}
+inline int scale_halves(int pair, float scale) { return pair_of(half_of(pair, 0) * scale, half_of(pair, 1) * scale); }
+inline void ptx_scale_halves_0(int& out, int pair, int scales) { out = scale_halves(pair, half_of(scales, 0)); }
+inline void ptx_scale_halves_1(int& out, int pair, int scales) { out = scale_halves(pair, half_of(scales, 1)); }
 inline void ptx_fma_halves(int& out, int a, int b, int c) {
     out = pair_of(half_of(a, 0) * half_of(b, 0) + half_of(c, 0), half_of(a, 1) * half_of(b, 1) + half_of(c, 1));
 }
@@ -66,6 +66,7 @@ inline void ptx_exp2(float& out, float x) { out = exp2f(x); }
 inline void ptx_reciprocal(float& out, float x) { out = 1 / x; }
 
 inline void ptx_await_inputs() { self->awaited = true; }
+inline void ptx_release_next() {}
 inline void ptx_show_to_wgmma() {}
 inline void ptx_begin_wgmma() {}
 inline void ptx_fence_sum(float&) {}
@@ -75,6 +76,10 @@ inline void ptx_await_copies_1() { await_copies(1); }
 inline void ptx_await_copies_2() { await_copies(2); }
 inline void ptx_await_copies_3() { await_copies(3); }
 inline void ptx_await_copies_4() { await_copies(4); }
+inline void ptx_prefetch(const void* source, int bytes) {
+    if ((uintptr_t)source % 16 || bytes % 16 || bytes <= 0) __builtin_trap();
+    ((const volatile char*)source)[bytes - 1];
+}
 inline void ptx_await_wgmma_0() { await_wgmma(0); }
 inline void ptx_await_wgmma_1() { await_wgmma(1); }
 

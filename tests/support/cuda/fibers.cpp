@@ -72,6 +72,12 @@ void check_shared(const void* place, int bytes) {
     if (offset < 0 || offset + bytes > shared_bytes || offset % bytes) fail("a bad address in shared memory");
 }
 
+// `mma` and `wgmma` round alike, as they do on an H100. The products of halves are exact.
+float sum_of_products(__m256 a, __m256 b, __m256 c, __m256 d) {
+    __m256 terms = a * b + c * d;
+    return (terms[0] + terms[1]) + (terms[2] + terms[3]) + ((terms[4] + terms[5]) + (terms[6] + terms[7]));
+}
+
 void read_left(const int (*board)[8], float left[2][16]) {
     int g = self->index % 32 / 4;
     for (int row = 0; row < 2; row++)
@@ -155,8 +161,7 @@ void ptx_mma(float& a, float& b, float& c, float& d, int a0, int a1, int a2, int
     float* sums[] = {&a, &b, &c, &d};
     for (int i = 0; i < 4; i++) {
         auto left = line(4 * g, i / 2, i / 2 + 2), right = line(4 * (2 * t + i % 2), 4, 5);
-        __m256 terms = left.low * right.low + left.high * right.high;
-        *sums[i] += (terms[0] + terms[1]) + (terms[2] + terms[3]) + ((terms[4] + terms[5]) + (terms[6] + terms[7]));
+        *sums[i] += sum_of_products(left.low, right.low, left.high, right.high);
     }
 }
 
@@ -172,14 +177,16 @@ void ptx_commit_wgmma() { me().product_group++; }
 void await_wgmma(int pending) {
     for (auto& all = me().products; !all.empty() && all[0].group < me().product_group - pending; all.pop_front()) {
         Product& p = all[0];
-        for (int i = 0; i < p.count; i++)
+        for (int i = 0; i < p.count; i++) {
+            __m256 left[2], right[2];
             for (int chunk = 0; chunk < 2; chunk++) {
                 int line = (p.low & 0x3FFF) + chunk * (p.low >> 16) + i / 4 * p.high + self->index % 4 * 2 + i % 2;
                 check_shared(shared_pool + 16 * line, 16);
-                __m256 terms = _mm256_cvtph_ps(*(__m128i*)(shared_pool + 16 * line)) *
-                               _mm256_loadu_ps(p.left[i % 4 / 2] + 8 * chunk);
-                for (int k = 0; k < 8; k++) *p.sums[i] += terms[k];
+                right[chunk] = _mm256_cvtph_ps(*(__m128i*)(shared_pool + 16 * line));
+                left[chunk] = _mm256_loadu_ps(p.left[i % 4 / 2] + 8 * chunk);
             }
+            *p.sums[i] += sum_of_products(left[0], right[0], left[1], right[1]);
+        }
     }
 }
 
@@ -203,7 +210,8 @@ void run_grid(void* function, const unsigned* grid, int threads, int shared, boo
         }
         ended = 0, self = fibers;
         switch_stacks(&caller, fibers[0].stack);
-        if (overlaps && !fibers[0].awaited) fail("a kernel did not wait for the one before it");
+        // A block without work may leave at once, but the first must wait, or the kernel could end before the last.
+        if (overlaps && !block && !fibers[0].awaited) fail("a kernel did not wait for the one before it");
         for (int at = shared; at < shared + MARGIN; at++)
             if (shared_pool[at] != -1) fail("a write past the end of shared memory");
     }

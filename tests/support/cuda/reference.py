@@ -36,12 +36,3 @@ def shortfalls(model, prompt, answer, temperature=0.0, seed=0):
     scores = logits(model, prompt + answer)[len(prompt) - 1 : -1, : tiny.TOKENS]
     merits = scores + [temperature * noise(seed, len(prompt) + index, tiny.TOKENS) for index in range(len(answer))]
     return (merits.max(1) - merits[np.arange(len(answer)), answer]) / scores.std()
-
-
-def assert_equal_but_for_near_ties(model, prompt, plain, other, temperature=0.0, seed=0):
-    """Where the two part, both must have taken nearly the best token; and so must `other` all along."""
-    gaps = [shortfalls(model, prompt, answer, temperature, seed) for answer in (plain, other)]
-    parting = next((index for index, pair in enumerate(zip(plain, other, strict=True)) if pair[0] != pair[1]), None)
-    if parting is not None:
-        print(f"near-tie at token {parting}: {gaps[0][parting]:.4f} and {gaps[1][parting]:.4f} below the best")
-    assert max(map(max, gaps)) < NEAR_TIE

@@ -5,12 +5,14 @@ import pytest
 
 from gorgon.formats.kv import KV_FORMATS
 from gorgon.formats.state import PAGE, Capacity, Place
+from gorgon.formats.weights import WEIGHT_FORMATS
 from gorgon.tir_kernels.ops.attention import CacheShape, CommitKv, GateHeads, PagedAttention, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.linear import Matmul
 from tests.support.numerics import normal
 from tests.support.programs import POOL_UNITS
 from tests.tir_kernels.ops.cases import Case, Chain, on
 from tests.tir_kernels.ops.rounding import FLOAT16_ERROR
-from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, random_entries
+from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, lineage, random_entries
 
 CAPACITY = Capacity(sequences=3, rows=200, context=256, vocabulary=32)
 F16 = KV_FORMATS["f16"]
@@ -62,18 +64,22 @@ class Cache:
         if self._shape.window:
             self._give_back_pages(entries, layer)
 
-    def store(self, layer, projected=None):
+    def store(self, layer, projected=None, cos_sin=None):
         rows = self._step.rows
         if projected is None:
             projected = on_grid(self._rng, rows, self._shape.projection_width(self._op.gated))
-        cos_sin = on_grid(self._rng, rows, 2, self._op.pairs)
+        if cos_sin is None:
+            cos_sin = on_grid(self._rng, rows, 2, self._op.pairs)
         poisoned = np.isnan(projected).any()
         self._run(f"store{layer}", projected=projected, cos_sin=cos_sin, **self._norms, compare=not poisoned)
 
-    def attend(self, layer, **tolerances):
+    def random_queries(self):
         queries = np.float32(np.float16(normal(self._rng, self._step.rows, self._shape.query_width)))
-        queries *= 2.0 ** -(self._shape.head_size.bit_length() // 2)  # scores of a few units
-        return self._run(f"attend{layer}", queries=queries, **{"atol": self.error, **tolerances})["result"]
+        return queries * 2.0 ** -(self._shape.head_size.bit_length() // 2)  # scores of a few units
+
+    def attend(self, layer, queries=None, **options):
+        queries = self.random_queries() if queries is None else queries
+        return self._run(f"attend{layer}", queries=queries, **{"atol": self.error, **options})["result"]
 
     def _store_text(self, slot, length, layer, poisoned=False):
         most = self._step.capacity.rows
@@ -104,6 +110,9 @@ SHAPES = [
     layer_case(CacheShape(LAYERS, 2, 1, 256, F16), slow=True),
 ]
 
+# With so many K/V heads a GPU has few splits, each of which gets several pages.
+LONG = layer_case(CacheShape(LAYERS, 40, 40, 8, F16), capacity=replace(CAPACITY, sequences=2, context=960), slow=True)
+
 
 @on(*SHAPES)
 @pytest.mark.parametrize("batch", BATCHES)
@@ -119,6 +128,51 @@ def test_attention_before_and_after_a_commit(cache, run, step, rng, batch):
     lay_out(step, following)
     cache.store(layer=1)
     cache.attend(layer=1)
+
+
+@on(*SHAPES, LONG)
+def test_a_path_has_the_same_bits_in_a_tree_in_a_prompt_and_row_by_row(cache, case, step, rng):
+    """The tree crosses a page. Beside the long prompt, a GPU's blocks no longer divide the context."""
+    op = case.operator(RopeAndStore)
+    tree, prompt = random_entries(rng, [(0, case.capacity.context - 70, 1, 64), (1, 0, 130, 1)])
+    cache.fill([tree], layer=0)
+    rows = lay_out(step, [tree])
+    projected = on_grid(rng, rows + prompt.chain, op.cache.projection_width(op.gated))
+    cos_sin = on_grid(rng, rows + prompt.chain, 2, op.pairs)
+    lay_out(step, [tree, prompt])
+    queries = cache.random_queries()
+
+    def attend(entries, chosen):
+        lay_out(step, entries)
+        cache.store(0, projected[chosen], cos_sin[chosen])
+        return cache.attend(0, queries[chosen])
+
+    path = [0, *max((lineage(tree.parents, node) for node in range(rows)), key=len)]
+    expected = attend([tree], list(range(rows)))[path]
+    assert len(path) > 8
+    chain = Entry(tree.slot, tree.start, len(path))
+    assert (attend([chain, prompt], [*path, *range(rows, len(queries))])[: len(path)] == expected).all()
+    for depth in (0, len(path) // 2, len(path) - 1):
+        assert (attend([Entry(tree.slot, tree.start + depth)], [path[depth]]) == expected[depth]).all()
+
+
+def packing_case(format, **options):
+    """Follows attention with a matmul by the identity, which either format holds exactly."""
+    cache = CacheShape(LAYERS, 2, 1, 32, F16)
+    matmul = Matmul(WEIGHT_FORMATS[format], cache.query_width, cache.query_width)
+    packed = Chain(PagedAttention(cache, packing=matmul.format.input_packing), matmul, layer=0)
+    store = Chain(RopeAndStore(cache, pairs=16, scale=0.25), layer=0)
+    return Case(store0=store, attend0=packed, name=f"packed-{format}", capacity=replace(CAPACITY, rows=8), **options)
+
+
+@on(packing_case("q4"), packing_case("f16", slow=True))
+def test_attention_packs_its_result(cache, case, step, rounding, rng):
+    matmul = case.operator(Matmul)
+    lay_out(step, random_entries(rng, [(2, 0, 2, 5), (0, 0, 1, 1)]))
+    cache.store(layer=0)
+    identity = matmul.format.encode(np.eye(matmul.in_features, dtype=np.float32))
+    error = rounding.packing_error(np.full((1, matmul.in_features), LARGEST), matmul.format.input_packing)
+    cache.attend(layer=0, weight=identity, atol=cache.error + error)
 
 
 @on(GROUPED)
@@ -165,9 +219,9 @@ def test_heads_are_normed_and_gates_left_out(cache, step, rng):
     cache.attend(layer=0, atol=cache.error + FLOAT16_ERROR * largest_term * LARGEST)
 
 
-@on(layer_case(CacheShape(LAYERS, 2, 1, 16, F16), capacity=replace(CAPACITY, sequences=1, context=1900), slow=True))
+@on(LONG)
 def test_a_context_that_is_split_into_many_parts(cache, step, rng):
-    entries = random_entries(rng, [(0, 1790, 2, 20)])
+    entries = random_entries(rng, [(0, 890, 2, 20)])
     cache.fill(entries, layer=0)
     lay_out(step, entries)
     cache.store(layer=0)

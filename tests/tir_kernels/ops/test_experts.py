@@ -60,6 +60,8 @@ def mixture_error(rounding, op, x, chosen, weights, gate_up, down, **_):
     *(mixture(format, 40, 2, 300, 150, activation="geglu_tanh", slow=True) for format in WEIGHT_FORMATS),
 )
 def test_experts(run, op, rounding, rng):
-    for rows in (150, 20, 3, 1):
-        inputs = expert_inputs(rng, op, rows) | {"x": exactly_packed(rng, rows, op.hidden)}
-        run(**inputs, atol=mixture_error(rounding, op, **inputs))
+    inputs = expert_inputs(rng, op, 150) | {"x": exactly_packed(rng, 150, op.hidden)}
+    whole = run(**inputs, atol=mixture_error(rounding, op, **inputs))["result"]
+    for rows in (20, 3, 1):
+        last_rows = {name: value[-rows:] for name, value in inputs.items() if name not in ("gate_up", "down")}
+        assert (run(**(inputs | last_rows), compare=False)["result"] == whole[-rows:]).all(), rows

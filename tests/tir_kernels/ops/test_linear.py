@@ -54,13 +54,16 @@ def random_weights(rng, op):
     *(matmul("q8", 42, activation=each, slow=True) for each in ("silu", "gelu_tanh", *GATE_FUNCTIONS)),
     # So many outputs that a GPU takes its tallest tiles.
     *(matmul(format, 12000, 130, capacity=MANY_ROWS, slow=True) for format in ("f16", "q4")),
+    # So many inputs that blocks divide them for few rows too.
+    matmul("q4", 100, 8500, capacity=MANY_ROWS, slow=True),
 )
 def test_matmul(run, case, rounding, rng):
     op = case.operator(Matmul)
     weights = random_weights(rng, op)
-    for rows in [count for count in ROW_COUNTS if count <= case.capacity.rows]:
-        x = exactly_packed(rng, rows, op.in_features)
-        run(x=x, **weights, rtol=1e-6, atol=rounding.matmul_error(op, x, 0, **weights))
+    most = exactly_packed(rng, case.capacity.rows, op.in_features)
+    whole = run(x=most, **weights, rtol=1e-6, atol=rounding.matmul_error(op, most, 0, **weights))["result"]
+    for rows in [count for count in ROW_COUNTS if count < case.capacity.rows]:
+        assert (run(x=most[-rows:], **weights, compare=False)["result"] == whole[-rows:]).all(), rows
 
     x = normal(rng, 8, op.in_features)
     x_error = rounding.packing_error(x, op.format.input_packing)

@@ -20,6 +20,13 @@ _NAMES = """\
 #define CUDART_NAN ((double)CUDART_NAN_F)
 """
 
+# Before CUDA 13.4, ptxas may drop the cache policy of a cp.async, which then is an illegal instruction.
+_WORKAROUNDS = """\
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1304
+#define ptx_copy_once_async ptx_copy_async
+#endif
+"""
+
 # Only the fallback has float16 values of its own. It computes with them in float32, and rounds each result.
 _HALF = """\
 struct half {
@@ -47,4 +54,4 @@ def prelude(tags: Collection[str]) -> str:
             f"the model computes in {', '.join(unknown)}, which Gorgon's CUDA kernels lack; use float32 or float16"
         )
     assembly = "".join(f"{instruction.definition}\n" for instruction in ptx.INSTRUCTIONS)
-    return "".join([assembly, END_OF_ASSEMBLY, _NAMES, *(_OPTIONAL_PARTS[tag] for tag in sorted(tags))])
+    return "".join([assembly, END_OF_ASSEMBLY, _NAMES, _WORKAROUNDS, *(_OPTIONAL_PARTS[tag] for tag in sorted(tags))])

@@ -84,22 +84,29 @@ def random_tree(generator, following):
 def test_trees_give_the_tokens_of_plain_decoding(made):
     prompt = tiny.prompt(55, 1)
     generator = random.Random(0)
-    options = {"max_tokens": 24, "ignore_eos": True, **SAMPLED}
+    options = {"max_tokens": 24, "ignore_eos": True, "logprobs": 2, **SAMPLED}
     with load(made) as engine:
         plain = engine.generate(prompt, **options)
         with dictating(engine, lambda job: random_tree(generator, plain.token_ids[len(job.tokens) - len(prompt) :])):
             drafted = engine.generate(prompt, **options)
         assert 0 < engine.statistics().accepted_tokens < engine.statistics().drafted_tokens
-    reference.assert_equal_but_for_near_ties(made.reference, prompt, plain.token_ids, drafted.token_ids, **SAMPLED)
+    assert drafted.logprobs == plain.logprobs
+    assert reference.shortfalls(made.reference, prompt, plain.token_ids, **SAMPLED).max() < reference.NEAR_TIE
 
 
 @pytest.mark.parametrize("name", ["dense", "moe", "hybrid", "wide-dense", "wide-moe", "wide-hybrid"])
-def test_a_batch_that_shares_prefixes(made):
+def test_a_batch_that_shares_prefixes(made, name):
     opening = tiny.prompt(70, 2)
     prompts = [opening + tiny.prompt(length, length) * 2 for length in range(1, 11)] + [[5]]
+    options = {"max_tokens": 5, "ignore_eos": True, "logprobs": 2}
     with load(made, "lookup", draft_rows=4) as engine:
-        answers = engine.generate_many(prompts, max_tokens=5, ignore_eos=True, **SAMPLED)
+        answers = engine.generate_many(prompts, **options, **SAMPLED)
     assert any(answer.cached_tokens for answer in answers)
+    if "hybrid" not in name:  # whose prompts are scanned in chunks, and so round by where they are cut
+        with load(made) as engine:
+            alone = engine.generate(prompts[9], **options, temperature=1.0, seed=SAMPLED["seed"] + 9)
+        assert answers[9].cached_tokens > alone.cached_tokens
+        assert answers[9].logprobs == alone.logprobs
     for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         gaps = reference.shortfalls(made.reference, prompt, answer.token_ids, 1.0, SAMPLED["seed"] + index)
         assert gaps.max() < reference.NEAR_TIE
@@ -131,7 +138,8 @@ def test_drafters_gain_tokens_and_change_none(made, speculation, heat):
     with load(made, speculation, draft_rows=6) as engine:
         drafted = engine.generate(prompt, **options)
     assert drafted.steps < plain.steps - 2
-    reference.assert_equal_but_for_near_ties(made.reference, prompt, plain.token_ids, drafted.token_ids, heat, 7)
+    assert drafted.token_ids == plain.token_ids
+    assert reference.shortfalls(made.reference, prompt, plain.token_ids, heat, 7).max() < reference.NEAR_TIE
 
 
 @pytest.mark.parametrize("name", ["bf16"])
