@@ -8,7 +8,8 @@ import pytest
 
 from gorgon.compiler.backends import find_backend
 from gorgon.compiler.backends.base import VariantBuild
-from gorgon.formats.backends import BACKENDS
+from gorgon.compiler.request import LibraryRequest
+from gorgon.formats.backends import BACKENDS, Target
 from gorgon.formats.kv import KV_FORMATS
 from gorgon.formats.weights import WEIGHT_FORMATS
 from gorgon.tir_kernels import ops
@@ -33,7 +34,8 @@ def specs(base):
 def test_a_back_end_has_a_schedule_for_every_operator(name):
     backend = find_backend(name)
     for variant in backend.variants:
-        schedules = backend.schedules(VariantBuild(None, variant, CAPACITY, (), None, None))
+        request = LibraryRequest({}, "f16", Target(name, (variant,)))
+        schedules = backend.schedules(VariantBuild(request, variant, CAPACITY, (), None, None))
         assert specs(Operator) - schedules.table.keys() == set()
 
 
