@@ -7,7 +7,7 @@ import tvm
 from tvm import tirx
 
 from gorgon.formats.weights import WeightFormat
-from gorgon.tir_kernels.cuda import decoders, kv_pages, ptx
+from gorgon.tir_kernels.cuda import chunked_scan, decoders, kv_pages, ptx
 from gorgon.tir_kernels.cuda.architectures import Architecture
 from gorgon.tir_kernels.dsl.arrays import Array, flat_buffer
 from gorgon.tir_kernels.dsl.expressions import Condition, Expr, Index, select, vector_type
@@ -16,6 +16,7 @@ from gorgon.tir_kernels.gpu.builder import ALL_LANES, GpuBuilder
 from gorgon.tir_kernels.gpu.decoders import find_decoder
 from gorgon.tir_kernels.gpu.kv_pages import find_codec
 from gorgon.tir_kernels.gpu.limits import WARP
+from gorgon.tir_kernels.gpu.linear_recurrence import ScanOperands
 from gorgon.tir_kernels.gpu.simt import ALIGNMENT
 from gorgon.tir_kernels.gpu.vectors import VECTOR
 from gorgon.tir_kernels.ops.attention import CacheShape
@@ -37,6 +38,11 @@ class CudaBuilder(GpuBuilder):
 
     def kv_codec(self, cache: CacheShape) -> kv_pages.TensorCoreKvCodec:
         return find_codec(kv_pages.CODECS, cache.format)(self, cache, cache.format)
+
+    # Recurrences
+
+    def scan_long_chains(self, operands: ScanOperands) -> int | None:
+        return chunked_scan.scan_long_chains(self, operands)
 
     # Memory
 

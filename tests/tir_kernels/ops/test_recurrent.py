@@ -10,14 +10,15 @@ from tests.tir_kernels.ops.cases import Case, Chain, on
 from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, lineage, random_entries
 
 CAPACITY = Capacity(sequences=3, rows=100, context=256, vocabulary=32)
+PROMPT_CAPACITY = Capacity(sequences=3, rows=400, context=1024, vocabulary=32)
 TOLERANCES = {"rtol": 1e-4, "atol": 1e-4}  # of float32 over a hundred tokens; no back end rounds a state further
 
 
-def recurrence(rule, start=1, slow=False):
+def recurrence(rule, start=1, slow=False, capacity=CAPACITY):
     """Each input lies in a wider tensor from column `start` on."""
     update = StateUpdate(rule, tuple(ColumnSlice(start, start + size) for size in rule.inputs.values()))
     chains = {"update": Chain(PlanWalks(), update), "commit": Chain(PlanWalks(), CommitState(rule))}
-    return Case(**chains, name=rule.label, capacity=CAPACITY, slow=slow)
+    return Case(**chains, name=rule.label, capacity=capacity, slow=slow)
 
 
 MAMBA2 = recurrence(SelectiveUpdate(4, 8, 41, groups=2, step_limits=(0.1, 1.5)))
@@ -26,10 +27,24 @@ RULES = [
     MAMBA2,
     recurrence(DeltaRule(4, 6, 22, key_heads=2, scale=22**-0.5)),
     recurrence(CausalConvolution(1, 272, 3, taps=4)),
+    # With this many heads, a GPU takes three sequences in another tiling than one or two.
+    recurrence(DeltaRule(76, 4, 16, key_heads=2, scale=0.25), start=4),
+    recurrence(SelectiveUpdate(76, 16, 32), start=4, slow=True),
     recurrence(SelectiveUpdate(2, 64, 128), start=4, slow=True),
     recurrence(SelectiveUpdate(3, 5, 7, biased=False, skip=False, gated=False), slow=True),
     recurrence(DeltaRule(2, 128, 128, key_heads=1, scale=128**-0.5), start=0, slow=True),
     recurrence(CausalConvolution(1, 21, 4, taps=2, biased=False, activated=False), slow=True),
+]
+# These fill the tiles of tensor cores, on which a GPU takes chains of more than 128 rows in chunks.
+CHUNKED = [
+    recurrence(rule, start=4, slow=slow, capacity=PROMPT_CAPACITY)
+    for rule, slow in [
+        (SelectiveUpdate(10, 16, 16), False),
+        (DeltaRule(4, 32, 32, key_heads=2, scale=32**-0.5), False),
+        (SelectiveUpdate(4, 64, 128, groups=2), True),
+        (SelectiveUpdate(3, 48, 48, biased=False, skip=False, gated=False), True),
+        (DeltaRule(2, 128, 128, key_heads=1, scale=128**-0.5), True),
+    ]
 ]
 
 
@@ -82,6 +97,41 @@ def test_a_state_that_decays_at_once(layer, rng):
     layer.weights["A"] = np.float32([-200, -8, -1e-3, -30])
     following = layer.advance(random_entries(rng, [(0, 0, 20, 12)]))
     layer.advance(following)
+
+
+@on(*CHUNKED)
+def test_long_chains_start_anew_or_continue_from_accepted_paths(layer, rng):
+    with np.errstate(invalid="ignore"):
+        layer.advance([Entry(slot, 0, 2, (-1, 0)) for slot in range(3)], poisoned=True)
+    first = layer.advance(random_entries(rng, [(1, 0, 3, 9), (0, 0, 161, 6), (2, 0, 128, 1)]))
+    layer.weights["A"][:2] = (-200, -1e-2)
+    second = layer.advance([first[0]._replace(chain=129), first[2], first[1]._replace(chain=160, parents=(-1, 0, 0))])
+    layer.advance(second)
+
+
+@on(*CHUNKED)
+def test_a_long_chain_and_its_neighbours_do_not_change_each_others_bits(run, step, case, rng):
+    op = case.operator(StateUpdate)
+    weights = rule_weights(rng, op.rule)
+    entries = random_entries(rng, [(0, 0, 5, 8), (1, 0, 140, 4), (2, 0, 1, 1)])
+    step.state_table[:] = (3, 0, 2)
+    inputs = rule_inputs(rng, op, lay_out(step, entries))
+    together = run("update", **inputs, **weights, **TOLERANCES)["result"]
+    first = 0
+    for entry in entries:
+        rows = slice(first, first + lay_out(step, [entry]))
+        alone = run("update", **{name: each[rows] for name, each in inputs.items()}, **weights, **TOLERANCES)["result"]
+        assert np.array_equal(alone, together[rows])
+        first = rows.stop
+
+
+@on(*CHUNKED)
+@pytest.mark.parametrize("scale", [2.0**-40, 2.0**40])
+def test_a_long_chain_takes_values_beyond_the_range_of_float16(run, step, case, rng, scale):
+    op = case.operator(StateUpdate)
+    inputs = rule_inputs(rng, op, lay_out(step, [Entry(0, 0, 129)]))
+    inputs["x" if "x" in inputs else "value"] *= np.float32(scale)
+    run("update", **inputs, **rule_weights(rng, op.rule), rtol=TOLERANCES["rtol"], atol=TOLERANCES["atol"] * scale)
 
 
 @on(MAMBA2)

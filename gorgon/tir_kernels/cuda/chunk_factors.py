@@ -1,0 +1,218 @@
+"""The first launch of the chunked scan: all that does not depend on the state, for every chunk at once.
+
+With D[i, j] the decay from after token j to after token i, a head's tokens write T @ R, where R has their values:
+
+    Mamba-2:         T = diag(step)
+    the delta rule:  T = inverse(I + below the diagonal of diag(beta) @ (D * (K @ K'))) @ diag(beta)
+
+The mixing matrix (D * (Q @ K')) @ T gives their share of the outputs, and the writing matrix diag(D[last]) @ T their
+share of the state. Decays are running products, which lose no digits as differences of summed logarithms would.
+"""
+
+import operator
+
+from tvm import tirx
+
+from gorgon.tir_kernels.cuda.chunk_layout import (
+    CHUNK,
+    SHORT_CHAIN,
+    Chain,
+    ChunkWorkspace,
+    Factor,
+    HeadPart,
+    KeyPart,
+    find_long_chain,
+    slot_count,
+)
+from gorgon.tir_kernels.cuda.split_products import QUAD, STEP, TILE, Scale, SplitMatrix, Sums
+from gorgon.tir_kernels.dsl.arrays import Array
+from gorgon.tir_kernels.dsl.expressions import Expr, bits, equal, select, vector_type
+from gorgon.tir_kernels.dsl.maths import fma
+from gorgon.tir_kernels.gpu.builder import GpuBuilder
+from gorgon.tir_kernels.gpu.launches import Grid
+from gorgon.tir_kernels.gpu.limits import WARP
+from gorgon.tir_kernels.gpu.linear_recurrence import (
+    Head,
+    ScanOperands,
+    gate_inputs,
+    inverse_length,
+    is_normalized,
+    key_heads,
+    query_scale,
+)
+from gorgon.tir_kernels.gpu.vectors import VECTOR, pack_vector, unpack_vector
+from gorgon.tir_kernels.ops.rules import DeltaRule
+
+_THREADS = CHUNK * QUAD
+_WARPS = _THREADS // WARP
+_MOST_HEADS = 8  # of a block; blocks that share a key each repeat its products
+_SQUARE = (CHUNK, CHUNK + VECTOR)  # a matrix of tokens by tokens, whose rows' banks differ
+
+
+def prepare_chunks(k: GpuBuilder, operands: ScanOperands, workspace: ChunkWorkspace) -> None:
+    """A block takes one chunk, and some heads that share a key."""
+    rule = operands.rule
+    sharing = rule.heads // key_heads(rule)
+    heads = max(count for count in range(1, _MOST_HEADS + 1) if sharing % count == 0)
+
+    def grid(rows: int) -> Grid | None:
+        return Grid(rule.heads // heads, slot_count(rows)) if rows > SHORT_CHAIN else None
+
+    with k.launch(["rows"], grid, _THREADS, resident_blocks=3):
+        slot = k.block_y
+
+        def has_slot(chain: Chain) -> Expr:
+            return tirx.all(chain.first_slot <= slot, slot < chain.first_slot + chain.chunks)
+
+        entry = find_long_chain(k, operands.sequences, has_slot)
+        with k.when(entry >= 0):
+            first_head = k.let(k.block_x * heads)
+            key_head = k.let(tirx.truncdiv(first_head, sharing))
+            chunk = _Chunk(k, operands, Chain(k, entry), slot, key_head)
+            with k.when(equal(first_head, key_head * sharing)):
+                target = workspace.key_parts.view(slot, key_head)
+                with k.loop(k.thread * VECTOR, KeyPart.size(rule), _THREADS * VECTOR) as start:
+                    target[start] = chunk.part.words.load(start, VECTOR)
+            gates = k.shared("float32", _WARPS, 2, CHUNK).view(k.warp)
+            solving = min(heads, _WARPS) if isinstance(rule, DeltaRule) else 0
+            systems = k.shared("float32", solving, *_SQUARE) if solving else None
+            with k.loop(first_head + k.warp, first_head + heads, _WARPS) as head:
+                part = HeadPart(k, workspace.head_parts.view(slot, head))
+                chunk.write_head(head, part, gates, systems and systems.view(k.warp))
+
+
+class _Chunk:
+    """Making one splits the chunk's keys and queries into shared memory, and takes their products.
+
+    Tokens past the chain's end get zeros, and a decay of one.
+    """
+
+    def __init__(self, k: GpuBuilder, operands: ScanOperands, chain: Chain, slot: Expr, key_head: Expr) -> None:
+        rule = operands.rule
+        self._k = k
+        self._operands = operands
+        done = k.let((slot - chain.first_slot) * CHUNK)
+        self._first_row = k.let(chain.first_row + done)
+        self._size = k.let(chain.length - done)  # or more than a chunk
+        self.part = KeyPart(k, rule, k.shared("int32", KeyPart.size(rule)))
+        self._key_factors = self._split("key", key_head, self.part.keys, 1.0)
+        self._query_factors = self._split("query", key_head, self.part.queries, query_scale(rule))
+        k.barrier()
+        self._query_products = self._products(self.part.queries, self._query_factors)
+        if isinstance(rule, DeltaRule):
+            self._key_products = self._products(self.part.keys, self._key_factors)
+        k.barrier()
+
+    def _split(self, name: str, key_head: Expr, matrix: SplitMatrix, scale: float) -> Array:
+        """A quad takes each token. Returns the factors that turn the matrix's rows into those of the rule."""
+        k = self._k
+        rule = self._operands.rule
+        token = k.let(tirx.truncdiv(k.thread, QUAD))
+        own = k.let((k.thread & (QUAD - 1)) * VECTOR)
+        starts = range(0, rule.d_state, QUAD * VECTOR)
+        vectors = [k.register(0.0, vector_type("float32", VECTOR)) for _ in starts]
+        with k.when(token < self._size):
+            source = self._operands.row(name, self._first_row + token, key_head * rule.d_state + own, rule.d_state)
+            for vector, start in zip(vectors, starts, strict=True):
+                vector.value = source.load(start, VECTOR)
+        runs = [unpack_vector(k, vector.value) for vector in vectors]
+        values = [value for run in runs for value in run]
+        row_scale = Scale.of(k, values, QUAD)
+        for run, start in zip(runs, starts, strict=True):
+            matrix.store(token, own + start, [value * row_scale.factor for value in run])
+        factor = row_scale.inverse * scale
+        if is_normalized(rule):
+            squares = tirx.const(0.0, "float32")
+            for value in values:
+                squares = k.let(fma(value, value, squares))
+            factor = factor * inverse_length(k, k.warp_reduce(squares, operator.add, QUAD))
+        factors = k.shared("float32", CHUNK)
+        with k.when(own < 1):
+            factors[token] = factor
+        return factors
+
+    def _products(self, matrix: SplitMatrix, factors: Array) -> Array:
+        """Returns each of the matrix's rows times each key. A warp takes a quarter."""
+        k = self._k
+        row_tile = k.let((k.warp & 1) * 2)
+        key_tile = k.let(k.warp & 2)
+        tiles = [Sums(k), Sums(k)]
+        for step in range(self._operands.rule.d_state // STEP):
+            left = matrix.left(row_tile, step)
+            for index, sums in enumerate(tiles):
+                sums.add(left, self.part.keys.rows(key_tile + index, step))
+        products = k.shared("float32", *_SQUARE)
+        for index, sums in enumerate(tiles):
+            for element, value in enumerate(sums.tile()):
+                row = k.let((row_tile + element // 2) * TILE + tirx.truncdiv(k.lane, QUAD))
+                key = k.let((key_tile + index) * TILE + (k.lane & (QUAD - 1)) * 2 + element % 2)
+                products[row, key] = value * factors[row] * self._key_factors[key]
+        return products
+
+    def write_head(self, index: Expr, part: HeadPart, gates: Array, system: Array | None) -> None:
+        """One warp writes a head's part, and lane i its matrices' rows i. `gates` and `system` are that warp's own."""
+        k = self._k
+        token = k.lane
+        is_real = k.let(token < self._size)
+        row = k.let(self._first_row + select(is_real, token, 0))
+        inputs = {name: self._operands.row(name, row, index, 1) for name in gate_inputs(self._operands.rule)}
+        own = Head(k, self._operands, index).gates(inputs)
+        gain = k.let(select(is_real, own.gain, 0.0))
+        k.warp_barrier()  # all lanes are done with the last head
+        gates[0, token] = select(is_real, own.decay, 1.0)
+        gates[1, token] = gain
+        k.warp_barrier()
+
+        decays: list[Expr] = []  # D[token]
+        since = until = tirx.const(1.0, "float32")  # the decay up to this token, and from it to the chunk's end
+        for other, decay in reversed(list(enumerate(_load_row(k, gates.view(0))))):
+            is_later = k.let(token < other)
+            decays.insert(0, k.let(select(is_later, 0.0, since)))
+            since = k.let(select(is_later, since, since * decay))
+            until = k.let(select(is_later, until * decay, until))
+        mixing = _times(k, decays, _load_row(k, self._query_products.view(token)))
+        key_factor = k.let(self._key_factors[token])
+        kept = k.let(until * key_factor)
+        factors = {Factor.DECAY: since, Factor.QUERY: since * self._query_factors[token]}
+        if system is None:
+            factors[Factor.WRITING] = kept * gain
+        else:
+            overlaps = _times(k, decays, _load_row(k, self._key_products.view(token)))
+            for start in range(0, CHUNK, VECTOR):
+                system[token, start] = pack_vector([each * -gain for each in overlaps[start : start + VECTOR]])
+            k.warp_barrier()
+            writing = [k.let(select(equal(token, other), 1.0, 0.0)) for other in range(CHUNK)]
+            _substitute(k, system, [mixing, writing])
+            factors[Factor.WRITING] = kept * _store_row(k, part.writing, writing, gates.view(1))
+            factors[Factor.RECALL] = -since * key_factor
+        factors[Factor.MIXING] = _store_row(k, part.mixing, mixing, gates.view(1))
+        for name, factor in factors.items():
+            part.factors[name, token] = bits(factor, "int32")
+
+
+def _load_row(k: GpuBuilder, row: Array, size: int = CHUNK) -> list[Expr]:
+    vectors = [unpack_vector(k, row.load(start, VECTOR)) for start in range(0, size, VECTOR)]
+    return [value for vector in vectors for value in vector][:size]
+
+
+def _times(k: GpuBuilder, left: list[Expr], right: list[Expr]) -> list[Expr]:
+    return [k.let(a * b) for a, b in zip(left, right, strict=True)]
+
+
+def _substitute(k: GpuBuilder, system: Array, rows: list[list[Expr]]) -> None:
+    """Replaces each row with row @ inverse(I - below the diagonal of `system`), by back substitution."""
+    for solved in reversed(range(1, CHUNK)):
+        coefficients = _load_row(k, system.view(solved), solved)
+        for row in rows:
+            row[solved] = k.let(row[solved])
+            for other, coefficient in enumerate(coefficients):
+                row[other] = fma(row[solved], coefficient, row[other])
+
+
+def _store_row(k: GpuBuilder, matrix: SplitMatrix, row: list[Expr], gains: Array) -> Expr:
+    """Stores this lane's row, with each column times its token's gain. Returns the inverse of its scale."""
+    values = _times(k, row, _load_row(k, gains))
+    scale = Scale.of(k, values, lanes=1)
+    for start in range(0, CHUNK, 2 * VECTOR):
+        matrix.store(k.lane, start, [value * scale.factor for value in values[start : start + 2 * VECTOR]])
+    return scale.inverse
