@@ -132,7 +132,7 @@ def open_library(folder: Path, inputs: dict[str, np.ndarray]) -> CudaLibrary:
 
 
 def our_timer(library: CudaLibrary, case: Case, start: int = 1) -> Callable[[], float]:
-    """Lays a step out, and returns what runs it. A commit, which also ends a chain's step, is timed only for a draft."""
+    """Lays a step out, and returns what runs it. The commit that ends it is timed only for a draft."""
     batch, tokens, drafted = case
     if drafted:
         hints = np.array([(node + 2, node) for node in range(tokens - 1)])

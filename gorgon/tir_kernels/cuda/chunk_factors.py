@@ -26,7 +26,7 @@ from gorgon.tir_kernels.cuda.chunk_layout import (
 )
 from gorgon.tir_kernels.cuda.split_products import QUAD, STEP, TILE, Scale, SplitMatrix, Sums
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, bits, equal, select, vector_type
+from gorgon.tir_kernels.dsl.expressions import Expr, bits, equal, select
 from gorgon.tir_kernels.dsl.maths import fma
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.launches import Grid
@@ -70,21 +70,27 @@ def prepare_chunks(k: GpuBuilder, operands: ScanOperands, workspace: ChunkWorksp
             key_head = k.let(tirx.truncdiv(first_head, sharing))
             chunk = _Chunk(k, operands, Chain(k, entry), slot, key_head)
             with k.when(equal(first_head, key_head * sharing)):
-                target = workspace.key_parts.view(slot, key_head)
-                with k.loop(k.thread * VECTOR, KeyPart.size(rule), _THREADS * VECTOR) as start:
-                    target[start] = chunk.part.words.load(start, VECTOR)
-            gates = k.shared("float32", _WARPS, 2, CHUNK).view(k.warp)
-            solving = min(heads, _WARPS) if isinstance(rule, DeltaRule) else 0
-            systems = k.shared("float32", solving, *_SQUARE) if solving else None
+                _copy(k, workspace.key_parts.view(slot, key_head), chunk.part.words, k.thread, _THREADS)
+            warps = min(heads, _WARPS)
+            gates = k.shared("float32", warps, 2, CHUNK).view(k.warp)
+            system = k.shared("float32", warps, *_SQUARE).view(k.warp) if isinstance(rule, DeltaRule) else None
+            part = HeadPart(k, k.shared("int32", warps, HeadPart.size(rule)).view(k.warp))
             with k.loop(first_head + k.warp, first_head + heads, _WARPS) as head:
-                part = HeadPart(k, workspace.head_parts.view(slot, head))
-                chunk.write_head(head, part, gates, systems and systems.view(k.warp))
+                chunk.write_head(head, part, gates, system)
+                k.warp_barrier()
+                _copy(k, workspace.head_parts.view(slot, head), part.words, k.lane, WARP)
+
+
+def _copy(k: GpuBuilder, target: Array, source: Array, thread: Expr, threads: int) -> None:
+    """Parts are put together in shared memory, so that whole lines reach global memory."""
+    with k.loop(thread * VECTOR, source.extent(), threads * VECTOR) as start:
+        target[start] = source.load(start, VECTOR)
 
 
 class _Chunk:
     """Making one splits the chunk's keys and queries into shared memory, and takes their products.
 
-    Tokens past the chain's end get zeros, and a decay of one.
+    Tokens past the chain's end repeat its last, with a gain of zero and a decay of one.
     """
 
     def __init__(self, k: GpuBuilder, operands: ScanOperands, chain: Chain, slot: Expr, key_head: Expr) -> None:
@@ -95,31 +101,37 @@ class _Chunk:
         self._first_row = k.let(chain.first_row + done)
         self._size = k.let(chain.length - done)  # or more than a chunk
         self.part = KeyPart(k, rule, k.shared("int32", KeyPart.size(rule)))
-        self._key_factors = self._split("key", key_head, self.part.keys, 1.0)
-        self._query_factors = self._split("query", key_head, self.part.queries, query_scale(rule))
+        keys = self._load("key", key_head)
+        queries = self._load("query", key_head)
+        self._key_factors = self._split(keys, self.part.keys, 1.0)
+        self._query_factors = self._split(queries, self.part.queries, query_scale(rule))
         k.barrier()
         self._query_products = self._products(self.part.queries, self._query_factors)
         if isinstance(rule, DeltaRule):
             self._key_products = self._products(self.part.keys, self._key_factors)
         k.barrier()
 
-    def _split(self, name: str, key_head: Expr, matrix: SplitMatrix, scale: float) -> Array:
-        """A quad takes each token. Returns the factors that turn the matrix's rows into those of the rule."""
+    def _row(self, token: Expr) -> Expr:
+        return self._k.let(self._first_row + tirx.min(token, self._size - 1))
+
+    def _load(self, name: str, key_head: Expr) -> list[list[Expr]]:
+        """A quad takes each token, and its lanes take the vectors in turn."""
+        k = self._k
+        d_state = self._operands.rule.d_state
+        start = key_head * d_state + (k.thread & (QUAD - 1)) * VECTOR
+        source = self._operands.row(name, self._row(tirx.truncdiv(k.thread, QUAD)), start, d_state)
+        return [unpack_vector(k, source.load(start, VECTOR)) for start in range(0, d_state, QUAD * VECTOR)]
+
+    def _split(self, runs: list[list[Expr]], matrix: SplitMatrix, scale: float) -> Array:
+        """Stores what `_load` gave. Returns the factors that turn the matrix's rows into those of the rule."""
         k = self._k
         rule = self._operands.rule
         token = k.let(tirx.truncdiv(k.thread, QUAD))
         own = k.let((k.thread & (QUAD - 1)) * VECTOR)
-        starts = range(0, rule.d_state, QUAD * VECTOR)
-        vectors = [k.register(0.0, vector_type("float32", VECTOR)) for _ in starts]
-        with k.when(token < self._size):
-            source = self._operands.row(name, self._first_row + token, key_head * rule.d_state + own, rule.d_state)
-            for vector, start in zip(vectors, starts, strict=True):
-                vector.value = source.load(start, VECTOR)
-        runs = [unpack_vector(k, vector.value) for vector in vectors]
         values = [value for run in runs for value in run]
         row_scale = Scale.of(k, values, QUAD)
-        for run, start in zip(runs, starts, strict=True):
-            matrix.store(token, own + start, [value * row_scale.factor for value in run])
+        for index, run in enumerate(runs):
+            matrix.store(token, own + index * QUAD * VECTOR, [value * row_scale.factor for value in run])
         factor = row_scale.inverse * scale
         if is_normalized(rule):
             squares = tirx.const(0.0, "float32")
@@ -136,25 +148,23 @@ class _Chunk:
         k = self._k
         row_tile = k.let((k.warp & 1) * 2)
         key_tile = k.let(k.warp & 2)
-        tiles = [Sums(k), Sums(k)]
+        sums = Sums(k, tiles=2)
         for step in range(self._operands.rule.d_state // STEP):
-            left = matrix.left(row_tile, step)
-            for index, sums in enumerate(tiles):
-                sums.add(left, self.part.keys.rows(key_tile + index, step))
+            sums.add(matrix.left(row_tile, step), [self.part.keys.rows(key_tile + index, step) for index in range(2)])
         products = k.shared("float32", *_SQUARE)
-        for index, sums in enumerate(tiles):
-            for element, value in enumerate(sums.tile()):
+        for index, tile in enumerate(sums.tiles()):
+            for element, value in enumerate(tile):
                 row = k.let((row_tile + element // 2) * TILE + tirx.truncdiv(k.lane, QUAD))
                 key = k.let((key_tile + index) * TILE + (k.lane & (QUAD - 1)) * 2 + element % 2)
                 products[row, key] = value * factors[row] * self._key_factors[key]
         return products
 
     def write_head(self, index: Expr, part: HeadPart, gates: Array, system: Array | None) -> None:
-        """One warp writes a head's part, and lane i its matrices' rows i. `gates` and `system` are that warp's own."""
+        """One warp writes a head's part, and lane i its matrices' rows i. The arrays are that warp's own."""
         k = self._k
         token = k.lane
         is_real = k.let(token < self._size)
-        row = k.let(self._first_row + select(is_real, token, 0))
+        row = self._row(token)
         inputs = {name: self._operands.row(name, row, index, 1) for name in gate_inputs(self._operands.rule)}
         own = Head(k, self._operands, index).gates(inputs)
         gain = k.let(select(is_real, own.gain, 0.0))

@@ -11,6 +11,7 @@ It is about as accurate as the scan by tokens, but rounds differently.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -27,7 +28,7 @@ from gorgon.tir_kernels.cuda.chunk_layout import (
 )
 from gorgon.tir_kernels.cuda.split_products import QUAD, STEP, TILE, LeftOperand, SplitMatrix, Sums, Tile
 from gorgon.tir_kernels.dsl.arrays import Array, Register
-from gorgon.tir_kernels.dsl.expressions import Expr, Index, bits, equal, vector_type
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, bits, equal
 from gorgon.tir_kernels.dsl.maths import fma
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.launches import Grid
@@ -40,107 +41,177 @@ from gorgon.tir_kernels.gpu.linear_recurrence import (
     key_heads,
     linear_record,
 )
+from gorgon.tir_kernels.gpu.maths import sum_in_order
 from gorgon.tir_kernels.gpu.vectors import VECTOR, pack_vector, unpack_vector
 from gorgon.tir_kernels.ops.rules import DeltaRule
 
 _LARGEST_D_STATE = 128  # whose tiles fit a warp's registers, and two chunks of whose keys fit any GPU's shared memory
-_MOST_WARPS = 4  # of a block, which share a head's keys, queries and matrices
-_TOKEN_TILES = range(CHUNK // TILE)
-_PAIR = vector_type("float32", 2)
+_TOKEN_TILES = CHUNK // TILE
+_TILES_AT_ONCE = 4  # of the state, whose products are in flight together
+_WORD_BYTES = 4
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    across: int  # warps of a block that have different columns
+    parts: int  # warps that divide d_state, and add up their products in shared memory
+
+    @property
+    def span(self) -> int:
+        return self.across * STEP
+
+    @property
+    def warps(self) -> int:
+        return self.across * self.parts
+
+
+# The first that fits is taken. Chunks are serial, so only dividing d_state gives every tensor core a warp.
+_TILINGS = (_Tiling(2, 4), _Tiling(2, 2), _Tiling(2, 1), _Tiling(1, 1))
 
 
 def scan_long_chains(k: GpuBuilder, operands: ScanOperands) -> int | None:
     """Adds two launches if the shapes fill the tiles. Returns the length of the shortest chain that they take."""
-    rule = operands.rule
-    fits = rule.width % STEP == 0 and rule.d_state % STEP == 0 and rule.d_state <= _LARGEST_D_STATE
-    aligned = all(operands.is_aligned(name) for name in operands.inputs if name not in gate_inputs(rule))
-    if not (fits and aligned and k.capacity.rows > SHORT_CHAIN):
+    tilings = [tiling for tiling in _TILINGS if _fits(k, operands, tiling)]
+    aligned = all(operands.is_aligned(name) for name in operands.inputs if name not in gate_inputs(operands.rule))
+    if not (tilings and aligned and k.capacity.rows > SHORT_CHAIN):
         return None
-    workspace = ChunkWorkspace(k, rule)
+    workspace = ChunkWorkspace(k, operands.rule)
     prepare_chunks(k, operands, workspace)
-    _scan_chunks(k, operands, workspace)
+    _scan_chunks(k, operands, workspace, tilings[0])
     return SHORT_CHAIN + 1
 
 
-def _scan_chunks(k: GpuBuilder, operands: ScanOperands, workspace: ChunkWorkspace) -> None:
+def _fits(k: GpuBuilder, operands: ScanOperands, tiling: _Tiling) -> bool:
+    rule = operands.rule
+    if rule.width % tiling.span or rule.d_state % (tiling.parts * STEP) or rule.d_state > _LARGEST_D_STATE:
+        return False
+    stage = KeyPart.size(rule) + HeadPart.size(rule) + len(_column_inputs(operands)) * CHUNK * (tiling.span + VECTOR)
+    exchanges = 0 if tiling.parts == 1 else 2 if isinstance(rule, DeltaRule) else 1
+    return (2 * stage + exchanges * tiling.warps * STEP * CHUNK) * _WORD_BYTES <= k.limits.shared_bytes
+
+
+def _column_inputs(operands: ScanOperands) -> list[str]:
+    return [name for name in ("value", "gate") if name in operands.inputs]
+
+
+def _scan_chunks(k: GpuBuilder, operands: ScanOperands, workspace: ChunkWorkspace, tiling: _Tiling) -> None:
     """A block takes some columns of one head through all the chunks of one chain, and fetches a chunk ahead."""
     rule = operands.rule
-    warps = max(count for count in range(1, _MOST_WARPS + 1) if rule.width % (count * STEP) == 0)
-    span = warps * STEP
 
     def grid(rows: int) -> Grid | None:
-        return Grid(rule.columns // span, (rows - 1) // SHORT_CHAIN) if rows > SHORT_CHAIN else None
+        return Grid(rule.columns // tiling.span, (rows - 1) // SHORT_CHAIN) if rows > SHORT_CHAIN else None
 
-    with k.launch(["rows"], grid, warps * WARP):
+    with k.launch(["rows"], grid, tiling.warps * WARP):
         entry = find_long_chain(k, operands.sequences, lambda chain: equal(chain.rank, k.block_y))
         with k.when(entry >= 0):
             chain = Chain(k, entry)
-            head = k.let(tirx.truncdiv(k.block_x * span, rule.width))
-            key_head = k.let(tirx.truncdiv(head, rule.heads // key_heads(rule)))
-            key_stages = k.shared("int32", 2, KeyPart.size(rule))
-            head_stages = k.shared("int32", 2, HeadPart.size(rule))
-
-            def fetch(chunk: Index) -> None:
-                slot = chain.first_slot + chunk
-                _block_fetch(k, key_stages.view(chunk & 1), workspace.key_parts.view(slot, key_head))
-                _block_fetch(k, head_stages.view(chunk & 1), workspace.head_parts.view(slot, head))
-                k.commit_copies()
-
-            fetch(0)
-            scan = _WarpScan(k, operands, chain, Head(k, operands, head), k.let(k.block_x * span + k.warp * STEP))
+            stages = _Stages(k, operands, workspace, chain, tiling.span)
+            stages.fetch(0)
+            scan = _WarpScan(k, operands, chain, stages, tiling)
             stored = StoredState(k, operands.states, rule, entry)
             with k.when(k.state.batch_start[entry] > 0):
-                scan.load(stored, head, key_head)
+                scan.load(stored)
             with k.loop(chain.chunks) as chunk:
                 k.await_copies()
                 k.barrier()
                 with k.when(chunk + 1 < chain.chunks):
-                    fetch(k.let(chunk + 1))
-                keys = KeyPart(k, rule, key_stages.view(chunk & 1))
-                scan.advance(chunk, keys, HeadPart(k, head_stages.view(chunk & 1)))
+                    stages.fetch(k.let(chunk + 1))
+                scan.advance(chunk)
             scan.store(stored)
 
 
-def _block_fetch(k: GpuBuilder, target: Array, source: Array) -> None:
-    stride = k.thread_count * VECTOR
-    own_target = target.view(k.thread * VECTOR, shape=(1,))
-    own_source = source.view(k.thread * VECTOR, shape=(1,))
-    for first in range(0, source.extent(), stride):
-        with k.when(first + stride <= source.extent() or k.thread * VECTOR + first < source.extent()):
-            k.copy_async(own_target, own_source, tirx.const(first), VECTOR)
+class _Stages:
+    """Two chunks in shared memory: the parts that were prepared, and the block's columns of the inputs."""
+
+    def __init__(
+        self, k: GpuBuilder, operands: ScanOperands, workspace: ChunkWorkspace, chain: Chain, span: int
+    ) -> None:
+        rule = operands.rule
+        self._k = k
+        self._operands = operands
+        self._workspace = workspace
+        self._chain = chain
+        self._span = span
+        self.column = k.let(k.block_x * span)
+        self.head = k.let(tirx.truncdiv(self.column, rule.width))
+        self.key_head = k.let(tirx.truncdiv(self.head, rule.heads // key_heads(rule)))
+        self._key_parts = k.shared("int32", 2, KeyPart.size(rule))
+        self._head_parts = k.shared("int32", 2, HeadPart.size(rule))
+        self._inputs = {name: k.shared("float32", 2, CHUNK, span + VECTOR) for name in _column_inputs(operands)}
+
+    def fetch(self, chunk: Index) -> None:
+        """Tokens past the chain's end repeat its last, as they do in the prepared parts."""
+        k = self._k
+        chain = self._chain
+        slot = chain.first_slot + chunk
+        self._fetch_part(self._key_parts.view(chunk & 1), self._workspace.key_parts.view(slot, self.key_head))
+        self._fetch_part(self._head_parts.view(chunk & 1), self._workspace.head_parts.view(slot, self.head))
+        vectors = self._span // VECTOR
+        start = k.let(tirx.truncmod(k.thread, vectors) * VECTOR)
+        for first in range(0, CHUNK, k.thread_count // vectors):
+            token = k.let(tirx.truncdiv(k.thread, vectors) + first)
+            row = k.let(chain.first_row + tirx.min(chunk * CHUNK + token, chain.length - 1))
+            for name, staged in self._inputs.items():
+                source = self._operands.row(name, row, self.column, self._span)
+                k.copy_async(staged.view(chunk & 1, token), source, start, VECTOR)
+        k.commit_copies()
+
+    def parts(self, chunk: Expr) -> tuple[KeyPart, HeadPart]:
+        keys = KeyPart(self._k, self._operands.rule, self._key_parts.view(chunk & 1))
+        return keys, HeadPart(self._k, self._head_parts.view(chunk & 1))
+
+    def inputs(self, chunk: Expr) -> dict[str, Array]:
+        return {name: staged.view(chunk & 1) for name, staged in self._inputs.items()}
+
+    def _fetch_part(self, target: Array, source: Array) -> None:
+        k = self._k
+        stride = k.thread_count * VECTOR
+        own_target = target.view(k.thread * VECTOR, shape=(1,))
+        own_source = source.view(k.thread * VECTOR, shape=(1,))
+        for first in range(0, source.extent(), stride):
+            with k.when(first + stride <= source.extent() or k.thread * VECTOR + first < source.extent()):
+                k.copy_async(own_target, own_source, tirx.const(first), VECTOR)
 
 
 class _WarpScan:
-    """A warp's STEP columns of a state. All its matrices are transposed, so that those columns are their rows.
+    """A warp's STEP columns of a state, over its part of d_state.
 
-    Each product then has the warp's own sums on the left, and no warp needs another's results. A lane's two rows of a
-    tile stand for two neighbouring columns, which it loads and stores together.
+    All its matrices are transposed, so that those columns are their rows, and each product has the warp's own sums on
+    the left. A lane's two rows of a tile stand for two neighbouring columns, which it loads and stores together.
     """
 
-    def __init__(self, k: GpuBuilder, operands: ScanOperands, chain: Chain, head: Head, first_column: Expr) -> None:
+    def __init__(self, k: GpuBuilder, operands: ScanOperands, chain: Chain, stages: _Stages, tiling: _Tiling) -> None:
         self._k = k
         self._operands = operands
         self._chain = chain
-        self._head = head
-        self._column = k.let(first_column + tirx.truncdiv(k.lane, QUAD) * 2)
+        self._stages = stages
+        self._tiling = tiling
+        self._head = Head(k, operands, stages.head)
+        self._across = k.let(tirx.truncmod(k.warp, tiling.across))
+        self._part = k.let(tirx.truncdiv(k.warp, tiling.across)) if tiling.parts > 1 else 0
+        self._column = k.let(self._across * STEP + tirx.truncdiv(k.lane, QUAD) * 2)  # in the block
         self._pair = k.let((k.lane & (QUAD - 1)) * 2)  # the first of this lane's two places along a tile
-        tiles = operands.rule.d_state // TILE
+        tiles = operands.rule.d_state // TILE // tiling.parts
+        self._first_tile = k.let(self._part * tiles)
         self._state = [[k.register(0.0, "float32") for _ in range(4)] for _ in range(tiles)]
-        self._next_values = self._load_tokens("value", 0, self._token_registers())
+        own = _TOKEN_TILES // tiling.parts
+        self._own_tokens = [k.let(self._part * own + index) for index in range(own)]  # the tiles that it finishes
 
-    def load(self, stored: StoredState, head: Expr, key_head: Expr) -> None:
+    def load(self, stored: StoredState) -> None:
         """Loads the state, and applies its backlog with the very operations of the scan by tokens."""
         k = self._k
         rule = self._operands.rule
+        stages = self._stages
         for place, registers in self._state_pairs():
             for register, value in zip(registers, unpack_vector(k, stored.state.load(place, 2)), strict=True):
                 register.value = value
         with k.loop(bits(stored.backlog_length[0], "int32")) as index:
             record = linear_record(rule, stored.backlog, index)
-            decay = k.let(record["decay"][head])
-            written = unpack_vector(k, record["value"].load(self._column, 2))
+            decay = k.let(record["decay"][stages.head])
+            written = unpack_vector(k, record["value"].load(stages.column + self._column, 2))
+            keys = record["key"].view(stages.key_head * rule.d_state + self._first_tile * TILE + self._pair, shape=(1,))
             for tile, registers in enumerate(self._state):
-                key = unpack_vector(k, record["key"].load(key_head * rule.d_state + self._pair + tile * TILE, 2))
+                key = unpack_vector(k, keys.load(tile * TILE, 2))
                 for element, register in enumerate(registers):
                     register.value = fma(written[element // 2], key[element % 2], register.live * decay)
 
@@ -148,50 +219,71 @@ class _WarpScan:
         for place, registers in self._state_pairs():
             stored.state[place] = pack_vector([register.value for register in registers])
 
-    def advance(self, chunk: Expr, shared: KeyPart, own: HeadPart) -> None:
+    def advance(self, chunk: Expr) -> None:
         k = self._k
-        rule = self._operands.rule
-        corrects = isinstance(rule, DeltaRule)
-        values = self._as_tiles(self._next_values)
-        self._load_tokens("value", chunk + 1, self._next_values)
-        is_gated = "gate" in self._operands.inputs
-        gates = self._load_tokens("gate", chunk, self._token_registers()) if is_gated else None
+        corrects = isinstance(self._operands.rule, DeltaRule)
+        shared, own = self._stages.parts(chunk)
+        inputs = self._stages.inputs(chunk)
+        all_tokens = range(_TOKEN_TILES)
 
         state = LeftOperand(k, [[register.live for register in tile] for tile in self._state])
-        residuals = values
-        if corrects:
-            recalled = self._product(state, shared.keys, rule.d_state)
-            residuals = self._weighted(recalled, own, Factor.RECALL, values)
-        outputs = self._weighted(self._product(state, shared.queries, rule.d_state), own, Factor.QUERY)
+        recalled = self._with_state(state, shared.keys) if corrects else None
+        answered = self._with_state(state, shared.queries)
+        residuals = self._token_tiles(inputs["value"], all_tokens)
+        if recalled:
+            self._await_parts()
+            residuals = self._weighted(recalled.tiles(all_tokens), all_tokens, own, Factor.RECALL, residuals)
         left = LeftOperand(k, residuals)
-        outputs = self._weighted(self._product(left, own.mixing), own, Factor.MIXING, outputs)
-        written = self._weighted(self._product(left, own.writing) if corrects else values, own, Factor.WRITING)
+        written = self._with_tokens(left, own.writing, all_tokens) if corrects else residuals
+        mixed = self._with_tokens(left, own.mixing, self._own_tokens)
+        self._update(LeftOperand(k, self._weighted(written, all_tokens, own, Factor.WRITING)), shared, own)
+        if not recalled:
+            self._await_parts()
+        outputs = self._weighted(answered.tiles(self._own_tokens), self._own_tokens, own, Factor.QUERY)
+        self._store_outputs(chunk, self._weighted(mixed, self._own_tokens, own, Factor.MIXING, outputs), inputs)
 
+    def _with_state(self, state: LeftOperand, vectors: SplitMatrix) -> "_PartialProduct":
+        """Multiplies this warp's part of the state by each token's key or query."""
+        k = self._k
+        sums = Sums(k, _TOKEN_TILES)
+        steps = len(self._state) * TILE // STEP
+        for step in range(steps):
+            sums.add(state.step(step), [vectors.rows(tile, self._part * steps + step) for tile in range(_TOKEN_TILES)])
+        return _PartialProduct(k, self._tiling, self._across, self._part, state.unscaled(sums))
+
+    def _with_tokens(self, left: LeftOperand, matrix: SplitMatrix, tiles: Sequence[Index]) -> list[Tile]:
+        """Returns those tiles of left @ matrix'. The matrix is lower triangular, which spares some steps."""
+        sums = Sums(self._k, len(tiles))
+        for step in range(CHUNK // STEP):
+            needed = [tile for tile in tiles if not isinstance(tile, int) or step * STEP < (tile + 1) * TILE]
+            sums.add(left.step(step), [matrix.rows(tile, step) for tile in needed])
+        return left.unscaled(sums)
+
+    def _update(self, written: LeftOperand, shared: KeyPart, own: HeadPart) -> None:
+        k = self._k
         decay = k.let(bits(own.factors[Factor.DECAY, CHUNK - 1], "float32"))
-        left = LeftOperand(k, written)
-        for tile, registers in enumerate(self._state):
-            sums = Sums(k)
+        for first in range(0, len(self._state), _TILES_AT_ONCE):
+            tiles = self._state[first : first + _TILES_AT_ONCE]
+            places = [self._first_tile + (first + index) for index in range(len(tiles))]
+            sums = Sums(k, len(tiles))
             for step in range(CHUNK // STEP):
-                sums.add(left.step(step), shared.keys.columns(tile, step))
-            for element, (register, value) in enumerate(zip(registers, sums.tile(), strict=True)):
-                register.value = fma(value, left.inverse(element), register.live * decay)
-        self._store_outputs(chunk, outputs, values, gates and self._as_tiles(gates))
+                sums.add(written.step(step), [shared.keys.columns(place, step) for place in places])
+            for registers, added in zip(tiles, sums.tiles(), strict=True):
+                for element, register in enumerate(registers):
+                    register.value = fma(added[element], written.inverse(element), register.live * decay)
 
-    def _product(self, left: LeftOperand, right: SplitMatrix, terms: int | None = None) -> list[Tile]:
-        """Returns left @ right', with a tile for each eight tokens. Without `terms`, `right` is lower triangular."""
-        tiles = [Sums(self._k) for _ in _TOKEN_TILES]
-        for step in range((terms or CHUNK) // STEP):
-            for tile, sums in enumerate(tiles):
-                if terms or step * STEP < (tile + 1) * TILE:
-                    sums.add(left.step(step), right.rows(tile, step))
-        return [[value * left.inverse(element) for element, value in enumerate(sums.tile())] for sums in tiles]
+    def _await_parts(self) -> None:
+        if self._tiling.parts > 1:
+            self._k.barrier()
 
-    def _weighted(self, tiles: list[Tile], own: HeadPart, name: Factor, addend: list[Tile] | None = None) -> list[Tile]:
-        """Multiplies by each token's factor."""
+    def _weighted(
+        self, tiles: list[Tile], tokens: Sequence[Index], own: HeadPart, name: Factor, addend: list[Tile] | None = None
+    ) -> list[Tile]:
+        """Multiplies the tiles of those tokens by each token's factor."""
         k = self._k
         results = []
-        for index, tile in enumerate(tiles):
-            words = unpack_vector(k, own.factors.load((name, self._pair + index * TILE), 2))
+        for index, (tile, place) in enumerate(zip(tiles, tokens, strict=True)):
+            words = unpack_vector(k, own.factors.load((name, self._pair + place * TILE), 2))
             factors = [bits(word, "float32") for word in words] * 2
             if addend:
                 results.append([k.let(fma(*each)) for each in zip(tile, factors, addend[index], strict=True)])
@@ -199,44 +291,59 @@ class _WarpScan:
                 results.append([k.let(value * factor) for value, factor in zip(tile, factors, strict=True)])
         return results
 
-    def _store_outputs(self, chunk: Expr, outputs: list[Tile], values: list[Tile], gates: list[Tile] | None) -> None:
+    def _store_outputs(self, chunk: Expr, outputs: list[Tile], inputs: dict[str, Array]) -> None:
         k = self._k
-        first = k.let(chunk * CHUNK + self._pair)
-        rows = self._operands.result.view(self._chain.first_row + first, self._column, shape=self._rows_shape("result"))
-        for tile in _TOKEN_TILES:
-            own_gates = gates[tile] if gates else [None] * 4
-            finished = [self._head.output(*each) for each in zip(outputs[tile], values[tile], own_gates, strict=True)]
-            for token in range(2):
-                with k.when(first + (tile * TILE + token) < self._chain.length):
-                    rows[tile * TILE + token] = pack_vector(finished[token::2])
+        own = {name: self._token_tiles(staged, self._own_tokens) for name, staged in inputs.items()}
+        for index, place in enumerate(self._own_tokens):
+            gates = own["gate"][index] if "gate" in own else [None] * 4
+            finished = [
+                self._head.output(*each) for each in zip(outputs[index], own["value"][index], gates, strict=True)
+            ]
+            for offset in range(2):
+                token = k.let(chunk * CHUNK + place * TILE + self._pair + offset)
+                with k.when(token < self._chain.length):
+                    row = self._operands.result.view(self._chain.first_row + token)
+                    row[self._stages.column + self._column] = pack_vector(finished[offset::2])
 
-    def _rows_shape(self, name: str) -> tuple[int, int]:
-        tensor = self._operands.result if name == "result" else self._operands.inputs[name]
-        return CHUNK, tensor.extent(1)
-
-    def _token_registers(self) -> list[Register]:
-        return [self._k.register(0.0, _PAIR) for _ in range(2 * len(_TOKEN_TILES))]
-
-    def _load_tokens(self, name: str, chunk: Index, registers: list[Register]) -> list[Register]:
-        """Loads this lane's columns of an input for each of its tokens, and zeros past the chain's end."""
-        k = self._k
-        first = k.let(self._pair + chunk * CHUNK)
-        rows = self._operands.row(name, self._chain.first_row + first, self._column, 2).reshape(*self._rows_shape(name))
-        for index, register in enumerate(registers):
-            token = index // 2 * TILE + index % 2
-            register.value = 0.0
-            with k.when(first + token < self._chain.length):
-                register.value = rows.load(token, 2)
-        return registers
-
-    def _as_tiles(self, registers: Sequence[Register]) -> list[Tile]:
-        pairs = [unpack_vector(self._k, register.value) for register in registers]
-        return [[even[0], odd[0], even[1], odd[1]] for even, odd in zip(pairs[::2], pairs[1::2], strict=True)]
+    def _token_tiles(self, staged: Array, tiles: Sequence[Index]) -> list[Tile]:
+        """Loads this warp's columns of an input."""
+        loaded = []
+        for tile in tiles:
+            places = [(self._pair + tile * TILE + offset, self._column) for offset in range(2)]
+            even, odd = (unpack_vector(self._k, staged.load(place, 2)) for place in places)
+            loaded.append([even[0], odd[0], even[1], odd[1]])
+        return loaded
 
     def _state_pairs(self) -> list[tuple[tuple[Expr, Expr], list[Register]]]:
         """Returns each two registers that are neighbours in a stored state, with their place there."""
+        column = self._stages.column + self._column
         return [
-            ((self._column + row, self._pair + tile * TILE), registers[2 * row : 2 * row + 2])
+            ((column + row, self._pair + (self._first_tile + tile) * TILE), registers[2 * row : 2 * row + 2])
             for tile, registers in enumerate(self._state)
             for row in range(2)
         ]
+
+
+class _PartialProduct:
+    """A product over d_state. Making one shows this warp's share to the others that have its columns."""
+
+    def __init__(self, k: GpuBuilder, tiling: _Tiling, across: Expr, part: Index, share: list[Tile]) -> None:
+        self._k = k
+        self._share = share
+        self._parts = tiling.parts
+        if tiling.parts > 1:
+            self._shares = k.shared("float32", tiling.across, tiling.parts, len(share), WARP, VECTOR).view(across)
+            for index, tile in enumerate(share):
+                self._shares[part, index, k.lane, 0] = pack_vector(tile)
+
+    def tiles(self, wanted: Sequence[Index]) -> list[Tile]:
+        """Returns those tiles of the whole product, after a barrier. A warp that has all of d_state wants all."""
+        k = self._k
+        if self._parts == 1:
+            return self._share
+        tiles = []
+        for tile in wanted:
+            places = [(part, tile, k.lane, 0) for part in range(self._parts)]
+            shares = [unpack_vector(k, self._shares.load(place, VECTOR)) for place in places]
+            tiles.append([sum_in_order(terms) for terms in zip(*shares, strict=True)])
+        return tiles

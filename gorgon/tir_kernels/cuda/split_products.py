@@ -81,6 +81,9 @@ class LeftOperand:
         """Returns what undoes the scaling, for that element of a product's tile."""
         return self._scales[element // 2].inverse
 
+    def unscaled(self, product: "Sums") -> list[Tile]:
+        return [[value * self.inverse(element) for element, value in enumerate(tile)] for tile in product.tiles()]
+
 
 class SplitMatrix:
     """Scaled rows in memory: all high parts, and then all low parts. A spare vector in each row spreads the banks."""
@@ -99,14 +102,16 @@ class SplitMatrix:
         for part, words in enumerate((split.high, split.low)):
             self._words[part, row, column // 2] = pack_vector(words)
 
-    def rows(self, tile: Index, step: int) -> Split:
+    def rows(self, tile: Index, step: Index) -> Split:
         """Loads the right operand that multiplies by a tile of rows, over one step of their columns."""
         lane = self._k.lane
-        address = self._words.address(lane >> 4, (lane & 7) + tile * TILE, (lane >> 3 & 1) * VECTOR + step * STEP // 2)
+        address = self._words.address(
+            lane >> 4, (lane & 7) + tile * TILE, (lane >> 3 & 1) * VECTOR + step * (STEP // 2)
+        )
         words = ptx.load_matrices(self._k, address)
         return Split(words[:2], words[2:])
 
-    def columns(self, tile: int, step: int) -> Split:
+    def columns(self, tile: Index, step: int) -> Split:
         """Loads the right operand that multiplies by a tile of columns, over one step of the rows."""
         lane = self._k.lane
         words = ptx.load_transposed(self._k, self._words.address(lane >> 4, (lane & 15) + step * STEP, tile * VECTOR))
@@ -121,17 +126,23 @@ class SplitMatrix:
 
 
 class Sums:
-    """One tile of a product. Tensor cores truncate as they add, so the small terms have sums of their own."""
+    """Some tiles of a product. Tensor cores truncate as they add, so the small terms have sums of their own."""
 
-    def __init__(self, k: GpuBuilder) -> None:
+    def __init__(self, k: GpuBuilder, tiles: int) -> None:
         self._k = k
-        self._large = [k.register(0.0, "float32") for _ in range(4)]
-        self._small = [k.register(0.0, "float32") for _ in range(4)]
+        self._large = [[k.register(0.0, "float32") for _ in range(4)] for _ in range(tiles)]
+        self._small = [[k.register(0.0, "float32") for _ in range(4)] for _ in range(tiles)]
 
-    def add(self, left: Split, right: Split) -> None:
-        ptx.mma(self._k, *self._small, *left.low, *right.high)
-        ptx.mma(self._k, *self._large, *left.high, *right.high)
-        ptx.mma(self._k, *self._small, *left.high, *right.low)
+    def add(self, left: Split, rights: Sequence[Split]) -> None:
+        """Adds one step to as many of the last tiles as there are right operands. No instruction awaits the last."""
+        first = len(self._large) - len(rights)
+        for small, right in zip(self._small[first:], rights, strict=True):
+            ptx.mma(self._k, *small, *left.low, *right.high)
+        for large, right in zip(self._large[first:], rights, strict=True):
+            ptx.mma(self._k, *large, *left.high, *right.high)
+        for small, right in zip(self._small[first:], rights, strict=True):
+            ptx.mma(self._k, *small, *left.high, *right.low)
 
-    def tile(self) -> Tile:
-        return [large.live + small.live for large, small in zip(self._large, self._small, strict=True)]
+    def tiles(self) -> list[Tile]:
+        pairs = zip(self._large, self._small, strict=True)
+        return [[large.live + small.live for large, small in zip(*pair, strict=True)] for pair in pairs]

@@ -90,7 +90,11 @@ def softplus(k: Builder, x: Expr) -> Expr:
     """Returns max(x, 0) + log(1 + e) for e = exp(-|x|). As 2 atanh(e / (2 + e)), the log keeps a small e's digits."""
     x = k.let(x)
     small = exp(k, absolute(x) * -1.0)
-    ratio = k.let(small / (small + 2.0))
+    return softplus_from(k, x, k.let(small / (small + 2.0)))
+
+
+def softplus_from(k: Builder, x: Expr, ratio: Expr) -> Expr:
+    """Finishes `softplus`, given e / (2 + e)."""
     return k.let(fma(_atanh_series(k, ratio, degree=13), ratio, (x + absolute(x)) * 0.5))
 
 

@@ -20,14 +20,14 @@ from gorgon.support.arithmetic import round_up
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, Number
-from gorgon.tir_kernels.dsl.maths import fma, sigmoid, softplus
+from gorgon.tir_kernels.dsl.maths import fma
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
-from gorgon.tir_kernels.gpu.maths import fast_exp, fast_silu
+from gorgon.tir_kernels.gpu.maths import fast_exp, fast_silu, fast_softplus
 from gorgon.tir_kernels.gpu.vectors import VECTOR
 from gorgon.tir_kernels.ops.base import UNITS
 from gorgon.tir_kernels.ops.recurrent import StateUpdate
 from gorgon.tir_kernels.ops.rules import L2_EPSILON, RECORD_ALIGNMENT, DeltaRule, SelectiveUpdate
-from gorgon.tir_kernels.portable.records import Arrays, declare_weights, record_at, time_step
+from gorgon.tir_kernels.portable.records import Arrays, declare_weights, limited_step, record_at
 
 LinearRule = SelectiveUpdate | DeltaRule
 
@@ -113,11 +113,12 @@ class Head:
         rule = self._rule
         weights = self._weights
         if isinstance(rule, SelectiveUpdate):
-            gain = time_step(k, rule, token["dt"][0] + weights.get("dt_bias", 0.0))
+            dt = token["dt"][0] + weights.get("dt_bias", 0.0)
+            gain = limited_step(k, rule, fast_softplus(k, dt) if rule.softplus else dt)
             log_decay = gain * weights["A"]
         elif rule.raw_gates:
-            gain = k.let(sigmoid(k, token["beta"][0]))
-            log_decay = weights["A"] * softplus(k, token["decay"][0] + weights["dt_bias"])
+            gain = k.fast_reciprocal(fast_exp(k, -token["beta"][0]) + 1.0)
+            log_decay = weights["A"] * fast_softplus(k, token["decay"][0] + weights["dt_bias"])
         else:
             gain = k.let(token["beta"][0])
             log_decay = token["decay"][0]
@@ -141,7 +142,7 @@ def is_normalized(rule: LinearRule) -> bool:
 
 def inverse_length(k: Builder, squares: Expr) -> Expr:
     """Returns the factor that normalises a key or a query, from the sum of its squares."""
-    return k.let(1.0 / tirx.sqrt(squares + L2_EPSILON))
+    return k.let(tirx.rsqrt(squares + L2_EPSILON))
 
 
 def query_scale(rule: LinearRule) -> Number:

@@ -37,6 +37,7 @@ from gorgon.tir_kernels.gpu.linear_staging import (
     StagedBacklog,
     TokenGroup,
     TokenStream,
+    turns,
     warp_starts,
 )
 from gorgon.tir_kernels.gpu.maths import sum_in_order
@@ -132,26 +133,29 @@ def _launch(k: GpuBuilder, operands: ScanOperands, tiling: _Tiling, bounds: list
         dots_size = GROUP * (threads + 1) * partition.columns
         memory = k.shared("float32", max(StagedBacklog.size(part), dots_size))  # the backlog is spent before the dots
         backlog = StagedBacklog(k, rule, part, stored.backlog, memory)
-        backlog_length = k.register(0)
+        stream = TokenStream(k, operands, part, walk)
+        scan = _Scan(k, operands, part, head, held, stream, memory.reshape(GROUP, threads + 1, partition.columns))
+        stored_length = k.register(0.0, "float32")
         with k.when(is_long):
             k.await_inputs()
         with k.when(has_history, count > 0):
-            backlog_length.value = select(is_long, 0, bits(stored.backlog_length[0], "int32"))
-            held.load(stored.state)
             if tiling.eager_records:
                 backlog.fetch(0, tiling.eager_records)
-        stream = TokenStream(k, operands, part, walk)
-        backlog.fetch(tiling.eager_records, backlog_length.value)
-        k.commit_copies()
-        scan = _Scan(k, operands, part, head, held, stream, memory.reshape(GROUP, threads + 1, partition.columns))
+            stored_length.value = stored.backlog_length[0]
+            held.load(stored.state)
 
+        # Nothing needs those loads before this point, which also lets the next launch start on its own.
         k.await_inputs()
         stream.start()
-        k.await_copies(pending=1)
-        k.barrier()
-        with backlog.each_record(backlog_length.value) as (decay, record):
-            key = held.load_along_d_state(record["key"])
-            held.add_outer(key, scan.own_columns(record["value"]), lambda column, index: decay)
+        backlog_length = k.let(select(is_long, 0, bits(stored_length.value, "int32")))
+        with k.when(backlog_length > 0):
+            backlog.fetch(tiling.eager_records, backlog_length)
+            k.commit_copies()
+            k.await_copies()
+            k.barrier()
+            with backlog.each_record(backlog_length) as (decay, record):
+                key = held.load_along_d_state(record["key"])
+                held.add_outer(key, scan.own_columns(record["value"]), lambda column, index: decay)
         with stream.each_group() as group:
             factors = scan.factors(group)
             with k.loop(group.size) as index:
@@ -278,7 +282,8 @@ class _Scan:
         warps = k.thread_count // WARP
         blocks = rule.columns // key_heads(rule) // self._part.sizes["value"]
         words = 1 if rule.d_state % VECTOR else VECTOR
-        with k.loop(tirx.truncmod(k.block_x, blocks) + k.warp * blocks, group.size, warps * blocks) as index:
+        own = tirx.truncmod(k.block_x, blocks) + k.warp * blocks
+        for index in turns(k, own, group.size, warps * blocks, most=GROUP):
             line = k.shuffle(group.line, index)
             with k.when(line >= 0):
                 key = self._stream.token(group.first + index)["key"]

@@ -1,7 +1,7 @@
 """How a block of the linear scan brings its tokens into shared memory, ahead of the serial loop that needs them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -63,7 +63,7 @@ class StagedBacklog:
         """The warps take those records in turn."""
         k = self._k
         part = self._part
-        with k.loop(start + k.warp, stop, k.thread_count // WARP) as index:
+        for index in turns(k, start + k.warp, stop, k.thread_count // WARP, most=MAX_DEPTH - start):
             record = linear_record(self._rule, self._records, index)
             for name, staged in self._staged.items():
                 source = record[name].view(part.starts[name], shape=(part.sizes[name],))
@@ -111,6 +111,8 @@ class TokenStream:
         self._next_row = k.register(0)
         self._next_line = k.register(0)
         self._next_heights = k.register(0)
+        self._warps = k.thread_count // WARP
+        self._own_rows = [k.register(0) for _ in range(0, GROUP, self._warps)]  # that this warp fetches next
         self._look_up(0)
 
     def start(self) -> None:
@@ -151,13 +153,19 @@ class TokenStream:
             self._next_row.value = walk.root + node
             self._next_line.value = self._operands.lines[walk.root + 1] + node - 1  # a tree's lines are consecutive
             self._next_heights.value = old + new * MAX_DEPTH
+        # These shuffles change nothing. They use the loads here, where that cannot wait for a later load's turn too.
+        for each in (self._next_line, self._next_heights):
+            each.value = k.shuffle(each.value, k.lane & (GROUP - 1))
+        for index, row in enumerate(self._own_rows):
+            row.value = k.shuffle(self._next_row.value, k.warp + index * self._warps)
 
     def _fetch(self, first: Index) -> None:
         """The warps take the tokens that were looked up in turn."""
         k = self._k
         part = self._part
-        with k.loop(k.warp, tirx.min(self._walk.count - first, GROUP), k.thread_count // WARP) as index:
-            row = k.shuffle(self._next_row.value, index)
+        size = k.let(tirx.min(self._walk.count - first, GROUP))
+        for turn, index in enumerate(turns(k, k.warp, size, self._warps, most=GROUP)):
+            row = self._own_rows[turn].value
             for name, target in self.token(first + index).items():
                 source = self._operands.row(name, row, part.starts[name], part.sizes[name])
                 _warp_fetch(k, target, source, self._operands.is_aligned(name))
@@ -169,6 +177,15 @@ def _warp_fetch(k: GpuBuilder, target: Array, source: Array, aligned: bool) -> N
     words = VECTOR if aligned and source.extent() % VECTOR == 0 else 1
     for start in warp_starts(k, source.extent(), words):
         k.copy_async(target, source, start, words)
+
+
+def turns(k: GpuBuilder, start: Expr, stop: Index, step: int, most: int) -> Iterator[Expr]:
+    """Unrolls a loop that covers at most `most` indices. A compiler's own unrolling would delay its first turn."""
+    with ExitStack() as branches:
+        for first in range(0, most, step):
+            index = k.let(start + first)
+            branches.enter_context(k.when(index < stop))
+            yield index
 
 
 def warp_starts(k: GpuBuilder, size: int, words: int) -> Iterator[Expr]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gorgon.formats.weights.base import FLOAT16_MAX
 from gorgon.tir_kernels.dsl.expressions import Expr, clamp
+from gorgon.tir_kernels.dsl.maths import absolute, softplus_from
 
 if TYPE_CHECKING:
     from gorgon.tir_kernels.gpu.builder import GpuBuilder
@@ -22,6 +23,12 @@ def fast_exp(k: "GpuBuilder", x: Expr) -> Expr:
 def fast_silu(k: "GpuBuilder", x: Expr) -> Expr:
     x = k.let(x)
     return x * k.fast_reciprocal(k.fast_exp2(x * -LOG2_E) + 1.0)
+
+
+def fast_softplus(k: "GpuBuilder", x: Expr) -> Expr:
+    x = k.let(x)
+    small = k.fast_exp2(absolute(x) * -LOG2_E)
+    return softplus_from(k, x, k.let(small * k.fast_reciprocal(small + 2.0)))
 
 
 def saturated_halves(k: "GpuBuilder", low: Expr, high: Expr) -> Expr:

@@ -65,8 +65,7 @@ def write_record(k: Builder, rule: Rule, inputs: Arrays, weights: Arrays, record
             raise NotImplementedError(f"the rule {rule.name} has no record")
 
 
-def time_step(k: Builder, rule: SelectiveUpdate, biased_dt: Expr) -> Expr:
-    step = softplus(k, biased_dt) if rule.softplus else biased_dt
+def limited_step(k: Builder, rule: SelectiveUpdate, step: Expr) -> Expr:
     least, greatest = rule.step_limits
     if math.isfinite(least):
         step = tirx.max(step, like(least, step))
@@ -82,7 +81,7 @@ def _write_selective(k: Builder, rule: SelectiveUpdate, inputs: Arrays, weights:
         dt = inputs["dt"].load(start, lanes)
         if rule.biased:
             dt = dt + weights["dt_bias"].load(start, lanes)
-        step = time_step(k, rule, dt)
+        step = limited_step(k, rule, softplus(k, dt) if rule.softplus else dt)
         record["step"][start] = step
         if rule.per_head:
             record["decay"][start] = exp(k, step * weights["A"].load(start, lanes))
