@@ -48,6 +48,7 @@ from gorgon.tir_kernels.ops.rules import DeltaRule
 _LARGEST_D_STATE = 128  # whose tiles fit a warp's registers, and two chunks of whose keys fit any GPU's shared memory
 _TOKEN_TILES = CHUNK // TILE
 _TILES_AT_ONCE = 4  # of the state, whose products are in flight together
+_MOST_DELTA_PARTS = 2  # of d_state; each part's warp repeats the delta rule's correction
 _WORD_BYTES = 4
 
 
@@ -84,6 +85,8 @@ def scan_long_chains(k: GpuBuilder, operands: ScanOperands) -> int | None:
 def _fits(k: GpuBuilder, operands: ScanOperands, tiling: _Tiling) -> bool:
     rule = operands.rule
     if rule.width % tiling.span or rule.d_state % (tiling.parts * STEP) or rule.d_state > _LARGEST_D_STATE:
+        return False
+    if isinstance(rule, DeltaRule) and tiling.parts > _MOST_DELTA_PARTS:
         return False
     stage = KeyPart.size(rule) + HeadPart.size(rule) + len(_column_inputs(operands)) * CHUNK * (tiling.span + VECTOR)
     exchanges = 0 if tiling.parts == 1 else 2 if isinstance(rule, DeltaRule) else 1

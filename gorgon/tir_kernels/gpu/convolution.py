@@ -1,16 +1,18 @@
 """The depthwise causal convolution (causal conv1d). Its state is only its last inputs, [d_state][column]."""
 
+import math
 from collections.abc import Callable
 
 from tvm import tirx
 
 from gorgon.formats.state import Place
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Condition, Expr, equal, select
+from gorgon.tir_kernels.dsl.expressions import Condition, Expr, equal, select, vector_type
 from gorgon.tir_kernels.dsl.maths import fma
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.commits import commit_threads, own_layer
 from gorgon.tir_kernels.gpu.maths import fast_silu
+from gorgon.tir_kernels.gpu.vectors import VECTOR, pack_vector, unpack_vector
 from gorgon.tir_kernels.ops.recurrent import CommitState, StateUpdate
 from gorgon.tir_kernels.ops.rules import CausalConvolution
 from gorgon.tir_kernels.portable.records import declare_weights
@@ -19,7 +21,7 @@ from gorgon.tir_kernels.portable.records import declare_weights
 def state_update(k: GpuBuilder, op: StateUpdate, rule: CausalConvolution) -> None:
     """result [rows, columns] = silu(bias + sum over taps of weight[tap] * x[the ancestor that the tap reaches]).
 
-    No row needs another's result, so a thread takes each element, prompts and trees alike. A second launch then moves
+    No row needs another's result, so a thread takes each vector, prompts and trees alike. A second launch then moves
     each state on to its root, once nothing reads the old one.
     """
     s = k.state
@@ -31,12 +33,16 @@ def state_update(k: GpuBuilder, op: StateUpdate, rule: CausalConvolution) -> Non
     journal = k.operand("journal")
     result = k.operand("result")
 
-    with k.thread_for_each("rows", rule.columns) as (row, column):
-        window = _window(k, rule, row, column, lambda at: x[at, first_column + column], states)
-        y = weights["bias"][column] if rule.biased else tirx.const(0.0, "float32")
-        for tap, value in enumerate(window):
-            y = k.let(fma(value, weights["weight"][tap * rule.columns + column], y))
-        result[row, column] = fast_silu(k, y) if rule.activated else y
+    words = VECTOR if math.gcd(rule.columns, first_column, x.extent(1)) % VECTOR == 0 else 1
+    with k.thread_for_each("rows", rule.columns // words) as (row, index):
+        column = k.let(index * words)
+        window = _window(k, rule, row, column, words, x.view(0, first_column, shape=x.shape), states)
+        zeros = [tirx.const(0.0, "float32")] * words
+        sums = unpack_vector(k, weights["bias"].load(column, words)) if rule.biased else zeros
+        for tap, values in enumerate(window):
+            factors = unpack_vector(k, weights["weight"].load(tap * rule.columns + column, words))
+            sums = [k.let(fma(*each)) for each in zip(unpack_vector(k, values), factors, sums, strict=True)]
+        result[row, column] = pack_vector([fast_silu(k, y) if rule.activated else y for y in sums])
         with k.when(lines[row] >= 0):
             journal[lines[row], column] = window[-1]
 
@@ -75,14 +81,14 @@ def _state_of(k: GpuBuilder, states: Array, rule: CausalConvolution, slot: Expr)
 
 
 def _window(
-    k: GpuBuilder, rule: CausalConvolution, row: Expr, column: Expr, input_of: Callable[[Expr], Expr], states: Array
+    k: GpuBuilder, rule: CausalConvolution, row: Expr, column: Expr, words: int, x: Array, states: Array
 ) -> list[Expr]:
-    """Returns the inputs under the taps, oldest first. It walks up the row's ancestors, and on into the state."""
+    """Returns the vectors under the taps, oldest first. It walks up the row's ancestors, and on into the state."""
     s = k.state
     slot = k.let(s.row_place[row, Place.SLOT])
     position = k.let(s.row_place[row, Place.POSITION])
     state = _state_of(k, states, rule, slot)
-    newest = k.let(input_of(row))
+    newest = k.let(x.load((row, column), words))
     window = [newest]
     ancestor = row
     state_index = tirx.const(rule.d_state, "int32")
@@ -92,9 +98,12 @@ def _window(
         in_batch = k.let(tirx.any(parent >= 0, continues_chain))
         ancestor = k.let(select(in_batch, select(parent >= 0, parent, ancestor - 1), ancestor))
         state_index = k.let(state_index - select(in_batch, 0, 1))
-        stored = tirx.if_then_else(in_batch, input_of(ancestor), state[state_index, column])
-        value = k.let(select(position >= age, stored, 0.0))
-        window.insert(0, value)
+        value = k.register(0.0, vector_type("float32", words))
+        with k.when(in_batch):
+            value.value = x.load((ancestor, column), words)
+        with k.otherwise(), k.when(position >= age):
+            value.value = state.load((state_index, column), words)
+        window.insert(0, value.value)
     return window
 
 

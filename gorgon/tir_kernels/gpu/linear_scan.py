@@ -46,26 +46,24 @@ from gorgon.tir_kernels.gpu.vectors import VECTOR, load_vector, pack_vector, unp
 from gorgon.tir_kernels.ops.recurrent import CommitState, StateUpdate
 from gorgon.tir_kernels.ops.rules import DeltaRule
 
+_THREADS = 128  # at most; small blocks spread even one sequence over many multiprocessors
+
 
 @dataclass(frozen=True)
 class _Tiling:
     columns: int  # the most that a thread holds
-    threads: int  # at most
     resident_blocks: int  # so that some compute while others wait for their states
-    eager_records: int  # of a backlog, which are fetched before its length is known
 
 
 # With few sequences a step takes as long as one warp does, so each warp gets little. With many it takes as long as
 # moving the states does, and a thread that holds more columns spends less on loading keys and queries.
-_NARROW = _Tiling(columns=2, threads=128, resident_blocks=4, eager_records=4)
-_WIDE = _Tiling(columns=4, threads=128, resident_blocks=4, eager_records=0)
-_WIDE_FROM = 1.5  # blocks of the wide tiling for each multiprocessor
+_NARROW = _Tiling(columns=2, resident_blocks=4)
+_WIDE = _Tiling(columns=4, resident_blocks=3)
+_WIDE_FROM = 0.75  # blocks of the wide tiling for each multiprocessor
 
 
 def state_update(k: GpuBuilder, op: StateUpdate, rule: LinearRule) -> None:
-    """A block holds some columns of one head of one sequence in registers, and takes them through the backlog, the
-    chain and the tree.
-    """
+    """A block holds some columns of one head in registers, and takes them through a backlog, a chain and a tree."""
     operands = ScanOperands(k, op, rule)
     long_chain = k.scan_long_chains(operands)
     wide_blocks = rule.columns // _block_columns(rule, _WIDE)
@@ -102,7 +100,7 @@ def _block_columns(rule: LinearRule, tiling: _Tiling) -> int:
     """Returns the most columns that divide a head and that one block can hold."""
     partition = StatePartition(rule, tiling.columns)
     spans = range(partition.columns, rule.width + 1, partition.columns)
-    return max(span for span in spans if rule.width % span == 0 and partition.threads(span) <= tiling.threads)
+    return max(span for span in spans if rule.width % span == 0 and partition.threads(span) <= _THREADS)
 
 
 def _launch(k: GpuBuilder, operands: ScanOperands, tiling: _Tiling, bounds: list[int], long_chain: int | None) -> None:
@@ -132,28 +130,22 @@ def _launch(k: GpuBuilder, operands: ScanOperands, tiling: _Tiling, bounds: list
         held = RegisterState(k, partition, k.thread, part.column, span)
         dots_size = GROUP * (threads + 1) * partition.columns
         memory = k.shared("float32", max(StagedBacklog.size(part), dots_size))  # the backlog is spent before the dots
-        backlog = StagedBacklog(k, rule, part, stored.backlog, memory)
-        stream = TokenStream(k, operands, part, walk)
-        scan = _Scan(k, operands, part, head, held, stream, memory.reshape(GROUP, threads + 1, partition.columns))
-        stored_length = k.register(0.0, "float32")
+        backlog_length = k.register(0)
         with k.when(is_long):
             k.await_inputs()
         with k.when(has_history, count > 0):
-            if tiling.eager_records:
-                backlog.fetch(0, tiling.eager_records)
-            stored_length.value = stored.backlog_length[0]
+            backlog_length.value = select(is_long, 0, bits(stored.backlog_length[0], "int32"))
             held.load(stored.state)
+        stream = TokenStream(k, operands, part, walk)
+        backlog = StagedBacklog(k, rule, part, stored.backlog, backlog_length.value, memory)
+        scan = _Scan(k, operands, part, head, held, stream, memory.reshape(GROUP, threads + 1, partition.columns))
 
-        # Nothing needs those loads before this point, which also lets the next launch start on its own.
         k.await_inputs()
         stream.start()
-        backlog_length = k.let(select(is_long, 0, bits(stored_length.value, "int32")))
-        with k.when(backlog_length > 0):
-            backlog.fetch(tiling.eager_records, backlog_length)
-            k.commit_copies()
-            k.await_copies()
+        with k.when(backlog_length.value > 0):
+            k.await_copies(pending=1)
             k.barrier()
-            with backlog.each_record(backlog_length) as (decay, record):
+            with backlog.each_record() as (decay, record):
                 key = held.load_along_d_state(record["key"])
                 held.add_outer(key, scan.own_columns(record["value"]), lambda column, index: decay)
         with stream.each_group() as group:

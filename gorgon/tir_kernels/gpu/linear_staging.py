@@ -42,41 +42,36 @@ class StagedBacklog:
 
     _FIELDS = ("value", "key")
 
-    def __init__(self, k: GpuBuilder, rule: LinearRule, part: BlockSlice, records: Array, memory: Array) -> None:
+    def __init__(
+        self, k: GpuBuilder, rule: LinearRule, part: BlockSlice, records: Array, length: Expr, memory: Array
+    ) -> None:
         self._k = k
-        self._rule = rule
-        self._part = part
-        self._records = records
+        self._length = length
         self._staged = {}
         start = 0
         for name in self._FIELDS:
             self._staged[name] = memory.view(start, shape=(MAX_DEPTH, part.stride(name)))
             start += MAX_DEPTH * part.stride(name)
-        self._decays = k.register(0.0, "float32")
+        for index in turns(k, k.warp, length, k.thread_count // WARP, most=MAX_DEPTH):
+            record = linear_record(rule, records, index)
+            for name, staged in self._staged.items():
+                source = record[name].view(part.starts[name], shape=(part.sizes[name],))
+                _warp_fetch(k, staged.view(index), source, aligned=True)
+        k.commit_copies()
+        decay = linear_record(rule, records, k.lane)["decay"][part.head]
+        self._decays = k.let(tirx.if_then_else(k.lane < length, decay, 0.0))
 
     @classmethod
     def size(cls, part: BlockSlice) -> int:
         """Returns the floats of shared memory that it needs."""
         return MAX_DEPTH * sum(map(part.stride, cls._FIELDS))
 
-    def fetch(self, start: int, stop: Index) -> None:
-        """The warps take those records in turn."""
-        k = self._k
-        part = self._part
-        for index in turns(k, start + k.warp, stop, k.thread_count // WARP, most=MAX_DEPTH - start):
-            record = linear_record(self._rule, self._records, index)
-            for name, staged in self._staged.items():
-                source = record[name].view(part.starts[name], shape=(part.sizes[name],))
-                _warp_fetch(k, staged.view(index), source, aligned=True)
-        with k.when(k.lane >= start, k.lane < stop):
-            self._decays.value = linear_record(self._rule, self._records, k.lane)["decay"][part.head]
-
     @contextmanager
-    def each_record(self, length: Expr) -> Iterator[tuple[Expr, Arrays]]:
+    def each_record(self) -> Iterator[tuple[Expr, Arrays]]:
         """Loops over the records, and yields each one's decay and its other fields. The copies must have arrived."""
         k = self._k
-        with k.loop(length) as index:
-            yield k.shuffle(self._decays.value, index), {name: each.view(index) for name, each in self._staged.items()}
+        with k.loop(self._length) as index:
+            yield k.shuffle(self._decays, index), {name: each.view(index) for name, each in self._staged.items()}
 
 
 @dataclass(frozen=True)
@@ -153,9 +148,6 @@ class TokenStream:
             self._next_row.value = walk.root + node
             self._next_line.value = self._operands.lines[walk.root + 1] + node - 1  # a tree's lines are consecutive
             self._next_heights.value = old + new * MAX_DEPTH
-        # These shuffles change nothing. They use the loads here, where that cannot wait for a later load's turn too.
-        for each in (self._next_line, self._next_heights):
-            each.value = k.shuffle(each.value, k.lane & (GROUP - 1))
         for index, row in enumerate(self._own_rows):
             row.value = k.shuffle(self._next_row.value, k.warp + index * self._warps)
 

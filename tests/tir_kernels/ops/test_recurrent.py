@@ -26,10 +26,10 @@ RULES = [
     recurrence(SelectiveUpdate(1, 24, 6, per_head=False)),
     MAMBA2,
     recurrence(DeltaRule(4, 6, 22, key_heads=2, scale=22**-0.5)),
-    recurrence(CausalConvolution(1, 272, 3, taps=4)),
+    recurrence(CausalConvolution(1, 272, 3, taps=4), start=4),
     # With this many heads, a GPU takes three sequences in another tiling than one or two.
-    recurrence(DeltaRule(76, 4, 16, key_heads=2, scale=0.25), start=4),
-    recurrence(SelectiveUpdate(76, 16, 32), start=4, slow=True),
+    recurrence(DeltaRule(36, 4, 16, key_heads=2, scale=0.25), start=4),
+    recurrence(SelectiveUpdate(36, 16, 32), start=4, slow=True),
     recurrence(SelectiveUpdate(2, 64, 128), start=4, slow=True),
     recurrence(SelectiveUpdate(3, 5, 7, biased=False, skip=False, gated=False), slow=True),
     recurrence(DeltaRule(2, 128, 128, key_heads=1, scale=128**-0.5), start=0, slow=True),
