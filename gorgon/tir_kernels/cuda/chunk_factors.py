@@ -21,7 +21,7 @@ from gorgon.tir_kernels.cuda.chunk_layout import (
     Factor,
     HeadPart,
     KeyPart,
-    find_long_chain,
+    each_long_chain,
     slot_count,
 )
 from gorgon.tir_kernels.cuda.split_products import QUAD, STEP, TILE, Scale, SplitMatrix, Sums
@@ -45,40 +45,40 @@ from gorgon.tir_kernels.ops.rules import DeltaRule
 
 _THREADS = CHUNK * QUAD
 _WARPS = _THREADS // WARP
+_RESIDENT_BLOCKS = 3
 _MOST_HEADS = 8  # of a block; blocks that share a key each repeat its products
 _SQUARE = (CHUNK, CHUNK + VECTOR)  # a matrix of tokens by tokens, whose rows' banks differ
 
 
 def prepare_chunks(k: GpuBuilder, operands: ScanOperands, workspace: ChunkWorkspace) -> None:
-    """A block takes one chunk, and some heads that share a key."""
+    """A block takes some heads that share a key, a chunk at a time."""
     rule = operands.rule
     sharing = rule.heads // key_heads(rule)
     heads = max(count for count in range(1, _MOST_HEADS + 1) if sharing % count == 0)
+    blocks = rule.heads // heads
+    turns = max(_RESIDENT_BLOCKS * k.limits.multiprocessors // blocks, 1)  # the chunks that are prepared at once
 
     def grid(rows: int) -> Grid | None:
-        return Grid(rule.heads // heads, slot_count(rows)) if rows > SHORT_CHAIN else None
+        return Grid(blocks, min(turns, slot_count(rows))) if rows > SHORT_CHAIN else None
 
-    with k.launch(["rows"], grid, _THREADS, resident_blocks=3):
-        slot = k.block_y
-
-        def has_slot(chain: Chain) -> Expr:
-            return tirx.all(chain.first_slot <= slot, slot < chain.first_slot + chain.chunks)
-
-        entry = find_long_chain(k, operands.sequences, has_slot)
-        with k.when(entry >= 0):
-            first_head = k.let(k.block_x * heads)
-            key_head = k.let(tirx.truncdiv(first_head, sharing))
-            chunk = _Chunk(k, operands, Chain(k, entry), slot, key_head)
-            with k.when(equal(first_head, key_head * sharing)):
-                _copy(k, workspace.key_parts.view(slot, key_head), chunk.part.words, k.thread, _THREADS)
-            warps = min(heads, _WARPS)
-            gates = k.shared("float32", warps, 2, CHUNK).view(k.warp)
-            system = k.shared("float32", warps, *_SQUARE).view(k.warp) if isinstance(rule, DeltaRule) else None
-            part = HeadPart(k, k.shared("int32", warps, HeadPart.size(rule)).view(k.warp))
-            with k.loop(first_head + k.warp, first_head + heads, _WARPS) as head:
-                chunk.write_head(head, part, gates, system)
-                k.warp_barrier()
-                _copy(k, workspace.head_parts.view(slot, head), part.words, k.lane, WARP)
+    with k.launch(["rows"], grid, _THREADS, starts_early=True, resident_blocks=_RESIDENT_BLOCKS):
+        first_head = k.let(k.block_x * heads)
+        key_head = k.let(tirx.truncdiv(first_head, sharing))
+        warps = min(heads, _WARPS)
+        gates = k.shared("float32", warps, 2, CHUNK).view(k.warp)
+        system = k.shared("float32", warps, *_SQUARE).view(k.warp) if isinstance(rule, DeltaRule) else None
+        part = HeadPart(k, k.shared("int32", warps, HeadPart.size(rule)).view(k.warp))
+        with each_long_chain(k, operands.sequences) as (_, chain):
+            own = chain.first_slot + (k.block_y - chain.first_slot) % turns
+            with k.loop(own, chain.first_slot + chain.chunks, turns) as slot:
+                chunk = _Chunk(k, operands, chain, slot, key_head)
+                with k.when(equal(first_head, key_head * sharing)):
+                    _copy(k, workspace.key_parts.view(slot, key_head), chunk.part.words, k.thread, _THREADS)
+                with k.loop(first_head + k.warp, first_head + heads, _WARPS) as head:
+                    chunk.write_head(head, part, gates, system)
+                    k.warp_barrier()
+                    _copy(k, workspace.head_parts.view(slot, head), part.words, k.lane, WARP)
+                k.barrier()
 
 
 def _copy(k: GpuBuilder, target: Array, source: Array, thread: Expr, threads: int) -> None:

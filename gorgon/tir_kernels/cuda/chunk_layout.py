@@ -1,6 +1,7 @@
 """How long chains are cut into chunks, and what the first launch of the chunked scan leaves for the second."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 from tvm import tirx
@@ -44,12 +45,26 @@ class Chain:
         self.first_slot = k.let(tirx.truncdiv(self.first_row, CHUNK) + self.rank)  # leaves room for a last, short chunk
 
 
-def find_long_chain(k: GpuBuilder, sequences: Expr, is_wanted: Callable[[Chain], Expr]) -> Expr:
-    """Returns the entry whose chain is long and wanted, or -1."""
+@contextmanager
+def each_long_chain(k: GpuBuilder, sequences: Expr) -> Iterator[tuple[Expr, Chain]]:
+    """Waits for the launch's inputs, and loops over the entries with long chains.
+
+    A large batch of drafts has as many rows as a prompt. Its launches find nothing here, and do so before they wait.
+    """
+    entry = k.register(_last_long_chain(k, sequences))
+    k.await_inputs()
+    with k.repeat_while(entry.live >= 0):
+        yield entry.value, Chain(k, entry.value)
+        entry.value = _last_long_chain(k, entry.value)
+
+
+def _last_long_chain(k: GpuBuilder, stop: Expr) -> Expr:
+    """Returns the last entry before `stop` whose chain is long, or -1."""
     found = k.register(-1)
-    with k.loop(k.lane, sequences, WARP) as entry:
-        chain = Chain(k, entry)
-        found.value = select(tirx.all(chain.length > SHORT_CHAIN, is_wanted(chain)), entry, found.value)
+    for first in range(0, k.capacity.sequences, WARP):
+        entry = k.let(k.lane + first)
+        length = tirx.if_then_else(entry < stop, k.state.batch_chain[entry], 0)
+        found.value = select(length > SHORT_CHAIN, entry, found.value)
     return k.warp_reduce(found.value, tirx.max)
 
 

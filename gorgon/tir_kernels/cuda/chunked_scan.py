@@ -24,7 +24,7 @@ from gorgon.tir_kernels.cuda.chunk_layout import (
     Factor,
     HeadPart,
     KeyPart,
-    find_long_chain,
+    each_long_chain,
 )
 from gorgon.tir_kernels.cuda.split_products import QUAD, STEP, TILE, LeftOperand, SplitMatrix, Sums, Tile
 from gorgon.tir_kernels.dsl.arrays import Array, Register
@@ -98,16 +98,16 @@ def _column_inputs(operands: ScanOperands) -> list[str]:
 
 
 def _scan_chunks(k: GpuBuilder, operands: ScanOperands, workspace: ChunkWorkspace, tiling: _Tiling) -> None:
-    """A block takes some columns of one head through all the chunks of one chain, and fetches a chunk ahead."""
+    """A block takes some columns of one head through all the chunks of a chain, and fetches a chunk ahead."""
     rule = operands.rule
+    blocks = rule.columns // tiling.span
+    turns = max(k.limits.multiprocessors // blocks, 1)  # the chains that are scanned at once
 
     def grid(rows: int) -> Grid | None:
-        return Grid(rule.columns // tiling.span, (rows - 1) // SHORT_CHAIN) if rows > SHORT_CHAIN else None
+        return Grid(blocks, min(turns, (rows - 1) // SHORT_CHAIN)) if rows > SHORT_CHAIN else None
 
-    with k.launch(["rows"], grid, tiling.warps * WARP):
-        entry = find_long_chain(k, operands.sequences, lambda chain: equal(chain.rank, k.block_y))
-        with k.when(entry >= 0):
-            chain = Chain(k, entry)
+    with k.launch(["rows"], grid, tiling.warps * WARP, starts_early=True):
+        with each_long_chain(k, operands.sequences) as (entry, chain), k.when(equal(chain.rank % turns, k.block_y)):
             stages = _Stages(k, operands, workspace, chain, tiling.span)
             stages.fetch(0)
             scan = _WarpScan(k, operands, chain, stages, tiling)
@@ -121,6 +121,7 @@ def _scan_chunks(k: GpuBuilder, operands: ScanOperands, workspace: ChunkWorkspac
                     stages.fetch(k.let(chunk + 1))
                 scan.advance(chunk)
             scan.store(stored)
+            k.barrier()
 
 
 class _Stages:

@@ -42,6 +42,7 @@ CHUNKED = [
         (SelectiveUpdate(10, 16, 16), False),
         (DeltaRule(4, 32, 32, key_heads=2, scale=32**-0.5), False),
         (SelectiveUpdate(4, 64, 128, groups=2), True),
+        (SelectiveUpdate(140, 16, 16, groups=70), True),  # so many blocks that each takes chains and chunks in turn
         (SelectiveUpdate(3, 48, 48, biased=False, skip=False, gated=False), True),
         (DeltaRule(2, 128, 128, key_heads=1, scale=128**-0.5), True),
     ]
