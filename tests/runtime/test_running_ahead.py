@@ -221,7 +221,7 @@ def test_auto_pauses_while_speculation_loses_to_plain_steps_and_comes_back(tiny_
         speculated = on_made_up_clock(engine, monkeypatch, waiting_seconds=0.5)
         assert engine.generate(PROMPT, **unforeseeable).token_ids == expected
         assert 0 < sum(speculated[-2 * pausing.LONGEST_PAUSE + 20 :]) <= 8
-        assert engine.generate(PROMPT, max_tokens=200, logit_bias={70: 100.0}).steps < 40
+        assert engine.generate(PROMPT, max_tokens=400, logit_bias={70: 100.0}).steps < pausing.LONGEST_PAUSE + 40
 
 
 @pytest.mark.parametrize("options", [{"speculation": "lookup"}, {"draft_rows": 4}])
@@ -249,6 +249,6 @@ def test_a_drafter_is_probed_after_each_pause(tiny_folder, plain, drafters, monk
         monkeypatch.setattr(library, "queue", watched)
         outputs = engine.generate_many([PROMPT, tiny.prompt(290)], **options)
     assert [heard(each)[:4] for each in outputs] == [heard(each)[:4] for each in expected]
-    probes = [step for step in range(30, len(speculated) - 2) if speculated[step] and not speculated[step - 1]]
+    probes = [step for step in range(10, len(speculated) - 2) if speculated[step] and not speculated[step - 1]]
     assert probes
     assert set(probes) <= drafting

@@ -13,6 +13,7 @@ _TREE_ROWS = (1, 2, 4, 8, 16, 32, 64)
 _BEAM_ROWS = (1, 2, 4, 8)
 _PROMPT_ROWS = (32, 64, 128, 16, 256, 8, 384, 512)  # the likeliest first
 _BATCHES = (2, 4, 8)
+_BATCH_TREE_ROWS = (1, 2, 4, 8)  # of each sequence
 
 
 def prepare_common_steps(library: Library, policy: DraftPolicy, sizer: TreeSizer, observes: bool, timed: bool) -> None:
@@ -28,20 +29,31 @@ def _common_runs(library: Library, policy: DraftPolicy, sizer: TreeSizer, observ
     """The library may stop preparing at any point, so those of one sequence's answer come first."""
     drafter = library.manifest.drafter if policy.drafter else None
     forward = ["verify", "accept", "commit", *(["observe"] if observes else [])]
-    plain = ["plant", "choose", *forward]
     reviewed = [*forward, *sizer.review_calls]
-    decodes_plainly = not sizer.speculates or isinstance(sizer, PausingPlanner)
-    if decodes_plainly:
-        yield plain, 1, Layout(1, 1)
-    if sizer.speculates:
-        yield [sizer.plant_call, "choose"], 1, Layout(1, 1)
-        yield from ((reviewed, 1, Layout(rows, rows)) for rows in _TREE_ROWS)
-    if drafter:
-        yield ["choose"], 1, Layout(1, 1)
-        first_rows = _BEAM_ROWS if drafter.reads_text else (1,)
-        yield from (([sizer.plant_call, drafter.levels[0]], 1, Layout(rows, 1)) for rows in first_rows)
-        for level in dict.fromkeys(drafter.levels[1:]):
-            yield from (([level], 1, Layout(rows, rows)) for rows in _BEAM_ROWS)
-    yield from (([sizer.plant_call, "choose", *reviewed], 1, Layout(rows, 1)) for rows in _PROMPT_ROWS)
-    if decodes_plainly:
-        yield from ((plain, sequences, Layout(sequences, sequences)) for sequences in _BATCHES)
+
+    def plain_step(sequences: int) -> Iterator[_Run]:
+        if not sizer.speculates or isinstance(sizer, PausingPlanner):
+            yield ["plant", "choose", *forward], sequences, Layout(sequences, sequences)
+
+    def speculative_steps(sequences: int, tree_rows: tuple[int, ...]) -> Iterator[_Run]:
+        def passes(calls: list[str], rows_of_each: tuple[int, ...]) -> list[_Run]:
+            return [(calls, sequences, Layout(rows * sequences, rows * sequences)) for rows in rows_of_each]
+
+        if sizer.speculates:
+            yield from passes([sizer.plant_call, "choose"], (1,))
+            yield from passes(reviewed, tree_rows)
+        if drafter:
+            yield from passes(["choose"], (1,))
+            for rows in _BEAM_ROWS if drafter.reads_text else (1,):
+                yield [sizer.plant_call, drafter.levels[0]], sequences, Layout(rows * sequences, sequences)
+            for level in dict.fromkeys(drafter.levels[1:]):
+                yield from passes([level], _BEAM_ROWS)
+
+    yield from plain_step(1)
+    yield from speculative_steps(1, _TREE_ROWS)
+    for rows in _PROMPT_ROWS:
+        yield [sizer.plant_call, "choose", *reviewed], 1, Layout(rows, 1)
+    for sequences in _BATCHES:
+        yield from plain_step(sequences)
+    for sequences in _BATCHES:
+        yield from speculative_steps(sequences, _BATCH_TREE_ROWS)

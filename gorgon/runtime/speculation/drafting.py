@@ -60,6 +60,7 @@ class DraftStage:
         self._library.known_layout = Layout(sum(unseen), len(unseen)) if unseen else None
         sizer.plant(batch, fixed_trees, self._calls)
         levels, level_seconds = self._expand(len(batch), required_levels, sizer) if unseen else (0, 0.0)
+        self._library.known_layout = None
         self._calls.run("choose", len(batch), "draft")
         return self._read_layout(), Drafted(levels, level_seconds, catch_up_seconds)
 

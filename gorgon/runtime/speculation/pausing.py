@@ -11,11 +11,13 @@ from statistics import median
 from gorgon.runtime.backends.base import Library
 from gorgon.runtime.speculation.policy import Batch, DraftPolicy, LibraryPlanner, TreeSizer, fixed_tree
 
-MOST_CREDIT = 8.0  # which lasts through the misses of a drafter that pays
+MOST_CREDIT = 4.0  # which lasts through the misses of a drafter that pays
 PROBE_CREDIT = 1.5  # after a pause
 LARGEST_LOSS = 2.0  # of one step, so that an interruption or the building of a graph does not start a pause
-SHORTEST_PAUSE = 8  # steps; it doubles until the account is full again
+SHORTEST_PAUSE = 8  # steps
+PAUSE_GROWTH = 4  # from each pause to the next, until the account is full again
 LONGEST_PAUSE = 128  # a probe then takes between 1% and 2% of the time
+FORGIVEN_STEPS = 64  # a pause with no more left ends for new texts, which may be easier to foresee
 
 # The time of a plain step is the median of a few, for batches and contexts of about the same size.
 FEWEST_TIMES = 3
@@ -52,9 +54,9 @@ class PausingPlanner(LibraryPlanner):
 
     def for_step(self, batch: Batch) -> TreeSizer:
         decoding = [job for job, _ in batch if job.decoding]
-        if not decoding:  # new texts may be easier to foresee
+        if not decoding and self._steps_to_wait <= FORGIVEN_STEPS:
             self._steps_to_wait = 0
-        elif _may_pause(batch):
+        if decoding and _may_pause(batch):
             is_untimed = len(decoding) == len(batch) and self._plain.seconds(batch) is None
             if self._steps_to_wait or is_untimed:
                 self._steps_to_wait = max(self._steps_to_wait - 1, 0)
@@ -79,7 +81,7 @@ class PausingPlanner(LibraryPlanner):
         elif self._credit < 0:
             self._credit = PROBE_CREDIT
             self._steps_to_wait = self._next_pause
-            self._next_pause = min(2 * self._next_pause, LONGEST_PAUSE)
+            self._next_pause = min(PAUSE_GROWTH * self._next_pause, LONGEST_PAUSE)
             self._probes = True
 
 

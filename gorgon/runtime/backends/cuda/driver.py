@@ -31,6 +31,7 @@ _OLDEST_CAPABILITY = (8, 0)
 _OLDEST_DRIVER = 12
 PORTABLE_VARIANT = "sm_80"  # it comes with PTX, which serves any later GPU
 _NAME_BYTES = 256
+_NOTHING_TO_UNDO = nullcontext()
 
 _Out = c_void_p  # points to where the driver writes a result
 _Handle = c_void_p  # of a context, a stream, a module, a function, a graph, a node or an event
@@ -115,13 +116,17 @@ class Driver:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Callable[..., None]:
         symbol = _SYMBOLS[name]
         function = self._library[symbol]
         function.argtypes = list(_SIGNATURES[symbol].values())
-        function.errcheck = functools.partial(self._check, name)
-        setattr(self, name, function)
-        return function
+
+        def checked(*arguments: Any) -> None:
+            if status := function(*arguments):
+                raise self._error(name, status)
+
+        setattr(self, name, checked)
+        return checked
 
     def has(self, name: str) -> bool:
         return hasattr(self._library, _SYMBOLS[name])
@@ -132,15 +137,13 @@ class Driver:
         getattr(self, name)(byref(result), *arguments)
         return result.value
 
-    def _check(self, name: str, status: Any, *_: Any) -> Any:
-        if not status:
-            return status
+    def _error(self, name: str, status: int) -> CudaError:
         text = c_char_p()
         self._library.cuGetErrorString(status, byref(text))
         cause = text.value.decode() if text.value else f"error {status}"
         out_of_memory = status == _OUT_OF_MEMORY
         cure = "free some GPU memory" if out_of_memory else "check the GPU with nvidia-smi"
-        raise CudaError(f"CUDA's {name} failed: {cause}; {cure}", out_of_memory)
+        return CudaError(f"CUDA's {name} failed: {cause}; {cure}", out_of_memory)
 
 
 class GpuContext:
@@ -173,12 +176,13 @@ class GpuContext:
 
         A thread that had no context keeps this one, which saves two calls next time. Any other gets its own back.
         """
-        found = self.quick_driver.create("cuCtxGetCurrent")
+        found = c_void_p()
+        self.quick_driver.cuCtxGetCurrent(byref(found))
         if not found:
             self.driver.cuCtxPushCurrent(self._context)
-        elif found != self._context:
+        elif found.value != self._context:
             return self._pushed()
-        return nullcontext()
+        return _NOTHING_TO_UNDO
 
     @property
     def card(self) -> Card:

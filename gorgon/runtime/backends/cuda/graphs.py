@@ -1,8 +1,9 @@
 """CUDA graphs, built node by node. Capturing a stream instead would break when another thread waits for the GPU."""
 
 import ctypes
+from array import array
 from collections.abc import Callable, Hashable, Sequence
-from ctypes import byref, c_uint, c_uint8, c_uint64, c_void_p
+from ctypes import byref, c_uint, c_uint8, c_void_p
 from dataclasses import dataclass
 
 from gorgon.runtime.backends.cuda.driver import CudaError, Driver
@@ -37,6 +38,19 @@ class _EdgeData(ctypes.Structure):
     )
 
 
+_OVERLAPPING_EDGE = _EdgeData(from_port=_PORT_PROGRAMMATIC, type=_DEPENDENCY_PROGRAMMATIC)
+
+
+class KernelArguments:
+    """The values of a kernel's parameters, and the table of pointers to them. A node copies the values."""
+
+    def __init__(self, values: Sequence[int]) -> None:
+        self.values = array("Q", [value % 2**64 for value in values])
+        start, count = self.values.buffer_info()
+        self._pointers = array("Q", range(start, start + count * self.values.itemsize, self.values.itemsize))
+        self.address = self._pointers.buffer_info()[0]
+
+
 class NodeChain:
     """Adds nodes to a graph, each of which depends on the one before it."""
 
@@ -58,15 +72,11 @@ class NodeChain:
         grid: Sequence[int],
         threads: int,
         shared_bytes: int,
-        arguments: Sequence[int],
+        arguments: KernelArguments,
         overlap: bool,
     ) -> None:
         """With `overlap` the kernel starts as soon as the one before it allows: a programmatic dependent launch."""
-        values = (c_uint64 * len(arguments))(*arguments)
-        start = ctypes.addressof(values)
-        addresses = range(start, start + ctypes.sizeof(values), ctypes.sizeof(c_uint64))
-        pointers = (c_void_p * len(values))(*addresses)
-        parameters = _KernelNode(function, tuple(grid), (threads, 1, 1), shared_bytes, ctypes.addressof(pointers))
+        parameters = _KernelNode(function, tuple(grid), (threads, 1, 1), shared_bytes, arguments.address)
         self._add("cuGraphAddKernelNode", byref(parameters), overlap and not self._fenced)
 
     def add_event(self) -> None:
@@ -79,8 +89,7 @@ class NodeChain:
         plain_edges = 1 if self._last and not overlap else 0
         node = c_void_p(self._driver.create(call, self._graph, previous, plain_edges, parameters))
         if self._last and overlap:
-            edge = _EdgeData(from_port=_PORT_PROGRAMMATIC, type=_DEPENDENCY_PROGRAMMATIC)
-            self._driver.cuGraphAddDependencies(self._graph, previous, byref(node), byref(edge), 1)
+            self._driver.cuGraphAddDependencies(self._graph, previous, byref(node), byref(_OVERLAPPING_EDGE), 1)
         self._last = node
         self._fenced = False
         self.length += 1

@@ -15,7 +15,7 @@ from typing import Any
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import PLAN_VERSION
 from gorgon.runtime.backends.cuda.driver import CudaError
-from gorgon.runtime.backends.cuda.graphs import NodeChain
+from gorgon.runtime.backends.cuda.graphs import KernelArguments, NodeChain
 from gorgon.runtime.backends.cuda.stream import CudaStream
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -46,15 +46,13 @@ class LoadedKernels:
         chain: NodeChain,
         call: Mapping[str, Any],
         buckets: Mapping[str, int],
-        addresses: Mapping[str, int],
+        arguments: KernelArguments,
         overlap: bool,
     ) -> None:
         """Adds the launches of one of the plan's calls to a graph.
 
-        `buckets` has the upper bound of each size, which selects the grids. `addresses` has the address of each
-        tensor and of each size.
+        `buckets` has the upper bound of each size, which selects the grids. `arguments` come from `call_arguments`.
         """
-        arguments = [_argument_value(argument, addresses) for argument in call["arguments"]]
         for name in call["launches"]:
             launch = self.plan["launches"][name]
             bounds = [buckets[step_size(call, size)] for size in launch["sizes"]]
@@ -62,12 +60,13 @@ class LoadedKernels:
             if not grid:  # another launch of the call serves this bucket
                 continue
             *blocks, split_count = grid
+            arguments.values[-1] = split_count
             chain.add_kernel(
                 self._functions[name],
                 blocks,
                 launch["threads"],
                 launch["shared"],
-                [*arguments, split_count],
+                arguments,
                 overlap and self._can_overlap,
             )
 
@@ -102,6 +101,11 @@ def load_best_variant(stream: CudaStream, path: Path, offered: Sequence[str]) ->
 def step_size(call: Mapping[str, Any], size: str) -> str:
     """Returns the name of the step's size that a call passes for a kernel's own: "outputs" for "rows", perhaps."""
     return call["sizes"].get(size, size)
+
+
+def call_arguments(call: Mapping[str, Any], addresses: Mapping[str, int]) -> KernelArguments:
+    """`addresses` has that of each tensor and of each size. The last argument is left for each grid's `split_count`."""
+    return KernelArguments([*(_argument_value(argument, addresses) for argument in call["arguments"]), 0])
 
 
 def _argument_value(argument: int | str | list[Any], addresses: Mapping[str, int]) -> int:

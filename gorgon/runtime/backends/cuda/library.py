@@ -8,14 +8,14 @@ import functools
 import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gorgon.formats.bundle import ModelFiles
-from gorgon.formats.manifest import SIZES, Role
+from gorgon.formats.manifest import Role
 from gorgon.runtime.backends.base import KernelTime, Layout, Library
 from gorgon.runtime.backends.cuda.driver import GpuContext
-from gorgon.runtime.backends.cuda.graphs import CudaGraph, NodeChain
-from gorgon.runtime.backends.cuda.kernels import load_best_variant, step_size
+from gorgon.runtime.backends.cuda.graphs import CudaGraph, KernelArguments, NodeChain
+from gorgon.runtime.backends.cuda.kernels import call_arguments, load_best_variant, step_size
 from gorgon.runtime.backends.cuda.stream import CudaStream
 from gorgon.runtime.backends.cuda.tensors import REPORTED, DeviceTensors
 from gorgon.runtime.host_array import HostArray
@@ -23,6 +23,16 @@ from gorgon.runtime.state_view import StateView
 from gorgon.runtime.tensors import map_weights, tensor_bytes
 
 _TIMERS = 64  # pairs of events, used in turn; two steps make fewer calls than this before their times are read
+_REMEMBERED_RECIPES = 1024  # by exact sizes, since the GPU waits while a speculative step looks up its graph
+
+
+class _Sizes(NamedTuple):
+    """The sizes of a call, in the order of `SIZES`."""
+
+    sequences: int
+    rows: int
+    outputs: int
+    level: int
 
 
 class _EntryPoint:
@@ -30,6 +40,7 @@ class _EntryPoint:
 
     def __init__(self, plan: Mapping[str, Any], name: str) -> None:
         self.calls = plan["entries"][name]["calls"]
+        self.arguments: list[KernelArguments] = []  # of each call, once the tensors have their addresses
         self.writes = frozenset(plan["entries"][name]["writes"])
         self.reports = self.writes & REPORTED
         self.sizes_in_grids: set[str] = set()
@@ -52,8 +63,9 @@ class CudaLibrary(Library):
         self.manifest = files.manifest
         self._gpu = gpu
         self._profile: dict[str, KernelTime] | None = None  # by label, while kernels are timed
+        self._graph_recipe = functools.lru_cache(_REMEMBERED_RECIPES)(self._make_graph_recipe)
         self._queued: list[str] = []  # the entry points that are held back
-        self._sizes = dict.fromkeys(SIZES, 0)  # as the GPU has them, and as the queued calls need them
+        self._sizes = _Sizes(0, 0, 0, 0)  # as the GPU has them, and as the queued calls need them
         weights = map_weights(files.weights)
         with gpu.current():
             stream = CudaStream(gpu)
@@ -64,6 +76,8 @@ class CudaLibrary(Library):
                 written = {name for entry_point in self._entry_points.values() for name in entry_point.writes}
                 self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, blocks, written, self.flush)
                 self.bind_state()
+                for each in self._entry_points.values():
+                    each.arguments = [call_arguments(call, self._tensors.addresses) for call in each.calls]
                 self._timers = itertools.cycle([(stream.event(), stream.event()) for _ in range(_TIMERS)])
                 stream.wait()
             except BaseException:
@@ -102,7 +116,7 @@ class CudaLibrary(Library):
         return self._tensors.fetch_results(sequences, logprobs)
 
     def prepare(self, entry_points: Sequence[str], sequences: int, layout: Layout) -> None:
-        key, fill = self._graph_recipe(entry_points, {"sequences": sequences, **layout._asdict()})
+        key, fill = self._graph_recipe(tuple(entry_points), _Sizes(sequences, *layout, level=0), False)
         with self._gpu.current():
             self._stream.graphs.prepare(key, fill, self._stream.handle)
 
@@ -122,6 +136,7 @@ class CudaLibrary(Library):
                     self._stream.copy(start + target * size, start + source * size, size)
 
     def close(self) -> None:
+        self._graph_recipe.cache_clear()
         # Some of the arrays are about to lose their memory.
         self.unbind_state()
         self._tensors.arrays.clear()
@@ -134,47 +149,44 @@ class CudaLibrary(Library):
         layout = self.known_layout
         if called.needs_layout and not layout:  # reading a count waits for the call that laid out the rows
             layout = Layout(int(self.state.row_count[0]), int(self.state.output_count[0]))
-        sizes = {**self._sizes, "sequences": sequences}
-        if layout:
-            sizes["rows"], sizes["outputs"] = layout
-        if called.needs_level:
-            sizes["level"] = level
+        held = self._sizes  # a call leaves alone what it is not told and does not need, which saves a copy
+        rows, outputs = layout or (held.rows, held.outputs)
+        sizes = (sequences, rows, outputs, level if layout or called.needs_level else held.level)
         tensors = self._tensors
-        if sizes != self._sizes:
-            tensors.sizes[:] = list(sizes.values())
+        if sizes != held:
+            tensors.sizes[:] = sizes
         if tensors.settings.changed:
             self.flush()
             tensors.settings.upload()
-            self._sizes = sizes
+            self._sizes = _Sizes(*sizes)
         self._queued.append(entry_point)
         tensors.reports.outdated |= called.reports
 
     def _take_graph(self) -> CudaGraph:
         """Returns the graph of the queued calls, which then are queued no longer."""
-        key, fill = self._graph_recipe(self._queued, self._sizes)
+        key, fill = self._graph_recipe(tuple(self._queued), self._sizes, self._profile is not None)
         self._queued = []
         return self._stream.graphs.get(key, fill)
 
-    def _graph_recipe(
-        self, entry_points: Sequence[str], sizes: Mapping[str, int]
+    def _make_graph_recipe(
+        self, entry_points: tuple[str, ...], sizes: _Sizes, timed: bool
     ) -> tuple[Hashable, Callable[[NodeChain], None]]:
         """Returns a graph's key, and what adds its nodes. Each size that a grid depends on is rounded up to a bound."""
         called = [self._entry_points[name] for name in entry_points]
         in_grids = set().union(*[each.sizes_in_grids for each in called])
         bounds = self._kernels.plan["buckets"]
-        bucket = {size: bounds[size][bisect_left(bounds[size], sizes[size])] for size in sorted(in_grids)}
-        key = (*entry_points, *bucket.values(), self._profile is None)
-        return key, functools.partial(self._fill_graph, called, bucket)
+        bucket = {size: bounds[size][bisect_left(bounds[size], getattr(sizes, size))] for size in sorted(in_grids)}
+        key = (*entry_points, *bucket.values(), timed)
+        return key, functools.partial(self._fill_graph, called, bucket, timed)
 
-    def _fill_graph(self, called: list[_EntryPoint], bucket: Mapping[str, int], chain: NodeChain) -> None:
+    def _fill_graph(self, called: list[_EntryPoint], bucket: Mapping[str, int], timed: bool, chain: NodeChain) -> None:
         """When kernels are timed, there is an event before each call and after the last."""
-        timed = self._profile is not None
         for entry_point in called:
             chain.fence()  # a kernel that starts early may read what earlier entry points have written
-            for call in entry_point.calls:
+            for call, arguments in zip(entry_point.calls, entry_point.arguments, strict=True):
                 if timed:
                     chain.add_event()
-                self._kernels.add_call(chain, call, bucket, self._tensors.addresses, overlap=not timed)
+                self._kernels.add_call(chain, call, bucket, arguments, overlap=not timed)
         if timed:
             chain.add_event()
 
@@ -182,7 +194,7 @@ class CudaLibrary(Library):
         for call, (start, end) in zip(called.calls, itertools.pairwise(graph.events), strict=True):
             time = profile.setdefault(call["label"], KernelTime(call["label"].encode()))
             time.calls += 1
-            time.rows += self._sizes.get(call["sizes"].get("rows"), 0)
+            time.rows += self._sizes._asdict().get(call["sizes"].get("rows"), 0)
             time.seconds += self._stream.seconds(start, end)
 
     def _seconds(self, start: int, end: int) -> float:

@@ -45,8 +45,11 @@ class CudaStream:
 
     def upload(self, address: int, values: np.ndarray) -> None:
         """Queues a copy to the GPU from pageable memory, which may change on return, since the driver stages it."""
-        driver = self._quick_driver if values.nbytes <= _LARGEST_QUICK_UPLOAD else self.driver
-        driver.cuMemcpyHtoDAsync(address, values.ctypes.data, values.nbytes, self.handle)
+        self.upload_from(address, values.ctypes.data, values.nbytes)
+
+    def upload_from(self, address: int, host_address: int, size: int) -> None:
+        driver = self._quick_driver if size <= _LARGEST_QUICK_UPLOAD else self.driver
+        driver.cuMemcpyHtoDAsync(address, host_address, size, self.handle)
 
     def download(self, values: np.ndarray, address: int) -> None:
         """Waits for the queued work, and fills `values` from the GPU."""

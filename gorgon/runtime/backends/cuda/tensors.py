@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gorgon.formats.manifest import POOLED, SIZES, Role, TensorSpec
-from gorgon.formats.state import SCHEMA
+from gorgon.formats.state import SCHEMA, SLOTS
 from gorgon.runtime.backends.cuda.stream import CudaStream
 from gorgon.runtime.backends.cuda.transfers import EntryDownloads, Reports, Settings
 from gorgon.runtime.host_array import HostArray
@@ -18,6 +18,7 @@ from gorgon.runtime.state_view import StateView
 from gorgon.runtime.tensors import checked_weight, tensor_bytes
 
 REPORTED = frozenset(tensor.name for tensor in SCHEMA if tensor.reported)
+_PER_SLOT = frozenset(tensor.name for tensor in SCHEMA if tensor.shape[0] == SLOTS)
 _TOKEN_RESULTS = ("accepted_count", "accepted_tokens", "accepted_sources")
 _LOGPROB_RESULTS = ("accepted_logprobs", "top_tokens", "top_logprobs")
 _LARGEST_SETTING = 10_000  # bytes; a larger tensor would slow the copy that precedes most calls
@@ -99,7 +100,9 @@ class DeviceTensors:
         state = [spec for spec in specs if spec.role == "state"]
         settings = [spec for spec in state if spec.name not in written and tensor_bytes(spec) <= _LARGEST_SETTING]
         reports = [spec for spec in state if spec.name in written and spec.name in REPORTED]
-        self.settings = Settings(stream, [*settings, _SIZES])
+        per_slot = [spec for spec in settings if spec.name in _PER_SLOT]
+        per_step = [spec for spec in settings if spec.name not in _PER_SLOT]
+        self.settings = Settings(stream, seldom=per_slot, often=[*per_step, _SIZES])
         self.reports = Reports(stream, reports, flush)
         self._logprobs = EntryDownloads(stream, [spec for spec in state if spec.name in _LOGPROB_RESULTS])
         self.sizes = self.settings.arrays[_SIZES.name]
@@ -122,10 +125,12 @@ class DeviceTensors:
         fetches = dict.fromkeys(_TOKEN_RESULTS, self.reports.fetch())
         if logprobs:
             fetches |= dict.fromkeys(_LOGPROB_RESULTS, self._logprobs.fetch(self.addresses, entries))
+        view = StateView()
 
         def results() -> StateView:
-            view = StateView()
-            vars(view).update({name: fetch[name] for name, fetch in fetches.items()})
+            while fetches:
+                name, fetch = fetches.popitem()
+                setattr(view, name, fetch[name])
             return view
 
         return results

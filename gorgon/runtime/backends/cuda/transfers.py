@@ -35,29 +35,31 @@ class _Packing:
 
 
 class Settings:
-    """The small tensors that only the host writes. It writes `arrays`, and `upload` sends what has changed."""
+    """The small tensors that only the host writes. It writes `arrays`, and `upload` sends them.
 
-    def __init__(self, stream: CudaStream, specs: Sequence[TensorSpec]) -> None:
-        packing = _Packing(specs)
+    Those that seldom change come first, and are left out of the copy unless one has.
+    """
+
+    def __init__(self, stream: CudaStream, seldom: Sequence[TensorSpec], often: Sequence[TensorSpec]) -> None:
+        packing = _Packing([*seldom, *often])
         self._stream = stream
         self._written = bytearray(packing.size)
         self._sent = bytes(packing.size)
-        self._memory = np.frombuffer(self._written, np.uint8)
+        self._seldom_size = _Packing(seldom).size
         self._address = stream.allocate(packing.size)
+        memory = np.frombuffer(self._written, np.uint8)
+        self._host_address = memory.ctypes.data
         self.addresses = packing.addresses(self._address)
-        self.arrays = {spec.name: packing.view(spec.name, self._memory) for spec in specs}
+        self.arrays = {name: packing.view(name, memory) for name in packing.specs}
 
     @property
     def changed(self) -> bool:
         return self._written != self._sent
 
     def upload(self) -> None:
-        """Sends the cache lines from the first that has changed to the last."""
-        differs = (self._memory != np.frombuffer(self._sent, np.uint8)).tobytes()
-        start = differs.find(1) // _ALIGNMENT * _ALIGNMENT
-        end = round_up(differs.rfind(1) + 1, _ALIGNMENT)
+        start = self._seldom_size if self._written.startswith(self._sent[: self._seldom_size]) else 0
         with self._stream.gpu.current():
-            self._stream.upload(self._address + start, self._memory[start:end])
+            self._stream.upload_from(self._address + start, self._host_address + start, len(self._written) - start)
         self._sent = bytes(self._written)
 
 

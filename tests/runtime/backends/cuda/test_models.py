@@ -142,6 +142,20 @@ def test_drafters_gain_tokens_and_change_none(made, speculation, heat):
     assert reference.shortfalls(made.reference, prompt, plain.token_ids, heat, 7).max() < reference.NEAR_TIE
 
 
+@pytest.mark.parametrize("name", ["dense"])
+def test_auto_goes_from_plain_steps_to_a_drafter_s_on_the_graphs_of_the_load(made, monkeypatch):
+    """Its first steps are plain, to be timed, and the drafter has to have followed them."""
+    prompt = tiny.prompt(20, 4)
+    options = {"max_tokens": 14, "ignore_eos": True, "temperature": 2.5, "seed": 7}
+    with load(made) as engine:
+        plain = engine.generate(prompt, **options)
+    with load(made, "auto") as engine:
+        monkeypatch.setattr("gorgon.runtime.backends.cuda.graphs.NodeChain", None)  # so that none can be built
+        drafted = engine.generate(prompt, **options)
+        assert engine.statistics().drafted_tokens > 0
+    assert drafted.token_ids == plain.token_ids
+
+
 @pytest.mark.parametrize("name", ["bf16"])
 def test_the_overflowing_model_does_overflow_float16(made):
     seen = []
