@@ -1,5 +1,6 @@
 """`gorgon compile --dump-ir`."""
 
+import json
 import re
 
 import pytest
@@ -63,6 +64,14 @@ def test_kernels_have_named_values_and_true_shapes(dumps, variant):
     assert names.count("v") < len(names) / 2
     assert "row" in names
     assert not re.search(r"\d{13}", " ".join(re.findall(r"decl_buffer\(\([^)]*", kernels)))
+
+
+def test_a_gpu_commits_all_recurrent_layers_of_one_rule_at_once(dumps):
+    entries = json.loads((dumps["sm_90"] / "sm_90" / "plan.json").read_text())["entries"]
+    labels = {name: [call["label"] for call in entries[name]["calls"]] for name in ("verify", "commit")}
+    for rule in ("selective_update", "causal_convolution"):
+        assert sum(label.startswith(rule) for label in labels["verify"]) > 1
+        assert sum(label.startswith(f"commit_{rule}") for label in labels["commit"]) == 1
 
 
 def test_a_gpu_kernel_shows_its_threads_and_names_what_they_share(dumps):

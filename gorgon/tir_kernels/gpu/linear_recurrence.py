@@ -19,7 +19,7 @@ from gorgon.formats.state import MAX_DEPTH
 from gorgon.support.arithmetic import round_up
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
-from gorgon.tir_kernels.dsl.expressions import Expr, Index, Number
+from gorgon.tir_kernels.dsl.expressions import Expr, Index
 from gorgon.tir_kernels.dsl.maths import fma
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.maths import fast_exp, fast_silu, fast_softplus
@@ -145,5 +145,5 @@ def inverse_length(k: Builder, squares: Expr) -> Expr:
     return k.let(tirx.rsqrt(squares + L2_EPSILON))
 
 
-def query_scale(rule: LinearRule) -> Number:
+def query_scale(rule: LinearRule) -> float:
     return rule.scale if isinstance(rule, DeltaRule) else 1.0

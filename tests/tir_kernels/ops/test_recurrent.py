@@ -39,8 +39,8 @@ RULES = [
 CHUNKED = [
     recurrence(rule, start=4, slow=slow, capacity=PROMPT_CAPACITY)
     for rule, slow in [
-        (SelectiveUpdate(10, 16, 16), False),
-        (DeltaRule(4, 32, 32, key_heads=2, scale=32**-0.5), False),
+        (SelectiveUpdate(10, 32, 32), False),
+        (DeltaRule(4, 32, 32, key_heads=2, scale=32**-0.5), True),
         (SelectiveUpdate(4, 64, 128, groups=2), True),
         (SelectiveUpdate(140, 16, 16, groups=70), True),  # so many blocks that each takes chains and chunks in turn
         (SelectiveUpdate(3, 48, 48, biased=False, skip=False, gated=False), True),
