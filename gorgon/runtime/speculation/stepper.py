@@ -166,6 +166,8 @@ class Stepper:
             verify_began = max(step.verify_began, began)
             self.stage_seconds["draft"] += verify_began - began
             self.stage_seconds["verify"] += ended - verify_began
+            for stage in ("accept", "commit"):  # which callers may ask for by name
+                self.stage_seconds.setdefault(stage, 0.0)
         self._last_ended = ended
 
         rows = step.layout.rows

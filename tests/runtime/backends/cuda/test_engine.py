@@ -33,6 +33,7 @@ def test_grammar_fixed_trees_and_typical_acceptance(gpu):
     with Engine(made.bundle, speculation="eagle3", draft_rows=5) as engine:
         answer = engine.generate(prompt, response_format=JSON, temperature=2.0, seed=1, max_tokens=60)
         assert set(json.loads(answer.text)) == {"ok"}
+        assert set(engine.stage_seconds) == {"draft", "verify", "accept", "commit"}
         options = {"max_tokens": 10, "ignore_eos": True, "temperature": 3.0, "seed": 2, "heads_top_k": [3, 2]}
         exact, typical = (engine.generate(prompt, acceptance=rule, **options) for rule in ("exact", "typical"))
     assert reference.shortfalls(made.reference, prompt, exact.token_ids, 3.0, 2).max() < reference.NEAR_TIE
