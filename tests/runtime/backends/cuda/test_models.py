@@ -95,18 +95,17 @@ def test_trees_give_the_tokens_of_plain_decoding(made):
 
 
 @pytest.mark.parametrize("name", ["dense", "moe", "hybrid", "wide-dense", "wide-moe", "wide-hybrid"])
-def test_a_batch_that_shares_prefixes(made, name):
+def test_a_batch_that_shares_prefixes(made):
     opening = tiny.prompt(70, 2)
     prompts = [opening + tiny.prompt(length, length) * 2 for length in range(1, 11)] + [[5]]
     options = {"max_tokens": 5, "ignore_eos": True, "logprobs": 2}
     with load(made, "lookup", draft_rows=4) as engine:
         answers = engine.generate_many(prompts, **options, **SAMPLED)
     assert any(answer.cached_tokens for answer in answers)
-    if "hybrid" not in name:  # whose prompts are scanned in chunks, and so round by where they are cut
-        with load(made) as engine:
-            alone = engine.generate(prompts[9], **options, temperature=1.0, seed=SAMPLED["seed"] + 9)
-        assert answers[9].cached_tokens > alone.cached_tokens
-        assert answers[9].logprobs == alone.logprobs
+    with load(made) as engine:
+        alone = engine.generate(prompts[9], **options, temperature=1.0, seed=SAMPLED["seed"] + 9)
+    assert answers[9].cached_tokens > alone.cached_tokens
+    assert answers[9].logprobs == alone.logprobs
     for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         gaps = reference.shortfalls(made.reference, prompt, answer.token_ids, 1.0, SAMPLED["seed"] + index)
         assert gaps.max() < reference.NEAR_TIE
