@@ -19,8 +19,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --quiet cmake sentencepiece
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.versus_llama_cpp $(FLAGS)
+	$(BIN)/python -m pip install --quiet cmake matplotlib sentencepiece
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.tables $(FLAGS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

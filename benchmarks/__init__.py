@@ -1,4 +1,4 @@
-"""Benchmarks. Run each as a module from the repository root, with nothing else running."""
+"""Benchmarks. Run them from the repository root, such as `python -m benchmarks.tables`, with nothing else running."""
 
 import os
 

@@ -1,24 +1,33 @@
-"""What the benchmarks share: their flags, Gorgon's side of llama-bench, and medians over alternating rounds."""
+"""Gorgon's side of llama-bench, and medians over alternating rounds."""
 
-import argparse
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
+from benchmarks.settings import Settings, short_name
 from gorgon import Engine
-from gorgon.support.host import available_cores
 
-PREFILL, DECODE = 512, 64
-STAGES = (f"prefill {PREFILL}", f"decode {DECODE}")
+PREFILL = 512
+DECODE = 64
+VERSUS = ("task", "model", "precision", "Gorgon", "llama.cpp", "ratio")  # the columns of the tables in the chart
 
 
-def peer_flags(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp source tree; fetched and built if left out")
-    parser.add_argument("--threads", type=int, default=available_cores())
-    parser.add_argument("--rounds", type=int, default=5)
-    return parser
+class Versus(NamedTuple):
+    ours: float
+    theirs: float
+    ratio: float
+
+    @classmethod
+    def of(cls, pairs: Sequence[Sequence[float]]) -> "Versus":
+        """Takes both engines' speeds in each round. The ratio is the median of the rounds' ratios."""
+        ours, theirs = map(median, zip(*pairs, strict=True))
+        return cls(ours, theirs, median(mine / other for mine, other in pairs))
+
+    def row(self, task: str, model: str, precision: str) -> list[str]:
+        return [task, short_name(model), precision, f"{self.ours:.1f}", f"{self.theirs:.1f}", f"{self.ratio:.2f}x"]
 
 
 def random_prompt(engine: Engine, length: int) -> list[int]:
@@ -26,27 +35,33 @@ def random_prompt(engine: Engine, length: int) -> list[int]:
     return [random.randrange(100, engine.tokenizer.size) for _ in range(length)]
 
 
-def decode_speed(engine: Engine, prompt: list[int]) -> float:
+def prefill_speed(engine: Engine) -> float:
+    return PREFILL / engine.generate(random_prompt(engine, PREFILL), max_tokens=1).prefill_seconds
+
+
+def decode_speed(engine: Engine, prompt: list[int] | None = None) -> float:
+    prompt = prompt or random_prompt(engine, 1)
     return engine.generate(prompt, max_tokens=DECODE + 1, ignore_eos=True).tokens_per_second
 
 
-def speeds(engine: Engine) -> tuple[float, float]:
-    prompt = random_prompt(engine, PREFILL)
-    return PREFILL / engine.generate(prompt, max_tokens=1).prefill_seconds, decode_speed(engine, prompt[:1])
+def alternate(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> Versus:
+    return Versus.of([(ours(), theirs()) for _ in range(rounds)])
 
 
-def alternate(
-    ours: Callable[[], Sequence[float]],
-    theirs: Callable[[], Sequence[float]],
-    rounds: int,
-    names: Sequence[str] = STAGES,
-    peer: str = "llama.cpp",
-) -> tuple[float, float]:
-    """Prints each speed's medians and median ratio, after a warm-up. Returns both medians of the last speed."""
-    ours()
-    pairs = [(ours(), theirs()) for _ in range(rounds)]
-    for index, name in enumerate(names):
-        mine, other = (median(pair[side][index] for pair in pairs) for side in (0, 1))
-        ratio = median(first[index] / second[index] for first, second in pairs)
-        print(f"  {name:12} Gorgon {mine:6.1f}/s   {peer} {other:6.1f}/s   median ratio {ratio:.2f}x", flush=True)
-    return mine, other
+def versus_prefill(settings: Settings, engine: Engine, gguf: Path, rounds: int) -> Versus:
+    return alternate(partial(prefill_speed, engine), partial(settings.peer.prefill, gguf, PREFILL), rounds)
+
+
+def versus_decode(settings: Settings, engine: Engine, gguf: Path, rounds: int) -> Versus:
+    return alternate(partial(decode_speed, engine), partial(settings.peer.decode, gguf, DECODE), rounds)
+
+
+def plain_rows(
+    settings: Settings, engine: Engine, gguf: Path, rounds: int, name: str, condition: str = ""
+) -> list[list[str]]:
+    """Returns the rows of `VERSUS` for decode and for prefill."""
+    precision = engine.manifest.quantization
+    return [
+        versus_decode(settings, engine, gguf, rounds).row(f"decode{condition}", name, precision),
+        versus_prefill(settings, engine, gguf, rounds).row(f"prefill{condition}", name, precision),
+    ]

@@ -6,10 +6,13 @@ The two should be close. A search that tries every control token at every charac
 import json
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import tokenizers
 
+from benchmarks.page import Table
+from benchmarks.settings import Settings
 from gorgon.runtime.text.tokenizer import Tokenizer
 
 TEMPLATE = "{% for m in messages %}[INST]{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -25,14 +28,12 @@ def make_tokenizer(folder: Path, control_tokens: int) -> Tokenizer:
     return Tokenizer(folder)
 
 
-def main() -> None:
+def tables(settings: Settings) -> Iterator[Table]:
+    rows = []
     for count in CONTROL_TOKEN_COUNTS:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = make_tokenizer(Path(folder), count)
             began = time.thread_time()
             tokenizer.render_chat(CHAT)
-            print(f"{count:5} spare control tokens: {time.thread_time() - began:.3f} s")
-
-
-if __name__ == "__main__":
-    main()
+            rows.append([f"{count:,}", f"{(time.thread_time() - began) * 1e3:.0f} ms"])
+    yield Table("templates", ("control tokens in the vocabulary", "time"), rows)

@@ -1,18 +1,14 @@
 """Editing a given text, without trained heads: our lookup and draft model beside those of llama.cpp."""
 
-import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import median
 
-from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.page import Table
+from benchmarks.settings import SMALLEST_MODEL, Settings
 from gorgon import Engine
-from gorgon.cli.chat import DEFAULT_MODEL
-from gorgon.support.host import available_cores
 
-DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_TOKENS = 128
+MAX_TOKENS = 96
 TASKS = [
     "Fix the spelling mistakes in this text and give the whole text back.\n\n"
     "The ferry leaves the harbor at seven every morning, and it usualy reaches the island before nine. Passengers who "
@@ -30,17 +26,16 @@ TASKS = [
 ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp source tree; fetched and built if left out")
-    arguments = parser.parse_args()
-    peer = LlamaCpp(arguments.llama_cpp, available_cores())
-    gguf, draft_gguf = peer.gguf(DEFAULT_MODEL, "q8"), peer.gguf(DRAFT_MODEL, "q8")
+def tables(settings: Settings) -> Iterator[Table]:
+    model = settings.model
+    peer = settings.peer
+    gguf = peer.gguf(model, "q8")
+    draft_gguf = peer.gguf(SMALLEST_MODEL, "q8")
     with ExitStack() as stack:
-        plain = stack.enter_context(Engine(DEFAULT_MODEL, "q8", "off"))
+        plain = settings.engine(model)
 
         def ours(engine: Engine) -> Callable[[list[int]], float]:
-            stack.enter_context(engine).generate("Warm up", max_tokens=4)
+            stack.enter_context(engine)
             return lambda tokens: engine.generate(tokens, max_tokens=MAX_TOKENS).tokens_per_second
 
         def theirs(*flags: object) -> Callable[[list[int]], float]:
@@ -49,8 +44,8 @@ def main() -> None:
 
         runners = {
             "Gorgon plain": ours(plain),
-            "Gorgon lookup": ours(Engine(DEFAULT_MODEL, "q8", "lookup")),
-            "Gorgon draft model": ours(Engine(DEFAULT_MODEL, "q8", "model", DRAFT_MODEL)),
+            "Gorgon lookup": ours(settings.engine(model, "q8", "lookup")),
+            "Gorgon draft model": ours(settings.engine(model, "q8", "model", draft=SMALLEST_MODEL)),
             "llama.cpp plain": theirs(),
             "llama.cpp ngram-simple": theirs("--spec-type", "ngram-simple"),
             "llama.cpp ngram-mod": theirs("--spec-type", "ngram-mod"),
@@ -59,11 +54,13 @@ def main() -> None:
         # Each task runs once, since a drafter that remembers earlier requests would replay its answer.
         prompts = [plain.tokenizer.encode_chat([{"role": "user", "content": task}]) for task in TASKS]
         rounds = [{name: run(tokens) for name, run in runners.items()} for tokens in prompts]
-    for name in runners:
-        ratios = [speeds[name] / speeds[f"{name.split()[0]} plain"] for speeds in rounds]
-        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-        print(f"{name:24} {median(speeds[name] for speeds in rounds):6.1f}/s  {median(ratios):.2f}x plain ({each})")
 
+    def gain(engine: str, drafter: str) -> str:
+        return f"{median(speeds[f'{engine} {drafter}'] / speeds[f'{engine} plain'] for speeds in rounds):.2f}x"
 
-if __name__ == "__main__":
-    main()
+    lookups = ", ".join(f"{gain('llama.cpp', name)} (`{name}`)" for name in ("ngram-simple", "ngram-mod"))
+    rows = [
+        ["lookup", gain("Gorgon", "lookup"), lookups],
+        ["draft model", gain("Gorgon", "draft model"), gain("llama.cpp", "draft model")],
+    ]
+    yield Table("editing", ("drafter", "Gorgon", "llama.cpp"), rows)

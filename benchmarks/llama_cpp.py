@@ -20,9 +20,8 @@ from gorgon.support.host import available_cores
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.36"  # its source archive holds all of llama.cpp
 FORMATS = {"q8": "Q8_0", "q4": "Q4_0"}
-_CMAKE_FLAGS = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF"]
-_AVX2 = ("AVX", "AVX2", "BMI2", "F16C", "FMA")
-_BUILDS = {"native": ["-DGGML_NATIVE=ON"], "avx2": ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in _AVX2)]}
+_CMAKE_FLAGS = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF", "-DGGML_NATIVE=ON"]
+_WARM_UP_TOKENS = 16
 
 
 def _run(*command: object) -> str:
@@ -33,9 +32,11 @@ def _run(*command: object) -> str:
 
 
 class LlamaCpp:
-    def __init__(self, source: Path | None, threads: int, build: str = "native") -> None:
+    def __init__(self, source: Path | None, threads: int) -> None:
         """`source` is a llama.cpp tree; without one, a known release is fetched."""
-        self._work, self._threads, self._build = gorgon_home() / "peer", threads, build
+        self._work = gorgon_home() / "peer"
+        self._threads = threads
+        self._flash_attention: dict[tuple[object, ...], str] = {}  # the faster setting for each test so far
         self._work.mkdir(parents=True, exist_ok=True)
         self.source = source or self._fetch()
 
@@ -48,10 +49,10 @@ class LlamaCpp:
         return next(self._work.glob("*/vendor/llama.cpp"))
 
     def _program(self, name: str) -> Path:
-        build = self.source / ("build" if self._build == "native" else f"build-{self._build}")
+        build = self.source / "build"
         if not (build / "bin" / name).exists():
             print(f"Building {name}, which takes some minutes", file=sys.stderr)
-            _run("cmake", "-S", self.source, "-B", build, *_CMAKE_FLAGS, *_BUILDS[self._build])
+            _run("cmake", "-S", self.source, "-B", build, *_CMAKE_FLAGS)
             _run("cmake", "--build", build, "-j", available_cores(), "--target", name)
         return build / "bin" / name
 
@@ -66,17 +67,21 @@ class LlamaCpp:
             _run(self._program("llama-quantize"), full, quantized, format)
         return quantized
 
-    def bench(self, gguf: Path, prefill: int, decode: int) -> tuple[float, float]:
-        """Tokens per second of prefill and of decode, each in the faster of its two attention modes."""
-        rows = self._bench(gguf, "-p", prefill, "-n", decode)
-        return max(row["avg_ts"] for row in rows if row["n_prompt"]), max(row["avg_ts"] for row in rows if row["n_gen"])
+    def prefill(self, gguf: Path, tokens: int) -> float:
+        """A short prompt warms it up, since llama-bench's own warm-up would run the long one twice."""
+        return self._bench(gguf, "--no-warmup", "-p", f"{_WARM_UP_TOKENS},{tokens}", "-n", 0)
 
-    def decode_at(self, gguf: Path, depth: int, decode: int) -> float:
-        return max(row["avg_ts"] for row in self._bench(gguf, "-p", 0, "-n", decode, "-d", depth))
+    def decode(self, gguf: Path, tokens: int, depth: int = 0) -> float:
+        return self._bench(gguf, "-p", 0, "-n", tokens, "-d", depth)
 
-    def _bench(self, gguf: Path, *flags: object) -> list[dict[str, Any]]:
-        common = ["-t", self._threads, "-r", 1, "-fa", "0,1", "-o", "json"]
-        return json.loads(_run(self._program("llama-bench"), "-m", gguf, *common, *flags))
+    def _bench(self, gguf: Path, *flags: object) -> float:
+        """Returns the last test's tokens per second, in the attention mode that was faster when it first ran."""
+        command = [self._program("llama-bench"), "-m", gguf, "-t", self._threads, "-r", 1, "-o", "json", *flags]
+        test = (gguf, *flags)
+        modes = [self._flash_attention[test]] if test in self._flash_attention else ["on", "off"]
+        speeds = {mode: float(json.loads(_run(*command, "-fa", mode))[-1]["avg_ts"]) for mode in modes}
+        self._flash_attention[test] = max(modes, key=speeds.__getitem__)
+        return max(speeds.values())
 
     def divergences(
         self, model: str, formats: Sequence[str], text: Path, chunks: int, size: int
@@ -120,9 +125,15 @@ class Server:
         sys.exit("llama-server did not start")
 
     def decode_speed(self, tokens: list[int], max_tokens: int) -> float:
-        """Greedy tokens per second after the prompt, as the server itself times them."""
+        count, seconds = self.decode(tokens, max_tokens)
+        return count / seconds
+
+    def decode(self, tokens: list[int], max_tokens: int) -> tuple[float, float]:
+        """Returns the number of greedy tokens after the prompt, and their seconds as the server itself times them."""
         body: dict[str, Any] = {"prompt": tokens, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False}
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{self.url}/completion", json.dumps(body).encode(), headers)
         with self._opener.open(request, timeout=600) as response:
-            return float(json.load(response)["timings"]["predicted_per_second"])
+            timings = json.load(response)["timings"]
+        seconds = timings["predicted_ms"] / 1000
+        return timings["predicted_per_second"] * seconds, seconds

@@ -1,19 +1,20 @@
 """Mamba-2 of the 130M shape, with random weights: speed against llama.cpp, multi-token updates, and draft memory."""
 
 import time
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.alternating import DECODE, PREFILL, alternate, peer_flags, speeds
-from benchmarks.llama_cpp import FORMATS, LlamaCpp
+from benchmarks.alternating import VERSUS, plain_rows
+from benchmarks.llama_cpp import FORMATS
+from benchmarks.page import FIGURES, Table
+from benchmarks.settings import Settings
 from gorgon import Engine
 from gorgon.home import gorgon_home
 from gorgon.ops import selective_state_update
-from gorgon.runtime.scheduling.memory import Footprint
 from gorgon.runtime.tensors import tensor_bytes
 
 TOKENS = 8
@@ -61,34 +62,31 @@ def update_seconds(threads: int, rounds: int) -> tuple[float, float]:
     return median(single for single, _ in pairs), median(whole for _, whole in pairs)
 
 
-def report_draft_memory(engine: Engine) -> None:
+def draft_memory(engine: Engine) -> str:
     tensors = engine.manifest.tensors
     state = sum(tensor_bytes(spec) for spec in tensors if spec.role == "recurrent")
     row = sum(tensor_bytes(spec) for spec in tensors if spec.name.endswith(".journal")) / engine.manifest.limits.rows
-    print(f"a draft row keeps {row / 1e6:.2f} MB, which is 1/{state / row:.0f} of a state ({state / 1e6:.1f} MB)")
+    return f"{row / 1e6:.2f} MB, which is 1/{state / row:.0f} of a state"
 
 
-def main() -> None:
-    arguments = peer_flags(__doc__).parse_args()
-    peer, folder = LlamaCpp(arguments.llama_cpp, arguments.threads), gorgon_home() / "peer" / "mamba2-130m-random"
+def tables(settings: Settings) -> Iterator[Table]:
+    folder = gorgon_home() / "peer" / "mamba2-130m-random"
     if not (folder / "model.safetensors").exists():
         make_checkpoint(folder)
     # The peer's converter refuses a tokenizer that it does not know, and has one of its own for a model with none.
     (folder / "tokenizer.json").unlink(missing_ok=True)
-    ggufs = {quantization: peer.gguf(str(folder), quantization) for quantization in FORMATS}
+    ggufs = {quantization: settings.peer.gguf(str(folder), quantization) for quantization in FORMATS}
     write_tokenizer(folder / "tokenizer.json")
 
+    rows = []
     for quantization, gguf in ggufs.items():
-        with Engine(folder, quantization, "off", threads=arguments.threads) as engine:
-            size = Footprint.of(engine.manifest).weights
-            print(f"{quantization} ({size / 1e6:.0f} MB) against {gguf.name} ({gguf.stat().st_size / 1e6:.0f} MB)")
-            alternate(partial(speeds, engine), partial(peer.bench, gguf, PREFILL, DECODE), arguments.rounds)
-    report_draft_memory(engine)
-    single, whole = update_seconds(arguments.threads, arguments.rounds)
-    print(
-        f"{TOKENS} single updates take {single * 1e6:.0f} us, one of {TOKENS} {whole * 1e6:.0f}: {single / whole:.1f}x"
-    )
-
-
-if __name__ == "__main__":
-    main()
+        with settings.engine(str(folder), quantization) as engine:
+            rows += plain_rows(settings, engine, gguf, settings.rounds(3), "Mamba-2")
+    yield Table("mamba", VERSUS, rows)
+    single, whole = update_seconds(settings.threads, settings.rounds(3))
+    figures = [
+        ["memory for each draft token", draft_memory(engine)],
+        [f"one layer's state update of {TOKENS} tokens, with Python's call overhead", f"{whole * 1e6:,.0f} µs"],
+        [f"{TOKENS} updates of one token", f"{single * 1e6:,.0f} µs"],
+    ]
+    yield Table("mamba-drafts", FIGURES, figures)

@@ -2,14 +2,16 @@
 
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
 import transformers
 
+from benchmarks.alternating import Versus
+from benchmarks.page import Table
+from benchmarks.settings import Settings
 from gorgon.compiler.backends import find_backend
 from gorgon.compiler.build import compile_model
 from gorgon.compiler.graph import HostTensor, Program
@@ -20,22 +22,21 @@ from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import Place
 from gorgon.runtime.backends.cpu.library import CpuLibrary
-from gorgon.support.host import available_cores
 from gorgon.tir_kernels.ops.sampler import gumbel_noise
 from gorgon.tir_kernels.ops.sampling import Accept
 
 BATCH = 40
 VOCABULARY = 152064
 HISTORY = 1024
-ROUNDS = 15
+ROUNDS = 9
 TEMPERATURE = 0.3
 TOP_K = 100
 TOP_P = 0.9
 PENALTY = 1.01
-CHECKED_SEEDS = 25  # for each row, after the timing
+CHECKED_SEEDS = 10  # for each row, after the timing
 
 
-def load_sampler(folder: Path) -> CpuLibrary:
+def load_sampler(folder: Path, threads: int) -> CpuLibrary:
     """Compiles and loads a library whose only entry point is `accept`."""
     program = Program()
     program.tensors["logits"] = HostTensor("logits", "state", "float32", ("max_outputs", VOCABULARY))
@@ -46,7 +47,7 @@ def load_sampler(folder: Path) -> CpuLibrary:
     compile_model(ImportedModel(program, HISTORY, VOCABULARY), request, folder)
     manifest = Manifest.read(folder)
     files = ModelFiles("sampler", manifest, folder / manifest.library_file, (), folder)
-    return CpuLibrary(files, available_cores(), blocks={})
+    return CpuLibrary(files, threads, blocks={})
 
 
 def lay_out(library: CpuLibrary, history: np.ndarray) -> None:
@@ -77,7 +78,7 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def main() -> None:
+def tables(settings: Settings) -> Iterator[Table]:
     rng = np.random.default_rng(0)
     logits = rng.standard_normal((BATCH, VOCABULARY), np.float32) * 2
     history = rng.integers(VOCABULARY, size=(BATCH, HISTORY))
@@ -96,10 +97,12 @@ def main() -> None:
         return scores.numpy()
 
     with tempfile.TemporaryDirectory() as folder:
-        library = load_sampler(Path(folder))
+        library = load_sampler(Path(folder), settings.threads)
         lay_out(library, history)
         library["logits"][:] = logits
-        pairs = [(seconds(lambda: library.call("accept", BATCH)), seconds(theirs)) for _ in range(ROUNDS)]
+        pairs = [
+            (seconds(lambda: library.call("accept", BATCH)), seconds(theirs)) for _ in range(settings.rounds(ROUNDS))
+        ]
 
         # With the same noise, their scores must give the same tokens.
         scores = theirs()
@@ -111,10 +114,8 @@ def main() -> None:
             same &= np.array_equal(library.state.accepted_tokens[:, 0], np.argmax(scores + noise, axis=1))
         library.close()
 
-    ours, other = (median(side) * 1e3 for side in zip(*pairs, strict=True))
-    ratio = median(second / first for first, second in pairs)
-    print(f"Gorgon {ours:.1f} ms   transformers {other:.1f} ms   median ratio {ratio:.1f}x   same draws: {same}")
-
-
-if __name__ == "__main__":
-    main()
+    if not same:
+        raise SystemExit("under the same noise, Gorgon and transformers drew different tokens")
+    times = Versus.of(pairs)
+    row = [f"{times.ours * 1e3:.1f} ms", f"{times.theirs * 1e3:.1f} ms", f"{1 / times.ratio:.1f}x"]
+    yield Table("sampler", ("Gorgon", "transformers", "speed-up"), [row])

@@ -1,6 +1,5 @@
 """`gorgon serve` over HTTP: throughput against llama-server, the cost of Python and HTTP, and a chat's second turn."""
 
-import argparse
 import itertools
 import re
 import subprocess
@@ -14,12 +13,12 @@ from typing import Any
 
 import httpx
 
-from benchmarks.llama_cpp import FORMATS, LlamaCpp
+from benchmarks.alternating import VERSUS, Versus
+from benchmarks.page import FIGURES, Table
+from benchmarks.settings import Settings
 from gorgon import Engine
-from gorgon.cli.chat import DEFAULT_MODEL
 from gorgon.evaluation.load import Load, measure_load
 from gorgon.evaluation.prompts import Prompt
-from gorgon.support.host import available_cores
 
 _SUBJECTS = (
     "rivers",
@@ -41,6 +40,10 @@ _TASKS = (
     "Write a Python program that stores and searches facts about {}, and explain it.",
     "Compare how people thought about {} a century ago and how they do today.",
 )
+_CLIENTS = 8
+_ANSWER_TOKENS = 64
+_CHAT_TOKENS = 2000
+_IDLE_SECONDS = 3
 # llama-server's own defaults are not neutral.
 _GREEDY = {"temperature": 0, "repeat_penalty": 1.0}
 
@@ -66,35 +69,34 @@ def gorgon_server(model: str, *flags: object) -> Iterator[str]:
             process.terminate()
 
 
-def throughput(ours: str, theirs: str, clients: int, rounds: int, max_tokens: int) -> None:
-    source, pairs = prompts(), []
+def throughput(ours: str, theirs: str, rounds: int) -> tuple[Versus, Versus]:
+    """Returns the tokens per second of all clients together, and the median seconds until a first token."""
+    source = prompts()
+    pairs = []
     for number in range(rounds):
-        chosen, order = list(itertools.islice(source, 2 * clients)), (ours, theirs)[:: 1 - number % 2 * 2]
-        options = _GREEDY | {"max_tokens": max_tokens}
-        reports = {url: measure_load(url, chosen, Load(len(chosen), clients), options) for url in order}
+        chosen = list(itertools.islice(source, 2 * _CLIENTS))
+        order = (theirs, ours) if number % 2 else (ours, theirs)
+        options = _GREEDY | {"max_tokens": _ANSWER_TOKENS}
+        reports = {url: measure_load(url, chosen, Load(len(chosen), _CLIENTS), options) for url in order}
         if failures := reports[ours]["failures"] or reports[theirs]["failures"]:
             sys.exit(f"requests failed: {failures}")
         pairs.append((reports[ours], reports[theirs]))
-    print(f"{clients} clients, {2 * clients} requests a round, up to {max_tokens} tokens each")
-    for side, name in enumerate(("Gorgon", "llama-server")):
-        speeds = " ".join(f"{pair[side]['tokens_per_second']:6.1f}" for pair in pairs)
-        first = median(pair[side]["first_token_seconds"]["p50"] for pair in pairs)
-        print(f"  {name:12} {speeds} tokens/s   first token {first * 1000:.0f} ms")
-    ratio = median(mine["tokens_per_second"] / other["tokens_per_second"] for mine, other in pairs)
-    print(f"  median ratio {ratio:.2f}x", flush=True)
+    speeds = Versus.of([[report["tokens_per_second"] for report in pair] for pair in pairs])
+    return speeds, Versus.of([[report["first_token_seconds"]["p50"] for report in pair] for pair in pairs])
 
 
-def overhead(url: str, engine: Engine, rounds: int, max_tokens: int) -> None:
+def overhead(url: str, engine: Engine, rounds: int) -> list[list[str]]:
     """The server's timers miss what its HTTP thread takes from the model's, so an engine without one runs in turn."""
-    outside, slowdowns, speeds = [], [], []
+    outside = []
+    slowdowns = []
     for prompt in itertools.islice(prompts(), rounds):
-        speed, decoding, in_stages = _streamed(url, prompt.messages, max_tokens)
+        speed, decoding, in_stages = _streamed(url, prompt.messages, _ANSWER_TOKENS)
         outside.append(1 - in_stages / decoding)
-        speeds.append(speed)
-        slowdowns.append(1 - speed / engine.generate(prompt.messages, max_tokens=max_tokens).tokens_per_second)
-    print(f"One streaming client, {median(speeds):.1f} tokens/s")
-    print(f"  decode time outside the library: {median(outside):.1%}")
-    print(f"  slower than Engine.generate by:  {median(slowdowns):.1%}", flush=True)
+        slowdowns.append(1 - speed / engine.generate(prompt.messages, max_tokens=_ANSWER_TOKENS).tokens_per_second)
+    return [
+        ["share of decode time spent outside the compiled library, with one client", f"{median(outside):.1%}"],
+        ["speed lost against `Engine.generate`, with one client", f"{median(slowdowns):.1%}"],
+    ]
 
 
 def _streamed(url: str, messages: list[dict[str, Any]], max_tokens: int) -> tuple[float, float, float]:
@@ -114,9 +116,9 @@ def _streamed(url: str, messages: list[dict[str, Any]], max_tokens: int) -> tupl
         return (tokens - 1) / decoding, decoding, stage_seconds() - before
 
 
-def turns(url: str, engine: Engine, rounds: int, length: int) -> None:
+def turns(url: str, engine: Engine, rounds: int) -> list[list[str]]:
     text = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
-    document = engine.tokenizer.decode(engine.tokenizer.encode(text)[: length - 50])
+    document = engine.tokenizer.decode(engine.tokenizer.encode(text)[: _CHAT_TOKENS - 50])
 
     def ask(messages: list[dict[str, str]]) -> tuple[float, dict[str, Any]]:
         began, body = time.perf_counter(), _GREEDY | {"messages": messages, "max_tokens": 32}
@@ -128,38 +130,32 @@ def turns(url: str, engine: Engine, rounds: int, length: int) -> None:
     for number in range(rounds):
         chat = [{"role": "user", "content": f"Summarise text {number}: {document}"}]
         first, answer = ask(chat)
-        second, later = ask([*chat, answer["choices"][0]["message"], {"role": "user", "content": "Who may use it?"}])
+        second, _ = ask([*chat, answer["choices"][0]["message"], {"role": "user", "content": "Who may use it?"}])
         waits.append((first, second))
     first, second = map(median, zip(*waits, strict=True))
-    print(
-        f"A chat of {answer['usage']['prompt_tokens']} tokens, {later['timings']['cache_n']} reused in its second turn"
-    )
-    print(f"  first token after {first * 1000:.0f} ms, then {second * 1000:.0f} ms: {first / second:.1f}x sooner")
+    return [
+        [f"time to first token of a {answer['usage']['prompt_tokens']:,}-token chat", f"{first * 1e3:,.0f} ms"],
+        ["the same for its next turn, with the prefix cache", f"{second * 1e3:,.0f} ms"],
+    ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quantization", choices=FORMATS, default="q8")
-    parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp source tree; fetched and built if left out")
-    parser.add_argument("--no-peer", action="store_true", help="leave out the comparison with llama-server")
-    parser.add_argument("--threads", type=int, default=available_cores())
-    parser.add_argument("--clients", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument("--chat-tokens", type=int, default=2000)
-    arguments = parser.parse_args()
-    model, quantization, threads, rounds = arguments.model, arguments.quantization, arguments.threads, arguments.rounds
-    with gorgon_server(model, "--quantization", quantization, "--threads", threads) as url:
-        if not arguments.no_peer:
-            peer = LlamaCpp(arguments.llama_cpp, threads)
-            with peer.server(peer.gguf(model, quantization), slots=arguments.clients) as theirs:
-                throughput(url, theirs.url, arguments.clients, rounds, arguments.max_tokens)
-        with Engine(model, quantization, threads=threads) as engine:
-            engine.generate("Warm up", max_tokens=16)
-            overhead(url, engine, 3 * rounds, arguments.max_tokens)
-            turns(url, engine, rounds, arguments.chat_tokens)
+def idle_time() -> list[str]:
+    """Times this process, whose engine has just answered."""
+    time.sleep(0.1)
+    began = time.process_time()
+    time.sleep(_IDLE_SECONDS)
+    return ["CPU time of an idle engine", f"{(time.process_time() - began) * 1e3:.2f} ms in {_IDLE_SECONDS} s"]
 
 
-if __name__ == "__main__":
-    main()
+def tables(settings: Settings) -> Iterator[Table]:
+    model = settings.model
+    gguf = settings.peer.gguf(model, "q8")
+    with gorgon_server(model, "--quantization", "q8", "--threads", settings.threads) as url:
+        with settings.peer.server(gguf, slots=_CLIENTS) as theirs:
+            speeds, waits = throughput(url, theirs.url, settings.rounds(2))
+        yield Table("server", VERSUS, [speeds.row(f"server with {_CLIENTS} clients", model, "q8")])
+        wait = f"{waits.ours * 1e3:,.0f} ms, against {waits.theirs * 1e3:,.0f} ms for `llama-server`"
+        rows = [[f"time to first token with {_CLIENTS} clients", wait]]
+        with settings.engine(model, "q8", "auto") as engine:
+            rows += [*overhead(url, engine, settings.rounds(5)), idle_time(), *turns(url, engine, settings.rounds(1))]
+    yield Table("serving", FIGURES, rows)

@@ -1,23 +1,36 @@
-"""Several drafters against one run of plain decoding. "random" is the shipped heads with their weights shuffled."""
+"""Real prompts: Gorgon as it comes against llama-server as it comes, and each drafter against plain decoding."""
 
-import argparse
 import shutil
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
 
+from benchmarks.alternating import VERSUS, Versus
+from benchmarks.llama_cpp import FORMATS
+from benchmarks.page import Table
+from benchmarks.settings import SMALLEST_MODEL, Settings, short_name
 from gorgon import Engine
 from gorgon.checkpoints.checkpoint import Checkpoint
-from gorgon.cli.chat import DEFAULT_MODEL
-from gorgon.evaluation.prompts import read_prompts
-from gorgon.evaluation.speed import compare, render
+from gorgon.evaluation.prompts import Prompt, read_prompts
+from gorgon.evaluation.speed import compare
 from gorgon.packaging.jit.heads import find_drafter
+
+ANSWER_TOKENS = 64
+GAIN = ("prompts", "speed-up", "in the worst category", "tokens per step", "answers equal to plain ones")
+_LONGEST_PROMPT = 1000  # characters, for the large model, whose prefills would otherwise take most of the time
+_TEMPERATURE = 0.7
+
+Report = dict[str, dict[str, Any]]
 
 
 def write_random_heads(model: str, folder: Path) -> None:
+    """Writes the shipped heads with their weights shuffled."""
     found = find_drafter(Checkpoint.open(model), "auto", None)
     if found is None:
         raise SystemExit(f"{model} has no heads to shuffle")
@@ -30,30 +43,62 @@ def write_random_heads(model: str, folder: Path) -> None:
     shutil.copy(heads.folder / "config.json", folder)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--per-category", type=int, default=2)
-    parser.add_argument("--quantization", default="q8")
-    parser.add_argument("--temperature", type=float, default=0.0)
-    parser.add_argument("--drafters", nargs="+", default=["auto", "medusa", "random"])
-    arguments = parser.parse_args()
-    with ExitStack() as stack:
-
-        def load(drafter: str) -> Engine:
-            folder = None
-            if drafter == "random":
-                drafter, folder = "auto", Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                write_random_heads(arguments.model, folder)
-            return stack.enter_context(Engine(arguments.model, arguments.quantization, drafter, folder))
-
-        prompts = read_prompts(arguments.prompts, arguments.per_category)
-        engines = [load(drafter) for drafter in arguments.drafters]
-        reports = compare(load("off"), engines, prompts, {"temperature": arguments.temperature})
-    for drafter, report in zip(arguments.drafters, reports, strict=True):
-        print(f"== {drafter}\n{render(report)}\n")
+def gain_cells(report: Report) -> list[str]:
+    """Returns the cells of `GAIN`."""
+    whole = report["(all)"]
+    worst = min(figures["speed_up"] for name, figures in report.items() if not name.startswith("("))
+    speed_ups = [f"{whole['speed_up']:.2f}x", f"{worst:.2f}x"]
+    return [str(whole["prompts"]), *speed_ups, f"{whole['tokens_per_step']:.2f}", str(whole["identical_answers"])]
 
 
-if __name__ == "__main__":
-    main()
+def _drafters(model: str, quantization: str, scratch: Path) -> dict[str, tuple[str, Any]]:
+    """Returns `speculation` and `draft` for each row of a model and a precision. The default comes first."""
+    drafters: dict[str, tuple[str, Any]] = {"`auto`": ("auto", None)}
+    if not find_drafter(Checkpoint.open(model), "auto", None):
+        drafters[f"{short_name(SMALLEST_MODEL)} as a draft model"] = ("model", SMALLEST_MODEL)
+    elif quantization == "q8":
+        write_random_heads(model, scratch)
+        drafters |= {"chained heads alone": ("medusa", None), "`auto` with random heads": ("auto", scratch)}
+    return drafters
+
+
+def _compare_with_peer(
+    settings: Settings, gguf: Path, plain: Engine, engines: list[Engine], prompts: list[Prompt]
+) -> tuple[list[Report], float]:
+    """Also returns llama-server's speed. It answers each prompt right after Gorgon's engines have."""
+    answers = []
+    with settings.peer.server(gguf) as server:
+
+        def ask_peer(prompt: Prompt) -> None:
+            answers.append(server.decode(plain.tokenizer.encode_chat(prompt.messages), ANSWER_TOKENS))
+
+        reports = compare(plain, engines, prompts, {"max_tokens": ANSWER_TOKENS}, ask_peer)
+    tokens, seconds = map(sum, zip(*answers, strict=True))
+    return reports, tokens / seconds
+
+
+def chat(settings: Settings) -> Iterator[Table]:
+    versus = []
+    gains = []
+    for model, quantization in product(settings.models, FORMATS):
+        prompts = read_prompts(settings.prompts, settings.rounds(1))
+        if model == settings.large_model:
+            prompts = [prompt for prompt in prompts if len(str(prompt.messages)) < _LONGEST_PROMPT][::2]
+        gguf = settings.peer.gguf(model, quantization)
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            drafters = _drafters(model, quantization, scratch)
+            plain, *engines = (
+                stack.enter_context(settings.engine(model, quantization, speculation, draft=draft))
+                for speculation, draft in [("off", None), *drafters.values()]
+            )
+            reports, theirs = _compare_with_peer(settings, gguf, plain, engines, prompts)
+            named = dict(zip(drafters, reports, strict=True))
+            if (model, quantization) == (settings.model, "q8"):
+                options = {"max_tokens": ANSWER_TOKENS, "temperature": _TEMPERATURE}
+                [named[f"`auto` at temperature {_TEMPERATURE}"]] = compare(plain, engines[:1], prompts, options)
+        ours = reports[0]["(all)"]["tokens_per_second"]
+        versus.append(Versus(ours, theirs, ours / theirs).row("chat with default settings", model, quantization))
+        gains += [[short_name(model), quantization, name, *gain_cells(report)] for name, report in named.items()]
+        yield Table("chat", VERSUS, versus)
+        yield Table("speculation", ("model", "precision", "drafter", *GAIN), gains)

@@ -1,6 +1,5 @@
 """Plain decode and prefill against onnxruntime-genai, alternating. Needs `pip install onnxruntime-genai onnx-ir`."""
 
-import argparse
 import json
 import os
 import random
@@ -8,17 +7,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.alternating import DECODE, PREFILL, alternate, speeds
-from gorgon import Engine
+from benchmarks.alternating import DECODE, PREFILL, Versus, decode_speed, prefill_speed
+from benchmarks.page import Table
+from benchmarks.settings import Settings
 from gorgon.checkpoints.hub import locate
-from gorgon.cli.chat import DEFAULT_MODEL
 from gorgon.home import gorgon_home
-from gorgon.support.host import available_cores
 
 PRECISIONS = {"q8": "int8", "q4": "int4"}
 
@@ -62,21 +60,19 @@ def peer_speeds(folder: Path, threads: int) -> tuple[float, float]:
         return process.submit(_peer_speeds, folder, threads).result()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--threads", type=int, default=available_cores())
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
+def tables(settings: Settings) -> Iterator[Table]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    rows = []
     for quantization, precision in PRECISIONS.items():
-        folder = export(arguments.model, precision)
+        folder = export(settings.model, precision)
         size = sum(path.stat().st_size for path in folder.glob("model.onnx*"))
-        print(f"{quantization} against {precision} ({size / 1e6:.0f} MB)")
-        with Engine(arguments.model, quantization, "off", threads=arguments.threads) as engine:
-            theirs = partial(peer_speeds, folder, arguments.threads)
-            alternate(partial(speeds, engine), theirs, arguments.rounds, peer="onnxruntime-genai")
-
-
-if __name__ == "__main__":
-    main()
+        prefills = []
+        decodes = []
+        with settings.engine(settings.model, quantization) as engine:
+            for _ in range(settings.rounds(3)):
+                prefill, decode = peer_speeds(folder, settings.threads)
+                prefills.append((prefill_speed(engine), prefill))
+                decodes.append((decode_speed(engine), decode))
+        ratios = [f"{Versus.of(pairs).ratio:.2f}x" for pairs in (decodes, prefills)]
+        rows.append([f"{quantization} against {precision} ({size / 1e6:.0f} MB)", *ratios])
+    yield Table("onnxruntime", ("Gorgon's speed over onnxruntime-genai's", "decode", "prefill"), rows)

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +35,16 @@ class _Trial:
 
 
 def compare(
-    plain: Engine, engines: Sequence[Engine], prompts: Sequence[Prompt], options: Mapping[str, Any]
+    plain: Engine,
+    engines: Sequence[Engine],
+    prompts: Sequence[Prompt],
+    options: Mapping[str, Any],
+    after_each: Callable[[Prompt], None] = lambda prompt: None,
 ) -> list[dict[str, dict[str, Any]]]:
-    """Returns each engine's figures: for each category, for all prompts, and for those whose answers do not loop."""
+    """Returns each engine's figures: for each category, for all prompts, and for those whose answers do not loop.
+
+    `after_each` lets another program take its turn at each prompt.
+    """
     options = {"max_tokens": _ANSWER_TOKENS, "seed": 0, **options}
     plain_options = {name: value for name, value in options.items() if name not in _SPECULATIVE_OPTIONS}
     for engine in (plain, *engines):
@@ -53,6 +60,7 @@ def compare(
                 spent = {name: seconds - before.get(name, 0) for name, seconds in engine.stage_seconds.items()}
                 if baseline.steps and drafted.steps:
                     results.append(_Trial(prompt.category, baseline, drafted, spent))
+            after_each(prompt)
             report(done / len(prompts))
     if not all(trials):
         raise GorgonError("no answer was longer than one token, so decoding cannot be timed; use other prompts")
