@@ -1,6 +1,7 @@
 """Drives llama.cpp as the peer: built for this CPU, on GGUF files converted from the same checkpoint."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -60,11 +61,14 @@ class LlamaCpp:
         """`quantization` is one of ours, for its counterpart, or one of llama.cpp's."""
         format = FORMATS.get(quantization, quantization)
         full, quantized = (self._work / f"{Path(model).name}-{kind}.gguf" for kind in ("f16", format))
+        unfinished = self._work / f"unfinished-{os.getpid()}.gguf"  # so that an interrupted run leaves no half model
         if not full.exists():
             converter = self.source / "convert_hf_to_gguf.py"
-            _run(sys.executable, converter, locate(model), "--outtype", "f16", "--outfile", full)
+            _run(sys.executable, converter, locate(model), "--outtype", "f16", "--outfile", unfinished)
+            unfinished.rename(full)
         if not quantized.exists():
-            _run(self._program("llama-quantize"), full, quantized, format)
+            _run(self._program("llama-quantize"), full, unfinished, format)
+            unfinished.rename(quantized)
         return quantized
 
     def prefill(self, gguf: Path, tokens: int) -> float:
