@@ -16,7 +16,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
@@ -69,7 +69,8 @@ def paged_attention(k: CpuBuilder, op: PagedAttention, segmenting: Segmenting = 
             softmax.run(first_page, end_page, end_seen - 1, own_statistics)
 
 
-class _Block(NamedTuple):
+@dataclass(frozen=True)
+class _Block:
     """Consecutive queries of a task, which meet one page together."""
 
     first: Expr
@@ -270,11 +271,12 @@ class _OnlineSoftmax:
         """Caps and masks the scores, raises each query's peak, and finds the decay of what it has summed so far."""
         k = self._k
         window = self._cache.window
+        cap = self._cap
         with k.loop(block.count) as index:
             query = block.first + index
             scores = self._scores.view(index)
-            if self._cap:
-                rewrite(k, scores, lambda score, _: soft_cap(k, score, self._cap))
+            if cap:
+                rewrite(k, scores, lambda score, _: soft_cap(k, score, cap))
             own_offset = k.let(self._positions[query] - block.page * PAGE)
             with k.when(own_offset < PAGE - 1):
                 rewrite(k, scores, lambda score, start: select(iota(start) <= own_offset, score, LOWEST))
