@@ -21,6 +21,10 @@ _ROWS_PER_PANEL = 16  # a compute-bound block has a panel for every so many rows
 _COMPUTE_BOUND_GROUPS = 2  # in a stage; with more, too few stages would fit
 _MOST_GROUPS = 4  # that a warp takes from a stage. A segment is a multiple of it.
 _WARPS = 8  # of a memory-bound block, which are enough to keep a multiprocessor busy
+# Decoding weights of up to 6 bits takes so many instructions that a lone block of several panels needs twice the warps.
+_NARROW_SLAB_WORDS = 208
+# With more than one tile of rows, the stages could fill the shared memory. They leave this much for attention to start.
+_SPARED_SHARE = 1 / 3
 _REGISTER_TOTALS = 8  # tiles whose totals fit the registers, beside the sums of the segment under way
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 _FEWEST_STAGES = 3  # for a pipeline; wgmma holds one more
@@ -94,11 +98,17 @@ class Tilings:
         self._architecture = architecture
         self._slab_words = slab_words
         self._matrices = matrices
+        # The shared memory of a block that has a multiprocessor to itself, and of one that shares it with another.
+        self._whole = architecture.shared_bytes
+        self._half = architecture.shared_bytes_per_multiprocessor // 2 - _RESERVED_BYTES
         self.panels = ceil_div(outputs, PANEL)
         # With few rows, each multiprocessor gets one block. If that has few panels, its warps divide their inputs.
         self._block_panels = min(ceil_div(self.panels * matrices, architecture.multiprocessors), _WARPS, self.panels)
         groups = ceil_div(inputs, GROUP)
-        segment_groups = round_up(ceil_div(groups, _WARPS // self._block_panels), _MOST_GROUPS)
+        is_one_wave = self.panels * matrices <= _WARPS * architecture.multiprocessors
+        doubles = slab_words <= _NARROW_SLAB_WORDS and self._block_panels > 1 and is_one_wave
+        warps = 2 * _WARPS if doubles else _WARPS
+        segment_groups = round_up(ceil_div(groups, warps // self._block_panels), _MOST_GROUPS)
         self.segments = Segments(ceil_div(groups, segment_groups), segment_groups)
 
     def sliced(self, rows: int) -> Tiling:
@@ -113,27 +123,27 @@ class Tilings:
         """Returns the tiling for many rows."""
         tiling = Tiling(rows, rows // _ROWS_PER_PANEL, 1, self.segments, self._slab_words)
         tiling = replace(tiling, wgmma=self._architecture.wgmma)
-        return self._with_stages(tiling, _COMPUTE_BOUND_GROUPS, shares_multiprocessor=rows == COMPUTE_BOUND_ROWS)
+        rooms = [self._half, self._whole] if rows == COMPUTE_BOUND_ROWS else [self._whole]
+        return self._with_stages(tiling, _COMPUTE_BOUND_GROUPS, rooms)
 
     def _memory_bound(self, rows: int, panels: int, slices: int) -> Tiling:
         tiling = Tiling(rows, panels, slices, self.segments, self._slab_words)
         blocks = ceil_div(self.panels, panels) * self.segments.count // slices
         if self._matrices > 1 or blocks > self._architecture.multiprocessors:
-            return self._with_stages(tiling, _MOST_GROUPS, shares_multiprocessor=True)
+            return self._with_stages(tiling, _MOST_GROUPS, [self._half, self._whole])
         # A launch that starts early finds some multiprocessors busy. Two of its blocks would then share an idle one
         # and take twice as long as the others, unless each takes more than half of the shared memory.
-        half_words = self._architecture.shared_bytes_per_multiprocessor // 2 // _WORD_BYTES
-        return self._with_stages(replace(tiling, least_words=half_words), _MOST_GROUPS, shares_multiprocessor=False)
+        tiling = replace(tiling, least_words=(self._half + _RESERVED_BYTES) // _WORD_BYTES)
+        rooms = [int(self._whole * (1 - _SPARED_SHARE)), self._whole] if rows > TILE else [self._whole]
+        return self._with_stages(tiling, _MOST_GROUPS, rooms)
 
-    def _with_stages(self, tiling: Tiling, most_groups: int, shares_multiprocessor: bool) -> Tiling:
-        """Takes the largest stages of which enough fit: in half a multiprocessor if it can, and else in a whole one."""
-        whole = self._architecture.shared_bytes
-        half = min(self._architecture.shared_bytes_per_multiprocessor // 2 - _RESERVED_BYTES, whole)
+    def _with_stages(self, tiling: Tiling, most_groups: int, rooms: list[int]) -> Tiling:
+        """Takes the largest stages of which enough fit, in the first of those amounts of shared memory that has any."""
         totals_bytes = tiling.shared_total_tiles * TILE * tiling.panels * PANEL * _WORD_BYTES
         candidates = []
-        for room in (half, whole) if shares_multiprocessor else (whole,):
+        for room in rooms:
             for groups in (count for count in (4, 2, 1) if count <= most_groups):
-                candidate = replace(tiling, groups=groups, resident_blocks=2 if room < whole else 1)
+                candidate = replace(tiling, groups=groups, resident_blocks=2 if room <= self._half else 1)
                 stage_bytes = tiling.slices * candidate.slice_words * _WORD_BYTES
                 candidates.append(replace(candidate, stages=min((room - totals_bytes) // stage_bytes, _MAX_STAGES)))
         best = next((each for each in candidates if each.is_pipelined), candidates[-1])

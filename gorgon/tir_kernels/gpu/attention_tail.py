@@ -22,88 +22,73 @@ from gorgon.tir_kernels.gpu.split_context import TAIL, ContextSplits, Partial
 from gorgon.tir_kernels.gpu.vectors import VECTOR, unpack_vector
 from gorgon.tir_kernels.ops.attention import PagedAttention
 
-_WARPS = 4
-# With more rows than this, a warp takes all the heads of a group, which share the loads of the tail.
-_MOST_ROWS_BY_HEAD = 128
-_LARGEST_SHARED_HEAD = 128  # whose tail fits the registers
+_WARPS = 4  # of a block, whose heads mostly share their keys and values
 
 
 def finish_attention(
     k: GpuBuilder, op: PagedAttention, codec: GpuKvCodec, splits: ContextSplits, queries: Array
 ) -> None:
-    """A warp takes one row, and one head at a time. It attends to the tail while the last launch is still running."""
+    """A warp takes one head of one row. It attends to the tail while the last launch is still running."""
     cache = op.cache
     size = cache.head_size
     rows = k.scalar("rows")
     result = declare_packed(k, "result", cache.query_width) if op.packing else k.operand("result")
-    most_heads = cache.group if size <= _LARGEST_SHARED_HEAD else 1  # of a warp
 
     def grid(rows: int, sequences: int) -> Grid:
-        warps = cache.heads // (most_heads if rows > _MOST_ROWS_BY_HEAD else 1)
-        return Grid(ceil_div(warps, _WARPS), rows, split_count=splits.blocks(rows, sequences))
+        return Grid(ceil_div(cache.heads, _WARPS), rows, split_count=splits.blocks(rows, sequences))
 
     with k.launch(["rows", "sequences"], grid, _WARPS * WARP, starts_early=True, brief=True):
         row = k.block_y
-        heads = k.let(select(rows > _MOST_ROWS_BY_HEAD, most_heads, 1)) if most_heads > 1 else 1
-        first_head = k.let((k.block_x * _WARPS + k.warp) * heads)
-        with k.when(row < rows, first_head < cache.heads):
+        head = k.let(k.block_x * _WARPS + k.warp)
+        with k.when(row < rows, head < cache.heads):
             elements = codec.lane_elements()
             place = k.state.row_place.view(row)
             span = splits.span(place[Place.POSITION])
-            tail = _Tail(k, op, codec, place, span.first, first_head // cache.group)
-            with k.loop(first_head, first_head + heads) as head:
-                last_part = tail.attend(queries.view(row, head))
-                k.await_inputs()
-                merged = splits.merge(row, head, span, elements)
-                merged.add(last_part)
-                whole = merged.partial
-                factor = k.let(1.0 / whole.total)
-                values = [k.let(total * factor) for total in whole.sums]
-                if op.packing:
-                    _write_packed(k, op.packing, result, row, head, size, elements, values)
-                else:
-                    _write_head(k, result.view(row, head * size, shape=(size,)), elements, values)
+            tail = _attend_to_tail(k, op, codec, place, span.first, queries.view(row, head), head // cache.group)
+            k.await_inputs()
+            merged = splits.merge(row, head, span, elements)
+            merged.add(tail)
+            whole = merged.partial
+            factor = k.let(1.0 / whole.total)
+            values = [k.let(total * factor) for total in whole.sums]
+            if op.packing:
+                _write_packed(k, op.packing, result, row, head, size, elements, values)
+            else:
+                _write_head(k, result.view(row, head * size, shape=(size,)), elements, values)
         with k.otherwise():
             k.await_inputs()
 
 
-class _Tail:
-    """The keys and values of one row's tail, of which each lane holds some elements. Lane i stands for position i."""
+def _attend_to_tail(
+    k: GpuBuilder, op: PagedAttention, codec: GpuKvCodec, place: Array, first_seen: Expr, query: Array, kv_head: Expr
+) -> Partial:
+    """Lane i finds the cell of the tail's position i, and gets its score. All lanes share each key and value."""
+    size = op.cache.head_size
+    last = k.let(place[Place.POSITION])
+    position = k.let(last + 1 - TAIL + (k.lane & (TAIL - 1)))
+    is_seen = k.let(position >= first_seen)
+    position = k.let(select(is_seen, position, last))  # whose cell is safe to read
+    depth = k.let(position - place[Place.SHARED])
+    cell = k.let(select(depth < 0, position, place[Place.PATH + tirx.max(depth, 0)]))
+    page = getattr(k.state, op.cache.table)[place[Place.SLOT], cell // PAGE]
+    lane_location = k.let(page * PAGE + cell % PAGE)
+    pages = codec.pages.view(0, k.scalar("layer"), kv_head, shape=codec.pages.shape)
+    cells = []
+    for index in range(TAIL):
+        location = k.shuffle(lane_location, index)
+        cells.append(pages.view(location // PAGE, 0, 0, 0, location % PAGE, shape=pages.shape[3:]))
 
-    def __init__(
-        self, k: GpuBuilder, op: PagedAttention, codec: GpuKvCodec, place: Array, first_seen: Expr, kv_head: Expr
-    ) -> None:
-        self._k = k
-        self._cap = op.cap
-        self._elements = codec.lane_elements()
-        last = k.let(place[Place.POSITION])
-        position = k.let(last + 1 - TAIL + (k.lane & (TAIL - 1)))
-        self._is_seen = k.let(position >= first_seen)
-        position = k.let(select(self._is_seen, position, last))  # whose cell is safe to read
-        depth = k.let(position - place[Place.SHARED])
-        cell = k.let(select(depth < 0, position, place[Place.PATH + tirx.max(depth, 0)]))
-        page = getattr(k.state, op.cache.table)[place[Place.SLOT], cell // PAGE]
-        lane_location = k.let(page * PAGE + cell % PAGE)
-        pages = codec.pages.view(0, k.scalar("layer"), kv_head, shape=codec.pages.shape)
-        cells = []
-        for index in range(TAIL):
-            location = k.shuffle(lane_location, index)
-            cells.append(pages.view(location // PAGE, 0, 0, 0, location % PAGE, shape=pages.shape[3:]))
-        self._keys = [codec.load(each.view(KEYS, 0)) for each in cells]
-        self._values = [codec.load(each.view(VALUES, 0)) for each in cells]
-
-    def attend(self, query: Array) -> Partial:
-        k = self._k
-        size = query.extent()
-        own = [k.let(select(each < size, query[tirx.min(each, size - 1)], 0.0)) for each in self._elements]
-        product = k.warp_sums([_dot(k, own, key) for key in self._keys])
-        capped = soft_cap(k, product, self._cap) if self._cap else product
-        score = k.let(select(self._is_seen, capped * LOG2_E, LOWEST))
-        peak = k.warp_reduce(score, tirx.max, TAIL)
-        lane_weight = k.fast_exp2(score - peak)
-        weights = [k.shuffle(lane_weight, index) for index in range(TAIL)]
-        sums = [_dot(k, weights, column) for column in zip(*self._values, strict=True)]
-        return Partial(peak, k.warp_reduce(lane_weight, operator.add, TAIL), sums)
+    elements = [k.let(select(each < size, query[tirx.min(each, size - 1)], 0.0)) for each in codec.lane_elements()]
+    keys = [codec.load(each.view(KEYS, 0)) for each in cells]
+    values = [codec.load(each.view(VALUES, 0)) for each in cells]
+    product = k.warp_sums([_dot(k, elements, key) for key in keys])
+    capped = soft_cap(k, product, op.cap) if op.cap else product
+    score = k.let(select(is_seen, capped * LOG2_E, LOWEST))
+    peak = k.warp_reduce(score, tirx.max, TAIL)
+    lane_weight = k.fast_exp2(score - peak)
+    weights = [k.shuffle(lane_weight, index) for index in range(TAIL)]
+    sums = [_dot(k, weights, column) for column in zip(*values, strict=True)]
+    return Partial(peak, k.warp_reduce(lane_weight, operator.add, TAIL), sums)
 
 
 def _dot(k: GpuBuilder, first: Sequence[Expr], second: Sequence[Expr]) -> Expr:
@@ -138,6 +123,5 @@ def _write_packed(
         vectors = [staged.load(start + offset, VECTOR) for offset in range(0, RUN, VECTOR)]
         run = [value for vector in vectors for value in unpack_vector(k, vector)]
         packer.write_run(k, tiles, row, head * size + start, packer.run_words(k, run, factor=1.0))
-    k.warp_barrier()
     with k.when(equal(head, 0), k.lane < 1):
         write_row_scale(tiles, row, EXPONENT_BIAS << MANTISSA_BITS)

@@ -4,6 +4,7 @@ Each pair of a row and one of its experts gets a slot. An expert's slots are con
 an ordinary packed input. They are cut into runs, each of which is the work of one block of a GEMM.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 
 from tvm import tirx
@@ -14,15 +15,15 @@ from gorgon.tir_kernels.dsl.expressions import Expr, Number
 from gorgon.tir_kernels.dsl.maths import sigmoid
 from gorgon.tir_kernels.gpu.block_row import BlockRow, row_threads
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
-from gorgon.tir_kernels.gpu.launches import Grid
-from gorgon.tir_kernels.gpu.packing import PACKERS, TILE, as_tiles, row_words
+from gorgon.tir_kernels.gpu.launches import Grid, GridRule
+from gorgon.tir_kernels.gpu.packing import PACKERS, TILE, as_tiles, gather_tile, row_words
 from gorgon.tir_kernels.gpu.simt import DEFAULT_THREADS
 from gorgon.tir_kernels.ops.experts import ExpertMatmul
 
 # The most slots in a run: few while the average expert has no more than that, and else many.
 SHORT_RUN = 16
 LONG_RUN = 64
-_EXPERTS_PER_PAIR = 4  # with so many or more, few pairs share an expert
+_EXPERTS_PER_PAIR = 8  # with so many or more, few pairs share an expert
 
 
 class RunField(IntEnum):
@@ -50,7 +51,11 @@ def max_runs(op: ExpertMatmul, rows: int) -> int:
 
 
 def max_slots(k: GpuBuilder, op: ExpertMatmul) -> int:
-    return round_up(k.capacity.rows * op.top_k + (TILE - 1) * op.experts, TILE)
+    return _slot_bound(op, k.capacity.rows)
+
+
+def _slot_bound(op: ExpertMatmul, rows: int) -> int:
+    return round_up(rows * op.top_k + (TILE - 1) * op.experts, TILE)
 
 
 # The tensors that the stages hand on. The stage that writes one declares it as an `output`.
@@ -81,6 +86,7 @@ def dispatch(k: GpuBuilder, op: ExpertMatmul) -> None:
     """Token permutation: groups the pairs by expert, and packs x [rows, hidden] into their slots.
 
     One block does a counting sort of the pairs. Then a block for each row packs it once, and stores it `top_k` times.
+    A prompt would make too many scattered stores, so its rows are packed in place, and each tile of slots gathers them.
     """
     rows = k.scalar("rows")
     pairs = rows * op.top_k
@@ -97,20 +103,32 @@ def dispatch(k: GpuBuilder, op: ExpertMatmul) -> None:
     with k.launch(["rows"], sorting_grid, DEFAULT_THREADS):
         _sort_pairs(k, op.experts, chosen.reshape(pairs), slots.reshape(pairs), run_count, runs)
 
-    def pack(row: Expr, targets: list[Expr]) -> None:
+    def pack(row: Expr, tiles: Array, targets: list[Expr]) -> None:
         held = BlockRow(k, op.hidden)
-        PACKERS[op.format.input_packing].pack(k, held, held.load(x.view(row)), inputs, targets)
+        PACKERS[op.format.input_packing].pack(k, held, held.load(x.view(row)), tiles, targets)
+
+    def grid_for(length: int, blocks: Callable[[int], int]) -> GridRule:
+        return lambda rows: Grid(blocks(rows)) if run_length(op, rows) == length else None
 
     threads = row_threads(op.hidden)
-    with k.launch(["rows"], lambda rows: Grid(rows) if is_sorted(op, rows) else None, threads):
-        with k.when(k.block_x < rows):
-            pack(k.block_x, [k.let(slots[k.block_x, rank]) for rank in range(op.top_k)])
+    with k.launch(["rows"], grid_for(1, lambda rows: rows * op.top_k), threads), k.when(k.block_x < pairs):
+        pack(k.block_x // op.top_k, inputs, [k.block_x * TILE])
+        with k.when(k.thread < 1):
+            slots.reshape(pairs)[k.block_x] = k.block_x * TILE
 
-    with k.launch(["rows"], lambda rows: None if is_sorted(op, rows) else Grid(rows * op.top_k), threads):
-        with k.when(k.block_x < pairs):
-            pack(k.block_x // op.top_k, [k.block_x * TILE])
-            with k.when(k.thread < 1):
-                slots.reshape(pairs)[k.block_x] = k.block_x * TILE
+    with k.launch(["rows"], grid_for(SHORT_RUN, lambda rows: rows), threads), k.when(k.block_x < rows):
+        pack(k.block_x, inputs, [k.let(slots[k.block_x, rank]) for rank in range(op.top_k)])
+
+    packed = as_tiles(k.workspace("packed_rows", "int32", k.capacity.rows, row_words(op.hidden)))
+    slot_rows = k.workspace("slot_rows", "int32", max_slots(k, op))
+    with k.launch(["rows"], grid_for(LONG_RUN, lambda rows: rows), threads), k.when(k.block_x < rows):
+        pack(k.block_x, packed, [k.block_x])
+        with k.thread_loop(op.top_k) as rank:
+            slot_rows[slots[k.block_x, rank]] = k.block_x
+    with k.launch(["rows"], grid_for(LONG_RUN, lambda rows: _slot_bound(op, rows) // TILE), DEFAULT_THREADS):
+        slot = k.let(k.block_x * TILE + (k.thread & (TILE - 1)))
+        row = k.let(tirx.max(tirx.min(slot_rows[slot], rows - 1), 0))  # an unused slot names any row
+        gather_tile(k, packed, row, inputs, slot)
 
 
 def _sort_pairs(k: GpuBuilder, experts: int, chosen: Array, slots: Array, run_count: Array, runs: Array) -> None:

@@ -64,6 +64,17 @@ def write_row_scale(tiles: Array, row: Expr, scale_bits: Index) -> None:
     tiles[_scale_index(tiles, row)] = scale_bits
 
 
+def gather_tile(k: GpuBuilder, source: Array, source_row: Expr, target: Array, target_row: Expr) -> None:
+    """The block fills one tile of `target` with packed rows. Thread i is given the rows of that tile's row i % 8."""
+    source_words = source.view(source_row >> 3, (source_row & (TILE - 1)) * VECTOR, shape=source.shape[1:])
+    target_words = target.view(target_row >> 3, (target_row & (TILE - 1)) * VECTOR, shape=target.shape[1:])
+    chunks = (source.extent(1) - _SCALES_WORDS) // CHUNK_WORDS
+    with k.loop(k.thread // TILE, chunks, k.thread_count // TILE) as chunk:
+        target_words[chunk * CHUNK_WORDS] = source_words.load(chunk * CHUNK_WORDS, VECTOR)
+    with k.when(k.thread < TILE):
+        write_row_scale(target, target_row, source[_scale_index(source, source_row)])
+
+
 def _scale_index(tiles: Array, row: Expr) -> tuple[Expr, Expr]:
     return row >> 3, tiles.extent(1) - _SCALES_WORDS + (row & (TILE - 1))
 
