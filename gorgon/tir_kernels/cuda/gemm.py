@@ -82,22 +82,29 @@ class BlockGemm:
 
         read_stage = k.register(0)
         write_stage = k.register(ahead)
+
+        def take_step(step: Expr) -> None:
+            k.await_copies(pending=ahead - 1)
+            if tiling.wgmma:
+                ptx.show_to_wgmma(k)
+            if tiling.panels > 1:
+                k.barrier()
+            else:
+                k.warp_barrier()
+            with k.when(step + ahead < end_step):
+                stages.fetch_weights(step + ahead, write_stage.value)
+                fetch_rows(step + ahead, write_stage.value)
+            k.commit_copies()
+            self._multiply(read_stage.value)
+            for cursor in (read_stage, write_stage):
+                cursor.value = select(cursor.value < tiling.stages - 1, cursor.value + 1, 0)
+
+        # A wgmma reads one group's registers while the next group is decoded, so the loop's body needs two sets.
+        unrolled = 2 if tiling.wgmma and tiling.groups == 1 else 1
         with k.loop(first_step, end_step, tiling.segment_steps) as segment_start:
-            with k.loop(segment_start, segment_start + tiling.segment_steps) as step:
-                k.await_copies(pending=ahead - 1)
-                if tiling.wgmma:
-                    ptx.show_to_wgmma(k)
-                if tiling.panels > 1:
-                    k.barrier()
-                else:
-                    k.warp_barrier()
-                with k.when(step + ahead < end_step):
-                    stages.fetch_weights(step + ahead, write_stage.value)
-                    fetch_rows(step + ahead, write_stage.value)
-                k.commit_copies()
-                self._multiply(read_stage.value)
-                for cursor in (read_stage, write_stage):
-                    cursor.value = select(cursor.value < tiling.stages - 1, cursor.value + 1, 0)
+            with k.loop(segment_start, segment_start + tiling.segment_steps, unrolled) as step:
+                for offset in range(unrolled):
+                    take_step(step + offset)
             self._end_segment()
 
     def scales(self, tile: int) -> list[Expr]:
