@@ -26,10 +26,7 @@ PLANNER_WORDS = 512  # of `planner_memory`
 
 PLANNER = "planner"  # the capability of a library that sizes its own draft trees
 SCORING = "scoring"  # the capability of a library whose entry point `score` gives a prompt's log-probabilities
-CAPABILITIES = (
-    PLANNER,
-    SCORING,
-)
+CAPABILITIES = (PLANNER, SCORING)
 
 
 @dataclass(frozen=True)
