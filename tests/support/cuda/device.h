@@ -87,7 +87,7 @@ template <class... T> void wgmma(T&&... operands) {
     void* places[] = {&operands...};
     int sums = sizeof...(T) - 6, rest[6];
     for (int i = 0; i < 6; i++) rest[i] = *(int*)places[sums + i];
-    start_wgmma((float**)places, sums, rest);
+    start_wgmma((float**)places, sums, rest, (const int**)places + sums);
 }
 #define ptx_wgmma_64 wgmma
 #define ptx_wgmma_128 wgmma

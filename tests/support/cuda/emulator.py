@@ -40,7 +40,7 @@ class Emulator:
         assert headers, "cuda.h is missing; install Gorgon's dev extra"
         self._folder = folder
         self.path = folder / "libemulated.so"
-        self._options = ["-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        self._options = ["-Og", "-fstack-reuse=none", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         with FileLock(folder / "lock"):
             if not self.path.exists():
                 shutil.copy(_HERE / "fibers.h", folder)

@@ -21,7 +21,7 @@ namespace {
 constexpr int STACK = 256 << 10, MOST_THREADS = 1024, MOST_ARGUMENTS = 64;
 enum State { RUNNABLE, AT_WARP, AT_BLOCK, ENDED };
 struct Copy { void* target; const void* source; int bytes, group; };
-struct Product { float* sums[64]; int count, group, low, high; float left[2][16]; };
+struct Product { float* sums[64]; int count, group, low, high; float left[2][16]; const int* registers[4]; };
 struct Fiber : Thread {
     State state;
     void* stack;
@@ -165,9 +165,13 @@ void ptx_mma(float& a, float& b, float& c, float& d, int a0, int a1, int a2, int
     }
 }
 
-void start_wgmma(float** sums, int count, const int* operands) {
+void start_wgmma(float** sums, int count, const int* operands, const int** registers) {
+    // The hardware reads these in the background. A loop that comes back to them has overwritten them meanwhile.
+    for (const Product& running : me().products)
+        if (running.registers[0] == registers[0]) fail("the registers of a wgmma were reused while it ran");
     Product product{{}, count, me().product_group, operands[4], operands[5]};
     memcpy(product.sums, sums, count * sizeof *sums);
+    memcpy(product.registers, registers, sizeof product.registers);
     read_left(post(operands, 16), product.left);
     me().products.push_back(product);
 }

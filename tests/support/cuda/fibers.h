@@ -23,7 +23,7 @@ void await_copies(int pending);
 void ptx_load_matrices(int& a, int& b, int& c, int& d, const void* row);
 void ptx_load_transposed(int& a, int& b, int& c, int& d, const void* row);
 void ptx_mma(float& a, float& b, float& c, float& d, int a0, int a1, int a2, int a3, int b0, int b1);
-void start_wgmma(float** sums, int count, const int* operands);
+void start_wgmma(float** sums, int count, const int* operands, const int** registers);
 void ptx_commit_wgmma();
 void await_wgmma(int pending);
 
