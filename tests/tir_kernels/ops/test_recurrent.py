@@ -60,12 +60,12 @@ class Layer:
         self.weights = rule_weights(rng, self.op.rule)
         step.state_table[:] = (3, 0, 2)
 
-    def advance(self, entries, accept=True, poisoned=False):
+    def advance(self, entries, accept=True, poisoned=False, **tolerances):
         """Runs a step, and returns the entries that decode the next tokens."""
         inputs = rule_inputs(self._rng, self.op, lay_out(self._step, entries))
         if poisoned:
             inputs = {name: rows * np.nan for name, rows in inputs.items()}
-        self._run("update", **inputs, **self.weights, **TOLERANCES, compare=not poisoned)
+        self._run("update", **inputs, **self.weights, **(TOLERANCES | tolerances), compare=not poisoned)
         following = accept_last_nodes(self._step, entries)
         if not accept:
             self._step.accepted_count[:] = 0
@@ -106,8 +106,12 @@ def test_long_chains_start_anew_or_continue_from_accepted_paths(layer, rng):
         layer.advance([Entry(slot, 0, 2, (-1, 0)) for slot in range(3)], poisoned=True)
     first = layer.advance(random_entries(rng, [(1, 0, 3, 9), (0, 0, 161, 6), (2, 0, 128, 1)]))
     layer.weights["A"][:2] = (-200, -1e-2)
-    second = layer.advance([first[0]._replace(chain=129), first[2], first[1]._replace(chain=160, parents=(-1, 0, 0))])
-    layer.advance(second)
+    # The second head hardly decays, so its outputs grow to about 100. A card's tensor cores round their sums towards
+    # zero, which moves those by up to 2e-6 of that size.
+    rule = layer.op.rule
+    atol = np.where(np.arange(rule.heads * rule.width) // rule.width == 1, 5e-4, TOLERANCES["atol"])
+    longer = [first[0]._replace(chain=129), first[2], first[1]._replace(chain=160, parents=(-1, 0, 0))]
+    layer.advance(layer.advance(longer, atol=atol), atol=atol)
 
 
 @on(*CHUNKED)
