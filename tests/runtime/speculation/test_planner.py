@@ -17,7 +17,8 @@ CURVES = {
     "flat": lambda rows: 0.995 + 0.005 * rows,
     "kinked": lambda rows: np.maximum(1, rows / 16),
 }
-# Verifying a tree for Llama 3.1 8B's shape on an H100, from docs/benchmarks.md. Beyond 64 rows it goes on straight.
+# Verifying a tree for Llama 3.1 8B's shape on an H100, as measured with the first release's kernels.
+# Beyond 64 rows it goes on straight.
 H100_ROWS = (1, 4, 8, 16, 32, 64, 256)
 H100_COSTS = {
     "f16": (1, 1.02, 1.04, 1.10, 1.16, 1.28, 2.00),
