@@ -31,9 +31,9 @@ def write_table(page: Path, table: Table, caption: str) -> None:
 
 
 def read_rows(page: Path, columns: Sequence[str]) -> list[list[str]]:
-    """Returns the rows of all the tables that have those columns."""
+    """Returns the rows of all the generated tables that have those columns."""
     rows = []
-    for block in page.read_text(encoding="utf-8").split("\n\n"):
+    for block in re.findall(r"<!-- table: \S+ -->\n\n((?:\|.*\n)+)", page.read_text(encoding="utf-8")):
         cells = [[cell.strip() for cell in line.strip("|").split("|")] for line in block.splitlines()]
         if cells[:1] == [list(columns)]:
             rows += cells[2:]
