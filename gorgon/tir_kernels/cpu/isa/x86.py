@@ -152,14 +152,24 @@ class Avx2(Ymm):
     quantized_balance = 4.5
 
     def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
+        """A whole panel's weights go through the stack, which only several rows repay. One row takes a column."""
         if format.bits == 8:
-            return {1: FlipEachRow(self.lanes, rows=1), _FLIP_TABLE_ROWS: FlipTable(self.lanes, rows=1)}
-        tile = MultiplyAdd(self.lanes, rows=2)
-        if format.bits == 4 and self.lanes * self.matmul_columns < PANEL:
-            return {1: MultiplyAdd(self.lanes, rows=1, outputs=self.lanes), _TILE_ROWS: tile}
-        return {1: tile}
+            return {
+                1: FlipEachRow(self.lanes, rows=1, outputs=self.lanes),
+                2: FlipEachRow(self.lanes, rows=1),
+                _FLIP_TABLE_ROWS: FlipTable(self.lanes, rows=1),
+            }
+        column = MultiplyAdd(self.lanes, rows=1, outputs=self.lanes)
+        panel = MultiplyAdd(self.lanes, rows=2)
+        return {1: column, 2: column, _TILE_ROWS: panel} if format.bits == 4 else {1: column, 2: panel}
 
 
 class Avx512(Zmm, Avx2):
     prefetches = ((1, 3072),)
     quantized_balance = 6.0
+
+    def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
+        """The registers hold a whole panel's weights."""
+        if format.bits == 8:
+            return {1: FlipEachRow(self.lanes, rows=1), _FLIP_TABLE_ROWS: FlipTable(self.lanes, rows=1)}
+        return {1: MultiplyAdd(self.lanes, rows=2)}
