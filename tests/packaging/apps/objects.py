@@ -18,13 +18,19 @@ def describe(path):
     return output_of(tool("llvm-objdump"), "--section-headers", path)
 
 
-def check_objects(models, formats, variants=3):
+def all_variants(format):
+    if "x86-64" not in format:
+        return 3
+    return 4 if "mach-o" in format else 5  # no Mac has AVX-VNNI
+
+
+def check_objects(models, formats, variants=None):
     """Each platform has objects of its format, which define its entry points and need only documented symbols."""
     [library] = (path for path in models.iterdir() if path.is_dir())
     assert {path.name for path in library.iterdir()} == formats.keys()
     for platform, format in formats.items():
         manifest = Manifest.read(library / platform)
-        assert len(manifest.variants) == len(manifest.files) == variants
+        assert len(manifest.variants) == len(manifest.files) == (variants or all_variants(format))
         for variant in manifest.variants:
             [path] = (library / platform).glob(f"model_{variant.isa}.o*")
             assert f"file format {format}" in describe(path)

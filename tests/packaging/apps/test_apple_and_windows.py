@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from gorgon import GorgonError
+from gorgon.compiler.backends.cpu.platforms import PLATFORMS
 from gorgon.formats.manifest import Manifest
+from gorgon.packaging.apps.platforms.desktop import universal_objects
 from tests.packaging.apps.objects import check_objects, symbols
 from tests.packaging.apps.projects import keep_one_variant, output_of, tool
 
@@ -53,7 +55,7 @@ def check_framework(package, bundles, folder):
     return [library["LibraryIdentifier"] for library in libraries]
 
 
-@pytest.mark.parametrize("variants", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("variants", [1, pytest.param(None, id="all", marks=pytest.mark.slow)])
 def test_the_iphone_package_links_for_the_device_and_both_simulators(project, tmp_path, monkeypatch, variants):
     if variants == 1:
         keep_one_variant(monkeypatch)
@@ -113,6 +115,22 @@ def test_the_macos_objects_link_for_both_architectures(project, tmp_path):
     parts = models / "table.c", models.parent / "runtime" / "core", list(models.glob("universal_*.o"))
     linked = [link_for_apple(*parts, name, "macos", "macos12.0", tmp_path) for name in ("arm64", "x86_64")]
     assert set.union(*linked) == entry_points(project.dist / "bundle")
+
+
+def test_universal_objects_link_when_one_architecture_has_more_variants(tmp_path):
+    variants = {"arm64": ["neon"], "x86_64": ["avx512", "avx2", "portable"]}
+    copies = {}
+    for architecture, names in variants.items():
+        platform = PLATFORMS[f"macos-{architecture}"]
+        copies[platform] = [tmp_path / f"{name}.o" for name in names]
+        for path in copies[platform]:
+            compile = (tool("clang"), "-c", f"--target={platform.triple}", "-xc", "-", "-o", path)
+            output_of(*compile, input=f"void {path.stem}(void) {{}}")
+    joined = universal_objects(copies, tmp_path)
+    for architecture, names in variants.items():
+        table = tmp_path / "table.c"
+        table.write_text("".join(f"void {name}(void); void *to_{name} = {name};\n" for name in names))
+        assert link_for_apple(table, tmp_path, joined, architecture, "macos", "macos12.0", tmp_path) == set(names)
 
 
 @pytest.mark.slow

@@ -48,6 +48,14 @@ def write_object(source: str, path: Path) -> None:
         tvm.get_global_func("ffi.Module.load_from_file.ll")(str(text), "ll").write_to_file(str(path), "o")
 
 
+def empty_object(platform: Platform) -> bytes:
+    """Returns an object file that defines nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "empty.o"
+        write_object(f'target triple = "{platform.triple}"', path)
+        return path.read_bytes()
+
+
 def _made_linkable(code: str, platform: Platform, isa: str) -> str:
     """Takes out of LLVM's text what TVM defines in every module, which would clash among variants and with an app."""
     code = re.sub(rf"^\${_LAUNCHER} = .*$", "", code, flags=re.M)

@@ -3,11 +3,12 @@
 import os
 import shutil
 import subprocess
+from itertools import zip_longest
 from pathlib import Path
 
+from gorgon.compiler.backends.cpu.codegen import empty_object
 from gorgon.compiler.backends.cpu.platforms import HOST, PLATFORMS, Platform
 from gorgon.compiler.backends.cpu.toolchain import find_c_compiler
-from gorgon.errors import GorgonError
 from gorgon.packaging.apps.cmake import NATIVE, TEMPLATES, CMake
 from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms import macho
@@ -65,7 +66,7 @@ class SdkDesktop:
         copy_tree(TEMPLATES / "desktop", project)
         copy_tree(NATIVE, project / "runtime")
         copies = copy_objects(libraries, models)
-        objects = _universal_objects(copies, models) if self._name == "macos" else copies[self.platforms[0]]
+        objects = universal_objects(copies, models) if self._name == "macos" else copies[self.platforms[0]]
         write_cmake_lists({"MODEL_OBJECTS": objects}, models)
         write_symbol_table(libraries, models / "table.c")
         if self._cmake:
@@ -90,13 +91,17 @@ def _has_sdk(system: str) -> bool:
     return Path(os.environ.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio/Installer/vswhere.exe").is_file()
 
 
-def _universal_objects(copies: dict[Platform, list[Path]], folder: Path) -> list[Path]:
-    """Pairs the architectures' objects, since a universal build hands every file to the linker of each."""
-    if len({len(paths) for paths in copies.values()}) > 1:
-        raise GorgonError("the architectures have different numbers of variants; compile the libraries again")
+def universal_objects(copies: dict[Platform, list[Path]], folder: Path) -> list[Path]:
+    """Pairs the architectures' objects, since a universal build hands every file to the linker of each.
+
+    The architecture with fewer variants is filled up with empty objects.
+    """
     joined = []
-    for index, paths in enumerate(zip(*copies.values(), strict=True)):
-        slices = {platform.architecture: path.read_bytes() for platform, path in zip(copies, paths, strict=True)}
+    for index, paths in enumerate(zip_longest(*copies.values())):
+        slices = {
+            platform.architecture: path.read_bytes() if path else empty_object(platform)
+            for platform, path in zip(copies, paths, strict=True)
+        }
         joined.append(folder / f"universal_{index}.o")
         joined[-1].write_bytes(macho.universal(slices))
     return joined
