@@ -6,7 +6,6 @@ import subprocess
 from itertools import zip_longest
 from pathlib import Path
 
-from gorgon.compiler.backends.cpu.codegen import empty_object
 from gorgon.compiler.backends.cpu.platforms import HOST, PLATFORMS, Platform
 from gorgon.compiler.backends.cpu.toolchain import find_c_compiler
 from gorgon.packaging.apps.cmake import NATIVE, TEMPLATES, CMake
@@ -96,6 +95,8 @@ def universal_objects(copies: dict[Platform, list[Path]], folder: Path) -> list[
 
     The architecture with fewer variants is filled up with empty objects.
     """
+    from gorgon.compiler.backends.cpu.codegen import empty_object  # it loads TVM, which other devices may not need
+
     joined = []
     for index, paths in enumerate(zip_longest(*copies.values())):
         slices = {
