@@ -66,11 +66,12 @@ def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
         manifest = replace(manifest, drafter_name=drafter.name)
     else:
         check_draft("off", draft)
+    manifest = replace(manifest, model=target.name, files={})
     with replacing(output, _check_replaceable) as folder:
         shutil.copyfile(output / manifest.library_file, folder / manifest.library_file)
         _add_weights(folder, manifest, checkpoints)
-        warm_bundle(files_in(folder, replace(manifest, model=target.name, files={})))
-        seal(folder, replace(manifest, model=target.name))
+        warm_bundle(files_in(folder, manifest))
+        seal(folder, manifest)
 
 
 def _compiled_drafter(

@@ -13,13 +13,12 @@ from gorgon.checkpoints.drafters import recognise
 from gorgon.errors import GorgonError
 from gorgon.home import gorgon_home
 from gorgon.packaging.jit.cache import Cache, JitPolicy
-from gorgon.packaging.jit.heads import find_drafters, local_drafter
+from gorgon.packaging.jit.heads import PREFERRED_HEADS, find_drafters, local_drafter
 from gorgon.packaging.jit.notes import Notes
 from gorgon.training.heads import HEADS
 
 _FILES = ("config.json", *sorted({heads.weights_file for heads in HEADS.values()}))
 REPLACED = "replaced"  # the folder for earlier heads, which lie too deep in it for `auto` to find them
-_PREFERENCE = ("eagle3", "chained", "medusa")  # that of `auto`
 
 _logger = logging.getLogger(__name__)
 
@@ -82,7 +81,7 @@ class Installation:
 
     def _preferred(self, kind: str) -> list[Path]:
         """Returns the installed heads of this kind, and of the kinds that `auto` prefers to it."""
-        kinds = _PREFERENCE[: _PREFERENCE.index(kind) + 1]
+        kinds = PREFERRED_HEADS[: PREFERRED_HEADS.index(kind) + 1]
         return [folder for folder in sorted(self.folder.glob("[!.]*/")) if _kind(folder, self.model) in kinds]
 
 

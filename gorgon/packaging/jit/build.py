@@ -128,9 +128,12 @@ class ModelBuild:
 
     def _with_next(self) -> "ModelBuild":
         """Returns the build with the next best drafter, or with none if none is left."""
+        return self.with_drafter(next(self.other_drafters, None))
+
+    def with_drafter(self, drafter: DrafterChoice | None) -> "ModelBuild":
         checkpoints: dict[Origin, Checkpoint] = {"target": self.checkpoints["target"]}
         untied: list[Origin] = ["target"] if "target" in self.request.untied else []
-        if drafter := next(self.other_drafters, None):
+        if drafter:
             checkpoints["draft"] = drafter.checkpoint
             if drafter.shape.kind == "model" and breaks_its_tie(drafter.checkpoint):
                 untied.append("draft")

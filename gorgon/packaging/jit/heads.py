@@ -23,10 +23,11 @@ from gorgon.support.files import read_json
 from gorgon.support.sources import PACKAGE_FOLDER
 
 SPECULATIONS = ("auto", "off", "lookup", "medusa", "eagle3", "mtp", "block", "model")
+PREFERRED_HEADS = ("eagle3", "chained", "medusa")  # the kinds that `auto` takes, best first
 
 _logger = logging.getLogger(__name__)
 _SHIPPED = PACKAGE_FOLDER / "heads"
-_KINDS = {"auto": ("eagle3", "chained", "medusa"), "medusa": ("chained", "medusa"), "eagle3": ("eagle3",)}
+_KINDS = {"auto": PREFERRED_HEADS, "medusa": ("chained", "medusa"), "eagle3": ("eagle3",)}
 _LEAST_KINSHIP = 0.5  # halfway between a stranger and a copy
 
 

@@ -41,10 +41,7 @@ def warmed_for_app(plan: ModelBuild, cache: Cache) -> Path | None:
     """The app's own library may be for another machine, so this runs one for the host, on the same weights."""
 
     def run(path: Path, seconds: float) -> None:
-        request = plan.request
-        untied = tuple(origin for origin in request.untied if origin == "target")
-        request = replace(request, target=find_target("host"), drafter=None, untied=untied)
-        host = ModelBuild({"target": plan.checkpoints["target"]}, request)
+        host = replace(plan, request=replace(plan.request, target=find_target("host"))).with_drafter(None)
         folder = host.library(cache)
         manifest = Manifest.read(folder)
         weights = (host.weights(cache, manifest, "target"),)

@@ -1,6 +1,5 @@
 """Teaches the learned drafter a step's logits, with a task for each output."""
 
-import functools
 import operator
 from collections.abc import Callable
 
@@ -20,7 +19,6 @@ from gorgon.tir_kernels.portable.learned import Weighted, count_of, entry_of, ke
 from gorgon.tir_kernels.portable.sampling import finite
 
 _COLUMNS = 256  # in which the logits are laid out for ranking
-_LINES_IN_FLIGHT = 8  # that are loaded together, which hides the latency of memory
 
 
 def rank_successors(k: Builder, op: RankSuccessors) -> None:
@@ -58,14 +56,9 @@ def _rank(k: Builder, logits: Array, ranked: Array, probabilities: Array) -> Non
 
     peaks = k.scratch("float32", _COLUMNS)
     in_whole_lines = size - size % _COLUMNS
-    in_whole_runs = size - size % (_COLUMNS * _LINES_IN_FLIGHT)
     for column, lanes in vectors(k, _COLUMNS):
         peak = k.register(splat(LOWEST, lanes))
-        with k.loop(0, in_whole_runs, _COLUMNS * _LINES_IN_FLIGHT) as first:
-            tokens = [k.let(first + line * _COLUMNS + column) for line in range(_LINES_IN_FLIGHT)]
-            run = [k.let(scores_at(token, lanes)) for token in tokens]
-            peak.value = functools.reduce(tirx.max, run, peak.value)
-        with k.loop(in_whole_runs, in_whole_lines, _COLUMNS) as line:
+        with k.loop(0, in_whole_lines, _COLUMNS) as line:
             peak.value = tirx.max(peak.value, scores_at(k.let(line + column), lanes))
         peaks[column] = peak.value
     with k.thread_loop(size % _COLUMNS) as column:
