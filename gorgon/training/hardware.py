@@ -31,8 +31,9 @@ class Hardware:
     learning_rate: float
     depth: int
     draft_vocab: int
-    band_rows: int | None = None  # that the optimizer orthogonalises together; None is a whole matrix
     engine_device: str = "auto"  # the engine may have a GPU that torch lacks
+    band_rows: int | None = None  # that the optimizer orthogonalises together; None is a whole matrix
+    fine_tuning_rate: float = 3e-4  # the learning rate of heads that are trained already
 
     @property
     def name(self) -> str:
@@ -76,6 +77,7 @@ def choose_hardware(options: TrainingOptions) -> Hardware:
         write_share=0.3,  # Reading the text back for its features takes about twice as long again.
         batch_rows=512,
         learning_rate=3e-3,
+        fine_tuning_rate=1.5e-4,  # Batches are small and noisy, so four times this rate undoes more than it teaches.
         depth=3,
         draft_vocab=12288,
         band_rows=128,

@@ -39,8 +39,9 @@ class Report:
     speed: Speed | None = None
 
     def __str__(self) -> str:
+        seen_tokens = min(self.training["answer_tokens"], self.training["trained_tokens"])  # Time may end a first pass.
         lines = [
-            f"Trained for {self.training['steps']:,} steps on {self.training['answer_tokens']:,} tokens.",
+            f"Trained for {self.training['steps']:,} steps on {seen_tokens:,} tokens.",
             f"Accuracy on {self.training['held_out_tokens']:,} held-out tokens "
             f"(the draft vocabulary covers {self.accuracy.coverage:.1%}):",
             "  head   top-1   top-4",

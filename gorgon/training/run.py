@@ -36,7 +36,6 @@ from gorgon.training.writer import GREEDY_SHARE, TEMPERATURE, ExampleWriter, Sel
 _logger = logging.getLogger(__name__)
 
 TRANSFER_SHARE = 0.4  # the most of the training time that goes into carrying a sibling's heads over
-FINE_TUNING_RATE = 0.2  # of the learning rate, for heads that are trained already
 _TABLES_AND_YAML = (".csv", ".tsv", ".yaml", ".yml")
 
 
@@ -188,7 +187,7 @@ class TrainingRun:
                 heads.adopt(tensors)
         embedding, output = self.base.matrices(hardware.device, hardware.dtype)
         distiller = Distiller(heads, embedding, output, token_map.to(hardware.device), self.base.logit_scale)
-        rate = hardware.learning_rate * (FINE_TUNING_RATE if self.start else 1)
+        rate = hardware.fine_tuning_rate if self.start else hardware.learning_rate
         budget = 60 * options.minutes - spent
         tally = stages.train(distiller, batcher, groups, workspace, budget, rate, hardware.band_rows)
         record = {

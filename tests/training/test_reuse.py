@@ -20,6 +20,7 @@ from gorgon.training.batches import Batcher, group
 from gorgon.training.corpus import Corpus, Example, split
 from gorgon.training.distill import Distiller
 from gorgon.training.export import export
+from gorgon.training.hardware import choose_hardware
 from gorgon.training.heads import HEADS
 from gorgon.training.optimizer import Optimizer
 from gorgon.training.options import KINDS
@@ -74,7 +75,7 @@ def one_step(options, base, text, tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_learning(monkeypatch):
-    monkeypatch.setattr(run, "FINE_TUNING_RATE", 0.0)
+    monkeypatch.setattr(run, "choose_hardware", lambda given: replace(choose_hardware(given), fine_tuning_rate=0.0))
 
 
 def weights(folder):
