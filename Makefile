@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TESTS ?= not slow and not extended
 PROMPT ?= Explain in a few sentences how a rainbow forms.
 
 .PHONY: demo test lint bench
@@ -10,7 +11,7 @@ demo: $(VENV)/.installed
 
 # The workers fill the cores, so further threads in torch and numpy would only spin.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "$(TESTS)" $(FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from tests.support import tiny
 from tests.support.drafters import blocks, layouts
 from tests.support.workers import shared_folder
 
-pytest_plugins = ["tests.support.cuda.fixtures", "tests.support.skips"]
+pytest_plugins = ["tests.support.cuda.fixtures", "tests.support.extended", "tests.support.skips"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -132,7 +132,7 @@ WIDE = {
     ),
 }
 MODELS = {**SMALL, **EVERY_FAMILY, **WIDE}
-# `make test` emulates their rules in the operator suite, and a whole recurrent model in "hybrid". It has the operators
+# CI emulates their rules in the operator suite, and a whole recurrent model in "hybrid". It has the operators
 # of block drafters there too.
 EMULATED_IN_SLOW_TESTS = {"block", "delta", "mamba", "mamba2"}
 
