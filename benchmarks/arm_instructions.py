@@ -17,7 +17,7 @@ from gorgon.compiler.backends.cpu.codegen import llvm_source, write_object
 from gorgon.compiler.backends.cpu.platforms import PLATFORMS
 from gorgon.formats.state import Capacity
 from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
-from gorgon.formats.weights.symmetric import QUANTIZED_GROUP
+from gorgon.formats.weights.planes import QUANTIZED_GROUP
 from gorgon.support.sources import PACKAGE_FOLDER
 from gorgon.tir_kernels.cpu.isa import ISAS
 from gorgon.tir_kernels.cpu.schedules import CpuSchedules

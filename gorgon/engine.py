@@ -71,6 +71,8 @@ class Engine:
         trace: str | os.PathLike[str] | None = None,
         sharing: str = "all",
         learned_file: str | os.PathLike[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        kv_cache: str = "auto",
     ) -> None:
         config = EngineConfig.resolve(
             model=model,
@@ -87,6 +89,8 @@ class Engine:
             trace=trace,
             sharing=sharing,
             learned_file=learned_file,
+            adapter=adapter,
+            kv_cache=kv_cache,
         )
         loaded = load_model(config, _jit)
         self.name = loaded.files.name

@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gorgon.checkpoints import mlc
-from gorgon.checkpoints.hub import hub_id, is_mlc, locate, main_weight_file, weight_files
+from gorgon.checkpoints.hub import main_weight_file, weight_files
 from gorgon.checkpoints.mlc.config import QUANTIZATIONS, ChatConfig
 from gorgon.checkpoints.mlc.tensors import MlcTensors
 from gorgon.errors import GorgonError
-from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES
 from gorgon.formats.tensor_file import TensorEntry, TensorFile, raw_dtype
+from gorgon.formats.weights import Codes
 from gorgon.support.files import LFS_POINTER, TEXT_FILES, lfs_pointer, read_json, unreadable
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -35,28 +35,24 @@ _File: TypeAlias = "TensorFile | _TorchFile | MlcTensors"
 class Checkpoint:
     """A Hugging Face checkpoint. Opening one reads only config.json; the weight files open when first needed."""
 
-    default_quantization = "q8"
+    default_quantization = "q8"  # for the matrices that `formats` leaves out
+    stored_as: str | None = None  # how its weights are quantised, if they are: "Q4_K_M" or "awq", say
+    conversion_note: str | None = None  # what a user should know about the `formats` of its matrices
 
     def __init__(self, name: str, folder: Path, has_weights: bool = True) -> None:
         self.name = name
         self.has_weights = has_weights
         self.folder = folder
         self.config = self._read_config()
-        if scheme := self.config.get("quantization_config"):
-            method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
-            raise GorgonError(f"{name} is already quantised with {method!r} (quantization_config); {_USE_UNQUANTISED}")
 
     @staticmethod
-    def open(model: str | os.PathLike[str], weights: bool = True) -> "Checkpoint":
-        """Opens a folder or a hub id. With `weights` off, only the config and the tokenizer are downloaded."""
-        repo = hub_id(model)
-        folder = locate(model, weights=False)
-        if all(os.path.lexists(folder / name) for name in (MANIFEST_FILE, WEIGHT_FILES["target"])):
-            raise GorgonError(f"{folder} is a bundle, whose weights are converted already; give its checkpoint")
-        # Built before the weights are fetched, so that a refused config costs no large download.
-        kind = MlcCheckpoint if is_mlc(folder) else Checkpoint
-        checkpoint = kind(repo or folder.name, folder, weights)
-        return kind(repo, locate(model)) if repo and weights else checkpoint
+    def open(
+        model: str | os.PathLike[str], weights: bool = True, adapter: str | os.PathLike[str] | None = None
+    ) -> "Checkpoint":
+        """Opens a model by any of its names. With `weights` off, only the config and the tokenizer are downloaded."""
+        from gorgon.checkpoints.opening import open_checkpoint  # it imports the subclasses
+
+        return open_checkpoint(model, weights, adapter)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -76,6 +72,27 @@ class Checkpoint:
             scales = self._widen(scale, self._files[scale].read_raw(scale, rows))
             return values * scales.reshape(len(values), *[1] * (values.ndim - 1))
         return values
+
+    @cached_property
+    def formats(self) -> dict[str, str]:
+        """Names the weight format for each matrix whose quantisation the checkpoint has decided."""
+        return {}
+
+    def read_codes(self, name: str, rows: slice) -> Codes | None:
+        """Returns `rows` of a matrix as codes, if its entry in `formats` holds it without rounding.
+
+        Outputs come before inputs even where `shapes` has them last. In a stack of experts, `rows` picks experts.
+        """
+        return None
+
+    def weight_paths(self) -> list[Path]:
+        """Returns the files that hold or index the weights."""
+        return list(dict.fromkeys([main_weight_file(self.folder), *weight_files(self.folder)]))
+
+    @cached_property
+    def text_folder(self) -> Path:
+        """The folder of the tokenizer, the chat template and the generation defaults, as the runtime reads them."""
+        return self.folder
 
     @property
     def embedding_name(self) -> str | None:
@@ -105,7 +122,7 @@ class Checkpoint:
     def stamp(self) -> str:
         """Returns a cheap digest that changes whenever a weight file is edited, replaced or moved."""
         identities = []
-        for path in dict.fromkeys([main_weight_file(self.folder), *weight_files(self.folder)]):
+        for path in self.weight_paths():
             try:
                 stat = path.stat()
             except OSError as error:
@@ -124,7 +141,7 @@ class Checkpoint:
 
     def tokenizer_fingerprint(self, added: bool = True) -> str:
         """Identifies the map from tokens to ids, with or without the added tokens."""
-        path = self.folder / "tokenizer.json"
+        path = self.text_folder / "tokenizer.json"
         tokenizer = read_json(path)
         try:
             vocab = tokenizer["model"]["vocab"]

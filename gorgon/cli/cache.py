@@ -8,7 +8,7 @@ app = typer.Typer(help="Inspect or empty the JIT cache.", no_args_is_help=True)
 @app.command("list")
 def list_entries() -> None:
     """List the cached entries, such as compiled libraries and converted weights."""
-    from gorgon.packaging.jit.cache import Cache
+    from gorgon.cache import Cache
 
     cache = Cache()
     entries = cache.entries()
@@ -20,6 +20,6 @@ def list_entries() -> None:
 @app.command()
 def clear() -> None:
     """Remove every entry. Trained heads and downloads stay."""
-    from gorgon.packaging.jit.cache import Cache
+    from gorgon.cache import Cache
 
     print(f"Freed {Cache().clear() / 1e6:.1f} MB")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from gorgon.cli.flags import Draft, Model, Quantization, Speculation
+from gorgon.cli.flags import Adapter, Draft, KvCache, Model, Quantization, Speculation
 from gorgon.errors import GorgonError
 from gorgon.support.files import expand_home
 
@@ -29,6 +29,8 @@ def compile_bundle(
     draft: Draft = None,
     dump_ir: Annotated[Path | None, Option(help=_DUMP_HELP, metavar="DIR")] = None,
     skip_pass: Annotated[list[str] | None, Option(help=_SKIP_HELP, metavar="NAME")] = None,
+    adapter: Adapter = None,
+    kv_cache: KvCache = "auto",
 ) -> None:
     """Compile a model into a bundle that runs without the compiler or the network."""
     from gorgon.compiler.backends import find_backend, find_target
@@ -40,7 +42,9 @@ def compile_bundle(
         raise GorgonError(f"--dump-ir lies in {output}, which will hold the bundle alone; choose a folder outside it")
     chosen = find_target(target)
     find_backend(chosen.backend).check_tools(chosen)  # before any weights are downloaded
-    build = ModelBuild.make(model, quantization, speculation, draft, chosen, weights=not library_only)
+    build = ModelBuild.make(
+        model, quantization, speculation, draft, chosen, weights=not library_only, adapter=adapter, kv_cache=kv_cache
+    )
     request = replace(build.request, skipped_passes=tuple(skip_pass or ()))
     write_bundle(replace(build, request=request), output, library_only, dump_folder)
     print(f"Wrote {output}")

@@ -9,8 +9,10 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-Model = Annotated[str, Argument(help="Hub id, HF://id, checkpoint folder or bundle folder.")]
-Quantization = Annotated[str, Option(help="auto (q8; q4 for a 4-bit MLC checkpoint), f32, f16, q8 or q4.")]
+Model = Annotated[str, Argument(help="Hub id or URL, org/repo:TAG, GGUF file, checkpoint, adapter or bundle folder.")]
+Quantization = Annotated[str, Option(help="auto (as the model is quantised, or else q8), f32, f16, q8 or q4.")]
+KvCache = Annotated[str, Option(help="The format of cached keys and values: auto, f16 or q8.")]
+Adapter = Annotated[str | None, Option(help="Hub id or folder of a peft LoRA to merge into the model.")]
 Speculation = Annotated[str, Option(help="auto, off, lookup, medusa, eagle3, mtp, block or model.")]
 Draft = Annotated[
     str | None,
@@ -42,6 +44,8 @@ def _flag(kind: Any, help: str, *names: str, **settings: Any) -> Any:
 _GROUPS: dict[str, dict[str, Any]] = {
     "engine_options": {
         "quantization": Quantization,
+        "adapter": Adapter,
+        "kv_cache": KvCache,
         "speculation": Speculation,
         "draft": Draft,
         "draft_rows": _flag(int, "Nodes in each tree, root included; else the planner chooses."),

@@ -107,7 +107,8 @@ def _manifest(
     )
     return Manifest(
         model_type=request.config["model_type"],
-        quantization=request.quantization,
+        quantization=request.weights_label,
+        kv_cache=request.kv_format.name,
         variants=variants,
         vocabulary=capacity.vocabulary,
         tap_layers=model.tap_layers,

@@ -24,7 +24,14 @@ class ImportedModel:
 
 def import_model(request: LibraryRequest) -> ImportedModel:
     config = _untied(request.config) if "target" in request.untied else request.config
-    model = build_model(config, WeightScope("target", request.quantization, mixed_layers=mixed_layers(config)))
+    store = WeightScope(
+        "target",
+        request.quantization,
+        mixed_layers=mixed_layers(config),
+        kv_cache=request.kv_cache,
+        stored=request.stored_formats,
+    )
+    model = build_model(config, store)
     program = Program(request.calibrating)
 
     shape = request.drafter

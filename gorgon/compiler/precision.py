@@ -1,9 +1,15 @@
-"""The precision policy: which format each matrix gets, from its role and its depth alone, and never from its values."""
+"""The precision policy: which format each matrix gets.
+
+A matrix that its checkpoint has quantised keeps that format. Any other's follows from its role and its depth alone, and
+never from its values.
+"""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from gorgon.formats.kv import KV_FORMATS, KvFormat
+from gorgon.formats.recipes import EXPERT, Source
 
 # A few huge activations are born in the first MLPs and cancelled in the last, and magnify those weights' errors.
 _FIRST_SENSITIVE_OUTPUTS = 4  # layers
@@ -29,18 +35,33 @@ class Precision:
     quantization: str
     depth: int = 0  # the model's number of layers, if q4 may spend more bits where they matter
     layer: int | None = None  # whose matrices are being declared
+    kv_cache: str = "auto"
+    stored: Mapping[str, str] = field(default_factory=dict, compare=False)  # formats, by the checkpoint's names
 
     @property
     def kv_format(self) -> KvFormat:
-        return KV_FORMATS[self.float_format]
+        return KV_FORMATS[self.float_format if self.kv_cache == "auto" else self.kv_cache]
 
     @property
     def float_format(self) -> str:
         """The format of what is not quantised."""
         return "f32" if self.quantization == "f32" else "f16"
 
-    def format(self, role: MatrixRole) -> str:
-        """Returns the name of the weight format for a matrix in that role."""
+    def format(self, role: MatrixRole, sources: Sequence[Source] = ()) -> str:
+        """Returns the name of the weight format for a matrix in that role, which joins those sources."""
+        formats = {self._stored_format(source) for source in sources}
+        wanted = {format or self._by_role(role) for format in formats or {None}}
+        if len(wanted) == 1:
+            return wanted.pop()
+        return self.float_format if self.float_format in wanted else "q8"  # wide enough for all of them
+
+    def _stored_format(self, source: Source) -> str | None:
+        for name in source.names:
+            if format := self.stored.get(name.replace(EXPERT, "0")):
+                return format
+        return self._stored_format(source.otherwise) if source.otherwise else None
+
+    def _by_role(self, role: MatrixRole) -> str:
         if role in (MatrixRole.ROUTER, MatrixRole.RECURRENT_GATE):
             return self.float_format
         if self.quantization != "q4":

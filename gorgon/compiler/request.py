@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler.backends import find_backend
 from gorgon.compiler.plugins import plugin_digests
+from gorgon.compiler.precision import Precision
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import Card, Target
+from gorgon.formats.kv import KvFormat
 from gorgon.support.sources import source_digest
 
 QUANTIZATIONS = ("f32", "f16", "q8", "q4")
@@ -35,11 +37,23 @@ class LibraryRequest:
     calibrating: bool = False  # sums the squares of each matrix's inputs
     untied: tuple[str, ...] = ()  # the checkpoints whose output layer is their own, whatever the config says
     skipped_passes: tuple[str, ...] = ()
+    kv_cache: str = "auto"
+    stored_formats: dict[str, str] = field(default_factory=dict)  # that matrices keep, by the checkpoint's names
+    stored_as: str | None = None  # what people call that mix of formats
 
     def __post_init__(self) -> None:
         find_backend(self.target.backend).check(self.target, self.quantization)
         if not (self.symbol_prefix.isascii() and self.symbol_prefix.isidentifier()):
             raise GorgonError(f"the symbol prefix {self.symbol_prefix!r} is not a C identifier; choose another")
+
+    @property
+    def weights_label(self) -> str:
+        """How the weights are quantised, as the manifest says it."""
+        return self.stored_as or self.quantization
+
+    @property
+    def kv_format(self) -> KvFormat:
+        return Precision(self.quantization, kv_cache=self.kv_cache).kv_format
 
     @property
     def rows(self) -> int:

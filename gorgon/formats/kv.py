@@ -40,3 +40,4 @@ class FloatKvFormat(KvFormat):
 KV_FORMATS: dict[str, KvFormat] = {
     each.name: each for each in (FloatKvFormat("f32", "float32"), FloatKvFormat("f16", "float16"))
 }
+KV_CACHES = ("auto", "f16")  # what a user may ask for

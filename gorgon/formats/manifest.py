@@ -112,6 +112,11 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)  # in a bundle: SHA-256 by file name
     capabilities: tuple[str, ...] = ()  # optional features of the library; a host ignores those that it does not know
     drafter_name: str = ""  # for people to read; a cached library has none, since several drafters may share it
+    kv_cache: str = ""  # the K/V format, which older libraries do not state
+
+    @property
+    def kv_format(self) -> str:
+        return self.kv_cache or ("f32" if self.quantization == "f32" else "f16")
 
     @property
     def library_file(self) -> str:

@@ -13,12 +13,12 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from gorgon.cache import Cache
 from gorgon.compiler.backends.cpu.codegen import llvm_source, write_object
 from gorgon.compiler.backends.cpu.platforms import HOST
 from gorgon.compiler.backends.cpu.toolchain import link
 from gorgon.compiler.request import SOURCE_PACKAGES
 from gorgon.errors import GorgonError
-from gorgon.packaging.jit.cache import Cache
 from gorgon.runtime.backends.cpu.library import default_threads
 from gorgon.support.host import default_isa
 from gorgon.support.sources import source_digest

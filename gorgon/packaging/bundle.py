@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from gorgon.cache import Cache, JitPolicy
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.convert import convert
 from gorgon.compiler.backends import find_backend
@@ -18,7 +19,6 @@ from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
 from gorgon.packaging.folders import replacing
 from gorgon.packaging.jit.build import ModelBuild, write_text_files
-from gorgon.packaging.jit.cache import Cache, JitPolicy
 from gorgon.packaging.jit.calibrations import find_calibration, read_importance
 from gorgon.packaging.jit.choice import DrafterChoice
 from gorgon.packaging.jit.heads import find_drafters
@@ -50,10 +50,10 @@ def write_bundle(plan: ModelBuild, output: Path, library_only: bool = False, dum
         seal(folder, manifest)
 
 
-def complete_bundle(model: str, output: Path, draft: str | None = None) -> None:
+def complete_bundle(model: str, output: Path, draft: str | None = None, adapter: str | None = None) -> None:
     """Adds a model's weights and tokenizer to a library that was compiled from its config."""
     manifest = Manifest.read(output)
-    target = Checkpoint.open(model)
+    target = Checkpoint.open(model, adapter=adapter)
     check_files(output, manifest, only=manifest.library_file)
     if config_digest(target.config) != manifest.config_digest:
         raise GorgonError(

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import BACKENDS
+from gorgon.formats.kv import KV_CACHES
 from gorgon.runtime.ranges import MAX_DRAFT_ROWS, MAX_THREADS
 from gorgon.runtime.scheduling.scheduler import PrefillMode
 from gorgon.support.checks import check_choice, check_number
@@ -44,12 +45,15 @@ class EngineConfig:
     trace: str | os.PathLike[str] | None = None
     sharing: Sharing = "all"
     learned_file: str | os.PathLike[str] | None = None
+    adapter: str | os.PathLike[str] | None = None
+    kv_cache: str = "auto"
 
     @classmethod
     def resolve(cls, **given: Any) -> Self:
         """Takes every setting as the user gave it, and checks those that do not depend on the model."""
         check_choice("prefill_mode", given["prefill_mode"], get_args(PrefillMode))
         check_choice("sharing", given["sharing"], get_args(Sharing))
+        check_choice("kv_cache", given["kv_cache"], KV_CACHES)
         given["device"] = chosen_device(given["device"])
         for name, highest in _COUNTS.items():
             if given[name] is not None:

@@ -98,6 +98,16 @@ def _check_settings_fit(config: EngineConfig, bundle: ModelFiles) -> None:
             f"the bundle {bundle.library.parent} is fixed at {manifest.quantization} with {speculation} speculation; "
             "leave out quantization, speculation and draft, or run `gorgon compile` with them"
         )
+    if config.kv_cache not in ("auto", manifest.kv_format):
+        raise GorgonError(
+            f"the bundle {bundle.library.parent} keeps K/V as {manifest.kv_format}; "
+            "leave out kv_cache, or run `gorgon compile` with it"
+        )
+    if config.adapter is not None:
+        raise GorgonError(
+            f"the bundle {bundle.library.parent} has converted weights, into which no adapter can be merged; "
+            "give its checkpoint, or run `gorgon compile` with --adapter"
+        )
     check_draft(config.speculation, config.draft)
 
 

@@ -23,7 +23,7 @@ class Base:
         self.checkpoint = Checkpoint.open(model)
         self.name = self.checkpoint.name
         self.config = text_config(self.checkpoint.config)
-        self.tokenizer = Tokenizer(self.checkpoint.folder)
+        self.tokenizer = Tokenizer(self.checkpoint.text_folder)
         self.fingerprint = self.checkpoint.fingerprint()
         self.logit_scale = 1 / self.config.get("logits_scaling", 1)
         self.longest_context: int | None = self.config.get("max_position_embeddings") or self.config.get("n_positions")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from gorgon.cache import Cache, JitPolicy
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.drafters import recognise
 from gorgon.errors import GorgonError
 from gorgon.home import gorgon_home
-from gorgon.packaging.jit.cache import Cache, JitPolicy
 from gorgon.packaging.jit.heads import PREFERRED_HEADS, find_drafters, local_drafter
 from gorgon.packaging.jit.notes import Notes
 from gorgon.training.heads import HEADS

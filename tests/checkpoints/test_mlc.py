@@ -9,12 +9,12 @@ import transformers
 from safetensors.numpy import save_file
 
 from gorgon import Engine, GorgonError
+from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.evaluation.agreement import check_model
 from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
 from gorgon.packaging.apps.text_table import cached_text_table
 from gorgon.packaging.jit.build import write_text_files
-from gorgon.packaging.jit.cache import Cache
 from gorgon.runtime.text.tokenizer import Tokenizer
 from tests.checkpoints import mlc_writer
 from tests.support import tiny

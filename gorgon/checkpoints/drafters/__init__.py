@@ -8,6 +8,7 @@ from gorgon.checkpoints.drafters.origin import check_format, check_tokenizer, mi
 from gorgon.checkpoints.drafters.shape import DrafterShape as DrafterShape
 from gorgon.checkpoints.drafters.vocabulary import cut_size, draft_vocabulary, lacks_added_tokens, vocabulary_size
 from gorgon.errors import GorgonError
+from gorgon.formats.weights import INTEGER_FORMATS
 
 _CUT_BY_DEFAULT = ("mtp", "block", "model")
 
@@ -35,9 +36,12 @@ def recognise(draft: Checkpoint, target: Checkpoint, same_tokenizer: bool = Fals
     elif is_block_drafter(draft):
         kind = "block"
         options = block_options(draft, target)
-    elif (draft.folder / "tokenizer.json").exists():
+    elif (draft.text_folder / "tokenizer.json").exists():
         kind = "model"
         options = {"config": draft.config}
+        # Floats would make a drafter slow, so only its quantised matrices keep their formats.
+        if kept := {name: format for name, format in draft.formats.items() if format in INTEGER_FORMATS}:
+            options["formats"] = kept
     else:
         raise GorgonError(
             f"{draft.name} is no drafter that Gorgon knows; give Medusa, EAGLE-3 or MTP heads, "

@@ -18,7 +18,8 @@ class DraftModel(Drafter):
         super().__init__(shape, target, quantization)
         config = shape.options["config"]
         # Plain q4 loses more in hits than it saves in bytes.
-        self._model = build_model(config, replace(self.store, mixed_layers=mixed_layers(config)))
+        store = replace(self.store, mixed_layers=mixed_layers(config), stored=shape.options.get("formats", {}))
+        self._model = build_model(config, store)
         if self._model.recurrent:
             raise GorgonError(
                 f"a {config['model_type']} model cannot be the draft, since its recurrent state "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from tvm import relax
@@ -52,7 +53,29 @@ class Linear:
 
     def __call__(self, g: Graph, x: Tensor, role: MatrixRole = MatrixRole.OTHER) -> Tensor:
         """The layer that uses the matrix states its role, so that no family can forget to."""
-        recipe = replace(self.weight, format=self.precision.format(role)) if self.precision else self.weight
+        parts = self._by_format(role)
+        results = [part._multiply(g, x) for part in parts]
+        return results[0] if len(results) == 1 else concat(g, *results)
+
+    def _by_format(self, role: MatrixRole) -> "list[Linear]":
+        """Cuts a joined matrix where its format changes, as it does between K and V in many GGUF files."""
+        precision = self.precision
+        if not precision:
+            return [self]
+        sources = self.weight.sources
+        formats = [precision.format(role, [source]) for source in sources]
+        # A gate's rows lie among those of its up projection, so the two share a format.
+        if self.weight.gated or len(set(formats)) == 1:
+            return [Linear(replace(self.weight, format=precision.format(role, sources)), self.bias)]
+        parts = []
+        for format, run in groupby(range(len(sources)), formats.__getitem__):
+            indices = list(run)
+            weight = replace(_some_sources(self.weight, indices), format=format)
+            parts.append(Linear(weight, self.bias and _some_sources(self.bias, indices)))
+        return parts
+
+    def _multiply(self, g: Graph, x: Tensor) -> Tensor:
+        recipe = self.weight
         outputs, inputs = recipe.shape
         if g.program.calibrating:
             squares = AccumulateSquares(inputs)
@@ -175,6 +198,12 @@ def concat(g: Graph, *parts: Tensor) -> Tensor:
 def output_rows(g: Graph, x: Tensor) -> Tensor:
     """Keeps the rows that need logits."""
     return g.call(GatherOutputs(dimensions(x)[1]), x=x)[0]
+
+
+def _some_sources(recipe: Recipe, indices: list[int]) -> Recipe:
+    sources = tuple(recipe.sources[index] for index in indices)
+    shape = (sum(source.rows for source in sources), *recipe.shape[1:])
+    return replace(recipe, name=f"{recipe.name}.part{indices[0]}", shape=shape, sources=sources)
 
 
 def _value_name(recipe: Recipe) -> str:

@@ -61,7 +61,7 @@ class Experts:
         gate_up_recipe = store.join("experts.gate_up", [gate, up], hidden, gated=True, role=MatrixRole.EXPERT)
         down_recipe = store.join("experts.down", [down], width, role=MatrixRole.EXPERT)
         matmul = ExpertMatmul(
-            WEIGHT_FORMATS[down_recipe.format],
+            WEIGHT_FORMATS[gate_up_recipe.format],
             experts=count,
             top_k=chosen,
             hidden=hidden,
@@ -69,6 +69,7 @@ class Experts:
             activation=activation_of(activation, gated=True),
             has_shared=shared is not None,
             gates_shared=bool(shared_gate),
+            other_format=None if down_recipe.format == gate_up_recipe.format else WEIGHT_FORMATS[down_recipe.format],
         )
         return cls(
             router, gating, matmul, replace(gate_up_recipe, experts=count), replace(down_recipe, experts=count), shared

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from gorgon.compiler.precision import MatrixRole, Precision
@@ -36,10 +36,12 @@ class WeightScope:
     inputs_first: bool = False
     mixed_layers: int = 0  # the model's depth, if q4 may spend more bits where they matter
     layer: int | None = None
+    kv_cache: str = "auto"
+    stored: Mapping[str, str] = field(default_factory=dict, compare=False)  # the formats that matrices keep
 
     @property
     def precision(self) -> Precision:
-        return Precision(self.quantization, self.mixed_layers, self.layer)
+        return Precision(self.quantization, self.mixed_layers, self.layer, self.kv_cache, self.stored)
 
     def within(self, prefix: str) -> "WeightScope":
         return replace(self, prefix=self.prefix + prefix)
@@ -61,7 +63,7 @@ class WeightScope:
         return replace(self, inputs_first=True)
 
     def unquantized(self) -> "WeightScope":
-        """Returns a scope whose matrices stay floats, whatever their roles."""
+        """Returns a scope whose matrices stay floats, unless the checkpoint has quantised them."""
         return replace(self, quantization=self.precision.float_format)
 
     def name(self, local: str) -> str:
@@ -109,7 +111,8 @@ class WeightScope:
             name += "." + hashlib.sha256(repr([source.runs for source in sources]).encode()).hexdigest()[:8]
         if inputs is None:
             return Recipe(self.name(name), self.origin, "vector", (rows,), tuple(sources), gated)
-        return Recipe(self.name(name), self.origin, self.precision.format(role), (rows, inputs), tuple(sources), gated)
+        format = self.precision.format(role, sources)
+        return Recipe(self.name(name), self.origin, format, (rows, inputs), tuple(sources), gated)
 
     def flat(self, name: str, shape: tuple[int, ...], last_first: bool = False, negative_exp: bool = False) -> Recipe:
         """Makes a vector of any tensor, perhaps with its last axis moved to the front, or as `-exp(value)`."""

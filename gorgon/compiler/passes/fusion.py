@@ -7,7 +7,7 @@ from tvm import relax
 
 from gorgon.compiler.operators import OperatorCall, Tensor, dimensions, row_width
 from gorgon.compiler.passes.rewriting import Binding, Sweep, new_binding, sweep_pass
-from gorgon.formats.weights.symmetric import QUANTIZED_GROUP
+from gorgon.formats.weights.planes import QUANTIZED_GROUP
 from gorgon.tir_kernels.ops.activations import Activation
 from gorgon.tir_kernels.ops.attention import PagedAttention
 from gorgon.tir_kernels.ops.linear import Dequantize, GatedActivation, Matmul, PackInput
@@ -23,6 +23,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def fuse_dequantize_matmul() -> Any:
     """x @ dequantize(w) becomes matmul(pack_input(x), w), so that the weights are never expanded."""
+    packed_inputs: dict[tuple[Sweep, Tensor, PackInput], Binding] = {}  # matmuls of one input share its packed form
 
     def rule(sweep: Sweep, binding: Binding) -> None:
         if binding.callee != "relax.matmul":
@@ -31,12 +32,12 @@ def fuse_dequantize_matmul() -> Any:
         source = sweep.producer(expanded)
         if not (row_width(x) and source and source.call and isinstance(weight := source.call.operator, Dequantize)):
             return
-        packed = new_binding(
-            "packed", OperatorCall(PackInput(weight.in_features, weight.format.input_packing), {"x": x})
-        )
+        pack = PackInput(weight.in_features, weight.format.input_packing)
+        fresh = new_binding("packed", OperatorCall(pack, {"x": x}))
+        packed = packed_inputs.setdefault((sweep, x, pack), fresh)
         matmul = Matmul(weight.format, weight.out_features, weight.in_features)
         call = OperatorCall(matmul, {"x": packed.variable, **source.call.inputs})
-        sweep.redefine(binding, call.to_relax(), before=[packed])
+        sweep.redefine(binding, call.to_relax(), before=[fresh] if packed is fresh else [])
         if all(map(sweep.is_replaced, sweep.users(source))):
             sweep.remove(source)
 

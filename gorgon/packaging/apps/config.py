@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from gorgon.compiler.request import QUANTIZATIONS
 from gorgon.errors import GorgonError
+from gorgon.formats.kv import KV_CACHES
 from gorgon.packaging.apps.config_places import Keys, Places, spell
 from gorgon.packaging.jit.heads import SPECULATIONS
 from gorgon.runtime.config import NO_DRAFT
@@ -96,6 +97,8 @@ class ModelEntry(_Section):
     quantization: Annotated[str, _one_of("auto", *QUANTIZATIONS)] = "auto"
     speculation: Annotated[str, _one_of(*SPECULATIONS)] = "auto"
     draft: _Text | None = None
+    adapter: _Text | None = None
+    kv_cache: Annotated[str, _one_of(*KV_CACHES)] = "auto"
     model_url: Annotated[str, AfterValidator(_url)] | None = None
 
 

@@ -6,12 +6,12 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gorgon.cache import Cache
 from gorgon.compiler.backends.cpu.platforms import PLATFORMS, Platform
 from gorgon.compiler.request import LibraryRequest, config_digest, drafter_digests
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import LIBRARY_FILE, MANIFEST_FILE, Manifest
 from gorgon.packaging.jit.build import ModelBuild
-from gorgon.packaging.jit.cache import Cache
 from gorgon.support.files import file_sha256
 
 
@@ -83,7 +83,8 @@ def _checked(folder: Path, request: LibraryRequest, platform: Platform) -> Manif
     mismatches = {
         f"the platform {manifest.platform}": not (built_for and built_for.triple == platform.triple and runnable),
         "a model with another config": manifest.config_digest != config_digest(request.config),
-        f"the quantization {manifest.quantization}": manifest.quantization != request.quantization,
+        f"the quantization {manifest.quantization}": manifest.quantization != request.weights_label,
+        f"the K/V format {manifest.kv_format}": manifest.kv_format != request.kv_format.name,
         "another drafter": manifest.drafter_digest not in drafter_digests(request.drafter),
         f"a context of {limits.context}": request.context not in (None, limits.context),
         f"chunks of {limits.rows} tokens": limits.rows > request.rows,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import text_config
 from gorgon.compiler.backends.cpu.platforms import Platform
 from gorgon.compiler.request import MAX_SEQUENCES, LibraryRequest
@@ -19,7 +20,6 @@ from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.text_table import cached_text_table
 from gorgon.packaging.bundle import seal
 from gorgon.packaging.jit.build import ModelBuild, write_text_files
-from gorgon.packaging.jit.cache import Cache
 from gorgon.packaging.jit.warming import warmed_for_app
 from gorgon.support.files import file_sha256
 
@@ -50,7 +50,16 @@ class PlannedModel:
             if is_bundle(name):
                 raise GorgonError(f"{name} is a compiled bundle; give the checkpoint that it was made from")
             draft = config.draft(entry.draft)
-            plan = ModelBuild.make(name, entry.quantization, entry.speculation, draft, platforms[0].target)
+            adapter = entry.adapter and config.model_name(entry.adapter)
+            plan = ModelBuild.make(
+                name,
+                entry.quantization,
+                entry.speculation,
+                draft,
+                platforms[0].target,
+                adapter=adapter,
+                kv_cache=entry.kv_cache,
+            )
         plan = replace(plan, request=_overridden(config, index, plan.request))
         if entry.model_lib in config.libraries:
             plan, _ = plan.attempt(lambda build: (build, _prebuilt(config, entry, build, platforms)))

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gorgon.cache import Cache
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import Manifest
 from gorgon.packaging.apps.config import APP_CONFIG_FILE, ModelEntry, PackageConfig
 from gorgon.packaging.apps.models import PlannedModel
 from gorgon.packaging.apps.platforms import find_device
 from gorgon.packaging.folders import check_output, replacing
-from gorgon.packaging.jit.cache import Cache
 from gorgon.runtime.scheduling.memory import Footprint
 from gorgon.support.files import expand_home, read_json
 

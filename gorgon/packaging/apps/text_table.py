@@ -3,11 +3,11 @@
 import tempfile
 from pathlib import Path
 
+from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export import TEXT_TABLE, export_text
 from gorgon.packaging.jit.build import text_digests, write_text_files
-from gorgon.packaging.jit.cache import Cache
 from gorgon.support.progress import stage
 from gorgon.support.sources import source_digest
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.checkpoints.convert import convert
 from gorgon.checkpoints.drafters.vocabulary import rows_before_cut
@@ -18,9 +19,9 @@ from gorgon.compiler.worker import compile_library
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import Target
 from gorgon.formats.bundle import no_compiler
+from gorgon.formats.kv import KV_CACHES
 from gorgon.formats.manifest import WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
-from gorgon.packaging.jit.cache import Cache
 from gorgon.packaging.jit.calibrations import find_calibration, read_importance
 from gorgon.packaging.jit.choice import DrafterChoice, failure_text
 from gorgon.packaging.jit.heads import SPECULATIONS, find_drafters
@@ -86,6 +87,8 @@ class ModelBuild:
         target: Target | None = None,
         weights: bool = True,
         cache: Cache | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        kv_cache: str = "auto",
     ) -> "ModelBuild":
         """Opens the checkpoints. By default the library is for this machine's CPU.
 
@@ -93,16 +96,22 @@ class ModelBuild:
         """
         check_choice("quantization", quantization, ("auto", *QUANTIZATIONS))
         check_choice("speculation", speculation, SPECULATIONS)
+        check_choice("kv_cache", kv_cache, KV_CACHES)
         _check_compiler(model)
-        main = Checkpoint.open(model, weights=False)
+        main = Checkpoint.open(model, weights=False, adapter=adapter)
         check_family(main.config, main.name)
-        if weights:
-            main = Checkpoint.open(model)
+        keeps_formats = quantization == "auto" and main.stored_as is not None
+        if weights or keeps_formats:  # only the weights' files tell each matrix's format
+            main = Checkpoint.open(model, adapter=adapter)
             main.shapes  # noqa: B018 - checks the files before any time is spent on compiling
         if quantization == "auto":
             quantization = main.default_quantization
         untied: tuple[Origin, ...] = ("target",) if breaks_its_tie(main) else ()
-        request = LibraryRequest(main.config, quantization, target or find_target("host"), None, untied=untied)
+        request = LibraryRequest(
+            main.config, quantization, target or find_target("host"), untied=untied, kv_cache=kv_cache
+        )
+        if keeps_formats:
+            request = replace(request, stored_formats=main.formats, stored_as=main.stored_as)
         notes = Notes(cache)
         return cls({"target": main}, request, None, find_drafters(main, speculation, draft, notes), notes)._with_next()
 
@@ -151,7 +160,11 @@ class ModelBuild:
     def library(self, cache: Cache) -> Path:
         """Returns the cache entry that holds the library and its manifest."""
         request = self.request
-        details = [request.quantization, *request.target.variants, *([request.drafter.kind] if request.drafter else [])]
+        details = [
+            request.weights_label,
+            *request.target.variants,
+            *([request.drafter.kind] if request.drafter else []),
+        ]
         label = f"{self.name} ({', '.join(details)})"
 
         def build(folder: Path) -> None:
@@ -164,7 +177,7 @@ class ModelBuild:
         """Returns the folder of the tokenizer, the chat template and the generation defaults."""
         target = self.checkpoints["target"]
         if not isinstance(target, MlcCheckpoint):
-            return target.folder
+            return target.text_folder
         return cache.obtain("text", text_digests(target), target.name, lambda folder: write_text_files(target, folder))
 
     def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:

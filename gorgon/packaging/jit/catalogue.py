@@ -75,14 +75,14 @@ def _has_token(target: Checkpoint, token: list[Any], notes: Notes) -> bool:
     key = {"token": token, "tokenizer": _tokenizer_stamp(target)}
     if verdict := notes.read(key):
         return verdict == _LISTED
-    added = read_json(target.folder / "tokenizer.json").get("added_tokens") or ()
+    added = read_json(target.text_folder / "tokenizer.json").get("added_tokens") or ()
     found = any([entry["content"], entry["id"]] == token for entry in added)
     notes.write(key, _LISTED if found else "a tokenizer that is not listed")
     return found
 
 
 def _tokenizer_stamp(model: Checkpoint) -> list[Any]:
-    path = (model.folder / "tokenizer.json").resolve()
+    path = (model.text_folder / "tokenizer.json").resolve()
     stat = path.stat()
     return [str(path), stat.st_size, stat.st_mtime_ns]
 
@@ -99,7 +99,7 @@ def _open(draft: Checkpoint, target: Checkpoint, speculation: str, notes: Notes)
 
 def _fetch(repo: str, target: Checkpoint, notes: Notes, leave_out: Callable[[str, str], None]) -> None:
     """Downloads the drafter, unless that has failed lately."""
-    model_bytes = sum(path.stat().st_size for path in hub.weight_files(target.folder))
+    model_bytes = sum(path.stat().st_size for path in target.weight_paths())
     hub_key = {"unreachable": os.environ.get("HF_ENDPOINT")}
     repo_key = {"unfetched": repo, "model_bytes": model_bytes}
     if hub.is_offline() or not notes.may_fetch or notes.read(hub_key) or notes.read(repo_key):

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from gorgon.cache import Cache
 from gorgon.compiler.backends import find_backend
 from gorgon.formats.bundle import ModelFiles, weight_origins
 from gorgon.formats.manifest import Manifest
 from gorgon.packaging.jit.build import ModelBuild, NoRoomForDrafter, check_tools
-from gorgon.packaging.jit.cache import Cache
 from gorgon.packaging.jit.choice import DrafterChoice
 from gorgon.packaging.jit.warming import warmed_for_load
 from gorgon.runtime.backends.base import Device
@@ -30,7 +30,16 @@ def model_files(config: EngineConfig, device: Device) -> ModelFiles:
         weights = tuple(plan.weights(cache, manifest, origin) for origin in weight_origins(manifest))
         return ModelFiles(plan.name, manifest, folder / manifest.library_file, weights, plan.text(cache))
 
-    best = ModelBuild.make(config.model, config.quantization, config.speculation, config.draft, target, cache=cache)
+    best = ModelBuild.make(
+        config.model,
+        config.quantization,
+        config.speculation,
+        config.draft,
+        target,
+        cache=cache,
+        adapter=config.adapter,
+        kv_cache=config.kv_cache,
+    )
     files = best.attempt(prepare)
     return replace(files, learned=warmed_for_load(best, files, device, config, cache))
 

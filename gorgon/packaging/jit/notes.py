@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gorgon.cache import Cache, JitPolicy
 from gorgon.errors import GorgonError
-from gorgon.packaging.jit.cache import Cache, JitPolicy
 from gorgon.support.files import read_json
 
 RETRY_SECONDS = 24 * 3600  # after a failure that may pass, such as a lost network or a full disk

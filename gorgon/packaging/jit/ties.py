@@ -5,8 +5,8 @@ Fine-tuning tools write such files. transformers then leaves the two untied, and
 
 from pathlib import Path
 
+from gorgon.cache import Cache, JitPolicy
 from gorgon.checkpoints.checkpoint import Checkpoint
-from gorgon.packaging.jit.cache import Cache, JitPolicy
 
 _MARKER = "differs"
 

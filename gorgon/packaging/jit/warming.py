@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from gorgon.cache import Cache
 from gorgon.compiler.backends import find_target
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import CPU
@@ -15,7 +16,6 @@ from gorgon.formats.learned import LEARNED_FILE, LEARNED_VERSION
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import LEARNING
 from gorgon.packaging.jit.build import ModelBuild
-from gorgon.packaging.jit.cache import Cache
 from gorgon.runtime.backends import find_device
 from gorgon.runtime.backends.base import Device
 from gorgon.runtime.config import EngineConfig

@@ -8,7 +8,8 @@ from tvm import tirx
 
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.formats.weights.floats import FloatFormat
-from gorgon.formats.weights.symmetric import INPUT_WORDS, SymmetricFormat
+from gorgon.formats.weights.planes import INPUT_WORDS
+from gorgon.formats.weights.symmetric import SymmetricFormat
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.isa import Isa
 from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from gorgon.formats.weights import PANEL
+from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.epilogue import store_panel
@@ -49,8 +49,10 @@ class _Groups:
 class _PackedAssignments:
     """A tensor with a packed row for each assignment."""
 
-    def __init__(self, k: CpuBuilder, op: ExpertMatmul, name: str, width: int, output: bool = False) -> None:
-        self.packer = packer_for(k, op.format.input_packing)
+    def __init__(
+        self, k: CpuBuilder, op: ExpertMatmul, name: str, format: WeightFormat, width: int, output: bool
+    ) -> None:
+        self.packer = packer_for(k, format.input_packing)
         self.groups = self.packer.groups(width)
         tensor = k.tensor(name, self.packer.dtype, ("rows", op.top_k, self.groups, self.packer.record_size), output)
         self._records = tensor.reshape(k.scalar("rows") * op.top_k, self.groups, self.packer.record_size)
@@ -59,8 +61,12 @@ class _PackedAssignments:
         return self._records.view(first, shape=(self.groups, count, self.packer.record_size))
 
 
+def _inputs(k: CpuBuilder, op: ExpertMatmul, output: bool = False) -> _PackedAssignments:
+    return _PackedAssignments(k, op, "inputs", op.format, op.hidden, output)
+
+
 def _activations(k: CpuBuilder, op: ExpertMatmul, output: bool = False) -> _PackedAssignments:
-    return _PackedAssignments(k, op, "activations", round_up(op.width, PANEL), output)
+    return _PackedAssignments(k, op, "activations", op.down_format, round_up(op.width, PANEL), output)
 
 
 def _products(k: CpuBuilder, op: ExpertMatmul, output: bool = False) -> Array:
@@ -83,7 +89,7 @@ def dispatch(k: CpuBuilder, op: ExpertMatmul) -> None:
     chosen = k.operand("chosen")
     assignments = k.tensor("assignments", "int32", ("rows", op.top_k), output=True)
     groups = _Groups(k, op, output=True)
-    inputs = _PackedAssignments(k, op, "inputs", op.hidden, output=True)
+    inputs = _inputs(k, op, output=True)
     packer = inputs.packer
 
     _sort(k, op, chosen, assignments, groups)
@@ -124,7 +130,7 @@ def _sort(k: CpuBuilder, op: ExpertMatmul, chosen: Array, assignments: Array, gr
 def up(k: CpuBuilder, op: ExpertMatmul) -> None:
     """Runs the gated projection. Two panels give 32 activations, which are whole groups, so a task also packs them."""
     groups = _Groups(k, op)
-    inputs = _PackedAssignments(k, op, "inputs", op.hidden)
+    inputs = _inputs(k, op)
     weight = k.operand("gate_up")
     activations = _activations(k, op, output=True)
     packer = activations.packer
@@ -158,7 +164,7 @@ def down(k: CpuBuilder, op: ExpertMatmul) -> None:
         x = activations.of_expert(first, count)
         with _row_tiles(k, count) as (start, size):
             sums = start_sums(k, size)
-            multiply_panel(k, op.format, weight.view(expert, panel), x, start, size, sums)
+            multiply_panel(k, op.down_format, weight.view(expert, panel), x, start, size, sums)
             with k.loop(size) as row:
                 products[panel, first + start + row, 0] = sums.load(row, PANEL)
 

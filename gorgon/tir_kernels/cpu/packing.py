@@ -6,7 +6,7 @@ from tvm import tirx
 
 from gorgon.formats.weights import InputPacking
 from gorgon.formats.weights.floats import FLOAT_GROUP
-from gorgon.formats.weights.symmetric import INPUT_WORDS, QUANTIZED_GROUP
+from gorgon.formats.weights.planes import INPUT_WORDS, QUANTIZED_GROUP
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.isa import flips

@@ -14,7 +14,8 @@ import numpy as np
 
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.formats.weights.floats import FloatFormat
-from gorgon.formats.weights.symmetric import NIBBLE_PLANES, SymmetricFormat
+from gorgon.formats.weights.planes import NIBBLE_PLANES
+from gorgon.formats.weights.symmetric import SymmetricFormat
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, as_int32, select

@@ -13,7 +13,8 @@ import numpy as np
 from gorgon.errors import GorgonError
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.formats.weights.floats import FloatFormat
-from gorgon.formats.weights.symmetric import INPUT_WORDS, SymmetricFormat
+from gorgon.formats.weights.planes import INPUT_WORDS
+from gorgon.formats.weights.symmetric import SymmetricFormat
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, equal, select
 from gorgon.tir_kernels.portable.integers import input_word

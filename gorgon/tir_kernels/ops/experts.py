@@ -59,7 +59,7 @@ class ExpertMatmul(Operator):
     """
 
     name = "expert_matmul"
-    format: WeightFormat
+    format: WeightFormat  # of `gate_up`, and by default of `down`
     experts: int
     top_k: int
     hidden: int
@@ -67,16 +67,22 @@ class ExpertMatmul(Operator):
     activation: Activation
     has_shared: bool = False
     gates_shared: bool = False
+    other_format: WeightFormat | None = None  # of `down`, if that differs
+
+    @property
+    def down_format(self) -> WeightFormat:
+        return self.other_format or self.format
 
     @property
     def inputs(self) -> Operands:
         format = self.format
+        down = self.down_format
         inputs = {
             "x": rows_of(self.hidden),
             "chosen": Operand(("rows", self.top_k), "int32"),
             "weights": rows_of(self.top_k),
             "gate_up": Operand((self.experts, *format.packed_shape(2 * self.width, self.hidden)), format.dtype),
-            "down": Operand((self.experts, *format.packed_shape(self.hidden, self.width)), format.dtype),
+            "down": Operand((self.experts, *down.packed_shape(self.hidden, self.width)), down.dtype),
         }
         if self.has_shared:
             inputs["shared"] = rows_of(self.hidden)
@@ -90,7 +96,8 @@ class ExpertMatmul(Operator):
 
     @property
     def label(self) -> str:
-        return f"experts_{self.format.name}_{self.top_k}_of_{self.experts}_{self.hidden}x{self.width}"
+        formats = "_".join(format.name for format in (self.format, self.other_format) if format)
+        return f"experts_{formats}_{self.top_k}_of_{self.experts}_{self.hidden}x{self.width}"
 
     def reference(
         self,
@@ -106,7 +113,7 @@ class ExpertMatmul(Operator):
         if logits is not None:
             result *= sigmoid(logits[:, -1:])
         first = Matmul(self.format, 2 * self.width, self.hidden, activation=self.activation)
-        second = Matmul(self.format, self.hidden, self.width)
+        second = Matmul(self.down_format, self.hidden, self.width)
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
             inner = first.reference(x[rows], gate_up[expert])["result"]

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from gorgon.formats.weights import PANEL
-from gorgon.formats.weights.symmetric import NIBBLE_PLANES, SymmetricFormat
+from gorgon.formats.weights.planes import NIBBLE_PLANES
+from gorgon.formats.weights.symmetric import SymmetricFormat
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, as_int32
 

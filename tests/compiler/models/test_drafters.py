@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from gorgon import Engine, GorgonError
+from gorgon.cache import Cache
 from gorgon.compiler.importer import import_model
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit.build import ModelBuild
-from gorgon.packaging.jit.cache import Cache
 from tests.support import tiny
 from tests.support.drafters import layouts
 from tests.support.drafters.watching import watch

@@ -13,13 +13,13 @@ import pytest
 from packaging.requirements import Requirement
 
 from gorgon import Engine, GorgonError
+from gorgon.cache import Cache
 from gorgon.compiler.backends.cpu.platforms import HOST
 from gorgon.formats.learned import LEARNED_FILE
 from gorgon.formats.manifest import Manifest
 from gorgon.packaging.apps.cmake import CMake
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
-from gorgon.packaging.jit.cache import Cache
 from tests.packaging.apps.projects import CHAT, QUESTION, chat_tokens, keep_one_variant, output_of, tool
 from tests.support.folders import snapshot
 

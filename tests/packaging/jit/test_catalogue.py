@@ -14,6 +14,7 @@ import pytest
 from safetensors.torch import load, save
 
 from gorgon import Engine
+from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.compiler.models import FAMILIES
 from gorgon.errors import GorgonError
@@ -23,7 +24,6 @@ from gorgon.packaging.apps.package import build_package
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build, catalogue, notes
 from gorgon.packaging.jit.build import ModelBuild
-from gorgon.packaging.jit.cache import Cache
 from gorgon.packaging.jit.heads import SPECULATIONS
 from gorgon.runtime.scheduling.memory import Footprint
 from gorgon.support.files import read_json

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from gorgon import Engine, GorgonError
+from gorgon.cache import Cache
 from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.compiler import request as request_module
 from gorgon.compiler.request import LibraryRequest
@@ -20,7 +21,6 @@ from gorgon.formats.manifest import DrafterInfo, Manifest
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
 from gorgon.packaging.jit.build import ModelBuild
-from gorgon.packaging.jit.cache import Cache
 from gorgon.support.sources import source_digest
 from tests.support import tiny
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from gorgon import __version__
+from gorgon.cache import Cache
 from gorgon.formats.manifest import Manifest, Variant
 from gorgon.packaging.jit.build import ModelBuild
-from gorgon.packaging.jit.cache import Cache
 from gorgon.support import host
 from tests.runtime.native.support import PROGRAMS, SOURCES, build, run, seal, text
 from tests.support.folders import write_files

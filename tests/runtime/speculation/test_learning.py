@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from gorgon import Engine, GorgonError
+from gorgon.cache import Cache
 from gorgon.formats.learned import LEARNED_FILE
 from gorgon.packaging.bundle import write_bundle
 from gorgon.packaging.jit.build import ModelBuild
-from gorgon.packaging.jit.cache import Cache
 from tests.support import tiny
 from tests.support.folders import snapshot
 

@@ -280,7 +280,7 @@ def test_bad_files_are_named(tmp_path, name, content):
 
 def test_no_heavy_imports():
     script = (
-        "import sys, gorgon.runtime.text.text_stream, gorgon.packaging.jit.cache;"
+        "import sys, gorgon.runtime.text.text_stream, gorgon.cache;"
         "assert not {'huggingface_hub', 'torch', 'transformers', 'tvm'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gorgon.formats.weights import PANEL
-from gorgon.formats.weights.symmetric import QUANTIZED_GROUP
+from gorgon.formats.weights.planes import QUANTIZED_GROUP
 from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, activate, activated_width
 from tests.tir_kernels.ops.lockstep import FLOAT32_ERROR
 

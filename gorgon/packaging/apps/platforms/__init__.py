@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Protocol
 
+from gorgon.cache import Cache
 from gorgon.compiler.backends.cpu.platforms import Platform
 from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms.android import Android
 from gorgon.packaging.apps.platforms.desktop import LinkedDesktop, SdkDesktop
 from gorgon.packaging.apps.platforms.ios import Ios
-from gorgon.packaging.jit.cache import Cache
 
 
 class AppDevice(Protocol):

@@ -4,12 +4,12 @@ import os
 import re
 from pathlib import Path
 
+from gorgon.cache import Cache
 from gorgon.compiler.backends.cpu.platforms import PLATFORMS, Platform
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.cmake import NATIVE, TEMPLATES, CMake
 from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms.linking import copy_objects, copy_tree, write_cmake_lists, write_symbol_table
-from gorgon.packaging.jit.cache import Cache
 from gorgon.support.files import expand_home
 from gorgon.support.progress import stage
 

@@ -6,6 +6,7 @@ import subprocess
 from itertools import zip_longest
 from pathlib import Path
 
+from gorgon.cache import RECORD_NAME, Cache
 from gorgon.compiler.backends.cpu.platforms import HOST, PLATFORMS, Platform
 from gorgon.compiler.backends.cpu.toolchain import find_c_compiler
 from gorgon.packaging.apps.cmake import NATIVE, TEMPLATES, CMake
@@ -13,7 +14,6 @@ from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms import macho
 from gorgon.packaging.apps.platforms.linking import copy_objects, copy_tree, write_cmake_lists, write_symbol_table
 from gorgon.packaging.apps.wheel import write_runtime_wheel
-from gorgon.packaging.jit.cache import RECORD_NAME, Cache
 from gorgon.support.progress import stage
 from gorgon.support.sources import source_digest
 

@@ -6,12 +6,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from gorgon.cache import Cache
 from gorgon.compiler.backends.cpu.platforms import PLATFORMS, Platform
 from gorgon.packaging.apps.cmake import NATIVE, TEMPLATES, run_tool
 from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.apps.platforms import macho
 from gorgon.packaging.apps.platforms.linking import copy_objects, copy_tree, write_symbol_table
-from gorgon.packaging.jit.cache import Cache
 from gorgon.support.progress import stage
 
 _PACKAGE = Path("lib", "Gorgon")

@@ -10,7 +10,8 @@ from typing import ClassVar, TypeAlias
 
 from tvm import tirx
 
-from gorgon.formats.weights.symmetric import INPUT_WORDS, SymmetricFormat
+from gorgon.formats.weights.planes import INPUT_WORDS
+from gorgon.formats.weights.symmetric import SymmetricFormat
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, as_int32, bits, cast, element_type, lanes_of, vector_type

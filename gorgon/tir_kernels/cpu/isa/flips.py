@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from gorgon.formats.weights import PANEL
-from gorgon.formats.weights.symmetric import INPUT_WORDS
+from gorgon.formats.weights.planes import INPUT_WORDS
 from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder

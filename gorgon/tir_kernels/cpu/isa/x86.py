@@ -6,7 +6,8 @@ from typing import ClassVar
 from tvm import tirx
 
 from gorgon.formats.weights import PANEL
-from gorgon.formats.weights.symmetric import INPUT_WORDS, SymmetricFormat
+from gorgon.formats.weights.planes import INPUT_WORDS
+from gorgon.formats.weights.symmetric import SymmetricFormat
 from gorgon.tir_kernels.cpu.isa import flips
 from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE, Held, Isa, add_each
 from gorgon.tir_kernels.dsl.arrays import Array

@@ -10,16 +10,16 @@ import sys
 
 import pytest
 
+from gorgon import cache as store
+from gorgon.cache import RECORD_NAME, Cache, JitPolicy, gorgon_home
 from gorgon.errors import GorgonError
-from gorgon.packaging.jit import cache as store
-from gorgon.packaging.jit.cache import RECORD_NAME, Cache, JitPolicy, gorgon_home
 from gorgon.support.files import file_sha256
 
 KEY = {"a": 1, "b": [2, 3]}
 # Its build announces itself, then lasts until stdin closes.
 WORKER = """
 import sys
-from gorgon.packaging.jit.cache import Cache, JitPolicy
+from gorgon.cache import Cache, JitPolicy
 
 def build(folder):
     (folder / "lib").write_text("half")
