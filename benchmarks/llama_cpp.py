@@ -33,9 +33,9 @@ def _run(*command: object) -> str:
 
 
 class LlamaCpp:
-    def __init__(self, source: Path | None, threads: int) -> None:
-        """`source` is a llama.cpp tree; without one, a known release is fetched."""
-        self._work = gorgon_home() / "peer"
+    def __init__(self, source: Path | None, threads: int, home: Path | None = None) -> None:
+        """`source` is a llama.cpp tree; without one, a known release is fetched into `home`, or else Gorgon's."""
+        self._work = (home or gorgon_home()) / "peer"
         self._threads = threads
         self._flash_attention: dict[tuple[object, ...], str] = {}  # the faster setting for each test so far
         self._work.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ class LlamaCpp:
                 archive.extractall(self._work, filter="data")
         return next(self._work.glob("*/vendor/llama.cpp"))
 
-    def _program(self, name: str) -> Path:
+    def program(self, name: str) -> Path:
         build = self.source / "build"
         if not (build / "bin" / name).exists():
             print(f"Building {name}, which takes some minutes", file=sys.stderr)
@@ -67,7 +67,7 @@ class LlamaCpp:
             _run(sys.executable, converter, locate(model), "--outtype", "f16", "--outfile", unfinished)
             unfinished.rename(full)
         if not quantized.exists():
-            _run(self._program("llama-quantize"), full, unfinished, format)
+            _run(self.program("llama-quantize"), full, unfinished, format)
             unfinished.rename(quantized)
         return quantized
 
@@ -80,7 +80,7 @@ class LlamaCpp:
 
     def _bench(self, gguf: Path, *flags: object) -> float:
         """Returns the last test's tokens per second, in the attention mode that was faster when it first ran."""
-        command = [self._program("llama-bench"), "-m", gguf, "-t", self._threads, "-r", 1, "-o", "json", *flags]
+        command = [self.program("llama-bench"), "-m", gguf, "-t", self._threads, "-r", 1, "-o", "json", *flags]
         test = (gguf, *flags)
         modes = [self._flash_attention[test]] if test in self._flash_attention else ["on", "off"]
         speeds = {mode: float(json.loads(_run(*command, "-fa", mode))[-1]["avg_ts"]) for mode in modes}
@@ -92,7 +92,7 @@ class LlamaCpp:
     ) -> Iterator[tuple[str, Path, float, float]]:
         """For each format: its file, its mean KL from f16, and how often its top token is the same."""
         with tempfile.TemporaryDirectory() as folder:
-            command = [self._program("llama-perplexity"), "-t", self._threads, "-c", size, "--chunks", chunks]
+            command = [self.program("llama-perplexity"), "-t", self._threads, "-c", size, "--chunks", chunks]
             command += ["-f", text, "--kl-divergence-base", Path(folder) / "logits"]
             _run(*command, "-m", self.gguf(model, "f16"))
             for format in formats:
@@ -105,7 +105,7 @@ class LlamaCpp:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        command = [self._program("llama-server"), "-m", gguf, "-t", self._threads, *flags]
+        command = [self.program("llama-server"), "-m", gguf, "-t", self._threads, *flags]
         command += ["-c", 4096 * slots, "-np", slots, "--host", "127.0.0.1", "--port", port]
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
             try:

@@ -2,12 +2,16 @@ import functools
 
 import pytest
 
+from benchmarks.llama_cpp import LlamaCpp
 from gorgon import Engine
+from gorgon.home import gorgon_home as find_home
 from tests.support import tiny
 from tests.support.drafters import blocks, layouts
 from tests.support.workers import shared_folder
 
 pytest_plugins = ["tests.support.cuda.fixtures", "tests.support.extended", "tests.support.skips"]
+
+_USERS_HOME = find_home()  # read before the tests move it
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,6 +48,12 @@ def plain(tiny_folder):
 @pytest.fixture(scope="session")
 def real_model():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """llama.cpp's source and programs, for slow tests. They take minutes to build, so the benchmarks' copy serves."""
+    return LlamaCpp(None, threads=1, home=_USERS_HOME)
 
 
 @pytest.fixture(scope="session")
