@@ -1,0 +1,46 @@
+"""Keeps text files that are derived from a checkpoint, so that they are made once."""
+
+import atexit
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gorgon.cache import Cache, JitPolicy
+from gorgon.errors import GorgonError
+from gorgon.support.files import one_line
+from gorgon.support.sources import source_digest
+
+_KIND = "text"
+_MAKER_PACKAGES = ("checkpoints",)
+
+
+def cached_folder(key: Mapping[str, Any], label: str, make_files: Callable[[], dict[str, bytes]]) -> Path:
+    """Returns a folder of the files that `make_files` gives. `key` holds whatever they depend on but Gorgon's code.
+
+    Where the JIT policy forbids writing to the cache, the folder lasts as long as the process.
+    """
+
+    def fill(folder: Path) -> None:
+        for name, content in make_files().items():
+            (folder / name).write_bytes(content)
+
+    cache = Cache()
+    key = {"files": dict(key), "maker": source_digest(*_MAKER_PACKAGES)}
+    if cache.policy in (JitPolicy.ON, JitPolicy.REDO):
+        return cache.obtain(_KIND, key, label, fill)
+    if cache.policy is JitPolicy.READONLY:
+        with contextlib.suppress(GorgonError):  # a miss
+            return cache.obtain(_KIND, key, label, fill)
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="gorgon-text-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        fill(folder)
+    except OSError as error:
+        raise GorgonError(
+            f"cannot write the tokenizer of {label} in {tempfile.gettempdir()}: {one_line(error)}; "
+            "free some space, or set TMPDIR to a writable folder"
+        ) from error
+    return folder
