@@ -1,24 +1,37 @@
-"""Makes a library's weights from checkpoints, a few rows at a time. Needs neither TVM nor transformers."""
+"""Makes a library's weights from checkpoints, a few rows at a time on each core. Needs neither TVM nor transformers."""
 
+import logging
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import product
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from gorgon.checkpoints.checkpoint import OUTPUT_SUFFIX, Checkpoint
 from gorgon.checkpoints.drafters.vocabulary import predicted_tokens
+from gorgon.checkpoints.recipe_rows import CodeRows, FloatRows, FoundSource
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import FORMAT_VERSION
-from gorgon.formats.recipes import EXPERT, Origin, Recipe, Run, Source
+from gorgon.formats.recipes import Origin, Recipe, Source
 from gorgon.formats.tensor_file import write_tensor_file
-from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
+from gorgon.formats.weights import INTEGER_FORMATS, PANEL, WEIGHT_FORMATS
 from gorgon.formats.weights.base import interleave, pad
+from gorgon.support.host import available_cores
 
-_CHUNK_VALUES = 1 << 17  # small enough for the packing arithmetic to stay in the CPU's cache
+# Weights in a job: few enough for its arithmetic to stay in a core's cache.
+_FLOAT_CHUNK = 1 << 17
+_CODE_CHUNK = 1 << 19
+_JOBS_PER_THREAD = 2  # that may be under way or wait to be written
+_MAX_THREADS = 32  # bounds the memory; more would only wait for the interpreter's lock
 _NO_TOKEN = np.iinfo(np.int32).max
+
+_Job: TypeAlias = Callable[[], np.ndarray]  # gives the next bytes of the file
+_logger = logging.getLogger(__name__)
 
 
 def convert(
@@ -33,20 +46,112 @@ def convert(
     `report` is told the share done. `importance` comes from a calibration, and gives the importance of each input of a
     matrix by its recipe's name.
     """
-    reader = _Reader(recipes, checkpoints)
-    for recipe in recipes:
-        for source, expert in product(recipe.sources, _experts(recipe)):
-            reader.find(source, expert)
-            _check_tie(source, checkpoints[source.origin])
-    sizes = np.cumsum([np.prod(recipe.shape) * len(_experts(recipe)) for recipe in recipes])
+    plan = _Plan(recipes, checkpoints)
+    for note in plan.notes():
+        _logger.warning("%s", note)
+    sizes = np.cumsum([np.prod(recipe.shape) * (recipe.experts or 1) for recipe in recipes])
+    threads = min(available_cores(), _MAX_THREADS)
 
     def chunks() -> Iterator[np.ndarray]:
-        for recipe, done in zip(recipes, sizes, strict=True):
-            yield from reader.make(recipe, importance.get(recipe.name))
-            report(float(done / sizes[-1]))
+        with ThreadPoolExecutor(threads) as pool:
+            for recipe, done in zip(recipes, sizes, strict=True):
+                yield from _in_order(pool, plan.jobs(recipe, importance.get(recipe.name)), threads * _JOBS_PER_THREAD)
+                report(float(done / sizes[-1]))
 
     specs = [(recipe.name, *recipe.stored_type) for recipe in recipes]
-    write_tensor_file(path, specs, chunks(), {"gorgon_format_version": str(FORMAT_VERSION)})
+    with closing(chunks()) as stream:
+        write_tensor_file(path, specs, stream, {"gorgon_format_version": str(FORMAT_VERSION)})
+
+
+def _in_order(pool: ThreadPoolExecutor, jobs: Iterable[_Job], ahead: int) -> Iterator[np.ndarray]:
+    """Yields the jobs' results. The pool's own `map` would start all jobs at once, and hold all their results."""
+    started: deque[Future[np.ndarray]] = deque()
+    for job in jobs:
+        started.append(pool.submit(job))
+        if len(started) >= ahead:
+            yield started.popleft().result()
+    while started:
+        yield started.popleft().result()
+
+
+class _Plan:
+    """Finds every tensor that the recipes need before anything is written, and cuts their conversion into jobs."""
+
+    def __init__(self, recipes: Sequence[Recipe], checkpoints: Mapping[Origin, Checkpoint]) -> None:
+        self._recipes = recipes
+        self._checkpoints = checkpoints
+        self._sources: dict[str, list[list[FoundSource]]] = {}  # by recipe, and then by expert
+        for recipe in recipes:
+            self._sources[recipe.name] = [
+                [FoundSource.find(source, expert, checkpoints) for source in recipe.sources]
+                for expert in range(recipe.experts or 1)
+            ]
+            for source in recipe.sources:
+                _check_tie(source, checkpoints[source.origin])
+
+    def notes(self) -> Iterator[str]:
+        """Says where a quantised model's weights are rounded again. A drafter's errors cost only speed."""
+        target = self._checkpoints["target"]
+        kept = 0
+        changed: list[Recipe] = []
+        for recipe in self._recipes:
+            stored = {found.stored_format for found in self._sources[recipe.name][0]}
+            if recipe.file == "target" and stored == {recipe.format}:
+                kept += 1
+            elif recipe.file == "target" and recipe.format in WEIGHT_FORMATS and stored & INTEGER_FORMATS.keys():
+                changed.append(recipe)
+        # Where most formats have changed, the user has asked for a quantisation, and the checkpoint's plan is void.
+        if kept > len(changed) and target.conversion_note:
+            yield target.conversion_note
+        if rounded := [recipe for recipe in changed if recipe.format in INTEGER_FORMATS]:
+            formats = ", ".join(sorted({recipe.format for recipe in rounded}))
+            size = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in (r.stored_type for r in rounded))
+            yield (
+                f"{len(rounded)} matrices of {target.name} are quantised already, and are rounded again "
+                f"to {formats}, in which they take {size / 1e6:,.1f} MB"
+            )
+
+    def jobs(self, recipe: Recipe, importance: np.ndarray | None) -> Iterator[_Job]:
+        if recipe.format not in WEIGHT_FORMATS:
+            yield partial(self._vector, recipe)
+            return
+        outputs, inputs = recipe.shape
+        kept = self._vocabulary if recipe.draft_rows else None
+        for expert, sources in enumerate(self._sources[recipe.name]):
+            repacks = recipe.format in INTEGER_FORMATS and all(found.has_codes(recipe.format) for found in sources)
+            rows = (CodeRows if repacks else FloatRows)(recipe, sources, expert)
+            step = max(1, (_CODE_CHUNK if repacks else _FLOAT_CHUNK) // (inputs * PANEL)) * PANEL
+            for start in range(0, outputs, step):
+                yield partial(_pack, recipe, rows, start, min(start + step, outputs), kept, importance)
+
+    def _vector(self, recipe: Recipe) -> np.ndarray:
+        if recipe.format == "vocabulary":
+            return pad(self._vocabulary.astype(np.int32), PANEL, fill=_NO_TOKEN)
+        if recipe.values:
+            return pad(np.array(recipe.values, np.float32), PANEL)
+        [sources] = self._sources[recipe.name]
+        rows = FloatRows(recipe, sources, expert=0)
+        values = np.concatenate([rows.of_source(found, 0, found.source.rows).ravel() for found in sources])
+        return pad(interleave(*np.split(values, 2)) if recipe.gated else values, PANEL)
+
+    @cached_property
+    def _vocabulary(self) -> np.ndarray:
+        return predicted_tokens(self._recipes, self._checkpoints["draft"], self._checkpoints["target"])
+
+
+def _pack(
+    recipe: Recipe,
+    rows: CodeRows | FloatRows,
+    start: int,
+    stop: int,
+    kept: np.ndarray | None,
+    importance: np.ndarray | None,
+) -> np.ndarray:
+    """Packs whole panels of a matrix. If only the rows `kept` are wanted, `start` and `stop` count those."""
+    values = rows.run(start, stop) if kept is None else rows.pick(kept[start:stop])
+    if isinstance(values, np.ndarray):
+        return WEIGHT_FORMATS[recipe.format].encode(values, importance)
+    return INTEGER_FORMATS[recipe.format].repack(values)
 
 
 def _check_tie(source: Source, checkpoint: Checkpoint) -> None:
@@ -58,129 +163,3 @@ def _check_tie(source: Source, checkpoint: Checkpoint) -> None:
                 f"the library ties {name!r} to {stored[0]!r}, but they differ in {checkpoint.name}; "
                 "set tie_word_embeddings to false in its config.json, and compile it again"
             )
-
-
-def _experts(recipe: Recipe) -> range:
-    return range(recipe.experts or 1)
-
-
-def _overlaps(lengths: Iterable[int], start: int, stop: int) -> Iterator[tuple[int, Run]]:
-    """Yields the index of each piece that holds some of the rows start..stop, with those rows within it.
-
-    The pieces have the given lengths and lie end to end.
-    """
-    for index, length in enumerate(lengths):
-        if start < length and stop > 0:
-            yield index, (max(start, 0), min(stop, length))
-        start -= length
-        stop -= length
-
-
-class _Reader:
-    """Reads the rows that recipes ask for from checkpoints."""
-
-    def __init__(self, recipes: Sequence[Recipe], checkpoints: Mapping[Origin, Checkpoint]) -> None:
-        self._recipes = recipes
-        self._checkpoints = checkpoints
-        self._held: dict[tuple[Origin, str, int], np.ndarray] = {}  # one entry at most, which bounds the memory
-
-    def find(self, wanted: Source, expert: int) -> tuple[Source, str]:
-        """Returns the first alternative that the checkpoint has, and its name there."""
-        checkpoint = self._checkpoints[wanted.origin]
-        source: Source | None = wanted
-        while source:
-            names = (name.replace(EXPERT, str(expert)) for name in source.names)
-            name = next((name for name in names if name in checkpoint.shapes), None)
-            if name is None:
-                source = source.otherwise
-            elif checkpoint.shapes[name] == source.shape:
-                return source, name
-            else:
-                raise GorgonError(
-                    f"{name!r} in {checkpoint.name} has shape {list(checkpoint.shapes[name])} where "
-                    f"{self._checkpoints['target'].name} needs {list(source.shape)}; "
-                    "check that the files belong together"
-                )
-        raise GorgonError(
-            f"{checkpoint.name} has no tensor {wanted.names[0].replace(EXPERT, str(expert))!r}, which its config.json "
-            "calls for; check that the weights are complete and belong to that config"
-        )
-
-    def make(self, recipe: Recipe, importance: np.ndarray | None) -> Iterator[np.ndarray]:
-        if recipe.format == "vocabulary":
-            yield pad(self._vocabulary.astype(np.int32), PANEL, fill=_NO_TOKEN)
-        elif recipe.values:
-            yield pad(np.array(recipe.values, np.float32), PANEL)
-        elif recipe.format == "vector":
-            values = np.concatenate([self._read(source, 0, 0, source.rows).ravel() for source in recipe.sources])
-            yield pad(interleave(*np.split(values, 2)) if recipe.gated else values, PANEL)
-        else:
-            for expert in _experts(recipe):
-                for rows in self._chunks(recipe, expert):
-                    yield WEIGHT_FORMATS[recipe.format].encode(rows, importance)
-
-    @cached_property
-    def _vocabulary(self) -> np.ndarray:
-        return predicted_tokens(self._recipes, self._checkpoints["draft"], self._checkpoints["target"])
-
-    def _chunks(self, recipe: Recipe, expert: int) -> Iterator[np.ndarray]:
-        """Yields a matrix's rows, some whole panels at a time."""
-        outputs, inputs = recipe.shape
-        step = max(1, _CHUNK_VALUES // (inputs * PANEL)) * PANEL
-        kept = self._vocabulary if recipe.draft_rows else None
-        for start in range(0, outputs, step):
-            stop = min(start + step, outputs)
-            if kept is not None:
-                indices = kept[start:stop]
-                runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-                yield np.concatenate([self._rows(recipe, expert, int(run[0]), int(run[-1]) + 1) for run in runs])
-            elif recipe.gated:
-                halves = (self._rows(recipe, expert, at + start // 2, at + stop // 2) for at in (0, outputs // 2))
-                yield interleave(*halves)
-            else:
-                yield self._rows(recipe, expert, start, stop)
-
-    def _rows(self, recipe: Recipe, expert: int, start: int, stop: int) -> np.ndarray:
-        pieces = _overlaps((source.rows for source in recipe.sources), start, stop)
-        return np.concatenate([self._read(recipe.sources[index], expert, *run) for index, run in pieces])
-
-    def _read(self, wanted: Source, expert: int, start: int, stop: int) -> np.ndarray:
-        source, name = self.find(wanted, expert)
-        runs = source.kept_runs
-        pieces = []
-        for index, (begin, end) in _overlaps((end - begin for begin, end in runs), start, stop):
-            first_row = runs[index][0]
-            pieces.append(self._stored_rows(source, name, expert, slice(first_row + begin, first_row + end)))
-        values = np.concatenate(pieces)
-        if source.negative_exp:
-            values = -np.exp(values)
-        if (source.scale, source.offset) != (1, 0):
-            values = values * np.float32(source.scale) + np.float32(source.offset)
-        return values
-
-    def _stored_rows(self, source: Source, name: str, expert: int, rows: slice) -> np.ndarray:
-        if not source.stacked and not source.transposed:
-            return self._floats(source, name, rows)
-        key = (source.origin, name, expert)
-        if key not in self._held:
-            self._held.clear()
-            if source.stacked:
-                self._held[key] = self._floats(source, name, slice(expert, expert + 1))[0]
-            else:
-                self._held[key] = self._whole(source, name)
-        return (np.moveaxis(self._held[key], -1, 0) if source.transposed else self._held[key])[rows]
-
-    def _whole(self, source: Source, name: str) -> np.ndarray:
-        """Reads a tensor in pieces, so that its stored and its widened form are never both in memory."""
-        values = np.empty(source.shape, np.float32)
-        step = max(1, _CHUNK_VALUES // math.prod(source.shape[1:]))
-        for start in range(0, len(values), step):
-            values[start : start + step] = self._floats(source, name, slice(start, start + step))
-        return values
-
-    def _floats(self, source: Source, name: str, rows: slice) -> np.ndarray:
-        checkpoint = self._checkpoints[source.origin]
-        values = checkpoint.read(name, rows)
-        if values.dtype != np.float32 or not np.isfinite(values).all():
-            raise GorgonError(f"{name!r} in {checkpoint.name} does not hold finite floats; use a sound checkpoint")
-        return values

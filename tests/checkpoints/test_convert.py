@@ -89,8 +89,10 @@ def test_a_missing_expert_is_named_before_anything_is_written(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "tensors_held"), [("plain", 0), ("transposed", 2), ("stacked", 1)])
-def test_memory_is_bounded_by_the_largest_tensor(tmp_path, kind, tensors_held):
-    size, slack = 2048 * 4096 * 2, 4 << 20
+def test_memory_is_bounded_by_the_largest_tensor(tmp_path, kind, tensors_held, monkeypatch):
+    threads = 2
+    monkeypatch.setattr("gorgon.checkpoints.convert.available_cores", lambda: threads)
+    size, slack = 2048 * 4096 * 2, threads * 4 << 20
     names = ["a.", "b."]
     shape, declare = {
         "plain": ((2048, 4096), lambda store: store.matrix({"packed": 2048}, 4096)),

@@ -22,6 +22,8 @@ def decode_weights(packed, name):
         below = below.reshape(panels, groups, 8, -1, 32, 4)
         words = words * 16 + (below[:, :, :, 0] * 8 if bits == 5 else below[:, :, :, 0] * 4 + below[:, :, :, 1] * 8)
     integers = np.array(_TABLES[name])[words] if name in _TABLES else words - (8 if bits == 4 else 128)
+    if name in ("q5_offset", "q6_halves"):
+        integers >>= 8 - bits
     scales = parameters.repeat(4, axis=2) if name.endswith("_halves") else parameters[:, :, :1]
     values = integers * scales + (parameters[:, :, 1:] if name.endswith("_offset") else 0)
     return values.transpose(0, 3, 1, 2, 4).reshape(panels * 32, -1)

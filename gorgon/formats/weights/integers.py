@@ -1,9 +1,6 @@
 """What the quantised formats share: weight = scale * level + offset, where a code of a few bits names the level.
 
 A block is the `planes` of its codes, and then one or two rows of parameters. Such a row is a float16 for each output.
-
-Codes of 5 and 6 bits decode to the bytes of an 8-bit format, with zeros in their low bits. Their stored scales are
-smaller by that factor, `spacing`.
 """
 
 from abc import abstractmethod
@@ -55,7 +52,7 @@ class IntegerFormat(WeightFormat):
     @property
     def decoded_bits(self) -> int:
         """The width of the integers that the stored scales multiply."""
-        return 4 if self.bits == 4 else 8
+        return self.bits
 
     @property
     def spacing(self) -> int:

@@ -18,6 +18,11 @@ _CALIBRATED_OVERSHOOTS = (*_OVERSHOOTS, -1.75, -1.4, -0.75, -0.25, 0.25, 0.75, 1
 class SymmetricFormat(IntegerFormat):
     """One scale for each output and 32 inputs, as in GGUF's Q4_0, Q5_0 and Q8_0."""
 
+    @property
+    def decoded_bits(self) -> int:
+        """Codes of 5 and 6 bits decode to q8's bytes, whose low bits are zero. The scales are smaller to match."""
+        return 4 if self.bits == 4 else 8
+
     def quantize(self, blocks: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         groups = blocks.reshape(len(blocks), -1, self.scale_group, PANEL)
         bias = 2 ** (self.bits - 1)
@@ -39,6 +44,11 @@ class HalvesFormat(SymmetricFormat):
     """One scale for each 16 inputs, as in GGUF's Q6_K. The row of the first half's scales comes first."""
 
     scale_group: ClassVar[int] = QUANTIZED_GROUP // 2
+
+    @property
+    def decoded_bits(self) -> int:
+        """Q6_K's scales are small, and a quarter of one would often be a subnormal float16."""
+        return self.bits
 
 
 def _search_steps(blocks: np.ndarray, bits: int, importance: np.ndarray | None) -> np.ndarray:
