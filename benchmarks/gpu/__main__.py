@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-PARTS = ("decoding", "state_update", "sampler")
+PARTS = ("decoding", "formats", "state_update", "sampler")
 
 
 def main() -> None:

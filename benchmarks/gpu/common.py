@@ -48,8 +48,8 @@ def _random_words(name: str, size: int) -> np.ndarray:
     if format.input_packing == "float":
         return np.resize((rng.standard_normal(_POOL, np.float32) * _DEVIATION).astype(np.float16), size)
     blocks = rng.integers(-(2**31), 2**31, (_POOL // format.block_size, format.block_size), np.int32)
-    scale = np.float16(_DEVIATION * 12**0.5 / 2**format.decoded_bits)
-    blocks[:, format.scales_start :] = np.full(PANEL, scale).view(np.int32)
+    integers = format.levels(np.arange(2**format.bits)) * format.spacing
+    blocks[:, format.scales_start :].view(np.float16)[:] = _DEVIATION / integers.std()  # an offset is one step
     return np.resize(blocks, size)
 
 

@@ -144,7 +144,7 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(annotation: Any, value: Any) -> Any:
-    if annotation is WeightFormat:
+    if annotation in (WeightFormat, WeightFormat | None) and value is not None:
         return WEIGHT_FORMATS[value]
     if annotation is KvFormat:
         return KV_FORMATS[value]

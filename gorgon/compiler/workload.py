@@ -13,7 +13,6 @@ from gorgon.tir_kernels.ops.experts import ExpertMatmul
 from gorgon.tir_kernels.ops.linear import Dequantize
 from gorgon.tir_kernels.ops.recurrent import StateUpdate
 
-_EXPERT_MATRICES = 3  # gate, up and down
 _ATTENTION_PRODUCTS = 2  # with the keys, and with the values
 
 
@@ -30,12 +29,13 @@ def count_workload(function: Any) -> Workload:
                 totals["matmuls"] += 1
                 totals["dense_bytes"] += outputs * inputs * format.bytes_per_weight
                 totals[_multiply_adds(format)] += outputs * inputs
-            case ExpertMatmul(format, experts, top_k, hidden, width):
-                weights = _EXPERT_MATRICES * hidden * width
-                totals["matmuls"] += _EXPERT_MATRICES
-                totals["expert_bytes"] += experts * weights * format.bytes_per_weight
-                totals["active_bytes"] += top_k * weights * format.bytes_per_weight
-                totals[_multiply_adds(format)] += top_k * weights
+            case ExpertMatmul(format, experts, top_k, hidden, width, down_format=down_format):
+                weights = hidden * width
+                for each in (format, format, down_format):  # gate, up and down
+                    totals["matmuls"] += 1
+                    totals["expert_bytes"] += experts * weights * each.bytes_per_weight
+                    totals["active_bytes"] += top_k * weights * each.bytes_per_weight
+                    totals[_multiply_adds(each)] += top_k * weights
             case PagedAttention(cache):
                 totals["attention_multiply_adds"] += _ATTENTION_PRODUCTS * cache.query_width
             case StateUpdate(rule):

@@ -38,7 +38,7 @@ def expert_inputs(rng, op, rows):
         "chosen": costs.argsort(axis=1)[:, : op.top_k].astype(np.int32),
         "weights": rng.random((rows, op.top_k), np.float32),
         "gate_up": np.stack([op.format.encode(interleave(gate, up)) for gate, up in zip(gates, ups, strict=True)]),
-        "down": np.stack([op.format.encode(down) for down in downs]),
+        "down": np.stack([op.down_format.encode(down) for down in downs]),
         "shared": normal(rng, rows, op.hidden),
         "logits": normal(rng, rows, op.experts + 1),
     }

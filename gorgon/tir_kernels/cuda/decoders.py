@@ -14,18 +14,31 @@ import numpy as np
 
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.formats.weights.floats import FloatFormat
+from gorgon.formats.weights.integers import IntegerFormat
+from gorgon.formats.weights.offset import OffsetFormat
 from gorgon.formats.weights.planes import NIBBLE_PLANES
-from gorgon.formats.weights.symmetric import SymmetricFormat
+from gorgon.formats.weights.symmetric import HalvesFormat, SymmetricFormat
+from gorgon.formats.weights.table import TableFormat
 from gorgon.tir_kernels.cuda import ptx
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, as_int32, select
-from gorgon.tir_kernels.gpu.block_row import GROUP
-from gorgon.tir_kernels.gpu.decoders import GpuDecoder, GpuFloatDecoder, GpuSymmetricDecoder
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, as_int32, constant, select
+from gorgon.tir_kernels.gpu.block_row import GROUP, RUN
+from gorgon.tir_kernels.gpu.builder import GpuBuilder
+from gorgon.tir_kernels.gpu.decoders import (
+    BYTE_BIAS,
+    GpuDecoder,
+    GpuFloatDecoder,
+    GpuIntegerDecoder,
+    GpuTableDecoder,
+    as_words,
+    no_decoder,
+)
 from gorgon.tir_kernels.gpu.packing import CHUNKS
 from gorgon.tir_kernels.gpu.vectors import VECTOR, unpack_vector
 
 WeightFragments: TypeAlias = list[list[Expr]]  # by the lane's output, then by chunk
 _Format_co = TypeVar("_Format_co", bound=WeightFormat, covariant=True)
+_IntegerFormat_co = TypeVar("_IntegerFormat_co", bound=IntegerFormat, covariant=True)
 
 LANE_OUTPUTS = 4
 
@@ -33,6 +46,10 @@ LANE_OUTPUTS = 4
 _HALVES_OF_TWO_WORDS = (0x5410, 0x7632)
 # These take the bytes 0 and 2, or 1 and 3, of the first word, and put byte 1 of the second above each.
 _BYTES_AS_HALVES = (0x5250, 0x5351)
+# This one puts the bytes 0 and 2 of a word in its low half, and 1 and 3 in its high half.
+_EVEN_BYTES_FIRST = 0x3120
+_TOP_BIT_OF_EACH_NIBBLE = 0x8888
+_PERMUTED_BYTES = 8  # that a selector can choose from
 
 # The last place of a float16 of this size is 1, so setting its low bits adds an integer, without a conversion.
 _MAGIC = 1024
@@ -77,7 +94,7 @@ class CudaFloatDecoder(GpuFloatDecoder, TensorCoreDecoder[FloatFormat]):
         return fragments
 
 
-class CudaSymmetricDecoder(GpuSymmetricDecoder, TensorCoreDecoder[SymmetricFormat]):
+class CudaIntegerDecoder(GpuIntegerDecoder[_IntegerFormat_co], TensorCoreDecoder[_IntegerFormat_co]):
     """A slab is one block. Lane 4 g + t reads the input words 2 t and 2 t + 1, which are the inputs 8 t to 8 t + 7."""
 
     def swizzle(self, vector: Expr) -> Expr:
@@ -88,15 +105,24 @@ class CudaSymmetricDecoder(GpuSymmetricDecoder, TensorCoreDecoder[SymmetricForma
         return select(vector < swizzled_vectors, vector ^ twice_t, vector)
 
     def fragments(self, slab: Array) -> WeightFragments:
+        """An offset costs no instruction, since it turns the product with the scale into a fused multiply-add."""
         k = self._k
         integers = self._integers(slab)
-        scale_words = unpack_vector(k, slab.load(self.format.scales_start + 2 * (k.lane >> 2), 2))
+        scales = self._parameters(slab, self._scales_start((k.lane & 3) * RUN))
+        offsets = self._parameters(slab, self._offsets_start) if self.format.has_offsets else None
         fragments = []
         for output, pairs in enumerate(integers):
             word, half = divmod(output, 2)
-            weights = [ptx.scale_halves[half](k, pair, scale_words[word])[0] for pair in pairs]
+            if offsets:
+                weights = [ptx.scale_and_offset_halves[half](k, pair, scales[word], offsets[word])[0] for pair in pairs]
+            else:
+                weights = [ptx.scale_halves[half](k, pair, scales[word])[0] for pair in pairs]
             fragments.append(weights)
         return fragments
+
+    def _parameters(self, slab: Array, row_start: Index) -> list[Expr]:
+        """Returns the two words that hold this lane's outputs in a row of scales or of offsets."""
+        return unpack_vector(self._k, slab.load(row_start + 2 * (self._k.lane >> 2), 2))
 
     def _integers(self, slab: Array) -> WeightFragments:
         """Returns the signed integers as float16, which holds them exactly."""
@@ -115,7 +141,7 @@ class CudaSymmetricDecoder(GpuSymmetricDecoder, TensorCoreDecoder[SymmetricForma
         return unpack_vector(self._k, slab.load(index * PANEL + (g ^ (2 * t)) * VECTOR, VECTOR))
 
     def _from_split_planes(self, slab: Array) -> WeightFragments:
-        """Joins the nibbles of q5 and q6 with their low bits, which gives the bytes of q8."""
+        """Joins the nibbles of 5-bit and 6-bit codes with their low bits, which gives the bytes of q8."""
         k = self._k
         g = k.lane >> 2
         t = k.lane & 3
@@ -146,13 +172,47 @@ class CudaSymmetricDecoder(GpuSymmetricDecoder, TensorCoreDecoder[SymmetricForma
         return pairs
 
     def _from_bytes(self, words: Sequence[Expr]) -> list[Expr]:
+        """Takes biased bytes. Integers of fewer bits lie at their top, and the multiply-add moves them down."""
         k = self._k
+        factor = 2.0 ** (self.format.decoded_bits - 8)
         magic = _as_halves(_MAGIC)
         biased = [ptx.permute(k, word, magic, selector)[0] for word in words for selector in _BYTES_AS_HALVES]
-        return [self._multiply_add(pair, 1, -(_MAGIC + 128)) for pair in biased]
+        return [self._multiply_add(pair, factor, -(_MAGIC + BYTE_BIAS) * factor) for pair in biased]
 
     def _multiply_add(self, pair: Expr, factor: float, offset: float) -> Expr:
         return ptx.fma_halves(self._k, pair, _as_halves(factor), _as_halves(offset))[0]
+
+
+class CudaTableDecoder(GpuTableDecoder, CudaIntegerDecoder[TableFormat]):
+    """Looks levels up in registers, four at a time, with the codes as the selectors of `ptx.permute`.
+
+    That instruction chooses among eight bytes, and gives the chosen byte's sign for a selector whose top bit is set.
+    Among magnitudes, the codes of the table's other half thus find zeros, and the two halves' results can be added.
+    This needs each half's levels to have one sign, and magnitudes below 128.
+    """
+
+    def __init__(self, k: GpuBuilder, format: TableFormat) -> None:
+        super().__init__(k, format)
+        self._table_halves = (format.table[:_PERMUTED_BYTES], format.table[_PERMUTED_BYTES:])
+        if any(min(levels) < 0 < max(levels) or -BYTE_BIAS in levels for levels in self._table_halves):
+            raise no_decoder(format)
+
+    def _from_nibbles(self, word: Expr) -> list[Expr]:
+        """The even bytes have the codes of the inputs 0, 4, 2 and 6, and the odd ones those of 1, 5, 3 and 7."""
+        k = self._k
+        [codes] = ptx.permute(k, word, 0, _EVEN_BYTES_FIRST)
+        even = self._from_bytes([self._biased_levels(codes)])
+        odd = self._from_bytes([self._biased_levels(k.let(codes >> 16))])
+        return [even[0], odd[0], even[1], odd[1]]
+
+    def _biased_levels(self, codes: Expr) -> Expr:
+        """Returns a byte for each of the four lowest nibbles."""
+        total = constant(as_int32(BYTE_BIAS * _EACH_BYTE), "int32")
+        for levels, selectors in zip(self._table_halves, (codes, codes ^ _TOP_BIT_OF_EACH_NIBBLE), strict=True):
+            [magnitudes] = ptx.permute(self._k, *as_words([abs(level) for level in levels]), selectors)
+            combine = ptx.wrapping_subtract if min(levels) < 0 else ptx.wrapping_add
+            [total] = combine(self._k, total, magnitudes)
+        return total
 
 
 def _as_halves(value: float) -> int:
@@ -162,5 +222,8 @@ def _as_halves(value: float) -> int:
 
 DECODERS: dict[type[WeightFormat], type[TensorCoreDecoder[Any]]] = {
     FloatFormat: CudaFloatDecoder,
-    SymmetricFormat: CudaSymmetricDecoder,
+    SymmetricFormat: CudaIntegerDecoder,
+    HalvesFormat: CudaIntegerDecoder,
+    OffsetFormat: CudaIntegerDecoder,
+    TableFormat: CudaTableDecoder,
 }

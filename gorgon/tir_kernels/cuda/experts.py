@@ -1,5 +1,6 @@
 """The grouped GEMMs of a mixture of experts, between the dispatch and the combination of `gpu.experts`."""
 
+from gorgon.formats.weights import WeightFormat
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cuda.builder import CudaBuilder
 from gorgon.tir_kernels.cuda.epilogue import Epilogue
@@ -23,7 +24,7 @@ def up(k: CudaBuilder, op: ExpertMatmul) -> None:
     inputs = experts.declare_packed_slots(k, op, "inputs", op.hidden)
     activations = experts.declare_packed_slots(k, op, "activations", op.width, output=True)
     unpacked = k.workspace("unpacked", "float32", experts.max_slots(k, op), op.width)
-    _grouped_gemm(k, op, "gate_up", (2 * op.width, op.hidden), inputs, unpacked, op.activation)
+    _grouped_gemm(k, op, "gate_up", op.format, (2 * op.width, op.hidden), inputs, unpacked, op.activation)
     experts.pack_slots(k, op, unpacked, activations)
 
 
@@ -31,13 +32,14 @@ def down(k: CudaBuilder, op: ExpertMatmul) -> None:
     """partials [slots, hidden] = activations [slots, width] @ down[the slot's expert].T."""
     activations = experts.declare_packed_slots(k, op, "activations", op.width)
     partials = experts.declare_partials(k, op, output=True)
-    _grouped_gemm(k, op, "down", (op.hidden, op.width), activations, partials, activation=None)
+    _grouped_gemm(k, op, "down", op.down_format, (op.hidden, op.width), activations, partials, activation=None)
 
 
 def _grouped_gemm(
     k: CudaBuilder,
     op: ExpertMatmul,
     weight_name: str,
+    format: WeightFormat,
     matrix_shape: tuple[int, int],
     tiles: Array,
     result: Array,
@@ -51,7 +53,7 @@ def _grouped_gemm(
     pairs = k.scalar("rows") * op.top_k
     chosen = k.operand("chosen").reshape(pairs)
     run_count, runs = experts.declare_runs(k, op)
-    decoder = k.decoder(op.format)
+    decoder = k.decoder(format)
     weights = decoder.declare(weight_name, outputs, inputs, stack=(op.experts,))
     tilings = Tilings(k.limits, decoder.slab_words, outputs, inputs, matrices=op.top_k)
 

@@ -103,10 +103,24 @@ scale_halves = [  # multiplies both by the low or by the high half of a word, wh
     )
     for half in (0, 1)
 ]
+scale_and_offset_halves = [  # the same, and adds that half of another word before it rounds
+    _arithmetic(
+        f"scale_and_offset_halves_{half}",
+        f"{{.reg .b16 h0, h1, g0, g1; .reg .b32 s, o; mov.b32 {{h0, h1}}, %2; mov.b32 s, {{h{half}, h{half}}}; "
+        f"mov.b32 {{g0, g1}}, %3; mov.b32 o, {{g{half}, g{half}}}; fma.rn.f16x2 %0, %1, s, o;}}",
+        "r",
+        "rrr",
+    )
+    for half in (0, 1)
+]
 fma_halves = _arithmetic("fma_halves", "fma.rn.f16x2 %0, %1, %2, %3;", "r", "rrr")
 
 and_or = _arithmetic("and_or", "lop3.b32 %0, %1, %2, %3, 0xEA;", "r", "rrr")  # (a & b) | c
-# Each nibble of the last input picks one byte of the result from the eight bytes of the first two.
+# C leaves the overflow of an int undefined.
+wrapping_add = _arithmetic("wrapping_add", "add.s32 %0, %1, %2;", "r", "rr")
+wrapping_subtract = _arithmetic("wrapping_subtract", "sub.s32 %0, %1, %2;", "r", "rr")
+# Each of the last input's four lowest nibbles picks one byte of the result from the eight bytes of the first two.
+# If the nibble's top bit is set, the result has that byte's top bit eight times instead.
 permute = _arithmetic("permute", "prmt.b32 %0, %1, %2, %3;", "r", "rrr")
 exp2 = _arithmetic("exp2", "ex2.approx.ftz.f32 %0, %1;", "f", "f")
 reciprocal = _arithmetic("reciprocal", "rcp.approx.ftz.f32 %0, %1;", "f", "f")

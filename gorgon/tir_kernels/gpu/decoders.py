@@ -5,7 +5,7 @@ decoder for each format.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -13,8 +13,11 @@ import numpy as np
 from gorgon.errors import GorgonError
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.formats.weights.floats import FloatFormat
+from gorgon.formats.weights.integers import PARAMETER_ROW, IntegerFormat
+from gorgon.formats.weights.offset import OffsetFormat
 from gorgon.formats.weights.planes import INPUT_WORDS
-from gorgon.formats.weights.symmetric import SymmetricFormat
+from gorgon.formats.weights.symmetric import HalvesFormat, SymmetricFormat
+from gorgon.formats.weights.table import TableFormat
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, equal, select
 from gorgon.tir_kernels.portable.integers import input_word
@@ -23,7 +26,10 @@ if TYPE_CHECKING:
     from gorgon.tir_kernels.gpu.builder import GpuBuilder
 
 _Format_co = TypeVar("_Format_co", bound=WeightFormat, covariant=True)
+_IntegerFormat_co = TypeVar("_IntegerFormat_co", bound=IntegerFormat, covariant=True)
 _Decoder = TypeVar("_Decoder")
+
+BYTE_BIAS = 128  # makes an int8 unsigned
 
 _WORD_BYTES = 4
 
@@ -57,39 +63,77 @@ class GpuFloatDecoder(GpuDecoder[FloatFormat]):
 
     def __init__(self, k: "GpuBuilder", format: FloatFormat) -> None:
         if format.dtype != "float16":
-            raise _no_decoder(format)
+            raise no_decoder(format)
         super().__init__(k, format)
 
     def weight(self, panel: Array, column: Expr, index: Expr) -> Expr:
         return self._half(panel, index * (PANEL // 2), column)
 
 
-class GpuSymmetricDecoder(GpuDecoder[SymmetricFormat]):
+class GpuIntegerDecoder(GpuDecoder[_IntegerFormat_co]):
+    """Reads the formats whose levels are evenly spaced: weight = scale * level, plus any offset."""
+
     def weight(self, panel: Array, column: Expr, index: Expr) -> Expr:
         format = self.format
-        block_start = index // format.group_size * self.block_words
-        scale = self._half(panel, block_start + format.scales_start, column)
-        block = panel.view(block_start, shape=(self.block_words,))
+        block = panel.view(index // format.group_size * self.block_words, shape=(self.block_words,))
+        scale = self._half(block, self._scales_start(index % format.group_size), column)
+        scaled = scale * cast(self._integer(block, column, index), "float32")
+        return scaled + self._half(block, self._offsets_start, column) if format.has_offsets else scaled
+
+    def _scales_start(self, index: Expr) -> Index:
+        """Returns the word of a block at which the scales for its input `index` start."""
+        format = self.format
+        row = index // format.scale_group if format.scale_rows > 1 else 0
+        return format.scales_start + row * PARAMETER_ROW
+
+    @property
+    def _offsets_start(self) -> int:
+        return self.format.scales_start + self.format.scale_rows * PARAMETER_ROW
+
+    def _integer(self, block: Array, column: Expr, index: Expr) -> Expr:
+        """Returns the signed integer that the stored scale multiplies."""
+        decoded_bits = self.format.decoded_bits
+        return self._code(block, column, index, decoded_bits) - 2 ** (decoded_bits - 1)
+
+    def _code(self, block: Array, column: Expr, index: Expr, bits: int) -> Expr:
+        """Returns a weight's code, widened to that many bits."""
+        words = [input_word(self.format, block, number, column, 1, bits) for number in range(INPUT_WORDS)]
+        return self._pick_byte(words, index % self.format.group_size)
+
+    def _pick_byte(self, words: Sequence[Index], index: Expr) -> Expr:
+        """The index is known only at run time, and the words lie in no array."""
         word = self._k.register(0)
-        for number in range(INPUT_WORDS):  # each input word has its own code, and the index is known only at run time
-            is_wanted = equal((index >> 2) & (INPUT_WORDS - 1), number)
-            candidate = input_word(format, block, number, column, lanes=1, decoded_bits=format.decoded_bits)
-            word.value = select(is_wanted, candidate, word.value)
-        biased = (word.value >> ((index & 3) * 8)) & 0xFF
-        return scale * cast(biased - 2 ** (format.decoded_bits - 1), "float32")
+        for number, candidate in enumerate(words):
+            word.value = select(equal(index >> 2, number), candidate, word.value)
+        return (word.value >> ((index & 3) * 8)) & 0xFF
+
+
+class GpuTableDecoder(GpuIntegerDecoder[TableFormat]):
+    def _integer(self, block: Array, column: Expr, index: Expr) -> Expr:
+        code = self._k.let(self._code(block, column, index, self.format.bits))
+        biased_levels = as_words([level + BYTE_BIAS for level in self.format.table])
+        return self._pick_byte(biased_levels, code) - BYTE_BIAS
 
 
 DECODERS: dict[type[WeightFormat], type[GpuDecoder[Any]]] = {
     FloatFormat: GpuFloatDecoder,
-    SymmetricFormat: GpuSymmetricDecoder,
+    SymmetricFormat: GpuIntegerDecoder,
+    HalvesFormat: GpuIntegerDecoder,
+    OffsetFormat: GpuIntegerDecoder,
+    TableFormat: GpuTableDecoder,
 }
+
+
+def as_words(unsigned_bytes: Sequence[int]) -> list[int]:
+    """Returns the int32 words that hold those bytes, the first of each four in its lowest bits."""
+    return np.array(unsigned_bytes, np.uint8).view("<i4").tolist()
 
 
 def find_decoder(table: Mapping[type[WeightFormat], _Decoder], format: WeightFormat) -> _Decoder:
     if type(format) not in table:
-        raise _no_decoder(format)
+        raise no_decoder(format)
     return table[type(format)]
 
 
-def _no_decoder(format: WeightFormat) -> GorgonError:
+def no_decoder(format: WeightFormat) -> GorgonError:
     return GorgonError(f"this GPU has no decoder for {format.name} weights; choose another format, or use the CPU")

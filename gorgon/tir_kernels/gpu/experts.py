@@ -161,7 +161,7 @@ def _sort_pairs(k: GpuBuilder, experts: int, chosen: Array, slots: Array, run_co
 
 
 def pack_slots(k: GpuBuilder, op: ExpertMatmul, values: Array, tiles: Array) -> None:
-    """Adds a launch that packs the used slots of `values` [slots, width], with a block for each pair."""
+    """Adds a launch that packs the used slots of `values` [slots, width] for `down`, with a block for each pair."""
     width = values.extent(1)
     pairs = k.scalar("rows") * op.top_k
     slots = declare_slots(k, op).reshape(pairs)
@@ -170,7 +170,7 @@ def pack_slots(k: GpuBuilder, op: ExpertMatmul, values: Array, tiles: Array) -> 
         slot = k.let(tirx.if_then_else(k.block_x < pairs, slots[k.block_x], -1))
         k.await_inputs()
         with k.when(slot >= 0):
-            PACKERS[op.format.input_packing].pack(k, held, held.load(values.view(slot)), tiles, [slot])
+            PACKERS[op.down_format.input_packing].pack(k, held, held.load(values.view(slot)), tiles, [slot])
 
 
 def combine(k: GpuBuilder, op: ExpertMatmul) -> None:

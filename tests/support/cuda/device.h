@@ -56,11 +56,26 @@ inline void ptx_scale_halves_1(int& out, int pair, int scales) { out = scale_hal
 inline void ptx_fma_halves(int& out, int a, int b, int c) {
     out = pair_of(half_of(a, 0) * half_of(b, 0) + half_of(c, 0), half_of(a, 1) * half_of(b, 1) + half_of(c, 1));
 }
+inline void scale_and_offset_halves(int& out, int pair, float scale, float offset) {
+    ptx_fma_halves(out, pair, pair_of(scale, scale), pair_of(offset, offset));
+}
+inline void ptx_scale_and_offset_halves_0(int& out, int pair, int scales, int offsets) {
+    scale_and_offset_halves(out, pair, half_of(scales, 0), half_of(offsets, 0));
+}
+inline void ptx_scale_and_offset_halves_1(int& out, int pair, int scales, int offsets) {
+    scale_and_offset_halves(out, pair, half_of(scales, 1), half_of(offsets, 1));
+}
+inline void ptx_wrapping_add(int& out, int a, int b) { out = (uint)a + (uint)b; }
+inline void ptx_wrapping_subtract(int& out, int a, int b) { out = (uint)a - (uint)b; }
 inline void ptx_and_or(int& out, int a, int b, int c) { out = (a & b) | c; }
 inline void ptx_permute(int& out, int a, int b, int order) {
     uint64_t bytes = (uint)a | (uint64_t)(uint)b << 32;
     out = 0;
-    for (int i = 0; i < 4; i++) out |= (bytes >> (order >> 4 * i & 7) * 8 & 255) << 8 * i;
+    for (int i = 0; i < 4; i++) {
+        int selector = order >> 4 * i;
+        int8_t byte = bytes >> (selector & 7) * 8;
+        out |= (uint)(uint8_t)(selector & 8 ? byte >> 7 : byte) << 8 * i;
+    }
 }
 inline void ptx_exp2(float& out, float x) { out = exp2f(x); }
 inline void ptx_reciprocal(float& out, float x) { out = 1 / x; }

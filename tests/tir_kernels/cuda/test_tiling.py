@@ -5,12 +5,18 @@ from dataclasses import replace
 
 import pytest
 
+from gorgon.formats.weights import WEIGHT_FORMATS
 from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
 from gorgon.tir_kernels.cuda.tiling import Tilings
 
 WORD_BYTES = 4
 DRIVER_BYTES = 1024  # of shared memory, for each block
-SLAB_WORDS = {"q4": 144, "q5": 176, "q6": 208, "q8": 272, "f16": 512}
+SLAB_WEIGHTS = 32 * 32
+SLAB_WORDS = {
+    name: int(format.bytes_per_weight * SLAB_WEIGHTS / WORD_BYTES)
+    for name, format in WEIGHT_FORMATS.items()
+    if name != "f32"
+}
 # Outputs and inputs, from a router and SmolLM2-135M to Llama 70B and an output layer.
 MATRICES = [(8, 4096), (576, 576), (4096, 4096), (6144, 4096), (4096, 14336), (57344, 8192), (151936, 896), (70, 77)]
 CARDS = {**ARCHITECTURES, "RTX 5060": replace(ARCHITECTURES["sm_120"], multiprocessors=30)}

@@ -8,6 +8,7 @@ from gorgon import GorgonError
 from gorgon.formats.kv import KV_FORMATS, FloatKvFormat
 from gorgon.formats.weights import WEIGHT_FORMATS
 from gorgon.formats.weights.symmetric import SymmetricFormat
+from gorgon.formats.weights.table import IQ4_LEVELS, TableFormat
 from gorgon.tir_kernels.cuda.architectures import ARCHITECTURES
 from gorgon.tir_kernels.cuda.schedules import CudaSchedules
 from gorgon.tir_kernels.gpu.schedules import GpuSchedules
@@ -40,6 +41,12 @@ def test_weights_without_a_decoder(format):
     operators = [kind(format, 64, 64) for kind in (Matmul, Embed, Dequantize)]
     operators.append(ExpertMatmul(format, experts=4, top_k=2, hidden=64, width=32, activation="swiglu"))
     assert_refused(operators, f"no decoder for {format.name} weights")
+
+
+@pytest.mark.parametrize("table", [range(-5, 11), (-128, *IQ4_LEVELS[1:])], ids=["mixed signs", "-128"])
+def test_a_table_that_cuda_cannot_look_up(table):
+    format = TableFormat("odd", bits=4, table=tuple(table))
+    assert_refused([Matmul(format, 64, 64)], "no decoder for odd weights")
 
 
 @pytest.mark.parametrize("format", [BrainFloatKv("bf16", "float16"), KV_FORMATS["f32"]], ids=lambda format: format.name)

@@ -33,19 +33,20 @@ def test_ties_go_to_the_lowest_index_and_nan_ranks_last(run, op, rng):
     assert result["weights"][-1, 0] == 1
 
 
-def mixture(format, *sizes, activation="swiglu", slow=False, **shared):
-    return Case(ExpertMatmul(WEIGHT_FORMATS[format], *sizes, activation, **shared), capacity=MANY_ROWS, slow=slow)
+def mixture(format, *sizes, activation="swiglu", down=None, slow=False, **shared):
+    op = ExpertMatmul(WEIGHT_FORMATS[format], *sizes, activation, other_format=down and WEIGHT_FORMATS[down], **shared)
+    return Case(op, capacity=MANY_ROWS, slow=slow)
 
 
 def mixture_error(rounding, op, x, chosen, weights, gate_up, down, **_):
     """Carries the bounds through both matmuls. The input of the second is rounded, and `x` is not."""
     first = Matmul(op.format, 2 * op.width, op.hidden, activation=op.activation)
-    second = Matmul(op.format, op.hidden, op.width)
+    second = Matmul(op.down_format, op.hidden, op.width)
     error = np.full(x.shape, FLOAT32_ERROR)
     for expert in range(op.experts):
         inner = first.reference(x, gate_up[expert])["result"]
         inner_error = rounding.matmul_error(first, x, 0, gate_up[expert])
-        inner_error += rounding.packing_error(np.abs(inner) + inner_error, op.format.input_packing)
+        inner_error += rounding.packing_error(np.abs(inner) + inner_error, op.down_format.input_packing)
         share = np.sum(weights * (chosen == expert), axis=1, keepdims=True)
         error += share * rounding.matmul_error(second, inner, inner_error, down[expert])
     return error
@@ -56,6 +57,11 @@ def mixture_error(rounding, op, x, chosen, weights, gate_up, down, **_):
     mixture("f32", 7, 3, 77, 41, has_shared=True, gates_shared=True),
     mixture("f16", 3, 1, 33, 50, activation="geglu", has_shared=True),
     mixture("q4", 7, 3, 77, 41, has_shared=True, gates_shared=True),
+    mixture("q4_offset", 7, 3, 77, 41, down="q6_halves"),  # as in a Q4_K_M file
+    # The two matmuls of each of these take their inputs packed differently.
+    mixture("iq4", 7, 3, 77, 41, down="f16", slow=True),
+    mixture("f16", 7, 3, 77, 41, down="mxfp4", slow=True),
+    mixture("q5_offset", 7, 3, 77, 41, down="q8", slow=True),
     mixture("q8", 4, 4, 64, 64, slow=True),
     *(mixture(format, 40, 2, 300, 150, activation="geglu_tanh", slow=True) for format in WEIGHT_FORMATS),
 )

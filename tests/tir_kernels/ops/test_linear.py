@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 
 from gorgon.formats.state import Place
-from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
+from gorgon.formats.weights import INTEGER_FORMATS, PANEL, WEIGHT_FORMATS, Codes
 from gorgon.formats.weights.base import interleave, pad
 from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, is_gated
 from gorgon.tir_kernels.ops.linear import Dequantize, Embed, GatedActivation, Matmul, PackInput
@@ -16,6 +16,7 @@ from tests.tir_kernels.ops.rounding import exactly_packed
 
 INPUTS = 77  # fills no group
 OUTPUTS = 70  # fills no panel
+ONE_OF_EACH_KIND = ("f16", "q4", "q4_offset", "q6_halves", "iq4")
 EXACT = {"rtol": 0, "atol": 0}
 
 # A GPU has a kernel for up to 8, 16, 32 and 64 rows, and each is slow to compile for the emulator.
@@ -41,8 +42,18 @@ def random_weights(rng, op):
     return {"weight": op.format.encode(matrix), "bias": pad(bias, PANEL)}
 
 
+def every_code(rng, format):
+    """Returns a packed matrix with the codes that rounding never gives, too, and with scales of either sign."""
+    codes = rng.integers(2**format.bits, size=(OUTPUTS, INPUTS), dtype=np.uint8)
+    scales, offsets = normal(rng, 2, OUTPUTS, -(-INPUTS // format.scale_group))
+    return format.repack(Codes(format.name, codes, scales, offsets if format.has_offsets else None))
+
+
+PLAIN_MATMULS = {format: matmul(format) for format in WEIGHT_FORMATS}
+
+
 @on(
-    *(matmul(format) for format in WEIGHT_FORMATS),
+    *PLAIN_MATMULS.values(),
     matmul("f32", 65, capacity=MANY_ROWS),
     matmul("f32", 7, bias=True, activation="silu"),
     matmul("f16", bias=True, capacity=MANY_ROWS),
@@ -53,7 +64,7 @@ def random_weights(rng, op):
     *(matmul(format, inputs=530, capacity=MANY_ROWS, slow=True) for format in WEIGHT_FORMATS),
     *(matmul("q8", 42, activation=each, slow=True) for each in ("silu", "gelu_tanh", *GATE_FUNCTIONS)),
     # So many outputs that a GPU takes its tallest tiles.
-    *(matmul(format, 12000, 130, capacity=MANY_ROWS, slow=True) for format in ("f16", "q4")),
+    *(matmul(format, 12000, 130, capacity=MANY_ROWS, slow=True) for format in ONE_OF_EACH_KIND),
     # So many inputs that blocks divide them for few rows too.
     matmul("q4", 100, 8500, capacity=MANY_ROWS, slow=True),
 )
@@ -68,6 +79,15 @@ def test_matmul(run, case, rounding, rng):
     x = normal(rng, 8, op.in_features)
     x_error = rounding.packing_error(x, op.format.input_packing)
     run(x=x, **weights, rtol=1e-6, atol=rounding.matmul_error(op, x, x_error, **weights))
+
+
+@on(*(PLAIN_MATMULS[format] for format in INTEGER_FORMATS))
+def test_each_weight_of_a_matmul_alone(run, case, rounding, rng):
+    op = case.operator(Matmul)
+    weight = every_code(rng, op.format)
+    for x in np.array_split(127 * np.eye(INPUTS, dtype=np.float32), -(-INPUTS // case.capacity.rows)):
+        error = rounding.matmul_error(op, x, 0, weight)
+        run(x=x, weight=weight, rtol=1e-6, atol=error)
 
 
 def unpacked(packer):
@@ -110,6 +130,8 @@ def test_gated_activation(run, rng):
 @on(*(Dequantize(format, OUTPUTS, INPUTS) for format in WEIGHT_FORMATS.values()))
 def test_dequantize(run, op, rng):
     run(weight=op.format.encode(normal(rng, OUTPUTS, INPUTS)), **EXACT)
+    if op.format.name in INTEGER_FORMATS:
+        run(weight=every_code(rng, op.format), **EXACT)
 
 
 @on(*(Case(Embed(format, OUTPUTS, INPUTS), capacity=MANY_ROWS) for format in WEIGHT_FORMATS.values()))
