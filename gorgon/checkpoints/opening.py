@@ -4,56 +4,62 @@ import os
 from pathlib import Path
 
 from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
-from gorgon.checkpoints.gguf_files import gguf_models, is_gguf, model_stem
-from gorgon.checkpoints.hub import hub_id, is_mlc, locate
+from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG, QUANTIZATION_FILES, is_mlc
+from gorgon.checkpoints.hub.locating import locate_named
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES
-from gorgon.support.files import expand_home
-
-# Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
-_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
 
 
 def open_checkpoint(
     model: str | os.PathLike[str], weights: bool = True, adapter: str | os.PathLike[str] | None = None
 ) -> Checkpoint:
-    """Opens a path or a hub id. With `weights` off, only the config and the tokenizer are downloaded."""
+    """Opens a model by any of its names. With `weights` off, only the config and the tokenizer are downloaded."""
     if adapter is not None:
-        folder = locate(adapter)
-        return _adapted(open_checkpoint(model, weights), folder, hub_id(adapter) or folder.name)
-    if os.path.isfile(path := expand_home(model)) and is_gguf(path):
-        return _gguf(path.absolute())
-    repo = hub_id(model)
-    folder = locate(model, weights=False)
-    if all(os.path.lexists(folder / name) for name in (MANIFEST_FILE, WEIGHT_FILES["target"])):
-        raise GorgonError(f"{folder} is a bundle, whose weights are converted already; give its checkpoint")
-    if os.path.lexists(folder / "adapter_config.json"):
-        from gorgon.checkpoints.adapters import base_of, is_adapter
+        name, place = locate_named(adapter, weights=False)
+        if not os.path.lexists(place / ADAPTER_CONFIG):
+            raise GorgonError(f"{name} is no peft adapter: it has no {ADAPTER_CONFIG}; give the adapter's folder or id")
+        return _adapted(open_checkpoint(model, weights), place, name)
+    name, place = locate_named(model, weights=False)
+    if not place.is_dir():
+        from gorgon.checkpoints.gguf.checkpoint import GgufCheckpoint
 
-        if is_adapter(folder):
-            return _adapted(open_checkpoint(base_of(folder), weights), folder, repo or folder.name)
-    if not os.path.lexists(folder / "config.json") and len(models := gguf_models(os.listdir(folder))) == 1:
-        return _gguf(folder / next(iter(models.values()))[0])
+        return GgufCheckpoint(name, place)
+    if all(os.path.lexists(place / file) for file in (MANIFEST_FILE, WEIGHT_FILES["target"])):
+        raise GorgonError(f"{place} is a bundle, whose weights are converted already; give its checkpoint")
+    if base := adapter_base(place):
+        _check_is_model(base, name)
+        return _adapted(open_checkpoint(base, weights), place, name)
     # Built before the weights are fetched, so that a refused config costs no large download.
-    checkpoint = _of_folder(repo or folder.name, folder, weights)
-    return _of_folder(repo, locate(model), True) if repo and weights else checkpoint
+    checkpoint = _of_folder(name, place, has_weights=False)
+    return _of_folder(*locate_named(model), has_weights=True) if weights else checkpoint
 
 
-def _of_folder(name: str, folder: Path, weights: bool) -> Checkpoint:
+def adapter_base(place: Path) -> str | None:
+    """Names the base model, if the place holds an adapter alone."""
+    if not os.path.lexists(place / ADAPTER_CONFIG):
+        return None
+    from gorgon.checkpoints.adapters import base_of, is_adapter
+
+    return base_of(place) if is_adapter(place) else None
+
+
+def _check_is_model(base: str, adapter_name: str) -> None:
+    """An adapter may name itself as its base, or one that names it."""
+    if adapter_base(locate_named(base, weights=False)[1]):
+        raise GorgonError(
+            f"the base of {adapter_name}, {base}, is an adapter too; give the base model, and this one as `adapter`"
+        )
+
+
+def _of_folder(name: str, folder: Path, has_weights: bool) -> Checkpoint:
     if is_mlc(folder):
-        return MlcCheckpoint(name, folder, weights)
-    checkpoint = Checkpoint(name, folder, weights)
-    if checkpoint.config.get("quantization_config") or any((folder / file).is_file() for file in _QUANTIZATION_FILES):
+        return MlcCheckpoint(name, folder, has_weights)
+    checkpoint = Checkpoint(name, folder, has_weights)
+    if checkpoint.config.get("quantization_config") or any((folder / file).is_file() for file in QUANTIZATION_FILES):
         from gorgon.checkpoints.quantized import QuantizedCheckpoint
 
-        return QuantizedCheckpoint(name, folder, weights)
+        return QuantizedCheckpoint(name, folder, has_weights)
     return checkpoint
-
-
-def _gguf(path: Path) -> Checkpoint:
-    from gorgon.checkpoints.gguf.checkpoint import GgufCheckpoint
-
-    return GgufCheckpoint(model_stem(path.name), path)
 
 
 def _adapted(base: Checkpoint, folder: Path, adapter_name: str) -> Checkpoint:

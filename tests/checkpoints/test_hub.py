@@ -31,14 +31,18 @@ MLC_SHARDS = {
     "ndarray-cache.json": json.dumps({"records": [{"dataPath": "params_shard_0.bin"}]}),
     "params_shard_0.bin": "shard",
 }
+ADAPTER = {"adapter_config.json": "{}", "adapter_model.safetensors": "lora"}
 REPOS = {
     "org/converted-MLC": MLC | MLC_SHARDS | {"logs.txt": "clutter", "ndarray-cache-b16.json": "clutter"},
     "org/sharded": TEXT | CLUTTER | SHARDS | {"consolidated.safetensors": "all", "pytorch_model.bin": "old"},
     "org/heads": {"config.json": "{}", "medusa_lm_head.pt": "heads"} | CLUTTER,
     "org/gated": TEXT | SHARDS,
-    "org/gguf": {"model.gguf": "gguf"},
+    "org/gated-anonymous": TEXT | SHARDS,
+    "org/gated-narrow": TEXT | SHARDS,
+    "org/readme": {"README.md": "soon"},
+    "org/lora": ADAPTER | CLUTTER | {"adapter_model.bin": "old", "checkpoint-5/adapter_model.safetensors": "early"},
     "org/onnx": TEXT | CLUTTER,
-    "org/awq": SHARDS | {"config.json": '{"quantization_config": {"quant_method": "awq"}}'},
+    "org/hqq": SHARDS | {"config.json": '{"quantization_config": {"quant_method": "hqq"}}'},
 }
 
 
@@ -71,6 +75,16 @@ def test_downloads_only_what_is_used():
     assert contents(locate("HF://org/sharded")) == TEXT | SHARDS
     assert contents(locate("org/heads")).keys() == {"config.json", "medusa_lm_head.pt"}
     assert Checkpoint.open("hf://org/heads").name == "org/heads"
+
+
+def test_only_an_adapter_s_own_files_are_downloaded(hub):
+    assert contents(locate("org/lora", weights=False)) == ADAPTER
+    hub.requests.clear()
+    assert contents(locate("org/lora", weights=False)) == ADAPTER
+    assert hub.requests == []
+    with pytest.raises(GorgonError, match="org/sharded is no peft adapter"):
+        Checkpoint.open("org/heads", adapter="org/sharded")
+    assert not any("safetensors" in path for path in hub.requests)
 
 
 def test_an_mlc_repository_is_downloaded_once(hub):
@@ -150,9 +164,11 @@ def test_offline_mode(monkeypatch):
         ("org/forbidden", "403"),
         ("org/down", "500"),
         ("org/gated", "accept its terms"),
-        ("org/gguf", "no config.json"),
+        ("org/gated-anonymous", "hf auth login"),
+        ("org/gated-narrow", "is gated, and your token lacks the right"),
+        ("org/readme", "no config.json"),
         ("org/onnx", "no safetensors"),
-        ("org/awq", "already quantised"),
+        ("org/hqq", "'hqq'"),
     ],
 )
 def test_refusals_come_before_any_weights(hub, repo, words):
@@ -169,9 +185,9 @@ def test_unwritable_cache(tmp_path):
 def test_folders_never_reach_the_hub(tmp_path, monkeypatch, hub):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "org/sharded").mkdir(parents=True)
-    (tmp_path / "org/model.gguf").touch()
+    (tmp_path / "org/model.bin").touch()
     assert locate("org/sharded") == tmp_path / "org/sharded"
-    assert "is a file" in refusal("org/model.gguf")
+    assert "is a file" in refusal("org/model.bin")
     for mistake in ("./org/shraded", tmp_path / "absent", "name", "", "a/b/c", "HF://../x", "a\nb"):
         assert "neither a folder" in refusal(mistake)
     assert hub.requests == []

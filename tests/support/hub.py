@@ -2,13 +2,22 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from huggingface_hub import constants
 
 COMMIT = "ab" * 20
+ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.*))?)?")
+# How the Hub refuses a gated repository's files: without a token, before the terms are accepted, and to a narrow token.
+REFUSALS = {
+    "org/gated-anonymous": (401, {"X-Error-Code": "GatedRepo"}),
+    "org/gated": (403, {"X-Error-Code": "GatedRepo"}),
+    "org/gated-narrow": (403, {"X-Error-Message": "Please enable access to public gated repositories in your token."}),
+}
 
 
 def encoded(body):
@@ -19,32 +28,45 @@ def etag(body):
     return hashlib.sha1(encoded(body)).hexdigest()
 
 
+def commit(server, repo, files, revision="main"):
+    """Adds a commit with these files, moves a branch or a tag to it, and returns its hash."""
+    digest = hashlib.sha1(repr(sorted((name, etag(body)) for name, body in files.items())).encode()).hexdigest()
+    server.commits[repo, digest] = files
+    server.refs[repo, revision] = digest
+    return digest
+
+
 class MockHub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.requests.append(self.path)
-        repos = self.server.repos
-        listing = self.path.startswith("/api/models/")
-        repo, _, name = self.path.split("?")[0].removeprefix("/api/models").lstrip("/").partition(f"/resolve/{COMMIT}/")
-        repo, tree, _ = repo.partition(f"/tree/{COMMIT}")
-        repo = repo.removesuffix("/revision/main")
-        if repo not in repos:
+        server = self.server
+        server.requests.append(self.path)
+        repo, action, revision, name = ROUTE.fullmatch(self.path.split("?")[0]).groups()
+        revision = unquote(revision or "main")
+        name = unquote(name or "")
+        digest = server.refs.get((repo, revision), COMMIT if revision == "main" else revision)
+        files = server.repos.get(repo) if digest == COMMIT else server.commits.get((repo, digest))
+        if files is None and repo in server.repos:
+            self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        elif files is None:
             self.reply({"org/forbidden": 403, "org/down": 500}.get(repo, 404))
-        elif tree:
-            files = [
+        elif action == "tree":
+            entries = [
                 {"type": "file", "path": name, "size": len(encoded(body)), "oid": etag(body)}
-                for name, body in repos[repo].items()
+                for name, body in files.items()
             ]
-            self.reply(200, json.dumps(files))
-        elif listing:
-            files = [{"rfilename": name} for name in repos[repo]]
-            self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}))
-        elif repo == "org/gated":
-            self.reply(403, headers={"X-Error-Code": "GatedRepo"})
-        elif name in self.server.lost:
+            self.reply(200, json.dumps(entries))
+        elif action != "resolve":
+            siblings = [{"rfilename": name} for name in files]
+            self.reply(200, json.dumps({"id": repo, "sha": digest, "siblings": siblings}))
+        elif repo in REFUSALS:
+            status, headers = REFUSALS[repo]
+            self.reply(status, headers=headers)
+        elif name in server.lost or name not in files:
             self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
         else:
-            body = repos[repo][name]
-            self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": etag(body)})
+            if self.command == "GET":
+                server.sent.append(name)
+            self.reply(200, files[name], {"X-Repo-Commit": digest, "ETag": etag(files[name])})
 
     do_HEAD = do_GET
 
@@ -70,11 +92,17 @@ def point_at(monkeypatch, port):
 
 @contextmanager
 def mock_hub(repos, cache, monkeypatch):
-    """`repos` holds each repository's files by name. The server lists its `requests`, and lacks the files in `lost`."""
+    """`repos` holds each repository's files by name, at `COMMIT`.
+
+    The server lists its `requests` and the files that it has `sent`, and lacks the files in `lost`.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
         server.repos = repos
         server.requests = []
+        server.sent = []
         server.lost = set()
+        server.commits = {}
+        server.refs = {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_at(monkeypatch, server.server_port)
         monkeypatch.setenv("HF_HUB_CACHE", str(cache))

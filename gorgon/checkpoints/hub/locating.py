@@ -1,0 +1,71 @@
+"""Turns a model's name into a local folder or GGUF file, which it downloads if need be."""
+
+import os
+from pathlib import Path
+
+from gorgon.checkpoints.hub.download import download, newest_contents
+from gorgon.checkpoints.hub.folders import file_names, holds_only_gguf
+from gorgon.checkpoints.hub.gguf_files import gguf_models, is_gguf, model_stem
+from gorgon.checkpoints.hub.names import HubName, hub_name, parse_name
+from gorgon.checkpoints.hub.snapshots import Contents, cached_contents
+from gorgon.errors import GorgonError
+from gorgon.support.files import expand_home
+
+
+def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
+    """Returns a model's folder, or its GGUF file. A folder's weights are fetched only if `weights` is set."""
+    return locate_named(model, weights)[1]
+
+
+def locate_named(model: str | os.PathLike[str], weights: bool = True) -> tuple[str, Path]:
+    """Returns the model's name for people to read, and what `locate` gives."""
+    if name := hub_name(model):
+        contents = _downloaded(name, weights)
+        return str(contents.name), contents.place
+    place = local_place(model)
+    return place.name if place.is_dir() else model_stem(place.name), place
+
+
+def local_place(model: str | os.PathLike[str]) -> Path:
+    path = expand_home(model)
+    if not path.is_dir():
+        if not is_gguf(path):
+            raise GorgonError(
+                f"{os.fspath(model)!r} is a file, but no GGUF; give the checkpoint folder, the one that holds config.json"
+            )
+        # The file itself is not resolved: its name tells its shards, and the Hugging Face cache links it to a hash.
+        return path.parent.resolve() / path.name
+    folder = path.resolve()
+    names = file_names(folder)
+    if not holds_only_gguf(names):
+        return folder
+    models = gguf_models(names)
+    if len(models) > 1:
+        raise GorgonError(f"{folder} holds several GGUF models; give one of its files: {', '.join(models)}")
+    return folder / models[0]
+
+
+def cached_folder(repo: str) -> Path | None:
+    """Returns the folder of a repository whose weights and tokenizer are downloaded. It never uses the network."""
+    name = parse_name(repo)
+    contents = cached_contents(name) if name else None
+    if contents and not contents.gguf and contents.has_files(weights=True) and contents.has_or_lacks("tokenizer.json"):
+        return contents.place
+    return None
+
+
+def _downloaded(name: HubName, weights: bool) -> Contents:
+    cached = cached_contents(name)
+    if cached and not cached.has_files(weights):
+        cached = None
+    if cached and cached.is_certain():
+        return cached
+    try:
+        contents = newest_contents(name)
+        download(contents, weights)
+    except GorgonError:
+        # Another tool may have fetched all there is without noting what the repository lacks.
+        if cached and cached.has_usual_text_files():
+            return cached
+        raise
+    return contents
