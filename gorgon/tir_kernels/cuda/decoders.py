@@ -207,11 +207,14 @@ class CudaTableDecoder(GpuTableDecoder, CudaIntegerDecoder[TableFormat]):
 
     def _biased_levels(self, codes: Expr) -> Expr:
         """Returns a byte for each of the four lowest nibbles."""
+        k = self._k
         total = constant(as_int32(BYTE_BIAS * _EACH_BYTE), "int32")
         for levels, selectors in zip(self._table_halves, (codes, codes ^ _TOP_BIT_OF_EACH_NIBBLE), strict=True):
-            [magnitudes] = ptx.permute(self._k, *as_words([abs(level) for level in levels]), selectors)
+            first, second = as_words([abs(level) for level in levels])
+            [held] = ptx.hold_constant(k, first)  # only one of the two can be an immediate
+            [magnitudes] = ptx.permute(k, held, second, selectors)
             combine = ptx.wrapping_subtract if min(levels) < 0 else ptx.wrapping_add
-            [total] = combine(self._k, total, magnitudes)
+            [total] = combine(k, total, magnitudes)
         return total
 
 

@@ -65,6 +65,7 @@ inline void ptx_scale_and_offset_halves_0(int& out, int pair, int scales, int of
 inline void ptx_scale_and_offset_halves_1(int& out, int pair, int scales, int offsets) {
     scale_and_offset_halves(out, pair, half_of(scales, 1), half_of(offsets, 1));
 }
+inline void ptx_hold_constant(int& out, int constant) { out = constant; }
 inline void ptx_wrapping_add(int& out, int a, int b) { out = (uint)a + (uint)b; }
 inline void ptx_wrapping_subtract(int& out, int a, int b) { out = (uint)a - (uint)b; }
 inline void ptx_and_or(int& out, int a, int b, int c) { out = (a & b) | c; }
