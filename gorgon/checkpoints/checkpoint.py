@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gorgon.checkpoints import mlc
+from gorgon.checkpoints import mlc, text
 from gorgon.checkpoints.hub import main_weight_file, weight_files
 from gorgon.checkpoints.mlc.config import QUANTIZATIONS, ChatConfig
 from gorgon.checkpoints.mlc.tensors import MlcTensors
 from gorgon.errors import GorgonError
 from gorgon.formats.tensor_file import TensorEntry, TensorFile, raw_dtype
 from gorgon.formats.weights import Codes
-from gorgon.support.files import LFS_POINTER, TEXT_FILES, lfs_pointer, read_json, unreadable
+from gorgon.support.files import LFS_POINTER, lfs_pointer, read_json, unreadable
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SCALE_SUFFIX = "_scale"
@@ -92,7 +92,16 @@ class Checkpoint:
     @cached_property
     def text_folder(self) -> Path:
         """The folder of the tokenizer, the chat template and the generation defaults, as the runtime reads them."""
-        return self.folder
+        paths = text.source_paths(self.folder)
+        if not text.has_vocabulary(paths):  # as with heads
+            return self.folder
+        return text.resolved_folder(self.name, paths, self.config, self._default_text_files())
+
+    @property
+    def vocabulary_file(self) -> Path:
+        """The tokenizer.json that drafters are matched by, if it exists. Stored heads know the checkpoint's own."""
+        own = self.folder / "tokenizer.json"
+        return own if own.is_file() else self.text_folder / own.name
 
     @property
     def embedding_name(self) -> str | None:
@@ -113,11 +122,16 @@ class Checkpoint:
         return not all(np.array_equal(self.read(first, rows), self.read(second, rows)) for rows in runs)
 
     def text_files(self) -> dict[str, bytes]:
-        """Returns the contents of those `TEXT_FILES` that the model has."""
-        try:
-            return {name: (self.folder / name).read_bytes() for name in TEXT_FILES if (self.folder / name).is_file()}
-        except OSError as error:
-            raise unreadable(Path(error.filename or self.folder), error) from error
+        """Returns the contents of `text_folder`, with the whole config."""
+        return text.read_folder(self.text_folder) | {"config.json": json.dumps(self.config, indent=2).encode()}
+
+    def check_text(self) -> None:
+        """Refuses a model without a usable tokenizer. It needs no weights."""
+        if not (self.text_folder / "tokenizer.json").is_file():
+            raise GorgonError(
+                f"{self.folder / 'tokenizer.json'} is missing, and so are vocab.json and tokenizer.model; "
+                "copy the tokenizer's files from the model that this one was trained from"
+            )
 
     def stamp(self) -> str:
         """Returns a cheap digest that changes whenever a weight file is edited, replaced or moved."""
@@ -141,7 +155,7 @@ class Checkpoint:
 
     def tokenizer_fingerprint(self, added: bool = True) -> str:
         """Identifies the map from tokens to ids, with or without the added tokens."""
-        path = self.text_folder / "tokenizer.json"
+        path = self.vocabulary_file
         tokenizer = read_json(path)
         try:
             vocab = tokenizer["model"]["vocab"]
@@ -157,6 +171,10 @@ class Checkpoint:
         if not os.path.lexists(self.folder / "config.json"):
             raise GorgonError(f"{self.folder} has no config.json; give the folder of a Hugging Face checkpoint")
         return read_json(self.folder / "config.json")
+
+    def _default_text_files(self) -> dict[str, bytes]:
+        """Returns the text files that stand in for those that the folder lacks."""
+        return {}
 
     @cached_property
     def _files(self) -> dict[str, _File]:
@@ -210,12 +228,11 @@ class MlcCheckpoint(Checkpoint):
         self.default_quantization = QUANTIZATIONS[self._chat.quantization]
         super().__init__(name, folder, has_weights)
 
-    def text_files(self) -> dict[str, bytes]:
-        files = super().text_files()
-        files["config.json"] = json.dumps(self.config, indent=2).encode()
-        files.setdefault("generation_config.json", json.dumps(self._chat.generation_config(), indent=2).encode())
-        settings = read_json(self.folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
-        has_template = settings.get("chat_template") or files.keys() & {"chat_template.jinja", "chat_template.json"}
+    def _default_text_files(self) -> dict[str, bytes]:
+        files = {"generation_config.json": json.dumps(self._chat.generation_config(), indent=2).encode()}
+        paths = text.source_paths(self.folder)
+        settings = read_json(paths["tokenizer_config.json"]) if "tokenizer_config.json" in paths else {}
+        has_template = settings.get("chat_template") or paths.keys() & {"chat_template.jinja", "chat_template.json"}
         if not has_template and (template := self._chat.chat_template()):
             files["chat_template.jinja"] = template.encode()
         return files

@@ -10,7 +10,7 @@ from typing import Any
 
 from gorgon.cache import Cache, JitPolicy
 from gorgon.errors import GorgonError
-from gorgon.support.files import one_line
+from gorgon.support.files import TEXT_FILES, one_line, unreadable
 from gorgon.support.sources import source_digest
 
 _KIND = "text"
@@ -44,3 +44,11 @@ def cached_folder(key: Mapping[str, Any], label: str, make_files: Callable[[], d
             "free some space, or set TMPDIR to a writable folder"
         ) from error
     return folder
+
+
+def read_folder(folder: Path) -> dict[str, bytes]:
+    """Returns the contents of those `TEXT_FILES` that the folder has."""
+    try:
+        return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
+    except OSError as error:
+        raise unreadable(Path(error.filename or folder), error) from error

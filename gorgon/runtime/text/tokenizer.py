@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and its text settings: chat template, stop tokens and sampling defaults."""
 
+import contextlib
 import math
 import os
 import re
@@ -41,6 +42,10 @@ class Tokenizer:
         self._pieces: dict[tuple[int, bool], bytes] = {}
         self._generation_config = self._optional_json("generation_config.json")
         self.generation_defaults = self._read_generation_defaults()
+        # Every file is read now, since the folder may be in a cache that is cleared while the engine runs.
+        self._model_config = self._optional_json("config.json")
+        with contextlib.suppress(GorgonError):  # a broken template is reported to the first chat
+            self._template  # noqa: B018
 
     @cached_property
     def size(self) -> int:
@@ -54,7 +59,7 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Every token that ends an answer."""
-        config = self._optional_json("config.json")
+        config = self._model_config
         ids: list[Any] = []
         for settings in (self._generation_config, config, config.get("text_config")):
             declared = settings.get("eos_token_id") if isinstance(settings, dict) else None
@@ -97,8 +102,8 @@ class Tokenizer:
         chat = check_messages(messages)
         if self._template is None:
             raise GorgonError(
-                f"{self._folder} has no chat template; send raw text, use an instruction-tuned model, "
-                "or add a chat_template.jinja"
+                "the model has no chat template; send raw text, use an instruction-tuned model, "
+                "or add a chat_template.jinja to its folder"
             )
         return self._guard.render(self._template, chat, template_variables)
 
@@ -183,8 +188,7 @@ class Tokenizer:
             if value is None:
                 continue
             if type(value) not in (int, float) or not math.isfinite(value):
-                path = self._folder / "generation_config.json"
-                raise GorgonError(f"{name} in {path} is {value!r}; make it a number, or remove it")
+                raise GorgonError(f"{name} in generation_config.json is {value!r}; make it a number, or remove it")
             defaults[name] = int(value) if name == "top_k" else float(value)
         if self._generation_config.get("do_sample") is False:
             defaults["temperature"] = 0.0
@@ -192,12 +196,13 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> ChatTemplate | None:
+        # Errors name a file without its folder, which may hold only a copy.
         path = self._folder / "chat_template.jinja"
         if os.path.lexists(path):
-            return ChatTemplate(read_text(path), str(path), self._named_tokens)
+            return ChatTemplate(read_text(path), path.name, self._named_tokens)
         for name in ("tokenizer_config.json", "chat_template.json"):
             if templates := self._optional_json(name).get("chat_template"):
-                return ChatTemplate(templates, str(self._folder / name), self._named_tokens)
+                return ChatTemplate(templates, name, self._named_tokens)
         return None
 
     @cached_property

@@ -1,0 +1,37 @@
+"""Which files of a checkpoint its text files are made from."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from gorgon.support.files import TEXT_FILES, unreadable
+
+_TEMPLATE_FOLDER = "additional_chat_templates"
+_COMPANION = re.compile(rf"added_tokens\.json|tokenizer\.[\d.]+\.json|{_TEMPLATE_FOLDER}/\w[\w. -]*\.jinja")
+# transformers reads these only where there is no tokenizer.json.
+_OLDER_VOCABULARY = re.compile(
+    r"vocab\.(json|txt)|tekken\.json|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model"
+)
+_MERGES = "merges.txt"
+
+
+def text_sources(names: Iterable[str]) -> list[str]:
+    """Returns those of a checkpoint's file names, which may have folders, that its text files depend on."""
+    names = sorted(names)
+    wanted = [name for name in names if name in TEXT_FILES or _COMPANION.fullmatch(name)]
+    if "tokenizer.json" not in wanted:
+        wanted += [name for name in names if name == _MERGES or _OLDER_VOCABULARY.fullmatch(name)]
+    return wanted
+
+
+def has_vocabulary(names: Iterable[str]) -> bool:
+    return any(name == "tokenizer.json" or _OLDER_VOCABULARY.fullmatch(name) for name in names)
+
+
+def source_paths(folder: Path) -> dict[str, Path]:
+    """Returns the folder's `text_sources`. A broken link is among them, so that reading it names it."""
+    try:
+        paths = [*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*")]
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    return {name: folder / name for name in text_sources(path.relative_to(folder).as_posix() for path in paths)}
