@@ -23,7 +23,7 @@ from tvm import tirx
 
 from gorgon.formats.state import MAX_DEPTH, PAGE, Place
 from gorgon.tir_kernels.cpu.builder import CACHE_LINE, CpuBuilder
-from gorgon.tir_kernels.cpu.kv_pages import HeadPages, declare_pages
+from gorgon.tir_kernels.cpu.kv_pages import HeadPages, KvCodec, declare_pages
 from gorgon.tir_kernels.cpu.scores import rewrite
 from gorgon.tir_kernels.cpu.split_context import PEAK, TOTAL, Segmenting, Segments, seen_pages
 from gorgon.tir_kernels.dsl.arrays import Array, widen
@@ -81,14 +81,19 @@ class _Block:
 class _PageStream:
     """Fetches a block's share of the next page while a product runs, so that memory streams at an even pace."""
 
-    def __init__(self, k: CpuBuilder, next_page: Array, block: _Block, queries: Expr, lanes: int) -> None:
+    def __init__(
+        self, k: CpuBuilder, codec: KvCodec, next_page: Array, block: _Block, queries: Expr, lanes: int
+    ) -> None:
         """A step of the product consumes `lanes` elements, and `queries` is the number of all blocks' queries."""
         self._k = k
         self._next_page = next_page
         self._unrolled = max(_TURN_ELEMENTS // lanes, 1)
         self._elements = self._unrolled * lanes
         self._pace = k.let(widen(tirx.truncdiv(block.count * self._elements - 1, queries) + 1))
-        self._offset = k.register(widen(tirx.truncdiv(block.first * next_page.extent(), queries)))
+        self._offset = k.register(widen(tirx.truncdiv(block.first * codec.elements, queries)))
+        self._line = CACHE_LINE // np.dtype(next_page.dtype).itemsize
+        for line in range(codec.elements, next_page.extent(), self._line):  # any scales
+            k.prefetch(next_page, line)
 
     def steps(self, count: Index) -> Iterator[Expr]:
         """Loops over a product's steps, and yields an index for each piece of code that this takes."""
@@ -96,7 +101,7 @@ class _PageStream:
         count = count if isinstance(count, int) else k.let(tirx.max(count, 0))
         whole = k.let(count - count % self._unrolled)
         with k.loop(0, whole, self._unrolled) as first:
-            for line in range(0, self._elements, CACHE_LINE // np.dtype(self._next_page.dtype).itemsize):
+            for line in range(0, self._elements, self._line):
                 k.prefetch(self._next_page, self._offset.value + line)
             self._offset.value = self._offset.value + self._pace
             for step in range(self._unrolled):
@@ -123,6 +128,7 @@ class _OnlineSoftmax:
         self._cache = op.cache
         self._cap = op.cap
         self._pages = pages
+        self._codec = pages.codec
         self._places = places
         self._queries = queries
         self._result = result
@@ -186,6 +192,8 @@ class _OnlineSoftmax:
         with k.when(holds_tree), self._each_ancestor(block) as (index, depth, offset):
             self._path_scores[block.first + index, depth] = self._scores[index, offset]
             self._scores[index, offset] = 0.0
+        if self._codec.has_scales:
+            self._scale_weights(block)
         cells = k.let(tirx.min(self._place(block.first + block.count - 1)[Place.SHARED] - block.page * PAGE, PAGE))
         self._by_size(block, lambda count: self._add_shared_values(block, count, cells, next_page))
         with k.when(holds_tree), self._each_ancestor(block) as (index, depth, _):
@@ -235,23 +243,23 @@ class _OnlineSoftmax:
         k = self._k
         lanes = self._lanes(count)
         keys = self._pages.keys(block.page)
-        stream = _PageStream(k, self._pages.keys(next_page), block, self._query_count, lanes)
+        stream = _PageStream(k, self._codec, self._pages.keys(next_page), block, self._query_count, lanes)
         queries = [self._head(self._queries, block.first + index) for index in range(count)]
         with k.loop(0, cells, lanes) as cell:
             sums = [k.register(splat(0.0, lanes)) for _ in queries]
             for element in stream.steps(self._cache.head_size):
-                key = k.let(self._pages.codec.load_keys(keys, element, cell, lanes))
+                key = k.let(self._codec.load_keys(keys, element, cell, lanes))
                 for total, query in zip(sums, queries, strict=True):
                     total.value = fma(key, query[element], total.value)
             for index, total in enumerate(sums):
-                self._scores[index, cell] = total.value
+                self._scores[index, cell] = self._codec.scaled(keys, cell, total.value)
 
     def _add_shared_values(self, block: _Block, count: int, cells: Expr, next_page: Expr) -> None:
         """Rescales a block's results, and adds the weighted values of the first `cells`, which hold committed text."""
         k = self._k
         most_lanes = self._lanes(count)
         values = self._pages.values(block.page)
-        stream = _PageStream(k, self._pages.values(next_page), block, self._query_count, most_lanes)
+        stream = _PageStream(k, self._codec, self._pages.values(next_page), block, self._query_count, most_lanes)
         results = [self._head(self._result, block.first + index) for index in range(count)]
         for start, lanes in vectors(k, self._cache.head_size, most_lanes):
             sums = [k.register(splat(0.0, lanes)) for _ in results]
@@ -259,7 +267,7 @@ class _OnlineSoftmax:
                 for index, (result, total) in enumerate(zip(results, sums, strict=True)):
                     total.value = result.load(start, lanes) * self._decays[index]
             for cell in stream.steps(cells):
-                value = k.let(self._pages.codec.load_values(values, cell, start, lanes))
+                value = k.let(self._codec.load_values(values, cell, start, lanes))
                 for index, total in enumerate(sums):
                     total.value = fma(value, self._scores[index, cell], total.value)
             for result, total in zip(results, sums, strict=True):
@@ -304,6 +312,11 @@ class _OnlineSoftmax:
             total = functools.reduce(operator.add, weights)
             self._totals[query, 0] = fma(self._totals.load((query, 0), LANES), self._decays[index], total)
 
+    def _scale_weights(self, block: _Block) -> None:
+        values = self._pages.values(block.page)
+        with self._k.loop(block.count) as index:
+            rewrite(self._k, self._scores.view(index), lambda weight, start: self._codec.scaled(values, start, weight))
+
     # A draft node's ancestors
 
     def _keep_ancestors_scores(self, block: _Block) -> None:
@@ -333,9 +346,10 @@ class _OnlineSoftmax:
         result = self._head(self._result, query)
         cell = k.let(self._place(query)[Place.PATH + depth])
         values = self._pages.values(cell // PAGE)
+        weight = k.let(self._codec.scaled(values, cell % PAGE, self._path_scores[query, depth]))
         for start, lanes in vectors(k, self._cache.head_size):
-            value = self._pages.codec.load_values(values, cell % PAGE, start, lanes)
-            result[start] = fma(value, self._path_scores[query, depth], result.load(start, lanes))
+            value = self._codec.load_values(values, cell % PAGE, start, lanes)
+            result[start] = fma(value, weight, result.load(start, lanes))
 
 
 def _block_sizes(room: int, group: int) -> list[int]:

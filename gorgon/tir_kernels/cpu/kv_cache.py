@@ -7,9 +7,9 @@ from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.kv_pages import HeadPages, declare_pages
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.dsl.expressions import Expr, select
 from gorgon.tir_kernels.dsl.maths import fma, inverse_rms, sum_of_squares
-from gorgon.tir_kernels.dsl.vector import vectors
+from gorgon.tir_kernels.dsl.vector import LANES, iota, vectors
 from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore
 from gorgon.tir_kernels.portable.rope import COS, SIN
 
@@ -40,6 +40,7 @@ def rope_and_store(k: CpuBuilder, op: RopeAndStore) -> None:
         rotated = 2 * op.pairs
         for start, lanes in vectors(k, size - rotated):
             target[rotated + start] = source.load(rotated + start, lanes) * scale
+        _spread(k, target, cache.format.hadamard_size(size))
 
     with k.parallel(ceil_div(rows, PAGE) * cache.kv_heads) as task:
         kv_head = k.let(task % cache.kv_heads)
@@ -74,6 +75,27 @@ def _rotate(k: CpuBuilder, head: Array, cos_sin: Array, target: Array, scale: fl
         high = k.let(head.load(start + pairs, lanes))
         target[start] = fma(low, cos, high * sin * -1.0) * scale
         target[start + pairs] = fma(high, cos, low * sin) * scale
+
+
+def _spread(k: CpuBuilder, head: Array, block: int) -> None:
+    """The fast Walsh-Hadamard transform of each block of a head, in place and in registers."""
+    if block == 1:
+        return
+    lanes = min(block, LANES)
+    with k.loop(0, head.extent(), block) as first:
+        parts = {start: k.let(head.load(first + start, lanes)) for start in range(0, block, lanes)}
+        for stride in (1 << bit for bit in range(block.bit_length() - 1)):
+            results = {}
+            for start, own in parts.items():
+                if stride < lanes:
+                    other = tirx.Shuffle([own], [tirx.const(lane ^ stride, "int32") for lane in range(lanes)])
+                else:
+                    other = parts[start ^ stride]
+                signs = select((iota(start, lanes) & stride) > 0, -1.0, 1.0)
+                results[start] = k.let(fma(own, signs, other))
+            parts = results
+        for start, part in parts.items():
+            head[first + start] = part * block**-0.5
 
 
 def commit_kv(k: CpuBuilder, op: CommitKv) -> None:

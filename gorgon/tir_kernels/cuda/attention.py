@@ -14,7 +14,6 @@ from gorgon.tir_kernels.gpu.kv_pages import KEYS, VALUES
 from gorgon.tir_kernels.gpu.launches import Grid
 from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.split_context import ContextSplits, RunningSoftmax, Span
-from gorgon.tir_kernels.gpu.vectors import VECTOR
 from gorgon.tir_kernels.ops.attention import PagedAttention
 
 _WARPS = 4
@@ -111,11 +110,11 @@ class _CellStream:
         spans: list[Span],
     ) -> None:
         self._k = k
+        self._codec = codec
         self._splits = splits
         self._pages = pages
         self._page_table = page_table
-        # [stage][keys, values][cell][word]. A vector of padding puts consecutive cells in different banks.
-        self._stages = k.shared("int32", 2, 2, splits.cells, codec.cell_words + VECTOR)
+        self._stages = k.shared("int32", 2, 2, splits.cells, codec.stage_line_words)  # [stage][keys, values]
         self._next_stage = k.register(0)
         first = k.all_reduce(tirx.min(spans[0].first, spans[1].first), tirx.min)
         end = k.all_reduce(tirx.max(spans[0].end, spans[1].end), tirx.max)
@@ -128,11 +127,11 @@ class _CellStream:
     def fetch(self) -> None:
         k = self._k
         with k.when(self.upcoming.value < _NO_STEP):
-            _copy_cells(k, self._stages.view(self._next_stage.value), self._source())
+            self._codec.fetch(self._stages.view(self._next_stage.value), self._source())
         k.commit_copies()
 
     def advance(self, split: Expr) -> Array:
-        """Waits for the upcoming step, which is of that split, and returns its stage. The one after it is fetched."""
+        """Waits for the upcoming step, which is of that split, and returns its float16. The next one is fetched."""
         k = self._k
         k.await_copies()
         k.barrier()
@@ -142,7 +141,7 @@ class _CellStream:
         with k.when(self.upcoming.value >= self.end_step):
             self._seek(split + k.split_count)
         self.fetch()
-        return stage
+        return self._codec.halves(stage)
 
     def _seek(self, first_split: Expr) -> None:
         """Goes to the first step of the block's next split that has any."""
@@ -159,16 +158,3 @@ class _CellStream:
         first_cell = self._k.let(self.upcoming.value * self._splits.cells)
         page = self._page_table[first_cell // PAGE]
         return self._pages.view(page, 0, 0, 0, first_cell % PAGE, shape=self._pages.shape[3:])
-
-
-def _copy_cells(k: CudaBuilder, stage: Array, source: Array) -> None:
-    """The block starts to fill a stage. Both arrays are [keys, values][cell][word]."""
-    cells = stage.extent(1)
-    cell_vectors = source.extent(2) // VECTOR
-    vectors = cells * cell_vectors
-    for first in range(0, vectors, k.thread_count):
-        cell = k.let((k.thread + first) // cell_vectors)
-        word = k.let((k.thread + first) % cell_vectors * VECTOR)
-        with k.when(True if first + k.thread_count <= vectors else cell < cells):
-            for side in (KEYS, VALUES):
-                k.copy_vector_async(stage.address(side, cell, word), source.address(side, cell, word))

@@ -106,7 +106,9 @@ class RopeAndStore(Operator):
     """Splits the joint projection, writes each row's key and value to its cell, and returns the scaled queries.
 
     Each head of the queries and keys first gets an RMSNorm if there is an epsilon, and then rotary position embedding
-    (RoPE), which pairs element i with element i + pairs. A row whose cell is -1 stores nothing.
+    (RoPE), which pairs element i with element i + pairs, and last the format's `spread`.
+
+    A row whose cell is -1 stores nothing.
     """
 
     name = "rope_and_store"
@@ -157,6 +159,8 @@ class RopeAndStore(Operator):
         if cos_sin is not None:
             queries = self._rotate(queries, cos_sin)
             keys = self._rotate(keys, cos_sin)
+        queries = cache.format.spread(queries)
+        keys = cache.format.spread(keys)
 
         keys_and_values = np.stack([keys, parts["values"]], axis=2).astype(np.float32)
         stored = cache.format.decode(cache.format.encode(keys_and_values))

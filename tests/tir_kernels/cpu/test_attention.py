@@ -10,16 +10,20 @@ from gorgon.tir_kernels.cpu.split_context import Segmenting
 from gorgon.tir_kernels.ops.attention import KEYS, CacheShape, CommitKv, PagedAttention, RopeAndStore, RopeTable
 from tests.support.numerics import assert_close, assert_same_bits, normal
 from tests.tir_kernels.cpu.harness import Library
+from tests.tir_kernels.ops.test_attention import on_grid
 from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, neutral_step, random_entries
 
 CAPACITY = Capacity(sequences=3, rows=300, context=256, vocabulary=32)
 F16 = KV_FORMATS["f16"]
+Q8 = KV_FORMATS["q8"]
 SHAPES = [
     CacheShape(2, 2, 2, 128, KV_FORMATS["f32"]),
     CacheShape(2, 6, 2, 64, F16),
     CacheShape(2, 7, 1, 20, F16),
     CacheShape(2, 4, 2, 20, F16, window=3),
     CacheShape(2, 4, 2, 20, F16, window=66),
+    CacheShape(2, 2, 2, 64, Q8),
+    pytest.param(CacheShape(2, 7, 1, 20, Q8, window=66), marks=pytest.mark.slow),
 ]
 LAYER = 1
 BATCHES = [  # the slot, the start, the chain and the size of the tree
@@ -34,7 +38,7 @@ BATCHES = [  # the slot, the start, the chain and the size of the tree
 @pytest.fixture(
     scope="module",
     params=SHAPES,
-    ids=lambda shape: f"{shape.group}x{shape.head_size}-{shape.format.dtype}-{shape.window}",
+    ids=lambda shape: f"{shape.group}x{shape.head_size}-{shape.format.name}-{shape.window}",
 )
 def shape(request):
     return request.param
@@ -73,10 +77,14 @@ def pages(step, shape):
 
 
 def in_cpu_layout(shape, pages):
-    """A page's keys lie as [element][cell], and its values as [cell][element]."""
-    pool = pages.reshape(*pages.shape[:4], -1).copy()
-    pool[:, :, :, KEYS] = pages[:, :, :, KEYS].mT.reshape(*pages.shape[:3], -1)
-    return shape.format.encode(pool)
+    """A page's keys lie as [element][cell], and its values as [cell][element]. Any scales follow each."""
+    stored = shape.format.encode(pages)
+    elements = stored["codes"] if shape.format is Q8 else stored
+    pool = elements.reshape(*pages.shape[:4], -1).copy()
+    pool[:, :, :, KEYS] = elements[:, :, :, KEYS].mT.reshape(*pages.shape[:3], -1)
+    if shape.format is Q8:
+        return np.concatenate([pool, stored["scale"][..., 0].copy().view(np.int8)], axis=-1)
+    return pool
 
 
 def random_batch(rng, shape, step, pages, spans):
@@ -87,7 +95,8 @@ def random_batch(rng, shape, step, pages, spans):
         oldest = max(entry.start - shape.window + 1, 0) // PAGE * PAGE if shape.window else 0
         cells = np.arange(oldest, entry.root_position + len(entry.parents))
         drawn = normal(rng, len(cells), shape.layers, shape.kv_heads, 2, shape.head_size)
-        pages[step.page_table[entry.slot, cells // PAGE], :, :, :, cells % PAGE] = shape.format.encode(drawn)
+        stored = shape.format.decode(shape.format.encode(drawn))
+        pages[step.page_table[entry.slot, cells // PAGE], :, :, :, cells % PAGE] = stored
     return entries, normal(rng, rows, shape.query_width) / 2
 
 
@@ -136,11 +145,10 @@ def test_rotate_and_store(run, shape, step, pages, rng):
     pool = in_cpu_layout(shape, pages)
     rows = lay_out(step, random_entries(rng, [(2, 30, 70, 1), (0, 60, 1, 12)]))
     step.row_place[5, Place.CELL] = -1
-    projected = normal(rng, rows, shape.projection_width(gated=False))
+    projected = on_grid(rng, rows, shape.projection_width(gated=False))
     projected[0, -2:] = (1e6, -1e6)  # float16 must clip these, not overflow
-    inputs = {"layer": LAYER, "projected": projected, "cos_sin": normal(rng, rows, 2, shape.head_size // 2)}
+    inputs = {"layer": LAYER, "projected": projected, "cos_sin": on_grid(rng, rows, 2, shape.head_size // 2)}
 
     queries = run("store", step, **inputs, pages=pool)
     assert_close(queries, run.operators["store"].reference(step, **inputs, pages=pages)["queries"])
-    tolerance = 1e-3 if shape.format.dtype == "float16" else 1e-5
-    assert_close(pool.astype(float), in_cpu_layout(shape, pages).astype(float), tolerance)
+    np.testing.assert_array_equal(pool, in_cpu_layout(shape, pages))

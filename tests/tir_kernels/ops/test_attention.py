@@ -16,6 +16,7 @@ from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, lineage, 
 
 CAPACITY = Capacity(sequences=3, rows=200, context=256, vocabulary=32)
 F16 = KV_FORMATS["f16"]
+Q8 = KV_FORMATS["q8"]
 LAYERS = 2
 LARGEST = 4  # of the values that `on_grid` gives
 
@@ -52,6 +53,8 @@ class Cache:
         self._shape = self._op.cache
         self._norms = {name: 1 + normal(rng, self._shape.head_size) / 4 for name in ("query_norm", "key_norm")}
         self.error = rounding.attention_error(LARGEST)
+        if self._shape.format is Q8 and rounding.float16:
+            self.error += 2 * FLOAT16_ERROR * LARGEST  # a decoded key and a decoded value are rounded too
         self._table = getattr(step, self._shape.table)
         self._table[:] = rng.permutation(POOL_UNITS)[: self._table.size].reshape(self._table.shape)
 
@@ -101,17 +104,28 @@ def cache(run, step, case, rounding, rng):
 
 
 GROUPED = layer_case(CacheShape(LAYERS, 6, 2, 20, F16), pairs=6)
+GROUPED_Q8 = layer_case(CacheShape(LAYERS, 6, 2, 24, Q8), pairs=6)
 SHAPES = [
     GROUPED,
+    GROUPED_Q8,
     layer_case(CacheShape(LAYERS, 2, 2, 128, KV_FORMATS["f32"])),
     layer_case(CacheShape(LAYERS, 2, 1, 16, F16, window=66, table="window_table"), cap=2.0, pairs=0),
     layer_case(CacheShape(LAYERS, 4, 2, 20, F16, window=3), slow=True),
     layer_case(CacheShape(LAYERS, 7, 1, 64, F16), slow=True),
     layer_case(CacheShape(LAYERS, 2, 1, 256, F16), slow=True),
+    layer_case(CacheShape(LAYERS, 2, 1, 16, Q8, window=66, table="window_table"), cap=2.0, pairs=0, slow=True),
+    layer_case(CacheShape(LAYERS, 4, 2, 21, Q8, window=3), slow=True),
+    layer_case(CacheShape(LAYERS, 2, 2, 64, Q8), slow=True),
+    layer_case(CacheShape(LAYERS, 7, 1, 96, Q8), slow=True),
+    layer_case(CacheShape(LAYERS, 2, 1, 128, Q8), slow=True),
+    layer_case(CacheShape(LAYERS, 2, 1, 256, Q8), slow=True),
 ]
 
 # With so many K/V heads a GPU has few splits, each of which gets several pages.
-LONG = layer_case(CacheShape(LAYERS, 40, 40, 8, F16), capacity=replace(CAPACITY, sequences=2, context=960), slow=True)
+LONG = [
+    layer_case(CacheShape(LAYERS, 40, 40, 8, format), capacity=replace(CAPACITY, sequences=2, context=960), slow=True)
+    for format in (F16, Q8)
+]
 
 
 @on(*SHAPES)
@@ -130,7 +144,7 @@ def test_attention_before_and_after_a_commit(cache, run, step, rng, batch):
     cache.attend(layer=1)
 
 
-@on(*SHAPES, LONG)
+@on(*SHAPES, *LONG)
 def test_a_path_has_the_same_bits_in_a_tree_in_a_prompt_and_row_by_row(cache, case, step, rng):
     """The tree crosses a page. Beside the long prompt, a GPU's blocks no longer divide the context."""
     op = case.operator(RopeAndStore)
@@ -188,7 +202,7 @@ def test_attention_packs_its_result(cache, case, step, rounding, rng):
     cache.attend(layer=0, weight=identity, atol=cache.error + error)
 
 
-@on(GROUPED)
+@on(GROUPED, GROUPED_Q8)
 def test_layers_are_kept_apart_and_committed_together(cache, run, step, rng):
     entries = [Entry(1, 0, 2, (-1, 0, 0, 2, 1, 3)), Entry(0, 0, 3)]
     for _ in range(2):
@@ -223,6 +237,16 @@ def test_values_beyond_float16_saturate(cache, op, step, rng):
     assert cache.attend(layer=0)[0, -2:].tolist() == pytest.approx([65504, -65504])
 
 
+@on(GROUPED_Q8)
+@pytest.mark.parametrize(("peak", "stored"), [(0, 0), (1e-9, 0), (127 * 2.0**-20, 127 * 2.0**-20), (1e30, 127 * 515.5)])
+def test_a_scale_may_be_zero_subnormal_or_saturated(cache, op, step, peak, stored):
+    lay_out(step, [Entry(0, 0)])
+    projected = np.zeros((1, op.cache.projection_width(gated=False)), np.float32)
+    projected[0, -2:] = (peak, -peak)
+    cache.store(0, projected)
+    assert cache.attend(layer=0)[0, -2:].tolist() == pytest.approx([stored, -stored])
+
+
 @on(layer_case(CacheShape(LAYERS, 6, 2, 20, F16), pairs=6, norm_epsilon=1e-2, gated=True))
 def test_heads_are_normed_and_gates_left_out(cache, step, rng):
     """A normed key is not on the grid, so an element may round to the next float16. That moves one score."""
@@ -232,7 +256,7 @@ def test_heads_are_normed_and_gates_left_out(cache, step, rng):
     cache.attend(layer=0, atol=cache.error + FLOAT16_ERROR * largest_term * LARGEST)
 
 
-@on(LONG)
+@on(*LONG)
 def test_a_context_that_is_split_into_many_parts(cache, step, rng):
     entries = random_entries(rng, [(0, 890, 2, 20)])
     cache.fill(entries, layer=0)
