@@ -1,0 +1,35 @@
+"""What the checkpoints share whose matrices are computed from several tensors: quantised ones and adapted ones."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.formats.weights import WEIGHT_FORMATS
+
+_FINGERPRINT_DIGITS = 16
+_CONV1D = re.compile(r"\.c_(attn|proj|fc)\.weight$")
+
+
+def has_inputs_first(config: dict[str, Any], name: str) -> bool:
+    """Returns whether transformers keeps a linear layer's matrix as [inputs, outputs]."""
+    return config.get("model_type") == "gpt2" and bool(_CONV1D.search(name))
+
+
+def packed_bytes(checkpoint: Checkpoint, names: Iterable[str]) -> float:
+    """Returns the size of these matrices in the checkpoint's `formats`."""
+    sizes = (
+        math.prod(checkpoint.shapes[name]) * WEIGHT_FORMATS[checkpoint.formats[name]].bytes_per_weight for name in names
+    )
+    return sum(sizes)
+
+
+def digest_of(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def fingerprint_of(*values: Any) -> str:
+    return digest_of(*values)[:_FINGERPRINT_DIGITS]
