@@ -7,7 +7,7 @@ vocabulary of 150,000 tokens. It also trusts every count, so a damaged file can 
 import math
 import os
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -46,6 +46,7 @@ _NUMBERS = {
 
 @dataclass(frozen=True)
 class TensorInfo:
+    path: Path
     kind: GGMLQuantizationType
     shape: tuple[int, ...]  # in numpy's order, which is the reverse of the file's
     offset: int  # from the start of the file
@@ -77,8 +78,14 @@ def damaged(path: Path, reason: str) -> GorgonError:
     return GorgonError(f"{path} is not a valid GGUF file: {reason}; download or convert it again")
 
 
+def unsupported(path: Path, what: str) -> GorgonError:
+    return GorgonError(f"{path} {what}, which Gorgon does not support; use another model, or another GGUF of this one")
+
+
 def quoted(value: object) -> str:
     """Makes anything from a file fit for a message."""
+    if isinstance(value, str | list | np.ndarray):
+        value = value[:_QUOTED_CHARACTERS]
     return one_line(repr(value.tolist() if isinstance(value, np.ndarray) else value), _QUOTED_CHARACTERS)
 
 
@@ -161,7 +168,7 @@ class _Parser:
         kind = GGMLQuantizationType(number)
         if 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
             raise damaged(self._path, f"{quoted(name)} has the shape {list(shape)}, which {kind.name} cannot hold")
-        return TensorInfo(kind, shape, self._integer(8))
+        return TensorInfo(self._path, kind, shape, self._integer(8))
 
     def _placed(self, tensors: dict[str, TensorInfo], alignment: Any) -> dict[str, TensorInfo]:
         """Checks that the tensors lie end to end inside the file, and makes their offsets absolute."""
@@ -175,7 +182,7 @@ class _Parser:
             end = tensor.offset + tensor.nbytes
         if tensors and data_start + end > self._size:
             raise self._cut_short(data_start + end)
-        return {name: TensorInfo(info.kind, info.shape, data_start + info.offset) for name, info in tensors.items()}
+        return {name: replace(tensor, offset=data_start + tensor.offset) for name, tensor in tensors.items()}
 
     def _count(self, what: str, most: int) -> int:
         count = self._integer(8)

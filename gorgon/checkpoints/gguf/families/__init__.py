@@ -1,0 +1,60 @@
+"""Translates each of llama.cpp's architectures into one of Gorgon's model families."""
+
+from gguf import GGUFType, Keys
+
+from gorgon.checkpoints.gguf.families.base import Translation
+from gorgon.checkpoints.gguf.families.gemma import Gemma2, Gemma3
+from gorgon.checkpoints.gguf.families.gpt2 import Gpt2
+from gorgon.checkpoints.gguf.families.granite import Granite
+from gorgon.checkpoints.gguf.families.llama_like import Llama, Phi3, Starcoder2
+from gorgon.checkpoints.gguf.families.mamba import Mamba, Mamba2
+from gorgon.checkpoints.gguf.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe, Qwen35
+from gorgon.checkpoints.gguf.header import Header, damaged, quoted
+from gorgon.errors import GorgonError
+
+ARCHITECTURES: dict[str, type[Translation]] = {
+    "gemma2": Gemma2,
+    "gemma3": Gemma3,
+    "gpt2": Gpt2,
+    "granite": Granite,
+    "granitehybrid": Granite,
+    "granitemoe": Granite,
+    "llama": Llama,
+    "mamba": Mamba,
+    "mamba2": Mamba2,
+    "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen2moe": Qwen2Moe,
+    "qwen3": Qwen3,
+    "qwen35": Qwen35,
+    "qwen3moe": Qwen3Moe,
+    "starcoder2": Starcoder2,
+}
+_PROJECTOR_ARCHITECTURE = "clip"  # older projectors have no general.type
+_NOT_MODELS = {
+    GGUFType.MMPROJ: "a multimodal projector (mmproj), not a language model; give the model's own GGUF",
+    GGUFType.IMATRIX: "an importance matrix (imatrix), not a model; give the model's own GGUF",
+    GGUFType.ADAPTER: "a LoRA adapter in GGUF; give its peft folder, or merge it with llama-export-lora",
+}
+
+
+def translate(header: Header) -> Translation:
+    """Returns the model's config and tensors as transformers has them."""
+    kind = header.metadata.get(Keys.General.TYPE, GGUFType.MODEL)
+    architecture = header.metadata.get(Keys.General.ARCHITECTURE)
+    if isinstance(kind, str) and kind in _NOT_MODELS:
+        raise GorgonError(f"{header.path} is {_NOT_MODELS[kind]}")
+    if not isinstance(architecture, str):
+        raise damaged(header.path, f"it names no {Keys.General.ARCHITECTURE}")
+    if architecture == _PROJECTOR_ARCHITECTURE:
+        raise GorgonError(f"{header.path} is {_NOT_MODELS[GGUFType.MMPROJ]}")
+    if not header.tensors:
+        raise GorgonError(f"{header.path} holds a vocabulary and no weights; give the model's own GGUF")
+    if architecture not in ARCHITECTURES:
+        raise GorgonError(
+            f"{header.path} has the unknown architecture {quoted(architecture)}; "
+            f"Gorgon reads GGUFs of {', '.join(ARCHITECTURES)}"
+        )
+    translation = ARCHITECTURES[architecture](header, architecture)
+    translation.translate()
+    return translation
