@@ -3,6 +3,7 @@
 import json
 import re
 
+import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
 from tvm.contrib import tvmjs
@@ -13,7 +14,7 @@ KEPT_KEYS = (
     *("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "rms_norm_eps", "vocab_size"),
     *("num_key_value_heads", "head_dim", "hidden_activation", "query_pre_attn_scalar", "attn_logit_softcapping"),
     *("final_logit_softcapping", "num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"),
-    *("shared_expert_intermediate_size", "norm_topk_prob", "decoder_sparse_step"),
+    *("shared_expert_intermediate_size", "norm_topk_prob", "decoder_sparse_step", "layer_norm_eps"),
 )
 CONVERSATION = {
     "name": "two-separators",
@@ -37,15 +38,17 @@ def convert(model, folder, quantization="q0f32"):
     tensors = mlc_tensors(load_file(folder / "model.safetensors"), family)
     for name in ("model.safetensors", "config.json", "generation_config.json"):
         (folder / name).unlink()
-    dtype = np.float16 if "f16" in quantization else np.float32
+    dtype = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}[quantization[2:].partition("_")[0]]
     stored, meant = {}, {}
     for name, values in tensors.items():
         values = values.astype(dtype)
-        if quantization.startswith("q0") or values.ndim == 1 or name.endswith(".gate.weight"):
+        embeds = re.search("embed_tokens|embd", name)
+        left_out = quantization == "q4f16_2" and (embeds or "lm_head" in name)
+        if quantization.startswith("q0") or left_out or values.ndim == 1 or name.endswith(".gate.weight"):
             stored[name], meant[name] = values, values.astype(np.float32)
             continue
-        words, scales, meant[name] = quantise(values)
-        if quantization == "q4f16_0" and values.ndim == 2 and not re.search("embed_tokens|embd", name):
+        words, scales, meant[name] = quantise(values, bits=int(quantization[1]))
+        if quantization.endswith("_0") and values.ndim == 2 and not embeds:
             words, scales = words.T.copy(), scales.T.copy()
         stored[name.replace(".weight", ".q_weight")], stored[name.replace(".weight", ".q_scale")] = words, scales
     encoding = "raw" if quantization == "q0f32" else "f32-to-bf16"
@@ -54,14 +57,16 @@ def convert(model, folder, quantization="q0f32"):
     return meant
 
 
-def quantise(values):
+def quantise(values, bits):
+    group, per_word, zero = {3: (40, 10, 3), 4: (32, 8, 7)}[bits]
     inputs = values.shape[-1]
-    padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -inputs % 32)])
-    groups = padded.reshape(*values.shape[:-1], -1, 32)
-    scales = np.abs(groups).max(-1) / values.dtype.type(7)
-    levels = np.clip(np.rint(groups / scales[..., None] + 7), 0, 14).astype(np.uint32)
-    words = sum(levels[..., index::8] << np.uint32(4 * index) for index in range(8)).reshape(*values.shape[:-1], -1)
-    meant = (levels.astype(np.float32) - 7) * scales[..., None].astype(np.float32)
+    padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -inputs % group)])
+    groups = padded.reshape(*values.shape[:-1], -1, group)
+    scales = np.abs(groups).max(-1) / values.dtype.type(zero)
+    levels = np.clip(np.rint((groups / scales[..., None]).astype(np.float32) + zero), 0, 2 * zero).astype(np.uint32)
+    words = sum(levels[..., index::per_word] << np.uint32(bits * index) for index in range(per_word))
+    words = words.reshape(*values.shape[:-1], -1)
+    meant = (levels.astype(np.float32) - zero) * scales[..., None].astype(np.float32)
     return words.astype(np.uint32), scales, meant.reshape(padded.shape)[..., :inputs]
 
 
@@ -94,6 +99,15 @@ def mlc_tensors(tensors, family):
             "self_attn.o_proj": "mixer.out_proj",
             "self_attn": "mixer",
         },
+        "phi": {
+            "lm_head": "lm_head.linear",
+            "model.final_layernorm": "lm_head.ln",
+            "model.embed_tokens": "transformer.embd",
+            "model.layers": "transformer.h",
+            "input_layernorm": "ln",
+            "self_attn.dense": "mixer.out_proj",
+            "self_attn.qkv_proj": "mixer.Wqkv",
+        },
         "gemma3_text": {"model.": "language_model.model."},
         "mixtral": {"block_sparse_moe": "moe"},
     }.get(family, {})
@@ -103,6 +117,29 @@ def mlc_tensors(tensors, family):
             name = name.replace(old, new)
         renamed[name] = values + 1 if family.startswith("gemma") and "norm" in name else values
     return renamed
+
+
+def as_phi_msft(folder):
+    """Gives a converted Phi the config that MLC writes for Microsoft's first checkpoints, such as its own phi-2."""
+    path = folder / "mlc-chat-config.json"
+    fields = json.loads(path.read_text())
+    phi = fields["model_config"]
+    head_dim = phi["hidden_size"] // phi["num_attention_heads"]
+    fields["model_type"] = "phi-msft"
+    fields["model_config"] = {
+        "model_type": "phi-msft",
+        "n_positions": phi["context_window_size"],
+        "n_embd": phi["hidden_size"],
+        "n_layer": phi["num_hidden_layers"],
+        "n_inner": phi["intermediate_size"],
+        "n_head": phi["num_attention_heads"],
+        "n_head_kv": phi["num_key_value_heads"],
+        "head_dim": head_dim,
+        "rotary_dim": int(head_dim * phi["partial_rotary_factor"]),
+        "layer_norm_epsilon": phi["layer_norm_eps"],
+        **{key: phi[key] for key in ("vocab_size", "position_embedding_base", "context_window_size")},
+    }
+    path.write_text(json.dumps(fields))
 
 
 def chat_config(config, quantization):
@@ -115,6 +152,8 @@ def chat_config(config, quantization):
         model["rope_scaling"] = rope
     if family == "mistral":
         model |= {"sliding_window_size": config.sliding_window, "context_window_size": -1, "attention_sink_size": 4}
+    elif family == "phi":
+        model["partial_rotary_factor"] = rope["partial_rotary_factor"]
     elif family == "gemma2":
         model["sliding_window"] = config.sliding_window
     elif family == "gemma3_text":

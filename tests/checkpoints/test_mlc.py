@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -38,6 +39,7 @@ FAMILIES = {
     "qwen3": {"head_dim": 16},
     "gemma2": {"head_dim": 16, "sliding_window": 5, "query_pre_attn_scalar": 9, "final_logit_softcapping": 7.0},
     "gemma3_text": {"head_dim": 16, "sliding_window": 5, "num_hidden_layers": 6},
+    "phi": {"layer_norm_eps": 0.02, "rope_theta": 300.0, "partial_rotary_factor": 0.34},
     "phi3": {},
     "mixtral": {"num_local_experts": 3, "intermediate_size": 104},
     "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 50},
@@ -86,12 +88,27 @@ def test_config_and_tensors_give_the_original_model_back(family, tmp_path):
     np.testing.assert_allclose(tiny.reference_logits(restored, tokens), expected, atol=1e-4 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2_moe", "phi3"])
-@pytest.mark.parametrize("quantization", ["q0f16", "q4f16_0", "q4f16_1", "q4f32_1"])
+def test_microsofts_first_config_of_phi_means_the_same(tmp_path):
+    model, tokens = make("phi"), tiny.prompt(24)
+    mlc_writer.convert(model, tmp_path / "mlc")
+    mlc_writer.as_phi_msft(tmp_path / "mlc")
+    restored = in_transformers(Checkpoint.open(tmp_path / "mlc"), tmp_path / "restored")
+    expected = tiny.reference_logits(model, tokens)
+    np.testing.assert_allclose(tiny.reference_logits(restored, tokens), expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [
+        *product(["llama", "qwen2_moe", "phi", "phi3"], ["q0f16", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1"]),
+        *product(["llama"], ["q0bf16", "q4bf16_0", "q4bf16_1", "q4f16_2", "q4f32_1"]),
+    ],
+)
 def test_every_quantization_reads_as_the_values_that_mlc_computes_with(family, quantization, tmp_path):
     meant = mlc_writer.convert(make(family), tmp_path, quantization)
     checkpoint = Checkpoint.open(tmp_path)
-    assert checkpoint.default_quantization == ("q4" if quantization.startswith("q4") else "q8")
+    assert checkpoint.default_quantization == ("q8" if quantization.startswith("q0") else "q4")
+    assert bool(checkpoint.conversion_note) == quantization.startswith("q3")
     read = mlc_writer.mlc_tensors({name: checkpoint.read(name) for name in checkpoint.shapes}, family)
     assert read.keys() == meant.keys()
     for name, values in read.items():  # MLC rounds float32 to bfloat16 as it writes
@@ -111,7 +128,7 @@ def unpack_q4(packed, shape):
     return values.transpose(0, 4, 1, 2, 3, 5).reshape(panels * PANEL, -1)[: shape[0], : shape[1]]
 
 
-@pytest.mark.parametrize("quantization", ["q4f16_1", "q4f32_1"])
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q4bf16_1", "q4f32_1"])
 def test_4_bit_groups_survive_requantising_exactly(quantization, tmp_path):
     mlc_writer.convert(make("llama"), tmp_path, quantization)
     checkpoint = Checkpoint.open(tmp_path)
@@ -158,7 +175,14 @@ def test_the_older_index_name_and_a_stray_config_json_change_nothing(converted, 
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("mlc-chat-config.json", lambda c: c.update(quantization="q3f16_1"), "quantization 'q3f16_1'"),
+        ("mlc-chat-config.json", lambda c: c.update(quantization="q4f16_ft"), "quantization 'q4f16_ft'"),
+        ("mlc-chat-config.json", lambda c: c.update(quantization="q3f16_1"), "does not fit mlc-chat-config.json"),
+        ("mlc-chat-config.json", lambda c: c.update(quantization="q0f16"), "does not fit mlc-chat-config.json"),
+        (
+            "mlc-chat-config.json",
+            lambda c: c["model_config"].update(position_embedding_base="n/a"),
+            "model_config.position_embedding_base in .*mlc-chat-config.json",
+        ),
         ("mlc-chat-config.json", lambda c: c.update(model_type="rwkv6"), "model_type 'rwkv6'"),
         ("mlc-chat-config.json", lambda c: c.update(model_config=[]), "no valid model_config"),
         ("mlc-chat-config.json", lambda c: c.update(quantization="q4f16_0"), "does not fit mlc-chat-config.json"),

@@ -1,21 +1,36 @@
 """Translates mlc-chat-config.json into the config.json, generation_config.json and chat template of transformers."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
+from gorgon.checkpoints.config_numbers import check_numbers
+from gorgon.checkpoints.mlc.schemes import SCHEMES
 from gorgon.errors import GorgonError
+from gorgon.formats.weights.planes import QUANTIZED_GROUP
 from gorgon.support.files import read_json
 
-# Set in the config of a checkpoint that was 4-bit already, which more bits cannot improve.
+# Set in the config of a checkpoint that had four bits or fewer, which more bits cannot improve.
 ROUNDED_KEY = "weights_rounded_to_4_bits"
 
 # MLC's quantisations, and the precision of ours that each is run in unless another is asked for.
-QUANTIZATIONS = {"q0f16": "q8", "q0f32": "q8", "q4f16_0": "q4", "q4f16_1": "q4", "q4f32_1": "q4"}
+QUANTIZATIONS = {name: "q4" if scheme else "q8" for name, scheme in SCHEMES.items()}
 FAMILIES = (
-    *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "phi3"),
+    *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "phi", "phi-msft", "phi3"),
     *("mixtral", "qwen2_moe", "qwen3_moe"),
 )
+_READ_AS = {"gemma3": "gemma3_text", "phi-msft": "phi"}
+# transformers' names for the keys of Microsoft's first Phi configs.
+_PHI_MSFT_KEYS = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_inner": "intermediate_size",
+    "n_head": "num_attention_heads",
+    "n_head_kv": "num_key_value_heads",
+    "n_positions": "max_position_embeddings",
+    "layer_norm_epsilon": "layer_norm_eps",
+}
 
 # These steer MLC's own engine.
 _ENGINE_KEYS = {
@@ -45,12 +60,23 @@ class ChatConfig:
             raise GorgonError(
                 f"{path} has the model_type {family!r} and Gorgon reads MLC's {', '.join(FAMILIES)}; {_USE_ORIGINAL}"
             )
+        self.scheme = SCHEMES[self.quantization]
+        check_numbers(fields, path)
         try:
             self.model = _model_config(fields)
-        except (AttributeError, LookupError, TypeError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
             raise GorgonError(f"{path} has no valid model_config; download it again") from error
-        if QUANTIZATIONS[self.quantization] == "q4":
+        if self.scheme:
             self.model[ROUNDED_KEY] = True
+
+    @property
+    def conversion_note(self) -> str | None:
+        if not self.scheme or self.scheme.group_size == QUANTIZED_GROUP:
+            return None
+        return (
+            f"Gorgon has no format for {self.quantization}'s groups of {self.scheme.group_size}, so its weights are "
+            "rounded again, and take a quarter more room even at q4; MLC's q4f16_1 of the same model is more exact"
+        )
 
     def generation_config(self) -> dict[str, Any]:
         declared = self._fields.get("eos_token_id")
@@ -88,11 +114,17 @@ class ChatConfig:
         return default if value is None else value
 
 
+def head_size(config: dict[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
 def _model_config(fields: dict[str, Any]) -> dict[str, Any]:
     outer = fields["model_config"]
     text = outer.get("text_config") or {}
     given = {**outer.get("kwargs", {}), **outer, **text.get("kwargs", {}), **text}
-    family = "gemma3_text" if fields["model_type"] == "gemma3" else fields["model_type"]
+    family = _READ_AS.get(fields["model_type"], fields["model_type"])
+    if fields["model_type"] == "phi-msft":
+        given = _from_phi_msft(given)
     config = {key: value for key, value in given.items() if key not in _ENGINE_KEYS and value is not None}
     config |= {"model_type": family, "pad_token_id": None}  # a family's default may lie outside this vocabulary
     config.setdefault("tie_word_embeddings", family.startswith("gemma"))
@@ -110,6 +142,13 @@ def _model_config(fields: dict[str, Any]) -> dict[str, Any]:
         if family == "phi3":
             copied.add("original_max_position_embeddings")
         config["rope_scaling"] = {key: value for key, value in scaling.items() if key not in copied}
+    return config
+
+
+def _from_phi_msft(given: dict[str, Any]) -> dict[str, Any]:
+    config = {_PHI_MSFT_KEYS.get(key, key): value for key, value in given.items()}
+    rotated = config.pop("rotary_dim")
+    config["partial_rotary_factor"] = math.nextafter(rotated / head_size(config), 1)  # its product is rounded down
     return config
 
 

@@ -1,23 +1,26 @@
-"""Undoes what MLC does to weights: renaming, joining, stacking experts, adding one to norms, and 4-bit rounding."""
+"""Undoes what MLC does to weights: renaming, joining, stacking experts, adding one to norms, and group quantisation."""
 
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from gorgon.checkpoints.mlc.config import ChatConfig
+from gorgon.checkpoints.mlc.config import ChatConfig, head_size
+from gorgon.checkpoints.mlc.schemes import GroupScheme
 from gorgon.checkpoints.mlc.shards import StoredArray, read_index
 from gorgon.errors import GorgonError
 from gorgon.formats.tensor_file import TensorEntry
 
-# MLC's 4-bit format: a group shares one scale, a uint32 holds eight values, and a value is (nibble - 7) * scale.
-_GROUP_SIZE = 32
-_VALUES_PER_WORD = 8
-_ZERO_POINT = 7
+# Phi's own, which come before those that it shares with phi3.
+_PHI_RENAMES = (
+    (r"^lm_head\.ln\.", "model.final_layernorm."),
+    (r"^lm_head\.linear\.", "lm_head."),
+    (r"\.mixer\.out_proj\.", ".self_attn.dense."),
+    (r"\.Wqkv\.", ".qkv_proj."),
+)
 _RENAMES = (
     (r"^language_model\.", ""),  # gemma3
     (r"^transformer\.embd\.", "model.embed_tokens."),  # phi3, as are the next five
@@ -43,8 +46,9 @@ class _Tensor:
     """A run of the rows of a stored weight, or of one expert's."""
 
     values: StoredArray
-    scales: StoredArray | None
     shape: tuple[int, ...]
+    scales: StoredArray | None = None
+    scheme: GroupScheme | None = None
     transposed: bool = False
     expert: tuple[int, ...] = ()
     first_row: int = 0
@@ -52,13 +56,11 @@ class _Tensor:
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         rows = slice(self.first_row + start, self.first_row + stop)
-        if self.scales is None:
+        if not (self.scales and self.scheme):
             return self.values.read((*self.expert, rows)) - np.float32(self.excess)
         words = self._read(self.values, rows)
         scales = self._read(self.scales, rows)
-        nibbles = (words[..., None] >> np.arange(0, 32, 4, dtype=np.uint32)) & 0xF
-        groups = (nibbles.astype(np.float32) - _ZERO_POINT).reshape(*scales.shape, _GROUP_SIZE) * scales[..., None]
-        return groups.reshape(len(groups), scales.shape[1] * _GROUP_SIZE)[:, : self.shape[1]]
+        return self.scheme.decode(words, scales)[:, : self.shape[1]]
 
     def _read(self, array: StoredArray, rows: slice) -> np.ndarray:
         return array.read((..., rows)).T if self.transposed else array.read((*self.expert, rows))
@@ -74,20 +76,17 @@ class MlcTensors:
     def __init__(self, index: Path, chat: ChatConfig) -> None:
         self.path = index
         self._config = chat.model
-        arrays = {_renamed(name): array for name, array in read_index(index).items()}
+        arrays = {_renamed(name, chat.model["model_type"]): array for name, array in read_index(index).items()}
         self._tensors: dict[str, _Tensor] = {}
         try:
             for name, array in arrays.items():
                 module, _, kind = name.rpartition(".")
                 if kind == "q_weight":
-                    transposed = chat.quantization == "q4f16_0" and len(array.shape) == 2 and "embed" not in module
-                    tensor = self._quantised(module, array, arrays[f"{module}.q_scale"], transposed)
+                    tensor = self._quantised(module, array, arrays[f"{module}.q_scale"], chat.scheme)
                     self._tensors.update(self._split_weight(module, "weight", tensor))
                 elif kind != "q_scale":
                     excess = float(self._config["model_type"].startswith("gemma") and module.endswith("norm"))
-                    self._tensors.update(
-                        self._split_weight(module, kind, _Tensor(array, None, array.shape, excess=excess))
-                    )
+                    self._tensors.update(self._split_weight(module, kind, _Tensor(array, array.shape, excess=excess)))
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise GorgonError(
                 f"{name!r} in {index} does not fit mlc-chat-config.json; check that the files belong together"
@@ -107,25 +106,28 @@ class MlcTensors:
         rows = self.read_raw(name, slice(start // width, -(-(start + count) // width)))
         return rows.ravel()[start % width :][:count]
 
-    def _quantised(self, module: str, values: StoredArray, scales: StoredArray, transposed: bool) -> _Tensor:
+    def _quantised(self, module: str, values: StoredArray, scales: StoredArray, scheme: GroupScheme | None) -> _Tensor:
+        if scheme is None:
+            raise ValueError(module)
+        transposed = scheme.transposed and len(values.shape) == 2 and "embed" not in module
         *outer, groups = scales.shape[::-1] if transposed else scales.shape
         inputs = self._inputs(module)  # the stored rows are padded to whole groups
-        words = (*outer, groups * _GROUP_SIZE // _VALUES_PER_WORD)
+        words = (*outer, groups * scheme.words_per_group)
         fits = values.dtype == "uint32" and values.shape == (words[::-1] if transposed else words)
-        if not (fits and outer and groups == -(-inputs // _GROUP_SIZE)):
+        if not (fits and outer and groups == -(-inputs // scheme.group_size)):
             raise ValueError(module)
-        return _Tensor(values, scales, (*outer, inputs), transposed)
+        return _Tensor(values, (*outer, inputs), scales, scheme, transposed)
 
     def _inputs(self, module: str) -> int:
         """Returns the number of inputs of a module's matrix, from the config."""
         config = self._config
-        if module.endswith("o_proj"):
-            return int(config["num_attention_heads"] * _head_size(config))
+        if module.endswith(("o_proj", ".dense")):
+            return int(config["num_attention_heads"] * head_size(config))
         if module.endswith("shared_expert.down_proj"):
             return int(config["shared_expert_intermediate_size"])
         if module.endswith("moe_down_proj"):
             return int(config["moe_intermediate_size"])
-        return int(config["intermediate_size" if module.endswith(("down_proj", ".e2")) else "hidden_size"])
+        return int(config["intermediate_size" if module.endswith(("down_proj", ".e2", ".fc2")) else "hidden_size"])
 
     def _split_weight(self, module: str, kind: str, tensor: _Tensor) -> Iterator[tuple[str, _Tensor]]:
         """Yields the Hugging Face tensors that MLC joined or stacked into one, with their names."""
@@ -142,7 +144,7 @@ class MlcTensors:
             yield from _named(parent, kind, ("gate_proj", "up_proj"), [tensor.shape[0] // 2] * 2, tensor)
         else:
             heads = [config["num_attention_heads"], *[config["num_key_value_heads"]] * 2]
-            sizes = [count * _head_size(config) for count in heads]
+            sizes = [count * head_size(config) for count in heads]
             yield from _named(parent, kind, ("q_proj", "k_proj", "v_proj"), sizes, tensor)
 
 
@@ -154,11 +156,7 @@ def _named(
     return zip((f"{parent}.{name}.{kind}" for name in names), tensor.split(sizes), strict=True)
 
 
-def _renamed(name: str) -> str:
-    for pattern, replacement in _RENAMES:
+def _renamed(name: str, family: str) -> str:
+    for pattern, replacement in (*(_PHI_RENAMES if family == "phi" else ()), *_RENAMES):
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def _head_size(config: dict[str, Any]) -> int:
-    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])

@@ -58,7 +58,10 @@ class Drafter(ABC):
         """Applies a copy of the model's output layer that has only the rows of the drafter's vocabulary."""
         shape = (self.vocabulary.shape[0], model.hidden_size)
         copy = replace(model.output.weight, name="draft.output", file="draft", format=format)
-        return model.logits(g, x, Linear(replace(copy, shape=shape, draft_rows=True)))
+        bias = model.output.bias
+        if bias:
+            bias = replace(bias, name="draft.output_bias", file="draft", shape=shape[:1], draft_rows=True)
+        return model.logits(g, x, Linear(replace(copy, shape=shape, draft_rows=True), bias))
 
 
 class FeatureDrafter(Drafter):

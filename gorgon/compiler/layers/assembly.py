@@ -37,12 +37,15 @@ class Assembly:
         return cls(config, store).decoder()
 
     def decoder(self) -> Decoder:
-        layers = [self.layer(index, self.layer_weights(index)) for index in range(len(self.layer_types))]
+        layers = self.layers()
         embedding, output = self.vocabulary(self.store)
         final_norm = self.norm(self.store, self.final_norm_name)
         ropes = [cache.rope for cache in self.kv_caches.values() if cache.rope]
         context = max([self.config.max_position_embeddings, *(rope.context for rope in ropes)])
         return Decoder(embedding, layers, final_norm, output, self.caches(), context)
+
+    def layers(self) -> list[Block]:
+        return [self.layer(index, self.layer_weights(index)) for index in range(len(self.layer_types))]
 
     def layer_weights(self, index: int) -> WeightScope:
         return self.store.in_layer(index, self.layer_prefix.format(index))

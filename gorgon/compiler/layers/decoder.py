@@ -44,6 +44,20 @@ class DecoderLayer:
 
 
 @dataclass(frozen=True)
+class ParallelLayer:
+    """The mixer and the MLP read the same normed input, and both add to the residual stream."""
+
+    norm: Block
+    mixer: Block
+    mlp: Block
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        normed = self.norm(g, x)
+        x = add(g, x, self.mixer(g, normed))
+        return add(g, x, self.mlp(g, normed))
+
+
+@dataclass(frozen=True)
 class Decoder:
     embedding: Embedding
     layers: Sequence[Block]

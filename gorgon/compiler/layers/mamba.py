@@ -134,8 +134,6 @@ def backbone(config: Any, store: WeightScope, mixer: Callable[[WeightScope], Mam
         raise GorgonError("config.json sets rms_norm to false; Gorgon supports Mamba models with RMSNorm only")
     hidden = config.hidden_size
     epsilon = config.layer_norm_epsilon
-    if config.num_hidden_layers < 1:
-        raise GorgonError(f"config.json has {config.num_hidden_layers} layers; correct num_hidden_layers")
     store = store.also("backbone.", "").also("backbone.embeddings.", "backbone.embedding.")
     layers = []
     for index in range(config.num_hidden_layers):

@@ -12,6 +12,8 @@ from gorgon.errors import GorgonError
 # YaRN's defaults for how often a pair turns within the original context.
 _YARN_FAST_TURNS = 32
 _YARN_SLOW_TURNS = 1
+# The keys without which a scaling has no meaning.
+_REQUIRED = {"linear": ("factor",), "llama3": ("factor",)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Rope:
         context = config.max_position_embeddings
         if kind not in _SCALINGS:
             raise GorgonError(f"config.json asks for RoPE scaling {kind!r}; Gorgon supports {', '.join(_SCALINGS)}")
+        for key in ("rope_theta", *_REQUIRED.get(kind, ())):
+            if key not in parameters:
+                raise GorgonError(f"{key} in config.json is null or missing; give a positive number")
+        if parameters["rope_theta"] <= 1:
+            raise GorgonError(f"rope_theta in config.json is {parameters['rope_theta']}; give a number above 1")
         rotated = int(head_size * parameters.get("partial_rotary_factor", 1))
         if rotated % 2 or not 0 < rotated <= head_size or (rotated < head_size and not partial):
             raise GorgonError(

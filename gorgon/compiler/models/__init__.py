@@ -9,6 +9,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gorgon.checkpoints.config_numbers import check_numbers
 from gorgon.checkpoints.mlc.config import ROUNDED_KEY
 from gorgon.compiler import plugins
 from gorgon.errors import GorgonError
@@ -24,11 +25,13 @@ _READ_AS = {"mimo": "qwen2"}  # families that transformers knows under another n
 
 
 def check_family(config: dict[str, Any], name: str) -> None:
+    """Checks what needs neither transformers nor TVM: that the family is known, and that the numbers are sound."""
     known = list(dict.fromkeys([*FAMILIES, *plugins.registered(plugins.FAMILIES)]))
     if config.get("model_type") not in known:
         raise GorgonError(
             f"{name} has the unknown architecture {config.get('model_type')!r}; Gorgon supports {', '.join(known)}"
         )
+    check_numbers(config, f"the config.json of {name}")
 
 
 def with_defaults(config: dict[str, Any]) -> Any:

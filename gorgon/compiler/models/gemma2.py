@@ -17,8 +17,6 @@ class Gemma2(Assembly):
     def decoder(self) -> Decoder:
         if self.config.use_bidirectional_attention:
             raise GorgonError("config.json sets use_bidirectional_attention; give a model that generates text")
-        if self.config.query_pre_attn_scalar <= 0:
-            raise GorgonError("config.json has a query_pre_attn_scalar that is not positive; correct it")
         return replace(
             super().decoder(), embedding_scale=self.hidden**0.5, logit_cap=self.config.final_logit_softcapping
         )

@@ -6,14 +6,11 @@ from gorgon.compiler.layers.attention import Attention
 from gorgon.compiler.layers.decoder import Decoder, DecoderLayer
 from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.llama import Llama
-from gorgon.errors import GorgonError
 
 
 class Granite(Llama):
     def decoder(self) -> Decoder:
         config = self.config
-        if not config.logits_scaling:
-            raise GorgonError("config.json divides the logits by a logits_scaling of 0; correct it")
         return replace(
             super().decoder(), embedding_scale=config.embedding_multiplier, logit_scale=1 / config.logits_scaling
         )

@@ -7,13 +7,10 @@ from gorgon.compiler.layers.decoder import Block
 from gorgon.compiler.layers.moe import ExpertNames, Experts
 from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.qwen2 import Qwen2
-from gorgon.errors import GorgonError
 
 
 def has_experts(config: Any, layer: int) -> bool:
     step = config.decoder_sparse_step
-    if step < 1:
-        raise GorgonError(f"config.json has the decoder_sparse_step {step}; make it 1 or more")
     return config.num_experts > 0 and layer not in config.mlp_only_layers and (layer + 1) % step == 0
 
 

@@ -63,6 +63,15 @@ PHI3 = Case(
     },
     refused={"long_mscale": {"rope_parameters": {**LONGROPE, "long_mscale": 1.2}}},
 )
+PHI = Case(
+    "phi",
+    {
+        **without(SIZES, "rms_norm_eps"),
+        "layer_norm_eps": 0.02,
+        "rope_parameters": {**ROPE, "partial_rotary_factor": 0.4},
+    },
+    refused={"qk_layernorm": {"qk_layernorm": True}},
+)
 GRANITE = Case(
     "granite",
     {
@@ -151,6 +160,7 @@ CASES = [
         {"text_config": without(GEMMA3, "final_logit_softcapping"), "vision_config": VISION},
         refused={"final_logit_softcapping": {"text_config": GEMMA3}},
     ),
+    PHI,
     PHI3,
     Case("starcoder2", {**SIZES, "norm_epsilon": 0.02, "sliding_window": 65, "hidden_act": "gelu"}),
     GRANITE,
