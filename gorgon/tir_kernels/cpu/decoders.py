@@ -4,22 +4,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from tvm import tirx
-
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.formats.weights.floats import FloatFormat
+from gorgon.formats.weights.integers import IntegerFormat
+from gorgon.formats.weights.offset import OffsetFormat
 from gorgon.formats.weights.planes import INPUT_WORDS
-from gorgon.formats.weights.symmetric import SymmetricFormat
+from gorgon.formats.weights.symmetric import HalvesFormat, SymmetricFormat
+from gorgon.formats.weights.table import TableFormat
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.isa import Isa
-from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE
+from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE, Held
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast
 from gorgon.tir_kernels.dsl.maths import fma
-from gorgon.tir_kernels.portable.integers import input_word
+from gorgon.tir_kernels.portable.integers import input_word, look_up
 
 RowUpdate: TypeAlias = Callable[[Sequence[Index]], None]  # adds the held weights' products to the sums of those rows
 _Format = TypeVar("_Format", bound=WeightFormat)
+
+_SUMMED_BITS = 4  # every instruction set has the offset for weights of this width
 
 
 class WeightDecoder(ABC, Generic[_Format]):
@@ -56,7 +59,7 @@ class FloatDecoder(WeightDecoder[FloatFormat]):
 
         def update(rows: Sequence[Index]) -> None:
             totals = [[k.let(sums.load((row, column), isa.lanes)) for column in columns] for row in rows]
-            inputs = [isa.broadcasts(k, records.view(row), group_size) for row in rows]
+            inputs = [isa.broadcasts(k, records.view(row), range(group_size)) for row in rows]
             for held in weights:
                 for row_totals, values in zip(totals, inputs, strict=True):
                     value = next(values)
@@ -72,8 +75,11 @@ class FloatDecoder(WeightDecoder[FloatFormat]):
         return lambda index: cast(block[index * PANEL + column], "float32")
 
 
-class SymmetricDecoder(WeightDecoder[SymmetricFormat]):
-    """A group's dot product is an exact integer. It is then scaled by the weights' scale and by the input's."""
+class IntegerDecoder(WeightDecoder[IntegerFormat]):
+    """A dot product over the inputs of one scale is an exact integer. That scale and the input's then multiply it.
+
+    An offset adds itself times the sum of the group's inputs, which the input's record holds.
+    """
 
     @property
     def micro_kernels(self) -> dict[int, Isa]:
@@ -86,41 +92,92 @@ class SymmetricDecoder(WeightDecoder[SymmetricFormat]):
 
         # From an address of their own, the loads have constant offsets, and ARM can pair them.
         planes = block.pointer_to(columns[0], "int32", format.scales_start)
-        halves = block.pointer_to(format.scales_start + (columns[0] >> 1), "float16", PANEL)
+        parameters = block.pointer_to(format.scales_start + (columns[0] >> 1), "float16", 2 * PANEL)
         starts = range(0, len(columns) * isa.lanes, isa.lanes)
-        weights = isa.hold(k, isa.decode(k, format, planes, starts), width)
-        factor = 2.0 ** (format.decoded_bits - width)
-        scales = [k.let(isa.to_float(k, halves.load(start, isa.lanes)) * factor) for start in starts]
+        weights = self._hold_codes(isa, isa.decode(k, format, planes, starts), width)
+
+        def parameter_row(row: int, factor: float) -> list[Expr]:
+            return [k.let(isa.to_float(k, parameters.load(row * PANEL + at, isa.lanes)) * factor) for at in starts]
+
+        span = INPUT_WORDS // format.scale_rows
+        scales = {
+            range(row * span, (row + 1) * span): parameter_row(row, self._scale_factor(width))
+            for row in range(format.scale_rows)
+        }
+        # The record has the inputs' sum times -bias.
+        offsets = parameter_row(format.scale_rows, -(2.0 ** (1 - _SUMMED_BITS))) if format.has_offsets else None
 
         def update(rows: Sequence[Index]) -> None:
             inputs = [records.view(row) for row in rows]
-            for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, width), strict=True):
-                row_scale = k.let(isa.broadcast(k, record, RECORD_SCALE, "float32"))
-                for column, column_scale, dot in zip(columns, scales, dots, strict=True):
-                    total = sums.load((row, column), isa.lanes)
-                    sums[row, column] = fma(cast(dot, "float32"), column_scale * row_scale, total)
+            for words, column_scales in scales.items():
+                for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, width, words), strict=True):
+                    row_scale = k.let(isa.broadcast(k, record, RECORD_SCALE, "float32"))
+                    if offsets:
+                        summed = k.let(cast(isa.broadcast(k, record, isa.offset_words[_SUMMED_BITS]), "float32"))
+                    for index, (column, dot) in enumerate(zip(columns, dots, strict=True)):
+                        total = sums.load((row, column), isa.lanes)
+                        if offsets:
+                            product = fma(cast(dot, "float32"), column_scales[index], offsets[index] * summed)
+                            sums[row, column] = fma(product, row_scale, total)
+                        else:
+                            sums[row, column] = fma(cast(dot, "float32"), column_scales[index] * row_scale, total)
 
         return update
 
     def output_reader(self, block: Array, column: Expr) -> Callable[[Expr], Expr]:
         k = self._k
         format = self.format
-        scale_bits = block[format.scales_start + (column >> 1)] >> ((column & 1) * 16)
-        scale = k.let(cast(tirx.reinterpret("float16", cast(scale_bits, "int16")), "float32"))
+        parameters = block.pointer_to(format.scales_start, "float16", 2 * PANEL)
         words = k.scratch("int32", INPUT_WORDS)
         for index in range(INPUT_WORDS):
-            words[index] = input_word(format, block, index, column, lanes=1, decoded_bits=format.decoded_bits)
+            words[index] = self._biased_word(block, index, column)
+        scales = k.scratch("float32", format.scale_rows)
+        for row in range(format.scale_rows):
+            scales[row] = cast(parameters[row * PANEL + column], "float32")
+        offset = k.let(cast(parameters[format.scale_rows * PANEL + column], "float32")) if format.has_offsets else None
 
         def weight(index: Expr) -> Expr:
             biased = (words[index >> 2] >> ((index & 3) * 8)) & 0xFF
-            return cast(biased - 2 ** (format.decoded_bits - 1), "float32") * scale
+            scaled = cast(biased - 2 ** (format.decoded_bits - 1), "float32") * scales[index // format.scale_group]
+            return scaled if offset is None else scaled + offset
 
         return weight
+
+    def _hold_codes(self, isa: Isa, codes: list[list[Expr]], width: int) -> Held:
+        return isa.hold(self._k, codes, width)
+
+    def _scale_factor(self, width: int) -> float:
+        """Returns what turns a stored scale into that of weights which are decoded to `width` bits."""
+        return 2.0 ** (self.format.decoded_bits - width)
+
+    def _biased_word(self, block: Array, index: int, column: Expr) -> Expr:
+        return input_word(self.format, block, index, column, lanes=1, decoded_bits=self.format.decoded_bits)
+
+
+class TableDecoder(IntegerDecoder):
+    """One byte shuffle turns a register of codes into their levels."""
+
+    format: TableFormat
+
+    def _hold_codes(self, isa: Isa, codes: list[list[Expr]], width: int) -> Held:
+        return isa.hold_levels(self._k, codes, self.format.table, width)
+
+    def _scale_factor(self, width: int) -> float:
+        return 1.0
+
+    def _biased_word(self, block: Array, index: int, column: Expr) -> Expr:
+        bias = 2 ** (self.format.decoded_bits - 1)
+        return look_up(
+            self._k, super()._biased_word(block, index, column), [bias + level for level in self.format.table]
+        )
 
 
 DECODERS: dict[type[WeightFormat], type[WeightDecoder[Any]]] = {
     FloatFormat: FloatDecoder,
-    SymmetricFormat: SymmetricDecoder,
+    SymmetricFormat: IntegerDecoder,
+    HalvesFormat: IntegerDecoder,
+    OffsetFormat: IntegerDecoder,
+    TableFormat: TableDecoder,
 }
 
 

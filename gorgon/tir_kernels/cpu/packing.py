@@ -10,11 +10,11 @@ from gorgon.formats.weights.planes import INPUT_WORDS, QUANTIZED_GROUP
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.isa import flips
-from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE, RECORD_WORDS
+from gorgon.tir_kernels.cpu.isa.base import RECORD_HALF_OFFSET, RECORD_SCALE, RECORD_WORDS
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, bits, cast, select
 from gorgon.tir_kernels.dsl.maths import absolute, round_to_int
-from gorgon.tir_kernels.dsl.vector import max_lanes, padded, sum_lanes
+from gorgon.tir_kernels.dsl.vector import max_lanes, padded, sum_lanes, take_lanes
 from gorgon.tir_kernels.ops.linear import PackInput
 
 _LARGEST_INT8 = 127
@@ -71,7 +71,10 @@ class Int8Packer(Packer):
 
     def write_integers(self, k: CpuBuilder, integers: Expr, record: Array) -> None:
         record[0] = tirx.reinterpret(f"int32x{INPUT_WORDS}", cast(integers, "int8"))
+        half = QUANTIZED_GROUP // 2
+        first_half = sum_lanes(k, take_lanes(integers, range(half)))
         total = sum_lanes(k, integers)
+        record[RECORD_HALF_OFFSET] = first_half * -(2 ** (k.isa.halves_bits - 1))
         for weight_bits, index in k.isa.offset_words.items():
             record[index] = total * -(2 ** (weight_bits - 1))
 

@@ -12,6 +12,7 @@ MIXTURES = {
     "f32": ExpertMatmul(WEIGHT_FORMATS["f32"], 7, 3, 77, 41, "swiglu", has_shared=True, gates_shared=True),
     "f16": ExpertMatmul(WEIGHT_FORMATS["f16"], 3, 1, 33, 50, "swiglu", has_shared=True),
     "q8": ExpertMatmul(WEIGHT_FORMATS["q8"], 4, 4, 64, 64, "swiglu"),
+    "mixed": ExpertMatmul(WEIGHT_FORMATS["q4_offset"], 3, 2, 77, 41, "swiglu", other_format=WEIGHT_FORMATS["iq4"]),
     "q4": ExpertMatmul(WEIGHT_FORMATS["q4"], 7, 3, 77, 41, "swiglu", has_shared=True),
 }
 INT8_ERROR = 0.03  # of a row, since the inputs of both products are rounded

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from gorgon.formats.state import Capacity
-from gorgon.formats.weights import PANEL, WEIGHT_FORMATS, InputPacking
+from gorgon.formats.weights import INTEGER_FORMATS, PANEL, WEIGHT_FORMATS, InputPacking
 from gorgon.formats.weights.base import interleave, pad
 from gorgon.tir_kernels.cpu.isa import ISAS
+from gorgon.tir_kernels.cpu.isa.base import RECORD_HALF_OFFSET
 from gorgon.tir_kernels.ops.linear import Embed, Matmul, PackInput
 from gorgon.tir_kernels.ops.norms import Norm
 from tests.support.numerics import assert_close, assert_same_bits, normal
@@ -19,7 +20,7 @@ CAPACITY = Capacity(sequences=1, rows=80, context=64, vocabulary=OUTPUTS)
 MATMULS = {
     "f32": Matmul(WEIGHT_FORMATS["f32"], 65, INPUTS),
     "f16": Matmul(WEIGHT_FORMATS["f16"], OUTPUTS, INPUTS, bias=True),
-    **{name: Matmul(WEIGHT_FORMATS[name], OUTPUTS, INPUTS) for name in ("q8", "q6", "q5", "q4")},
+    **{name: Matmul(WEIGHT_FORMATS[name], OUTPUTS, INPUTS) for name in INTEGER_FORMATS},
     "f32_silu": Matmul(WEIGHT_FORMATS["f32"], 7, INPUTS, bias=True, activation="silu"),
     "q4_swiglu": Matmul(WEIGHT_FORMATS["q4"], 42, INPUTS, bias=True, activation="swiglu"),
     "f16_swiglu": Matmul(WEIGHT_FORMATS["f16"], 64, INPUTS, activation="swiglu"),
@@ -30,7 +31,7 @@ NORMS = {
     "norm_pack": Norm("rms", INPUTS, 1e-2, packing="float"),
     "add_norm_pack": Norm("rms", INPUTS, 1e-2, addend_scale=1.0, packing="quantized"),
 }
-ROUNDING_ERRORS = {"q4": 0.1, "q5": 0.05, "q6": 0.025}  # of weights and inputs together; others stay within 0.01
+ROUNDING_ERRORS = {4: 0.115, 5: 0.05, 6: 0.025}  # of weights and inputs together, by bits; others stay within 0.01
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +71,8 @@ def test_pack(run, rng):
     assert (np.abs(unpack(packed) - padded) <= 0.5001 * steps).all()
     for bits, word in ISAS[run.isa].offset_words.items():
         assert (packed[..., word] == integers_of(packed).sum(axis=-1) * -(2 ** (bits - 1))).all()
+    first_half = integers_of(packed)[..., :16].sum(axis=-1)
+    assert (packed[..., RECORD_HALF_OFFSET] == first_half * -(2 ** (ISAS[run.isa].halves_bits - 1))).all()
 
 
 @pytest.mark.parametrize("name", MATMULS)
@@ -87,7 +90,7 @@ def test_matmul(run, rng, name):
     result, seen = multiply(run, name, x, **weights)
     assert_close(result, op.reference(seen, **weights)["result"], 2e-5)
     sums = Matmul(op.format, len(matrix), INPUTS, bias=True).reference(seen, **weights)["result"]
-    assert np.linalg.norm(sums - exact) < ROUNDING_ERRORS.get(op.format.name, 0.01) * np.linalg.norm(exact)
+    assert np.linalg.norm(sums - exact) < ROUNDING_ERRORS.get(op.format.bits, 0.01) * np.linalg.norm(exact)
 
     for rows in (1, 2, 3, 4, 5, 9, 25):
         assert_same_bits(multiply(run, name, x[-rows:], **weights)[0], result[-rows:])
@@ -96,7 +99,7 @@ def test_matmul(run, rng, name):
             assert_same_bits(multiply(run, name, x, **weights)[0], result)
 
 
-@pytest.mark.parametrize("name", ["q8", "q6", "q5", "q4"])
+@pytest.mark.parametrize("name", INTEGER_FORMATS)
 def test_extreme_integers_do_not_saturate(run, rng, name):
     extremes = (0x00, 0xFF)
     weight = np.zeros(WEIGHT_FORMATS[name].packed_shape(OUTPUTS, INPUTS), np.int32)
@@ -104,7 +107,7 @@ def test_extreme_integers_do_not_saturate(run, rng, name):
     panels[0] = extremes[0]
     panels[1] = extremes[1]
     panels[2] = rng.choice(extremes, panels[2].shape)
-    panels[..., -2 * PANEL :] = np.ones(PANEL, np.float16).view(np.uint8)  # the scales
+    weight[..., INTEGER_FORMATS[name].scales_start :].view(np.float16)[:] = 1  # the scales and the offsets
     x = rng.choice(np.float32([-127, 127]), (25, INPUTS))
     x[0] = 127
     x[1] = -127

@@ -19,8 +19,8 @@ from tests.tir_kernels.cpu.harness import Library
 
 pytestmark = pytest.mark.skipif(not x86.VARIANTS, reason="needs x86-64 with AVX2")
 
-Q8 = WEIGHT_FORMATS["q8"]
-KERNELS = {"pack": PackInput(64, Q8.input_packing), "matmul": Matmul(Q8, 32, 64)}
+FORMATS = [WEIGHT_FORMATS[name] for name in ("q8", "iq4")]
+KERNELS = {"pack": PackInput(64, "quantized_8bit"), **{format.name: Matmul(format, 32, 64) for format in FORMATS}}
 EVEX = "62"  # the first byte of an instruction that only AVX-512 has
 
 
@@ -32,7 +32,8 @@ def instructions(source, folder):
 
 def product(run):
     rng = np.random.default_rng(0)
-    return run("matmul", rows=30, x=run("pack", x=normal(rng, 30, 64)), weight=Q8.encode(normal(rng, 32, 64)))
+    x = run("pack", x=normal(rng, 30, 64))
+    return np.stack([run(format.name, rows=30, x=x, weight=format.encode(normal(rng, 32, 64))) for format in FORMATS])
 
 
 @pytest.fixture(scope="module")

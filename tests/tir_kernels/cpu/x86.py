@@ -18,6 +18,20 @@ define internal <16 x float> @emulated.mask.vcvtph2ps.512(<16 x i16> %a, <16 x f
 %floats = fpext <16 x half> %halves to <16 x float>
 ret <16 x float> %floats
 }"""
+# It works within runs of 16 bytes, so two of AVX2's make one.
+_SHUFFLE_BYTES = """
+declare <32 x i8> @llvm.x86.avx2.pshuf.b(<32 x i8>, <32 x i8>)
+define internal <64 x i8> @emulated.pshuf.b.512(<64 x i8> %a, <64 x i8> %b) TARGET {
+%a0 = call <32 x i8> @llvm.vector.extract.v32i8.v64i8(<64 x i8> %a, i64 0)
+%a1 = call <32 x i8> @llvm.vector.extract.v32i8.v64i8(<64 x i8> %a, i64 32)
+%b0 = call <32 x i8> @llvm.vector.extract.v32i8.v64i8(<64 x i8> %b, i64 0)
+%b1 = call <32 x i8> @llvm.vector.extract.v32i8.v64i8(<64 x i8> %b, i64 32)
+%low = call <32 x i8> @llvm.x86.avx2.pshuf.b(<32 x i8> %a0, <32 x i8> %b0)
+%high = call <32 x i8> @llvm.x86.avx2.pshuf.b(<32 x i8> %a1, <32 x i8> %b1)
+%half = call <64 x i8> @llvm.vector.insert.v64i8.v32i8(<64 x i8> poison, <32 x i8> %low, i64 0)
+%whole = call <64 x i8> @llvm.vector.insert.v64i8.v32i8(<64 x i8> %half, <32 x i8> %high, i64 32)
+ret <64 x i8> %whole
+}"""
 
 
 def for_avx2(source):
@@ -30,6 +44,8 @@ def _definition(declaration):
     lanes, element, name, suffix, operands = declaration.groups()
     if "vcvtph2ps" in suffix:
         return _WIDEN_HALVES
+    if name == "pshuf":
+        return _SHUFFLE_BYTES
     lanes = int(lanes)
     *accumulator, first, second = operands.split(", ")
     terms = int(first[1:].split()[0]) // lanes  # products in each lane of the result

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from tvm import tirx
 
 from gorgon.formats.weights import PANEL
+from gorgon.formats.weights.integers import IntegerFormat
 from gorgon.formats.weights.planes import INPUT_WORDS
-from gorgon.formats.weights.symmetric import SymmetricFormat
 from gorgon.tir_kernels.cpu.isa.base import SIGN_BITS, Held, Isa, add_each
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
@@ -41,12 +41,12 @@ class Arm(Isa):
     def to_float(self, k: Builder, value: Expr) -> Expr:
         return cast(value, "float32")
 
-    def broadcasts(self, k: Builder, record: Array, count: int) -> Iterator[Expr]:
+    def broadcasts(self, k: Builder, record: Array, words: range) -> Iterator[Expr]:
         """One load serves four words, since a multiplication can name a lane."""
-        for start in range(0, count, self.lanes):
-            words = k.let(record.load(start, self.lanes))
+        for start in words[:: self.lanes]:
+            loaded = k.let(record.load(start, self.lanes))
             for lane in range(self.lanes):
-                yield k.let(splat(take_lanes(words, range(lane, lane + 1)), self.lanes, record.dtype))
+                yield k.let(splat(take_lanes(loaded, range(lane, lane + 1)), self.lanes, record.dtype))
 
     def broadcast(self, k: Builder, record: Array, index: int, dtype: str = "int32") -> Expr:
         """One load serves the scale and the offset."""
@@ -59,6 +59,9 @@ class Arm(Isa):
             return super().nibbles(words, high)
         return self.as_integers(tirx.reinterpret("uint8x16", words) >> splat(4, 16, "uint8"), 32)
 
+    def look_up(self, k: Builder, codes: Expr, table: Sequence[int]) -> Expr:
+        return self.as_integers(_call("int8x16", "tbl1", self.table_register(table), self.as_integers(codes, 8)), 32)
+
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
         """Returns signed bytes: 8-bit weights lose their bias, and 4-bit ones fit with it."""
         signed = weights ^ SIGN_BITS if bits == 8 else weights
@@ -68,18 +71,25 @@ class Arm(Isa):
         return splat(0, self.lanes, "int32") if bits == 8 else offset
 
 
-class Neon(Arm):
+class SignedWeights(Arm):
+    """Its multiplications take signed weights, which a table can give without a bias to remove."""
+
+    def hold_levels(self, k: Builder, codes: list[list[Expr]], levels: Sequence[int], bits: int) -> Held:
+        return [[(k.let(self.as_integers(self.look_up(k, word, levels), 8)),) for word in row] for row in codes]
+
+
+class Neon(SignedWeights):
     """smull and smlal widen into 16 bits, which hold two 8-bit products or a whole group of 4-bit ones."""
 
     matmul_rows = 1  # each row has four independent sums already
     quantized_balance = 2.5
 
-    def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
-        return [self._row(k, weights, record, bits) for record in records]
+    def dots(self, k: Builder, weights: Held, records: list[Array], bits: int, words: range) -> list[list[Expr]]:
+        return [self._row(k, weights, record, bits, words) for record in records]
 
-    def _row(self, k: Builder, weights: Held, record: Array, bits: int) -> list[Expr]:
+    def _row(self, k: Builder, weights: Held, record: Array, bits: int, words: range) -> list[Expr]:
         sums: list[Expr] = []  # for the low and the high half of each column's register
-        for word in range(0, len(weights), 2):
+        for word in words[::2]:
             first = self._products(k, weights[word], record[word])
             second = self._products(k, weights[word + 1], record[word + 1])
             pairs = add_each(k, first, second)
@@ -104,12 +114,12 @@ class Neon(Arm):
         ]
 
 
-class DotProduct(Arm):
+class DotProduct(SignedWeights):
     """sdot adds four signed products to each 32-bit lane."""
 
     quantized_balance = 6.0
 
-    def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
+    def micro_kernels(self, format: IntegerFormat) -> dict[int, Isa]:
         return {1: self.whole_panel(), 2: self, 3: self}
 
     def accumulate(self, k: Builder, dot: Expr, weights: Sequence[Expr], values: Expr, bits: int) -> Expr:
@@ -122,7 +132,7 @@ class RowPairs(Arm):
     # These input words go together, so that two 4-bit words can be interleaved before they are unpacked.
     _WORD_PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
 
-    def decode(self, k: Builder, format: SymmetricFormat, planes: Array, columns: Sequence[int]) -> list[list[Expr]]:
+    def decode(self, k: Builder, format: IntegerFormat, planes: Array, columns: Sequence[int]) -> list[list[Expr]]:
         """In the place of a pair's two words come both for the first two outputs, and both for the last two."""
 
         def interleave(first: Expr, second: Expr) -> list[Expr]:
@@ -145,14 +155,20 @@ class RowPairs(Arm):
 
         return [list(map(as_bytes, words[first], words[second])) for first, second in self._WORD_PAIRS]
 
-    def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
+    def dots(self, k: Builder, weights: Held, records: list[Array], bits: int, words: range) -> list[list[Expr]]:
         row_pair = (records[0], records[-1])  # an odd last row is paired with itself
         upper, lower = (record.load(INPUT_WORDS, self.lanes) for record in row_pair)
-        lane = self.offset_words[bits] - INPUT_WORDS
-        offsets = k.let(_pick(upper, lower, [lane, self.lanes + lane] * 2))
+
+        def of_both_rows(index: int) -> Expr:
+            lane = index - INPUT_WORDS
+            return _pick(upper, lower, [lane, self.lanes + lane] * 2)
+
+        offsets = k.let(self.offset(of_both_rows, bits, words))
         # By column, a 2 x 2 tile of sums for its first two outputs and one for its last two.
         sums = [[offsets] * 2 for _ in weights[0]]
         for columns, word_pair in zip(weights, self._WORD_PAIRS, strict=True):
+            if word_pair[0] not in words:
+                continue
             first_word = word_pair[0] // self.lanes * self.lanes
             upper, lower = (k.let(record.load(first_word, self.lanes)) for record in row_pair)
             order = [start + word - first_word for start in (0, self.lanes) for word in word_pair]
@@ -168,7 +184,7 @@ class I8mm(Arm):
 
     quantized_balance = 8.0
 
-    def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
+    def micro_kernels(self, format: IntegerFormat) -> dict[int, Isa]:
         pairs = RowPairs()  # with fewer than four rows, interleaving the weights costs more instructions than it saves
         return {1: self.whole_panel(), 2: self, 3: self, 4: pairs, 5: pairs}
 

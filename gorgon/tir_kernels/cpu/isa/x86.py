@@ -1,13 +1,14 @@
 """int8 dot products on x86-64, whose instructions multiply unsigned weights by signed inputs."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import ClassVar
 
 from tvm import tirx
 
 from gorgon.formats.weights import PANEL
+from gorgon.formats.weights.integers import IntegerFormat
 from gorgon.formats.weights.planes import INPUT_WORDS
-from gorgon.formats.weights.symmetric import SymmetricFormat
 from gorgon.tir_kernels.cpu.isa import flips
 from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE, Held, Isa, add_each
 from gorgon.tir_kernels.dsl.arrays import Array
@@ -15,9 +16,10 @@ from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, cast
 from gorgon.tir_kernels.dsl.vector import splat
 
-# LLVM's names for vpmaddubsw and vpmaddwd, by the register's 32-bit lanes.
+# LLVM's names for vpmaddubsw, vpmaddwd and vpshufb, by the register's 32-bit lanes.
 _MULTIPLY_BYTES = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _MULTIPLY_HALVES = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_SHUFFLE_BYTES = {8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"}
 
 _FLIP_TABLE_ROWS = 16  # with fewer, filling the table costs more than it saves
 _TILE_ROWS = 4  # with fewer, moving 4-bit weights through the stack costs AVX2 more than it saves
@@ -35,6 +37,10 @@ class Ymm(Isa):
 
     def prepare(self, k: Builder, weights: Expr, bits: int) -> Sequence[Expr]:
         return (k.let(weights),)
+
+    def look_up(self, k: Builder, codes: Expr, table: Sequence[int]) -> Expr:
+        entries = self.call(8, _SHUFFLE_BYTES[self.lanes], self.table_register(table), self.as_integers(codes, 8))
+        return self.as_integers(entries, 32)
 
     def call(self, result_bits: int, name: str, *operands: Expr) -> Expr:
         return tirx.call_llvm_pure_intrin(self.integer_type(result_bits), f"llvm.x86.{name}", *operands)
@@ -71,7 +77,8 @@ class MultiplyAdd(Ymm):
     Narrow weights leave room to add several input words before widening. 8-bit ones fit only with `flips`.
     """
 
-    offset_words: ClassVar[dict[int, int]] = {4: RECORD_SCALE + 1, 5: RECORD_SCALE + 2, 6: RECORD_SCALE + 3}
+    offset_words: ClassVar[dict[int, int]] = {4: RECORD_SCALE + 1, 6: RECORD_SCALE + 2}
+    halves_bits = 6
 
     def __init__(self, lanes: int, rows: int, outputs: int = PANEL) -> None:
         """A tile has that many rows and outputs. Weights that find no register go to the stack."""
@@ -79,23 +86,23 @@ class MultiplyAdd(Ymm):
         self.matmul_rows = rows
         self.matmul_columns = outputs // lanes
 
-    def decoded_bits(self, format: SymmetricFormat) -> int:
-        return format.bits
+    def decoded_bits(self, format: IntegerFormat) -> int:
+        return format.level_bits
 
-    def dots(self, k: Builder, weights: Held, records: list[Array], bits: int) -> list[list[Expr]]:
+    def dots(self, k: Builder, weights: Held, records: list[Array], bits: int, words: range) -> list[list[Expr]]:
         run = 2 ** max(7 - bits, 0)  # input words whose products fit 16 bits together
         ones = splat(1, 2 * self.lanes, "int16")
-        rows = [self._pair_sums(k, weights, record) for record in records]
+        rows = [self._pair_sums(k, weights[words.start : words.stop], record, words) for record in records]
         dots: list[Expr] = []  # by row and then by column, as are the 16-bit sums
         halves: list[Expr] = []
-        for index in range(INPUT_WORDS):
+        for index in words:
             pairs = [column for row in rows for column in next(row)]
             halves = add_each(k, halves, pairs) if index % run else pairs
             if index % run == run - 1:
                 widened = [k.let(self.call(32, _MULTIPLY_HALVES[self.lanes], half, ones)) for half in halves]
                 dots = add_each(k, dots, widened) if dots else widened
         columns = self.matmul_columns
-        offsets = [k.let(record[self.offset_words[bits]]) for record in records]
+        offsets = [k.let(self.offset(partial(self.broadcast, k, record), bits, words)) for record in records]
         return [[dot + offset for dot in dots[row * columns :][:columns]] for row, offset in enumerate(offsets)]
 
     def weights_for(self, k: Builder, weights: Held, record: Array) -> Iterator[list[Expr]]:
@@ -103,11 +110,11 @@ class MultiplyAdd(Ymm):
         for columns in weights:
             yield [held for (held,) in columns]
 
-    def _pair_sums(self, k: Builder, weights: Held, record: Array) -> Iterator[list[Expr]]:
+    def _pair_sums(self, k: Builder, weights: Held, record: Array, words: range) -> Iterator[list[Expr]]:
         """Yields, for each input word, a row's sums of two products in each column."""
-        words = self.broadcasts(k, record, INPUT_WORDS)
+        inputs = self.broadcasts(k, record, words)
         for columns in self.weights_for(k, weights, record):
-            values = self.as_integers(next(words), 8)
+            values = self.as_integers(next(inputs), 8)
             name = _MULTIPLY_BYTES[self.lanes]
             yield [k.let(self.call(16, name, self.as_integers(column, 8), values)) for column in columns]
 
@@ -149,12 +156,13 @@ class Avx2(Ymm):
     """Without VNNI, the best tile depends on the format and on the number of rows."""
 
     offset_words = MultiplyAdd.offset_words
+    halves_bits = MultiplyAdd.halves_bits
     flips_signs = True
     quantized_balance = 4.5
 
-    def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
+    def micro_kernels(self, format: IntegerFormat) -> dict[int, Isa]:
         """A whole panel's weights go through the stack, which only several rows repay. One row takes a column."""
-        if format.bits == 8:
+        if format.level_bits == 8:
             return {
                 1: FlipEachRow(self.lanes, rows=1, outputs=self.lanes),
                 2: FlipEachRow(self.lanes, rows=1),
@@ -169,8 +177,8 @@ class Avx512(Zmm, Avx2):
     prefetches = ((1, 3072),)
     quantized_balance = 6.0
 
-    def micro_kernels(self, format: SymmetricFormat) -> dict[int, Isa]:
+    def micro_kernels(self, format: IntegerFormat) -> dict[int, Isa]:
         """The registers hold a whole panel's weights."""
-        if format.bits == 8:
+        if format.level_bits == 8:
             return {1: FlipEachRow(self.lanes, rows=1), _FLIP_TABLE_ROWS: FlipTable(self.lanes, rows=1)}
         return {1: MultiplyAdd(self.lanes, rows=2)}
