@@ -20,7 +20,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --quiet cmake matplotlib sentencepiece
+	$(BIN)/python -m pip install --quiet cmake matplotlib
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.tables $(FLAGS)
 
 $(VENV)/.installed: pyproject.toml

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from gorgon.cli.flags import Model, Quantization
+from gorgon.cli.flags import Adapter, KvCache, Model, Quantization
 
 
 def check(
@@ -16,11 +16,13 @@ def check(
     dump: Annotated[Path | None, Option(help="A folder for the tokens and both sets of logits.")] = None,
     threads: Annotated[int | None, Option(help="The performance cores by default.")] = None,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    adapter: Adapter = None,
+    kv_cache: KvCache = "auto",
 ) -> None:
     """Compare the model's logits with those of transformers in float32."""
     from gorgon.evaluation.agreement import check_model
 
-    result = check_model(model, quantization, text, tokens, dump, threads, device)
+    result = check_model(model, quantization, text, tokens, dump, threads, device, adapter, kv_cache)
     print(f"tokens           {result.tokens}")
     print(f"relative L2      {result.relative_l2:.3g}")
     print(f"mean KL          {result.mean_kl:.3g}")

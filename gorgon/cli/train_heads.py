@@ -11,7 +11,7 @@ from gorgon.errors import GorgonError
 
 def train_heads(
     invocation: Context,
-    model: Annotated[str, Argument(help="Hub id or checkpoint folder.")],
+    model: Annotated[str, Argument(help="Hub id, GGUF file, or checkpoint or adapter folder.")],
     output: Annotated[Path, Option("--output", "-o", help="Folder for the heads. An unfinished run in it resumes.")],
     kind: Annotated[str, Option(help="medusa, chained or eagle3.")] = "chained",
     init: Annotated[str | None, Option(help="Heads to start from, also a sibling's; auto picks them.")] = None,

@@ -1,13 +1,14 @@
 """How close the engine's logits are to those of transformers."""
 
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
-from gorgon.compiler.models import with_defaults
+from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.compiler.torch_model import load_in_transformers
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
 from gorgon.formats.bundle import is_bundle
@@ -49,23 +50,24 @@ def check_model(
     dump: Path | None,
     threads: int | None,
     device: str = "auto",
+    adapter: str | None = None,
+    kv_cache: str = "auto",
 ) -> Agreement:
     """Compares the engine with transformers on `count` tokens of `text`, or of text that the model writes."""
     if find_spec("torch") is None:
         raise GorgonError("the reference runs on torch; run `pip install torch`")
     given = None if text is None else read_text(text)
-    with Engine(model, quantization, speculation="off", device=device, threads=threads) as engine:
+    open_engine = partial(Engine, model, quantization, "off", threads=threads, adapter=adapter, kv_cache=kv_cache)
+    with open_engine(device=device) as engine:
         count = min(count, engine.context_window_size)
         tokens = engine.tokenizer.encode(_OPENING if given is None else given)[:count]
         if given is None and len(tokens) < count:
             options = {"temperature": 0.8, "seed": 0, "ignore_eos": True}
             tokens += engine.generate(tokens, max_tokens=count - len(tokens), **options).token_ids
     # Longrope's frequencies follow the context here, and the number of tokens in transformers.
-    with Engine(
-        model, quantization, "off", device=engine.device, threads=threads, context_window_size=len(tokens) or 1
-    ) as engine:
+    with open_engine(device=engine.device, context_window_size=len(tokens) or 1) as engine:
         ours = engine.logits(tokens)
-    reference = _reference_logits(Checkpoint.open(engine.name if is_bundle(model) else model), tokens)
+    reference = _reference_logits(Checkpoint.open(engine.name if is_bundle(model) else model, adapter=adapter), tokens)
     if dump:
         try:
             dump.mkdir(parents=True, exist_ok=True)
@@ -78,16 +80,7 @@ def check_model(
 
 def _reference_logits(checkpoint: Checkpoint, tokens: list[int]) -> np.ndarray:
     import torch
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-    # The family's own class, whatever code the checkpoint's auto_map names.
-    config = with_defaults(checkpoint.config)
-    families = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if hasattr(config, "text_config") else MODEL_FOR_CAUSAL_LM_MAPPING
-    family = families[type(config)]
-    if isinstance(checkpoint, MlcCheckpoint):
-        tensors = {name: torch.from_numpy(checkpoint.read(name).copy()) for name in checkpoint.shapes}
-        model = family.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
-    else:
-        model = family.from_pretrained(checkpoint.folder, config=config, dtype=torch.float32)
+    model = load_in_transformers(checkpoint, torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()

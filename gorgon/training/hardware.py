@@ -101,7 +101,8 @@ def open_teacher(base: Base, hardware: Hardware, model: str, context: int) -> Te
         from gorgon.training.torch_teacher import TorchTeacher
 
         if TorchTeacher.supports(base.checkpoint.config):
-            folder = base.checkpoint.folder
             stop_ids = base.tokenizer.stop_ids
-            return TorchTeacher(folder, stop_ids, base.logit_scale, hardware.device, hardware.dtype, hardware.memory)
+            return TorchTeacher(
+                base.checkpoint, stop_ids, base.logit_scale, hardware.device, hardware.dtype, hardware.memory
+            )
     return EngineTeacher(model, context, hardware.engine_device)

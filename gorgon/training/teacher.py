@@ -28,7 +28,7 @@ def open_engine(model: str, **options: Any) -> Any:
     # Imported here, so that training on a GPU machine needs no TVM.
     from gorgon.engine import Engine
 
-    return Engine(model, quantization="q8", **options)
+    return Engine(model, **options)
 
 
 class EngineTeacher:

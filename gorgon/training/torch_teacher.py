@@ -7,15 +7,16 @@ on every step. So this brings its own loop, cache and attention function, and de
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface
 
+from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.compiler.torch_model import load_in_transformers
 from gorgon.formats.backends import CPU
 
 # Families whose layers are all plain causal attention, unless the config asks for a sliding window.
@@ -71,15 +72,19 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, 
 
 class TorchTeacher:
     def __init__(
-        self, folder: Path, stop_ids: Collection[int], logit_scale: float, device: str, dtype: torch.dtype, memory: int
+        self,
+        checkpoint: Checkpoint,
+        stop_ids: Collection[int],
+        logit_scale: float,
+        device: str,
+        dtype: torch.dtype,
+        memory: int,
     ) -> None:
         AttentionInterface.register("gorgon", _attention)
         # The choice holds until `close`, so it covers the heads' attention too.
         self._attention_choice = ExitStack()
         self._attention_choice.enter_context(sdpa_kernel(_ATTENTION_KERNELS))
-        self.model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, attn_implementation="gorgon", use_safetensors=True, trust_remote_code=False
-        )
+        self.model = load_in_transformers(checkpoint, dtype, attn_implementation="gorgon")
         self.model.to(device).eval().requires_grad_(False)
         for module in self.model.modules():
             if type(module).__name__.endswith("RMSNorm"):  # One kernel where transformers runs eight.

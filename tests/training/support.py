@@ -8,4 +8,4 @@ VOCAB, HIDDEN, DEPTH, TAPS = 288, 64, 3, (2, 3, 4)
 
 
 def torch_teacher(base, *_, stop_ids=(1,)):
-    return TorchTeacher(base.checkpoint.folder, stop_ids, 1.0, "cpu", torch.float32, 10**8)
+    return TorchTeacher(base.checkpoint, stop_ids, 1.0, "cpu", torch.float32, 10**8)

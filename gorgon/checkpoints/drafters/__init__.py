@@ -36,7 +36,7 @@ def recognise(draft: Checkpoint, target: Checkpoint, same_tokenizer: bool = Fals
     elif is_block_drafter(draft):
         kind = "block"
         options = block_options(draft, target)
-    elif (draft.text_folder / "tokenizer.json").exists():
+    elif draft.vocabulary_file.exists():
         kind = "model"
         options = {"config": draft.config}
         # Floats would make a drafter slow, so only its quantised matrices keep their formats.

@@ -32,7 +32,7 @@ def check_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:
     """Checks that the two number their tokens alike, as far as the drafter says. Their added tokens may differ."""
     own = _own_fields(draft)
     known = {own.get("tokenizer_fingerprint"), own.get("vocabulary_fingerprint")} - {None}
-    draft_file, target_file = (checkpoint.text_folder / "tokenizer.json" for checkpoint in (draft, target))
+    draft_file, target_file = (checkpoint.vocabulary_file for checkpoint in (draft, target))
     if not known and draft_file.exists():
         if target_file.exists() and filecmp.cmp(draft_file, target_file, shallow=False):  # much faster than parsing
             return

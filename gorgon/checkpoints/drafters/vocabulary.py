@@ -38,7 +38,7 @@ def predicted_tokens(recipes: Sequence[Recipe], draft: Checkpoint, target: Check
     if rows := rows_before_cut(recipes):
         # A draft model's vocabulary may be padded further than the target's.
         limit = max(min(rows, vocabulary_size(target)), size)
-        return commonest_tokens(target.text_folder / "tokenizer.json", size, limit)
+        return commonest_tokens(target.vocabulary_file, size, limit)
     return np.arange(size)
 
 

@@ -18,7 +18,8 @@ from gorgon.support.files import read_json
 
 CATALOGUE_VERSION = 1
 CATALOGUE_FILE = Path(__file__).with_name("catalogue.json")
-MOST_SHARE = 0.2  # of the size of the model's weight files, that a drafter's may have
+MOST_SHARE = 0.2  # of the size of the model's unquantised weight files, that a drafter's may have
+_BFLOAT16_BYTES = 2
 
 _logger = logging.getLogger(__name__)
 _LISTED = "a listed tokenizer"
@@ -75,14 +76,14 @@ def _has_token(target: Checkpoint, token: list[Any], notes: Notes) -> bool:
     key = {"token": token, "tokenizer": _tokenizer_stamp(target)}
     if verdict := notes.read(key):
         return verdict == _LISTED
-    added = read_json(target.text_folder / "tokenizer.json").get("added_tokens") or ()
+    added = read_jsontarget.vocabulary_file.get("added_tokens") or ()
     found = any([entry["content"], entry["id"]] == token for entry in added)
     notes.write(key, _LISTED if found else "a tokenizer that is not listed")
     return found
 
 
 def _tokenizer_stamp(model: Checkpoint) -> list[Any]:
-    path = (model.text_folder / "tokenizer.json").resolve()
+    path = model.vocabulary_file.resolve()
     stat = path.stat()
     return [str(path), stat.st_size, stat.st_mtime_ns]
 
@@ -99,7 +100,7 @@ def _open(draft: Checkpoint, target: Checkpoint, speculation: str, notes: Notes)
 
 def _fetch(repo: str, target: Checkpoint, notes: Notes, leave_out: Callable[[str, str], None]) -> None:
     """Downloads the drafter, unless that has failed lately."""
-    model_bytes = sum(path.stat().st_size for path in target.weight_paths())
+    model_bytes = _unquantized_bytes(target)
     hub_key = {"unreachable": os.environ.get("HF_ENDPOINT")}
     repo_key = {"unfetched": repo, "model_bytes": model_bytes}
     if hub.is_offline() or not notes.may_fetch or notes.read(hub_key) or notes.read(repo_key):
@@ -118,6 +119,13 @@ def _fetch(repo: str, target: Checkpoint, notes: Notes, leave_out: Callable[[str
     except Exception as error:
         notes.write(repo_key, f"{repo} was not fetched", math.inf if isinstance(error, _TooLarge) else RETRY_SECONDS)
         leave_out(repo, failure_text(error))
+
+
+def _unquantized_bytes(model: Checkpoint) -> int:
+    """Drafters are published as floats, so a quantised model counts as the floats that it was made from."""
+    if model.stored_as:
+        return _BFLOAT16_BYTES * sum(map(math.prod, model.shapes.values()))
+    return sum(path.stat().st_size for path in model.weight_paths())
 
 
 def _check_size(size: int, model_bytes: int) -> None:

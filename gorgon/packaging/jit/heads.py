@@ -81,7 +81,8 @@ def find_drafters(
 
 def local_drafter(target: Checkpoint) -> DrafterChoice | None:
     """Returns the heads or the MTP layer that `auto` would take before it turns to the catalogue."""
-    return next(_local(target, "auto", lambda name, reason: _logger.debug("leaving out %s: %s", name, reason)), None)
+    drafters = _local(target, "auto", Notes(), lambda name, reason: _logger.debug("leaving out %s: %s", name, reason))
+    return next(drafters, None)
 
 
 def shipped_heads() -> list[Path]:
@@ -101,7 +102,7 @@ def _unnamed(
     target: Checkpoint, speculation: str, notes: Notes, leave_out: Callable[[str, str], None]
 ) -> Iterator[DrafterChoice]:
     """What was made for these very weights comes first, and what needs a download comes last."""
-    yield from _local(target, speculation, leave_out)
+    yield from _local(target, speculation, notes, leave_out)
     if not target.has_weights:  # so nothing large is to be downloaded, and the model's size is unknown
         return
     try:
@@ -113,8 +114,10 @@ def _unnamed(
         yield listed
 
 
-def _local(target: Checkpoint, speculation: str, leave_out: Callable[[str, str], None]) -> Iterator[DrafterChoice]:
-    known = _known_heads(target, _KINDS.get(speculation, ()))
+def _local(
+    target: Checkpoint, speculation: str, notes: Notes, leave_out: Callable[[str, str], None]
+) -> Iterator[DrafterChoice]:
+    known = _known_heads(target, _KINDS.get(speculation, ()), notes)
 
     def fitting_heads(exact: bool) -> Iterator[DrafterChoice]:
         for heads in (heads for heads in known if heads.exact == exact):
@@ -131,7 +134,7 @@ def _local(target: Checkpoint, speculation: str, leave_out: Callable[[str, str],
     yield from fitting_heads(exact=False)
 
 
-def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> list[_Heads]:
+def _known_heads(target: Checkpoint, kinds: tuple[str, ...], notes: Notes) -> list[_Heads]:
     """Returns the heads that were made for the model or its kin, in order of preference."""
     if not kinds:
         return []
@@ -142,7 +145,7 @@ def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> list[_Heads]:
         try:
             own = read_json(path)["gorgon"]
             exact = own.get("base_fingerprint") == fingerprint if fingerprint else own.get("base_model") == target.name
-            nearness = 1.0 if exact else _kinship(own, target)
+            nearness = 1.0 if exact else _kinship(own, target, notes)
             if own["kind"] in kinds and nearness >= _LEAST_KINSHIP:
                 name = (
                     f"the heads {'trained' if path in trained else 'shipped'} for {own.get('base_model', target.name)}"
@@ -159,12 +162,23 @@ def _known_heads(target: Checkpoint, kinds: tuple[str, ...]) -> list[_Heads]:
     return sorted(found, key=preference)
 
 
-def _kinship(own: dict[str, Any], target: Checkpoint) -> float:
+def _kinship(own: dict[str, Any], target: Checkpoint, notes: Notes) -> float:
     if not target.has_weights:
         return 0.0
     if "base_signs" in own:
-        return kinship(own["base_signs"], target)
+        return _remembered_kinship(own["base_signs"], target, notes)
     # The first release's heads do not describe their model, but it may still be in the hub's cache.
     base = own.get("base_model", "")
     folder = hub.cached_folder(base)
     return kinship(weight_signs(Checkpoint(base, folder)), target) if folder else 0.0
+
+
+def _remembered_kinship(signs: dict[str, str], target: Checkpoint, notes: Notes) -> float:
+    """Reading rows of a quantised model would take much of a cached load's time."""
+    if not target.stored_as:
+        return kinship(signs, target)
+    key = {"signs": signs, "kin": target.fingerprint()}
+    if not (found := notes.read(key)):
+        found = f"{kinship(signs, target):.3f} is the kinship of {target.name} with some heads"
+        notes.write(key, found)
+    return float(found.split()[0])
