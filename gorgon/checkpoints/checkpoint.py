@@ -56,6 +56,12 @@ class Checkpoint:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        for name, file in self._files.items():
+            if (stored := self._entry(name).dtype_name).startswith("float8"):
+                raise GorgonError(
+                    f"{file.path} stores {name!r} as fp8 ({stored}), and config.json has no quantization_config; "
+                    f"{_USE_UNQUANTISED}"
+                )
         scales = {name + _SCALE_SUFFIX for name in self._files if self._is_scaled(name)}
         return {name: self._entry(name).shape for name in self._files if name not in scales}
 
@@ -180,11 +186,11 @@ class Checkpoint:
     def _files(self) -> dict[str, _File]:
         """Maps each stored tensor's name to the file that holds it."""
         files: dict[str, _File] = {}
-        for path in weight_files(self.folder):
+        for path in self.weight_paths():
+            if path.suffix == ".json":  # the index
+                continue
             file = TensorFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
-            for name, entry in file.entries.items():
-                if entry.dtype_name.startswith("float8"):
-                    raise GorgonError(f"{path} stores {name!r} as fp8 ({entry.dtype_name}); {_USE_UNQUANTISED}")
+            for name in file.entries:
                 if name in files:
                     raise GorgonError(f"{name!r} is in both {files[name].path} and {path}; download both again")
                 files[name] = file
