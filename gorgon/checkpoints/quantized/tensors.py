@@ -30,14 +30,16 @@ class RecentArrays:
 
     def __init__(self) -> None:
         self._arrays: OrderedDict[Hashable, np.ndarray] = OrderedDict()
+        self._bytes = 0
         self._lock = threading.RLock()
 
     def get(self, key: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
         with self._lock:
             if key not in self._arrays:
                 self._arrays[key] = make()
-                while len(self._arrays) > 1 and sum(held.nbytes for held in self._arrays.values()) > _HELD_BYTES:
-                    self._arrays.popitem(last=False)
+                self._bytes += self._arrays[key].nbytes
+                while len(self._arrays) > 1 and self._bytes > _HELD_BYTES:
+                    self._bytes -= self._arrays.popitem(last=False)[1].nbytes
             self._arrays.move_to_end(key)
             return self._arrays[key]
 
