@@ -113,6 +113,9 @@ class Engine:
             raise
         self.drafter_note = stepper.policy.describe(self.manifest)
         limits = self.manifest.limits
+        generation = self.tokenizer.generation
+        generation.note_unapplied(self.name, self._token_limit, limits.biases, self.context_window_size)
+        self._suppressed = generation.suppressed_ids(self._token_limit)[: limits.biases]
         allocator = loaded.memory.allocator(limits)
         scheduler = Scheduler(allocator, limits.sequences, limits.rows, config.prefill_mode, limits.outputs)
         self._loop = Loop(scheduler, stepper, config.max_queue)
@@ -225,9 +228,8 @@ class Engine:
     def prepare(self, prompt: Prompt | ChatPrompt, sink: Sink, options: Mapping[str, Any]) -> Generation:
         """Checks and tokenises a request, for `submit`. `sink` gets each delta, or an error, on the loop's thread."""
         limits = self.manifest.limits
-        resolved = Options.resolve(options, self.tokenizer.generation_defaults, self._token_limit, limits)
-        if len(resolved.logit_bias) > limits.biases:
-            raise GorgonError(f"logit_bias has {len(resolved.logit_bias)} entries; give at most {limits.biases}")
+        defaults = self.tokenizer.generation_defaults
+        resolved = Options.resolve(options, defaults, self._token_limit, limits, self._suppressed)
         if resolved.medusa_choices:
             self._check_fixed_tree(len(resolved.medusa_choices[-1]))
         constraint = self._grammars.compile(resolved.response_format)

@@ -46,9 +46,17 @@ class Options:
 
     @classmethod
     def resolve(
-        cls, given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int, limits: Limits
+        cls,
+        given: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        vocabulary: int,
+        limits: Limits,
+        suppressed: Sequence[int] = (),
     ) -> "Options":
-        """Checks `given`. An option that is absent or None comes from `defaults`, or else is neutral."""
+        """Checks `given`. An option that is absent or None comes from `defaults`, or else is neutral.
+
+        The `suppressed` tokens get the lowest bias, whatever the request gives them.
+        """
         values = {**defaults, **{name: value for name, value in given.items() if value is not None}}
         known = [*(option.name for option in fields(cls)), "heads_top_k"]
         if unknown := sorted(values.keys() - set(known)):
@@ -58,7 +66,10 @@ class Options:
             raise GorgonError(f"acceptance is {values['acceptance']!r}; give 'exact' or 'typical'")
         if values.get("ignore_eos", False) not in (True, False):
             raise GorgonError(f"ignore_eos is {values['ignore_eos']!r}; give True or False")
-        values["logit_bias"] = _biases(values.get("logit_bias", {}), vocabulary)
+        biases = _biases(values.get("logit_bias", {}), vocabulary)
+        if len(biases) > (room := limits.biases - len(suppressed)):
+            raise GorgonError(f"logit_bias has {len(biases)} entries; give at most {room}")
+        values["logit_bias"] = biases | dict.fromkeys(suppressed, -LARGEST_BIAS)
         values["stop"] = _stops(values.get("stop", ()))
         values["medusa_choices"] = _fixed_tree(values.get("medusa_choices"), values.pop("heads_top_k", None), limits)
         return cls(**values)

@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer and its text settings: chat template, stop tokens and sampling defaults."""
 
 import contextlib
-import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,9 +13,9 @@ import tokenizers
 from gorgon.errors import GorgonError
 from gorgon.runtime.text.chat_template import ChatTemplate, check_messages
 from gorgon.runtime.text.control_tokens import ControlTokenGuard, encode_text
+from gorgon.runtime.text.generation_config import GenerationConfig
 from gorgon.support.files import one_line, read_json, read_text
 
-_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _END_OF_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -41,7 +40,8 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self._pieces: dict[tuple[int, bool], bytes] = {}
         self._generation_config = self._optional_json("generation_config.json")
-        self.generation_defaults = self._read_generation_defaults()
+        self.generation = GenerationConfig(self._generation_config)
+        self.generation_defaults = self.generation.defaults
         # Every file is read now, since the folder may be in a cache that is cleared while the engine runs.
         self._model_config = self._optional_json("config.json")
         with contextlib.suppress(GorgonError):  # a broken template is reported to the first chat
@@ -180,19 +180,6 @@ class Tokenizer:
         for name in names:
             if name and backend.token_to_id(name) is not None and not (name in added and added[name].special):
                 backend.add_special_tokens([added.get(name, name)])
-
-    def _read_generation_defaults(self) -> dict[str, Any]:
-        defaults = {}
-        for name in _SAMPLING_OPTIONS:
-            value = self._generation_config.get(name)
-            if value is None:
-                continue
-            if type(value) not in (int, float) or not math.isfinite(value):
-                raise GorgonError(f"{name} in generation_config.json is {value!r}; make it a number, or remove it")
-            defaults[name] = int(value) if name == "top_k" else float(value)
-        if self._generation_config.get("do_sample") is False:
-            defaults["temperature"] = 0.0
-        return defaults
 
     @cached_property
     def _template(self) -> ChatTemplate | None:

@@ -21,14 +21,14 @@ class Fields:
         if key not in self.metadata:
             return default
         value = self._plain(key)
-        if not isinstance(value, kind):
+        if not _is_of(value, kind):
             raise self.damaged(f"{quoted(key)} has the wrong type")
         return value
 
     def array(self, key: str, kind: type | UnionType) -> list[Any]:
         """Returns a copy of the array, which is empty if the key is absent."""
         values = self._plain(key) if key in self.metadata else []
-        if not isinstance(values, list | tuple) or not all(isinstance(value, kind) for value in values):
+        if not isinstance(values, list | tuple) or not all(_is_of(value, kind) for value in values):
             raise self.damaged(f"{quoted(key)} has the wrong type")
         return list(values)
 
@@ -38,3 +38,7 @@ class Fields:
     def _plain(self, key: str) -> Any:
         value = self.metadata[key]
         return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _is_of(value: Any, kind: type | UnionType) -> bool:
+    return isinstance(value, kind) and isinstance(value, bool) == (kind is bool)  # to Python, a bool is an int

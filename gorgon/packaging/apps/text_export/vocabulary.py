@@ -1,4 +1,4 @@
-"""Exports the byte-pair model, each token's text, the stop tokens and the sampling defaults."""
+"""Exports the byte-pair model, each token's text, the stop and suppressed tokens, and the sampling defaults."""
 
 import math
 import struct
@@ -34,6 +34,7 @@ def write_vocabulary(table: Table, source: TokenizerSource) -> None:
         else:
             table.add(Section.TOKENS, NONE, NONE)
     table.add_column(Section.STOP_IDS, sorted(tokenizer.stop_ids))
+    table.add_column(Section.SUPPRESSED_IDS, tokenizer.generation.suppressed_ids(tokenizer.size))
     defaults = [tokenizer.generation_defaults.get(name, math.nan) for name in DEFAULT_NAMES]
     table.add(Section.DEFAULTS, *struct.unpack("<10I", struct.pack("<5d", *defaults)))
 

@@ -34,9 +34,21 @@ gorgon_status gorgon_default_options(const gorgon_model *model, gorgon_options *
     return gorgon_write_sized("options", options, FIRST_SIZE, &defaults, sizeof defaults);
 }
 
+/* Returns the model's suppressed tokens, as far as they can be sampled and the state has biases for them. */
+static const int32_t *suppressed_ids(const gorgon_model *model, size_t *count) {
+    const int32_t *ids = gorgon_text_suppressed_ids(model->bundle.text, count);
+    size_t most = (size_t)model->bundle.manifest.limits.biases;
+    if (*count > most) *count = most;
+    while (*count && ids[*count - 1] >= model->token_limit) --*count;
+    return ids;
+}
+
 static gorgon_status check_biases(const gorgon_model *model, const gorgon_options *options) {
     size_t count = options->logit_bias_count;
-    TRY(gorgon_check_range("the size of logit_bias", (double)count, 0, model->bundle.manifest.limits.biases));
+    size_t suppressed_count;
+    suppressed_ids(model, &suppressed_count);
+    double room = model->bundle.manifest.limits.biases - (double)suppressed_count;
+    TRY(gorgon_check_range("the size of logit_bias", (double)count, 0, room));
     if (count && !options->logit_bias) return gorgon_null_argument("logit_bias");
     for (size_t index = 0; index < count; index++) {
         TRY(gorgon_check_range("a logit_bias token", options->logit_bias[index].token, 0, model->token_limit - 1));
@@ -78,14 +90,22 @@ gorgon_status gorgon_resolve_options(const gorgon_model *model, const gorgon_opt
     return GORGON_OK;
 }
 
-static void write_biases(const State *state, size_t slot, size_t width, const gorgon_options *options) {
-    int32_t *ids = state->bias_ids + slot * width;
+static void write_biases(const gorgon_model *model, size_t slot, const gorgon_options *options) {
+    const State *state = &model->tensors.state;
+    int32_t *ids = state->bias_ids + slot * state->widths.biases;
+    float *values = state->bias_values + slot * state->widths.biases;
+    size_t suppressed_count;
+    const int32_t *suppressed = suppressed_ids(model, &suppressed_count);
     int32_t count = 0;
-    float *values = state->bias_values + slot * width;
+    for (; (size_t)count < suppressed_count; count++) {
+        ids[count] = suppressed[count];
+        values[count] = -LARGEST_BIAS;
+    }
     for (size_t index = 0; index < options->logit_bias_count; index++) {
         gorgon_bias bias = options->logit_bias[index];
         int32_t place = 0; /* the last of a repeated token wins */
         while (place < count && ids[place] != bias.token) place++;
+        if ((size_t)place < suppressed_count) continue;
         ids[place] = bias.token;
         values[place] = fmaxf(bias.value, -LARGEST_BIAS);
         if (place == count) count++;
@@ -108,7 +128,7 @@ void gorgon_configure(const gorgon_model *model, const Slot *slot, const gorgon_
     state->presence_penalty[index] = options->presence_penalty;
     state->frequency_penalty[index] = options->frequency_penalty;
     memcpy(state->seed + 2 * index, &options->seed, sizeof options->seed);
-    write_biases(state, index, state->widths.biases, options);
+    write_biases(model, index, options);
 
     /* The library's list only ends accepted runs early; answer.c is what stops an answer. */
     size_t stop_count;

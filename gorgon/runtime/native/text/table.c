@@ -7,7 +7,7 @@
 #include "template.h"
 
 enum { VERSION_WORD = 2, SIZE_WORD, CHECKSUM_WORD, HEADER_WORDS };
-enum { WORD_BYTES = 4 };
+enum { WORD_BYTES = 4, FIRST_VERSION = 1 };
 static const char MAGIC[] = "GORGONTX";
 
 /* A letter per column: s is a string, i an id and c a class; capitals may also be GT_NONE; a dot is not an index. */
@@ -20,7 +20,7 @@ static const char *const COLUMNS[GT_SECTION_COUNT] = {
     [GT_COMBINING] = "..",     [GT_COMPOSITIONS] = "...",    [GT_BYTE_IDS] = "I",
     [GT_CHARACTER_IDS] = ".i", [GT_MERGE_STARTS] = ".",      [GT_MERGES] = "i.i",
     [GT_WORDS] = "si",         [GT_CONTROLS] = "si",         [GT_RESPELLINGS] = "iI",
-    [GT_NODES] = ".....",
+    [GT_NODES] = ".....",      [GT_SUPPRESSED_IDS] = "i",
 };
 
 static uint32_t string_count(const GorgonText *text) { return gt_rows(text, GT_STRING_STARTS) - 1; }
@@ -32,11 +32,12 @@ static uint32_t checksum(const uint32_t *words, uint32_t count) {
     return sum;
 }
 
-static bool find_sections(GorgonText *text, const uint32_t *words, uint32_t count) {
-    if (count < GT_SECTION_COUNT) return false;
-    uint32_t used = GT_SECTION_COUNT;
-    for (int name = 0; name < GT_SECTION_COUNT; name++) {
-        uint32_t rows = words[name];
+static bool find_sections(GorgonText *text, const uint32_t *words, uint32_t count, uint32_t version) {
+    uint32_t listed = version == FIRST_VERSION ? GT_SUPPRESSED_IDS : GT_SECTION_COUNT;
+    if (count < listed) return false;
+    uint32_t used = listed;
+    for (uint32_t name = 0; name < GT_SECTION_COUNT; name++) {
+        uint32_t rows = name < listed ? words[name] : 0;
         uint32_t width = (uint32_t)strlen(COLUMNS[name]);
         if (rows > (count - used) / width) return false;
         text->sections[name] = (GtSection){words + used, rows, width};
@@ -125,12 +126,13 @@ static bool every_row(const GorgonText *text, GtSectionName name, bool (*is_vali
     return true;
 }
 
-static bool read_sections(GorgonText *text, const uint32_t *words, uint32_t count) {
-    if (!find_sections(text, words, count)) return false;
+static bool read_sections(GorgonText *text, const uint32_t *words, uint32_t count, uint32_t version) {
+    if (!find_sections(text, words, count, version)) return false;
     memcpy(&text->settings, gt_row(text, GT_SETTINGS, 0), sizeof text->settings);
     if (text->settings.variable_count < GT_FIXED_VARIABLES || text->settings.variable_count > GT_MAX_VARIABLES ||
         !rises_to(text, GT_STRING_STARTS, (uint64_t)gt_rows(text, GT_STRING_BYTES) * WORD_BYTES) ||
-        !rises_to(text, GT_MERGE_STARTS, gt_rows(text, GT_MERGES)) || !rises_to(text, GT_STOP_IDS, INT32_MAX)) {
+        !rises_to(text, GT_MERGE_STARTS, gt_rows(text, GT_MERGES)) || !rises_to(text, GT_STOP_IDS, INT32_MAX) ||
+        !rises_to(text, GT_SUPPRESSED_IDS, INT32_MAX)) {
         return false;
     }
     for (int name = 0; name < GT_SECTION_COUNT; name++) {
@@ -155,7 +157,7 @@ static bool read_table(GtTask *task, GorgonText *text, const void *table, size_t
         return gt_fail(task, "the text table is not aligned; load it at a multiple of 4 bytes");
     }
     const uint32_t *words = table;
-    if (words[VERSION_WORD] != GT_VERSION) {
+    if (words[VERSION_WORD] < FIRST_VERSION || words[VERSION_WORD] > GT_VERSION) {
         return gt_fail(task,
                        "the text table has format version %lu, and this runtime reads %d; package the model again",
                        (unsigned long)words[VERSION_WORD], GT_VERSION);
@@ -165,7 +167,7 @@ static bool read_table(GtTask *task, GorgonText *text, const void *table, size_t
     }
     uint32_t count = words[SIZE_WORD] - HEADER_WORDS;
     if (checksum(words + HEADER_WORDS, count) != words[CHECKSUM_WORD] ||
-        !read_sections(text, words + HEADER_WORDS, count)) {
+        !read_sections(text, words + HEADER_WORDS, count, words[VERSION_WORD])) {
         return gt_fail(task, "the text table is damaged; copy it again, or package the model again");
     }
     return true;
@@ -187,6 +189,11 @@ int32_t gorgon_text_size(const GorgonText *text) { return (int32_t)gt_rows(text,
 const int32_t *gorgon_text_stop_ids(const GorgonText *text, size_t *count) {
     *count = gt_rows(text, GT_STOP_IDS);
     return (const int32_t *)gt_row(text, GT_STOP_IDS, 0);
+}
+
+const int32_t *gorgon_text_suppressed_ids(const GorgonText *text, size_t *count) {
+    *count = gt_rows(text, GT_SUPPRESSED_IDS);
+    return (const int32_t *)gt_row(text, GT_SUPPRESSED_IDS, 0);
 }
 
 GorgonTextDefaults gorgon_text_defaults(const GorgonText *text) {

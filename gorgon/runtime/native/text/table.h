@@ -8,7 +8,7 @@
 #include "support.h"
 
 #define GT_NONE UINT32_MAX
-enum { GT_VERSION = 1, GT_MAX_STAGES = 32, GT_MAX_VARIABLES = 1024, GT_MAX_CONTROLS = 0x40000 };
+enum { GT_VERSION = 2, GT_MAX_STAGES = 32, GT_MAX_VARIABLES = 1024, GT_MAX_CONTROLS = 0x40000 };
 
 /* A chat's control tokens pass as characters beyond Unicode, which no input holds: masks stand for their text in a
  * message, and aliases for the tokens themselves. Both count from here, by the row of GT_CONTROLS. */
@@ -40,6 +40,7 @@ typedef enum {
     GT_CONTROLS,       /* text, id */
     GT_RESPELLINGS,    /* a control token's id, one of the ids that spell its text or GT_NONE */
     GT_NODES,          /* one GtNode of the chat format */
+    GT_SUPPRESSED_IDS, /* id that no answer may hold; version 1 lacks this section */
     GT_SECTION_COUNT
 } GtSectionName;
 

@@ -53,6 +53,8 @@ void gorgon_text_close(GorgonText *text);
 int32_t gorgon_text_size(const GorgonText *text);
 /* Returns every token that ends an answer, in rising order. A config may name ids beyond gorgon_text_size. */
 const int32_t *gorgon_text_stop_ids(const GorgonText *text, size_t *count);
+/* Returns the tokens that no answer may hold, in rising order. */
+const int32_t *gorgon_text_suppressed_ids(const GorgonText *text, size_t *count);
 GorgonTextDefaults gorgon_text_defaults(const GorgonText *text);
 bool gorgon_text_has_chat(const GorgonText *text);
 
