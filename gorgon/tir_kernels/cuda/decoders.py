@@ -19,9 +19,9 @@ from gorgon.formats.weights.offset import OffsetFormat
 from gorgon.formats.weights.planes import NIBBLE_PLANES
 from gorgon.formats.weights.symmetric import HalvesFormat, SymmetricFormat
 from gorgon.formats.weights.table import TableFormat
-from gorgon.tir_kernels.cuda import ptx
+from gorgon.tir_kernels.cuda import ptx, table_lookup
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, Index, as_int32, constant, select
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, as_int32, select
 from gorgon.tir_kernels.gpu.block_row import GROUP, RUN
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.decoders import (
@@ -30,7 +30,6 @@ from gorgon.tir_kernels.gpu.decoders import (
     GpuFloatDecoder,
     GpuIntegerDecoder,
     GpuTableDecoder,
-    as_words,
     no_decoder,
 )
 from gorgon.tir_kernels.gpu.packing import CHUNKS
@@ -48,8 +47,6 @@ _HALVES_OF_TWO_WORDS = (0x5410, 0x7632)
 _BYTES_AS_HALVES = (0x5250, 0x5351)
 # This one puts the bytes 0 and 2 of a word in its low half, and 1 and 3 in its high half.
 _EVEN_BYTES_FIRST = 0x3120
-_TOP_BIT_OF_EACH_NIBBLE = 0x8888
-_PERMUTED_BYTES = 8  # that a selector can choose from
 
 # The last place of a float16 of this size is 1, so setting its low bits adds an integer, without a conversion.
 _MAGIC = 1024
@@ -184,38 +181,21 @@ class CudaIntegerDecoder(GpuIntegerDecoder[_IntegerFormat_co], TensorCoreDecoder
 
 
 class CudaTableDecoder(GpuTableDecoder, CudaIntegerDecoder[TableFormat]):
-    """Looks levels up in registers, four at a time, with the codes as the selectors of `ptx.permute`.
-
-    That instruction chooses among eight bytes, and gives the chosen byte's sign for a selector whose top bit is set.
-    Among magnitudes, the codes of the table's other half thus find zeros, and the two halves' results can be added.
-    This needs each half's levels to have one sign, and magnitudes below 128.
-    """
-
     def __init__(self, k: GpuBuilder, format: TableFormat) -> None:
-        super().__init__(k, format)
-        self._table_halves = (format.table[:_PERMUTED_BYTES], format.table[_PERMUTED_BYTES:])
-        if any(min(levels) < 0 < max(levels) or -BYTE_BIAS in levels for levels in self._table_halves):
+        if not table_lookup.has_signed_halves(format.table):
             raise no_decoder(format)
+        super().__init__(k, format)
 
     def _from_nibbles(self, word: Expr) -> list[Expr]:
-        """The even bytes have the codes of the inputs 0, 4, 2 and 6, and the odd ones those of 1, 5, 3 and 7."""
         k = self._k
+        table = self.format.table
+        if table_lookup.is_small_float(table):
+            return table_lookup.small_floats(k, table, word)
+        # The even bytes have the codes of the inputs 0, 4, 2 and 6, and the odd ones those of 1, 5, 3 and 7.
         [codes] = ptx.permute(k, word, 0, _EVEN_BYTES_FIRST)
-        even = self._from_bytes([self._biased_levels(codes)])
-        odd = self._from_bytes([self._biased_levels(k.let(codes >> 16))])
+        even = self._from_bytes([table_lookup.biased_levels(k, table, codes)])
+        odd = self._from_bytes([table_lookup.biased_levels(k, table, k.let(codes >> 16))])
         return [even[0], odd[0], even[1], odd[1]]
-
-    def _biased_levels(self, codes: Expr) -> Expr:
-        """Returns a byte for each of the four lowest nibbles."""
-        k = self._k
-        total = constant(as_int32(BYTE_BIAS * _EACH_BYTE), "int32")
-        for levels, selectors in zip(self._table_halves, (codes, codes ^ _TOP_BIT_OF_EACH_NIBBLE), strict=True):
-            first, second = as_words([abs(level) for level in levels])
-            [held] = ptx.hold_constant(k, first)  # only one of the two can be an immediate
-            [magnitudes] = ptx.permute(k, held, second, selectors)
-            combine = ptx.wrapping_subtract if min(levels) < 0 else ptx.wrapping_add
-            [total] = combine(k, total, magnitudes)
-        return total
 
 
 def _as_halves(value: float) -> int:

@@ -116,8 +116,8 @@ scale_and_offset_halves = [  # the same, and adds that half of another word befo
 fma_halves = _arithmetic("fma_halves", "fma.rn.f16x2 %0, %1, %2, %3;", "r", "rrr")
 
 and_or = _arithmetic("and_or", "lop3.b32 %0, %1, %2, %3, 0xEA;", "r", "rrr")  # (a & b) | c
-# ptxas loads a constant anew for each instruction that needs it in a register. Adding threadIdx.y, which is always zero,
-# hides that it is one.
+# ptxas loads a constant anew for each instruction that needs it in a register. Adding threadIdx.y, which is always
+# zero, hides that it is one.
 hold_constant = _arithmetic("hold_constant", "{.reg .b32 y; mov.u32 y, %%tid.y; add.s32 %0, %1, y;}", "r", "r")
 # C leaves the overflow of an int undefined.
 wrapping_add = _arithmetic("wrapping_add", "add.s32 %0, %1, %2;", "r", "rr")

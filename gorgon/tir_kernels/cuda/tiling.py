@@ -22,7 +22,8 @@ _COMPUTE_BOUND_GROUPS = 2  # in a stage; with more, too few stages would fit
 _MOST_GROUPS = 4  # that a warp takes from a stage. A segment is a multiple of it.
 _WARPS = 8  # of a memory-bound block, which are enough to keep a multiprocessor busy
 # Decoding weights of up to 6 bits takes so many instructions that a lone block of several panels needs twice the warps.
-_NARROW_SLAB_WORDS = 224
+# That gains nothing with q6_halves, whose second row of scales takes a slab past this size.
+_NARROW_SLAB_WORDS = 208
 # With more than one tile of rows, the stages could fill the shared memory. They leave this much for attention to start.
 _SPARED_SHARE = 1 / 3
 _REGISTER_TOTALS = 8  # tiles whose totals fit the registers, beside the sums of the segment under way

@@ -47,7 +47,7 @@ _PORTABLE_THREADS: dict[type[Operator], int] = {
     # A head of the usual size has 64 pairs.
     RopeTable: 64,
     # These move a whole hidden state with each block.
-    **dict.fromkeys([KeepRootFeatures, LoadFeatures, StoreFeatures, Add, Concat, GatherOutputs], MAX_BLOCK_THREADS),
+    **dict.fromkeys([KeepRootFeatures, LoadFeatures, StoreFeatures, Add, GatherOutputs], MAX_BLOCK_THREADS),
 }
 
 
@@ -57,6 +57,7 @@ class GpuSchedules(Schedules):
         Accept: acceptance.accept,
         CommitKv: kv_cache.commit_kv,
         CommitState: state_update.commit_state,
+        Concat: rows.concat,
         Dequantize: embedding.dequantize,
         Embed: embedding.embed,
         GatherSuccessors: partial(links.gather_successors, open_table=embedding.open_table),

@@ -15,7 +15,7 @@ def test_add(run, op, rng):
         run(x=normal(rng, rows, op.width), addend=normal(rng, rows, op.width), **EXACT)
 
 
-@on(Concat((17, 3, 32)))
+@on(Concat((17, 3, 32)), Concat((6, 10)), Concat((1100, 64)))
 def test_concat(run, op, rng):
     run(**{name: normal(rng, 9, width) for name, width in zip(op.inputs, op.widths, strict=True)}, **EXACT)
 
