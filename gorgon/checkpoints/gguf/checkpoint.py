@@ -61,8 +61,9 @@ class GgufCheckpoint(Checkpoint):
     def weight_paths(self) -> list[Path]:
         return list(self._paths)
 
-    def text_files(self) -> dict[str, bytes]:
-        return Checkpoint(self.name, self.text_folder).text_files()
+    @property
+    def vocabulary_file(self) -> Path:
+        return self.text_folder / "tokenizer.json"  # one beside the file may be another model's
 
     def fingerprint(self) -> str:
         return self._fingerprint

@@ -42,7 +42,7 @@ def conversion_note(name: str, views: Mapping[str, View]) -> str | None:
     after = sum(math.prod(view.shape) * WEIGHT_FORMATS[view.format].bytes_per_weight for view in widened)
     return (
         f"{name} has {', '.join(kinds)} matrices that Gorgon cannot repack, so they are dequantised into "
-        f"{', '.join(formats)} and go from {before / 1e6:,.1f} MB to {after / 1e6:,.1f} MB"
+        f"{', '.join(formats)} and go from {before / 1e6:,.2f} MB to {after / 1e6:,.2f} MB"
     )
 
 

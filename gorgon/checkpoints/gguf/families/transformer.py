@@ -147,9 +147,7 @@ class Transformer(Translation):
         """The width of an MLP or of an expert. Older files lack the keys for some, so the tensors tell."""
         if not self.experts:
             return self.tensors.rows(tensor_name(Role.FFN_UP, 0))
-        if self.has(Role.FFN_GATE_UP_EXP, 0):
-            return max(self.tensors.rows(tensor_name(Role.FFN_GATE_UP_EXP, 0)) // 2, 1)
-        return self.tensors.rows(self._lone_expert(Role.FFN_UP, 0, 0) or tensor_name(Role.FFN_UP_EXP, 0))
+        return self.tensors.rows(self._first_expert(Role.FFN_UP, 0) or tensor_name(Role.FFN_UP_EXP, 0))
 
     @property
     def mlp_bias(self) -> bool:
@@ -179,24 +177,20 @@ class Transformer(Translation):
         count = self.experts
         width = self.mlp_width
         self.linear(prefix + self.router_name, Role.FFN_GATE_INP, layer, (count, self.hidden))
-        gate_up_shape = (count, 2 * width, self.hidden)
-        if self.has(Role.FFN_GATE_UP_EXP, layer):
-            gate_up = [self.take(Role.FFN_GATE_UP_EXP, layer, gate_up_shape)]
-        else:
-            gates = self._each_expert(Role.FFN_GATE_EXP, Role.FFN_GATE, layer, (width, self.hidden))
-            ups = self._each_expert(Role.FFN_UP_EXP, Role.FFN_UP, layer, (width, self.hidden))
-            gate_up = list(chain.from_iterable(zip(gates, ups, strict=True)))
+        gates = self._each_expert(Role.FFN_GATE_EXP, Role.FFN_GATE, layer, (width, self.hidden))
+        ups = self._each_expert(Role.FFN_UP_EXP, Role.FFN_UP, layer, (width, self.hidden))
+        gate_up = list(chain.from_iterable(zip(gates, ups, strict=True)))
         down = self._each_expert(Role.FFN_DOWN_EXP, Role.FFN_DOWN, layer, (self.hidden, width))
         gate_up_name, down_name = self.expert_names
-        self.views[prefix + gate_up_name] = View(gate_up_shape, gate_up, is_matrix=True)
+        self.views[prefix + gate_up_name] = View((count, 2 * width, self.hidden), gate_up, is_matrix=True)
         self.views[prefix + down_name] = View((count, self.hidden, width), down, is_matrix=True)
 
     def _each_expert(self, stack: Role, role: Role, layer: int, shape: tuple[int, int]) -> list[Piece]:
-        if self._lone_expert(role, layer, 0):
+        if self._first_expert(role, layer):
             return [self.take(role, layer, shape, f".{expert}.weight") for expert in range(self.experts)]
         return self.take(stack, layer, (self.experts, *shape)).split([shape[0]] * self.experts)
 
-    def _lone_expert(self, role: Role, layer: int, expert: int) -> str | None:
-        """Names an expert's own tensor, if the file is from before llama.cpp stacked them."""
-        name = tensor_name(role, layer, f".{expert}.weight")
+    def _first_expert(self, role: Role, layer: int) -> str | None:
+        """Names the first expert's own tensor, if the file is from before llama.cpp stacked them."""
+        name = tensor_name(role, layer, ".0.weight")
         return name if name in self.tensors else None
