@@ -93,7 +93,7 @@ def write(path, metadata, tensors, big_endian=False, **options):
     return path
 
 
-def as_transformers(tensors):
+def as_transformers(tensors, query_heads=HEADS, kv_heads=KV_HEADS):
     """Returns the floats of a model without experts, by transformers' names and with its order of rows."""
     names = {"token_embd": "model.embed_tokens", "output_norm": "model.norm"}
     floats = {}
@@ -101,7 +101,7 @@ def as_transformers(tensors):
         values = dequantize(data, kind)
         match name.split("."):
             case ["blk", layer, role, suffix]:
-                if heads := {"attn_q": HEADS, "attn_k": KV_HEADS}.get(role):
+                if heads := {"attn_q": query_heads, "attn_k": kv_heads}.get(role):
                     halves = [half for head in np.split(values, heads) for half in (head[0::2], head[1::2])]
                     values = np.concatenate(halves)
                 floats[f"model.layers.{layer}.{NAMES[role]}.{suffix}"] = values

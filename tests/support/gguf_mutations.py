@@ -2,6 +2,7 @@
 
 from gorgon import GorgonError
 from gorgon.checkpoints.gguf.checkpoint import GgufCheckpoint
+from gorgon.compiler.models import check_family, with_defaults
 
 ODD_VALUES = (None, 0, 1, -1, 7, 2**31 - 1, 2**62, True, 0.5, 1e38, float("nan"), "", "8\n", [2], [0.5], ["a"])
 _LONGEST_REASON = 400
@@ -17,3 +18,10 @@ def is_refused(path):
         assert str(path) in message and message.isprintable() and len(message) < len(str(path)) + _LONGEST_REASON
         return True
     return False
+
+
+def check_config(path):
+    """A file that opens must not be refused later, by a message about a config.json that it does not have."""
+    config = GgufCheckpoint("model", path).config
+    check_family(config, "model")
+    with_defaults(config)

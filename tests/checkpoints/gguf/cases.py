@@ -86,6 +86,7 @@ CASES = [
     case("gemma2", **GEMMA),
     case("gemma3_text", **GEMMA3),
     case("gemma3", **GEMMA3),
+    case("phi", hidden_size=120, num_key_value_heads=6),
     case("phi3"),
     case("starcoder2", **NO_WINDOW, hidden_act="gelu_pytorch_tanh"),
     gpt2(),

@@ -10,9 +10,8 @@ from gguf import GGUFReader
 from gorgon import GorgonError
 from gorgon.checkpoints.gguf.checkpoint import GgufCheckpoint
 from gorgon.checkpoints.gguf.header import read_header
-from gorgon.compiler.models import with_defaults
 from tests.support.gguf_models import llama, write
-from tests.support.gguf_mutations import ODD_VALUES, is_refused
+from tests.support.gguf_mutations import ODD_VALUES, check_config, is_refused
 
 MOST_MEMORY = 64 << 20
 ODD_NUMBERS = (0, 1, 5, 9, 255, 2**20, 2**27 - 9000, 2**31 - 1, 2**32 - 1, 2**40, 2**63, 2**64 - 1)
@@ -115,7 +114,7 @@ def test_odd_values_of_any_key(path):
     for key in [*metadata, *optional]:
         for value in ODD_VALUES:
             if not is_refused(write(path, metadata | {key: value}, tensors)):
-                with_defaults(GgufCheckpoint("model", path).config)
+                check_config(path)
 
 
 @pytest.mark.parametrize("alignment", [0, -32, 48, "32", 32.0, [32]])

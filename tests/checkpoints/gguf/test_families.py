@@ -16,7 +16,7 @@ from tests.support import tiny
 from tests.support.families.running import TOKENS, load
 from tests.support.gguf_converter import convert
 from tests.support.gguf_models import decoded, write
-from tests.support.gguf_mutations import ODD_VALUES, is_refused
+from tests.support.gguf_mutations import ODD_VALUES, check_config, is_refused
 
 pytestmark = pytest.mark.slow
 
@@ -88,7 +88,7 @@ def test_odd_values_of_any_key_are_refused_or_make_a_valid_config(case, files, t
     for key in [key for key in metadata if key.startswith(metadata["general.architecture"])]:
         for index in rng.choice(len(ODD_VALUES), 6, replace=False):
             if not is_refused(write(path, metadata | {key: ODD_VALUES[index]}, tensors)):
-                with_defaults(Checkpoint.open(path).config)
+                check_config(path)
 
 
 @each(WIDE_CASES)

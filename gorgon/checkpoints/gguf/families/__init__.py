@@ -6,7 +6,7 @@ from gorgon.checkpoints.gguf.families.base import Translation
 from gorgon.checkpoints.gguf.families.gemma import Gemma2, Gemma3
 from gorgon.checkpoints.gguf.families.gpt2 import Gpt2
 from gorgon.checkpoints.gguf.families.granite import Granite
-from gorgon.checkpoints.gguf.families.llama_like import Llama, Phi3, Starcoder2
+from gorgon.checkpoints.gguf.families.llama_like import Llama, Phi2, Phi3, Starcoder2
 from gorgon.checkpoints.gguf.families.mamba import Mamba, Mamba2
 from gorgon.checkpoints.gguf.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe, Qwen35
 from gorgon.checkpoints.gguf.header import Header, damaged, quoted
@@ -22,6 +22,7 @@ ARCHITECTURES: dict[str, type[Translation]] = {
     "llama": Llama,
     "mamba": Mamba,
     "mamba2": Mamba2,
+    "phi2": Phi2,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen2moe": Qwen2Moe,

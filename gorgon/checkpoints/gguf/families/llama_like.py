@@ -1,4 +1,4 @@
-"""Llama, Phi-3 and StarCoder2."""
+"""Llama, Phi-2, Phi-3 and StarCoder2."""
 
 from functools import cached_property
 from typing import Any
@@ -7,6 +7,7 @@ from gguf import MODEL_TENSOR as Role
 from gguf import Keys
 
 from gorgon.checkpoints.gguf.families.transformer import MLP, QKV, Transformer
+from gorgon.checkpoints.gguf.tensors import tensor_name
 from gorgon.checkpoints.gguf.views import View
 
 
@@ -45,6 +46,26 @@ class Llama(Transformer):
     def _allows_biases(self) -> bool:
         """Whether this is Llama proper. Mistral and Mixtral have none."""
         return not (self.experts or self.window)
+
+
+class Phi2(Transformer):
+    model_type = "phi"
+    final_norm_name = "model.final_layernorm"
+    has_layer_norms = True
+    partial_rotary = True
+    epsilon_name = "layer_norm_eps"
+
+    def translate(self) -> None:
+        self.bias("lm_head", Role.OUTPUT, None, self.tensors.rows(tensor_name(Role.TOKEN_EMBD)))
+        super().translate()
+
+    def layer(self, layer: int, prefix: str) -> None:
+        hidden = self.hidden
+        self.norm(f"{prefix}input_layernorm", Role.ATTN_NORM, layer)
+        self.projections(layer, f"{prefix}self_attn.", bias=True)
+        self.linear(f"{prefix}self_attn.dense", Role.ATTN_OUT, layer, (hidden, self.heads * self.head_size), bias=True)
+        self.linear(f"{prefix}mlp.fc1", Role.FFN_UP, layer, (self.mlp_width, hidden), bias=True)
+        self.linear(f"{prefix}mlp.fc2", Role.FFN_DOWN, layer, (hidden, self.mlp_width), bias=True)
 
 
 class Phi3(Transformer):
