@@ -12,8 +12,9 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ _ENTRY_NAME = re.compile(r"(?P<kind>\w[\w.-]*)-[0-9a-f]{32}")
 _TEMPORARY_NAME = re.compile(rf"\.(?P<entry>{_ENTRY_NAME.pattern})\.[0-9a-f]+\.tmp")
 # What reading a record that is missing, or damaged in any way, can raise.
 _BAD_RECORD = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+_watched: ContextVar[set[Path] | None] = ContextVar("watched", default=None)
 
 
 class JitPolicy(enum.Enum):
@@ -54,6 +57,12 @@ class CacheEntry:
     path: Path
     size_bytes: int
     created: datetime
+    tags: dict[str, str] = field(default_factory=dict)  # what its maker noted, to know it again by
+
+    @property
+    def model_name(self) -> str:
+        """The label without the details in brackets at its end."""
+        return re.sub(r" \([^()]*\)$", "", self.label)
 
 
 class Cache:
@@ -64,7 +73,18 @@ class Cache:
         self.folder = self.root / "jit"
         self.policy = policy or JitPolicy.from_environment()
 
-    def obtain(self, kind: str, key: Mapping[str, Any], label: str, build: Callable[[Path], None]) -> Path:
+    def path(self, kind: str, key: Mapping[str, Any]) -> Path:
+        """Returns where the entry is, or would be."""
+        return self.folder / _entry_name(kind, key)
+
+    def obtain(
+        self,
+        kind: str,
+        key: Mapping[str, Any],
+        label: str,
+        build: Callable[[Path], None],
+        tags: Mapping[str, str] | None = None,
+    ) -> Path:
         """Returns the entry's folder.
 
         If it must be made, `build` fills an empty folder that is then moved into place.
@@ -74,9 +94,11 @@ class Cache:
                 f"the JIT policy is OFF, so {label} cannot be compiled on load; "
                 "make a bundle with `gorgon compile MODEL -o DIR` and load that, or set GORGON_JIT_POLICY=ON"
             )
-        entry = self.folder / _entry_name(kind, key)
+        entry = self.path(kind, key)
+        if (watched := _watched.get()) is not None:
+            watched.add(entry)
         # A hit takes no lock, so it works on a read-only disk.
-        if self.policy is not JitPolicy.REDO and self._is_sound(entry):
+        if self.policy is not JitPolicy.REDO and self.is_sound(entry.name):
             return entry
         if self.policy is JitPolicy.READONLY:
             raise GorgonError(
@@ -88,8 +110,8 @@ class Cache:
             self._sweep()
             with self._lock(entry.name, wait=True):
                 # Another process may have built it while this one waited.
-                if self.policy is JitPolicy.REDO or not self._is_sound(entry):
-                    self._build(entry, label, build)
+                if self.policy is JitPolicy.REDO or not self.is_sound(entry.name):
+                    self._build(entry, label, build, tags or {})
         except OSError as error:
             raise GorgonError(
                 f"cannot build {label} in {self.folder}: {one_line(error)}; "
@@ -112,21 +134,27 @@ class Cache:
             try:
                 record = _read_record(path)
                 label = str(record["label"])
+                tags = dict(record.get("tags", {}))
                 created = datetime.fromtimestamp(record["created"], UTC)
             except _BAD_RECORD:
                 try:
                     label = "(damaged)"
+                    tags = {}
                     created = datetime.fromtimestamp(path.lstat().st_mtime, UTC)
                 except OSError:
                     continue  # removed meanwhile
-            entries.append(CacheEntry(name["kind"], label, path, _size(path), created.astimezone()))
+            entries.append(CacheEntry(name["kind"], label, path, folder_bytes(path), created.astimezone(), tags))
         return sorted(entries, key=lambda entry: entry.created)
 
     def clear(self) -> int:
         """Removes every entry that is not being built, and returns the number of bytes freed."""
+        return self.remove(path.name for path, _ in self._matching(_ENTRY_NAME))
+
+    def remove(self, names: Iterable[str]) -> int:
+        """Removes those of these entries that are not being built, and returns the number of bytes freed."""
         try:
             freed = self._sweep()
-            for path, _ in self._matching(_ENTRY_NAME):
+            for path in [self.folder / name for name in names if _ENTRY_NAME.fullmatch(name)]:
                 with self._lock(path.name, wait=False) as locked:
                     if locked and os.path.lexists(path):
                         freed += _remove(path.rename(_temporary(path)))
@@ -134,8 +162,9 @@ class Cache:
             raise GorgonError(f"cannot clear {self.folder}: {one_line(error)}; check its permissions") from error
         return freed
 
-    def _is_sound(self, entry: Path) -> bool:
+    def is_sound(self, entry_name: str) -> bool:
         """Returns whether the entry's files are those that its record lists."""
+        entry = self.folder / entry_name
         try:
             record = _read_record(entry)
             refresh = False
@@ -164,7 +193,7 @@ class Cache:
                 _write_record(temporary, record)
                 temporary.replace(entry / RECORD_NAME)
 
-    def _build(self, entry: Path, label: str, build: Callable[[Path], None]) -> None:
+    def _build(self, entry: Path, label: str, build: Callable[[Path], None], tags: Mapping[str, str]) -> None:
         # The lock's last holder may have been killed while this process waited for it.
         for path, name in self._matching(_TEMPORARY_NAME):
             if name["entry"] == entry.name:
@@ -181,7 +210,7 @@ class Cache:
                     files[path.relative_to(fresh).as_posix()] = {**_file_state(path), "sha256": file_sha256(path)}
             created = datetime.now(UTC).timestamp()
             record = {"version": _RECORD_VERSION, "name": entry.name, "label": label, "created": created}
-            _write_record(fresh / RECORD_NAME, {**record, "files": files})
+            _write_record(fresh / RECORD_NAME, {**record, "tags": dict(tags), "files": files})
             _sync(fresh)
             if os.path.lexists(entry):
                 entry.rename(old)
@@ -223,6 +252,17 @@ class Cache:
             lock.release()
 
 
+@contextlib.contextmanager
+def watching() -> Iterator[set[Path]]:
+    """Yields a set that gains each entry which this thread asks any cache for."""
+    entries: set[Path] = set()
+    token = _watched.set(entries)
+    try:
+        yield entries
+    finally:
+        _watched.reset(token)
+
+
 def _entry_name(kind: str, key: Mapping[str, Any]) -> str:
     canonical = json.dumps(dict(key), sort_keys=True, separators=(",", ":"))
     name = f"{kind}-{hashlib.sha256(canonical.encode()).hexdigest()[:32]}"
@@ -262,7 +302,8 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _size(path: Path) -> int:
+def folder_bytes(path: Path) -> int:
+    """Returns the size of a file, or of all below a folder. Links are not followed."""
     total = 0
     with contextlib.suppress(OSError):
         for file in path.rglob("*") if path.is_dir() and not path.is_symlink() else [path]:
@@ -272,8 +313,8 @@ def _size(path: Path) -> int:
 
 def _remove(path: Path) -> int:
     """Removes a file or folder as far as it can, never following links, and returns the number of bytes freed."""
-    size = _size(path)
+    size = folder_bytes(path)
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         path.unlink()
-    return size - _size(path)
+    return size - folder_bytes(path)

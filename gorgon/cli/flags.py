@@ -12,6 +12,7 @@ from typer import Argument, BadParameter, Option
 Model = Annotated[str, Argument(help="Hub id or URL, org/repo:TAG, GGUF file, checkpoint, adapter or bundle folder.")]
 Quantization = Annotated[str, Option(help="auto (as the model is quantised, or else q8), f32, f16, q8 or q4.")]
 KvCache = Annotated[str, Option(help="The format of cached keys and values: auto, f16 or q8.")]
+Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 Adapter = Annotated[str | None, Option(help="Hub id or folder of a peft LoRA to merge into the model.")]
 Speculation = Annotated[str, Option(help="auto, off, lookup, medusa, eagle3, mtp, block or model.")]
 Draft = Annotated[
@@ -50,7 +51,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
         "draft": Draft,
         "draft_rows": _flag(int, "Nodes in each tree, root included; else the planner chooses."),
         "prefill_mode": _flag(str, "hybrid or chunked."),
-        "device": _flag(str, "auto, cpu or cuda."),
+        "device": Device,
         "threads": _flag(int, "The performance cores by default."),
         "context_window_size": _flag(int, "The model's own by default."),
         "max_memory": _flag(int, "Such as 2GB; what is free by default.", parser=_size, metavar="SIZE"),

@@ -1,9 +1,15 @@
-"""Shows the library's log on stderr: as lines, and on a terminal with a bar for each long task."""
+"""Shows the library's log on stderr: as lines, and each long task as a bar, or as a few lines without a terminal."""
 
 import logging
 import sys
+from dataclasses import dataclass
 
 from gorgon.support.progress import Task
+
+# Without a terminal, a task gets a line for each quarter that takes noticeable time, and more if it is very slow.
+_LINE_SHARE = 0.25
+_LEAST_LINE_SECONDS = 1.0
+_MOST_LINE_SECONDS = 30.0
 
 
 def show_log() -> None:
@@ -14,22 +20,46 @@ def show_log() -> None:
     logging.getLogger("gorgon.progress").setLevel(logging.DEBUG)  # the level of a bar's updates
 
 
+@dataclass(frozen=True)
+class _Line:
+    """When a task's progress was last written, and how far it was."""
+
+    time: float
+    done: float
+
+
 class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._on_terminal = sys.stderr.isatty()
         self._bars: dict[Task, _Bar] = {}
+        self._lines: dict[Task, _Line] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         task = getattr(record, "task", None)
         if task and self._on_terminal:
             self._draw(task)
-        elif record.levelno >= logging.INFO:
+            return
+        if task and task.status is None:  # one with a status writes its own lines
+            self._tell(task, record.created)
+        if record.levelno >= logging.INFO:
             line = self.format(record)
             if record.levelno >= logging.WARNING and not task:
                 line = f"{getattr(record, 'label', 'note')}: {line}"
             # A bar replaces sys.stderr while it runs, in order to keep other lines above itself.
             print(line, file=sys.stderr, flush=True)
+
+    def _tell(self, task: Task, now: float) -> None:
+        last = self._lines.setdefault(task, _Line(now, 0.0))
+        waited = now - last.time
+        gained = task.done - last.done
+        is_due = waited >= (_LEAST_LINE_SECONDS if gained >= _LINE_SHARE else _MOST_LINE_SECONDS)
+        ends_earlier_lines = task.done == 1 and last.done > 0
+        if gained > 0 and (is_due or ends_earlier_lines):
+            print(f"{task.title}: {int(100 * task.done)}%", file=sys.stderr, flush=True)
+            self._lines[task] = _Line(now, task.done)
+        if not task.running:
+            del self._lines[task]
 
     def _draw(self, task: Task) -> None:
         if task not in self._bars:

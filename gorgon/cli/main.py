@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gorgon.cli import bench, cache, calibrate, chat, check, compile, convert, package, serve, train_heads
+from gorgon.cli import bench, cache, calibrate, chat, check, compile, convert, models, package, serve, train_heads
 from gorgon.cli.log import show_log
 from gorgon.errors import GorgonError
 
@@ -24,6 +24,7 @@ app.command()(train_heads.train_heads)
 app.command()(calibrate.calibrate)
 app.command()(check.check)
 app.command()(bench.bench)
+app.add_typer(models.app, name="models")
 app.add_typer(cache.app, name="cache")
 
 

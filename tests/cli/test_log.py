@@ -78,6 +78,22 @@ def test_the_command_writes_each_line_once_to_a_pipe(root_logger):
     ]
 
 
+def test_a_slow_stage_writes_a_few_lines_to_a_pipe():
+    slow = """
+import time
+from gorgon.support.progress import stage
+with stage("Converting") as report:
+    for percent in range(100):
+        time.sleep(0.025)
+        report(percent / 100)
+"""
+    first, *lines = run(AS_THE_COMMAND + slow).stderr.splitlines()
+    percents = [int(re.fullmatch(r"Converting: (\d+)%", line)[1]) for line in lines]
+    assert first == "Converting..."
+    assert 2 <= len(percents) <= 4
+    assert percents == sorted(set(percents)) and percents[-1] == 100
+
+
 def test_the_command_draws_bars_on_a_terminal():
     _, text = on_a_terminal(AS_THE_COMMAND + WORK)
     assert re.search(r"✓ Compiling \[tiny\] ━+ 0:00:\d\d", text)

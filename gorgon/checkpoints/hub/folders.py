@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from gorgon.checkpoints import mlc
+from gorgon.checkpoints import mlc, text
 from gorgon.checkpoints.hub.gguf_files import gguf_models
 from gorgon.errors import GorgonError
-from gorgon.support.files import TEXT_FILES, read_json
+from gorgon.support.files import read_json
 
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -23,7 +23,7 @@ _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 def small_files(names: Collection[str]) -> list[str]:
     """Returns those of `names` that are read before the weights, with the config first. An adapter is all small."""
-    wanted = (config_name(names), *TEXT_FILES, *QUANTIZATION_FILES, *adapter_files(names))
+    wanted = (config_name(names), *text.text_sources(names), *QUANTIZATION_FILES, *adapter_files(names))
     return [name for name in dict.fromkeys(wanted) if name in names]
 
 

@@ -1,6 +1,7 @@
 """Turns a model's name into a local folder or GGUF file, which it downloads if need be."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from gorgon.checkpoints.hub.download import download, newest_contents
@@ -31,7 +32,7 @@ def local_place(model: str | os.PathLike[str]) -> Path:
     if not path.is_dir():
         if not is_gguf(path):
             raise GorgonError(
-                f"{os.fspath(model)!r} is a file, but no GGUF; give the checkpoint folder, the one that holds config.json"
+                f"{os.fspath(model)!r} is a file, but no GGUF; give the checkpoint folder, which holds config.json"
             )
         # The file itself is not resolved: its name tells its shards, and the Hugging Face cache links it to a hash.
         return path.parent.resolve() / path.name
@@ -56,16 +57,16 @@ def cached_folder(repo: str) -> Path | None:
 
 def _downloaded(name: HubName, weights: bool) -> Contents:
     cached = cached_contents(name)
-    if cached and not cached.has_files(weights):
-        cached = None
-    if cached and cached.is_certain():
-        return cached
-    try:
-        contents = newest_contents(name)
-        download(contents, weights)
-    except GorgonError:
-        # Another tool may have fetched all there is without noting what the repository lacks.
-        if cached and cached.has_usual_text_files():
-            return cached
-        raise
-    return contents
+    if cached is None or not cached.has_files(weights):
+        newest = newest_contents(name)
+        download(newest, weights)
+        return newest
+    if not cached.has_all_small_files():
+        try:
+            # The same commit is completed, since a newer one might mean downloading the weights again.
+            download(newest_contents(replace(name, revision=cached.commit)), weights=False)
+        except GorgonError:
+            # Another tool may have fetched all there is without noting what the repository lacks.
+            if not cached.has_usual_text_files():
+                raise
+    return cached

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from gorgon.checkpoints.hub.folders import CONFIG_FILES, holds_only_gguf, small_files, weight_files
+from gorgon.checkpoints.hub.folders import CONFIG_FILES, adapter_files, holds_only_gguf, small_files, weight_files
 from gorgon.checkpoints.hub.gguf_files import (
     choose_gguf,
     gguf_models,
@@ -92,25 +92,25 @@ class Contents:
         return names
 
     def has_files(self, weights: bool) -> bool:
-        """Returns whether the files that are known to be needed are all downloaded."""
+        """Returns whether the config and the weights are downloaded. Text files are judged apart."""
         if self.gguf:
             return all((self.snapshot / file).is_file() for file in shard_names(self.gguf))
         folder = self.place
         if not any((folder / file).is_file() for file in CONFIG_FILES):
             return False
-        if not all((folder / file).is_file() for file in small_files(self.names)):
+        if not all((folder / file).is_file() for file in adapter_files(self.names)):
             return False
         try:
             return not weights or bool(weight_files(folder))
         except GorgonError:
             return False
 
-    def is_certain(self) -> bool:
-        """Returns whether the cache tells of each text file that it lacks that the repository has none."""
-        return bool(self.gguf) or all(self.has_or_lacks(file) for file in TEXT_FILES)
+    def has_all_small_files(self) -> bool:
+        """Returns whether the cache tells of each small file that it lacks that the repository has none."""
+        return bool(self.gguf) or all(map(self.has_or_lacks, (*TEXT_FILES, *small_files(self.names))))
 
     def has_usual_text_files(self) -> bool:
-        return all(self.has_or_lacks(file) for file in _USUAL_TEXT_FILES)
+        return all(map(self.has_or_lacks, (*_USUAL_TEXT_FILES, *self.names.intersection(TEXT_FILES))))
 
     def has_or_lacks(self, file: str) -> bool:
         """Returns whether a file is downloaded, or known not to exist."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gorgon.cache import Cache
-from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
+from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.convert import convert
 from gorgon.checkpoints.drafters.vocabulary import rows_before_cut
 from gorgon.compiler.backends import find_backend, find_target
@@ -26,13 +26,12 @@ from gorgon.packaging.jit.calibrations import find_calibration, read_importance
 from gorgon.packaging.jit.choice import DrafterChoice, failure_text
 from gorgon.packaging.jit.heads import SPECULATIONS, find_drafters
 from gorgon.packaging.jit.notes import RETRY_SECONDS, Notes
+from gorgon.packaging.jit.stale import CONVERTER_PACKAGES, drop_stale_weights, weight_tags
 from gorgon.packaging.jit.ties import breaks_its_tie
 from gorgon.support.checks import check_choice
 from gorgon.support.files import file_sha256
 from gorgon.support.progress import stage
 from gorgon.support.sources import source_digest
-
-_CONVERTER_PACKAGES = ("checkpoints", "formats", "packaging/jit", "support")
 
 _logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -67,6 +66,24 @@ def check_tools(model: str | os.PathLike[str], cache: Cache, target: Target) -> 
         find_backend(target.backend).check_tools(target)
 
 
+def check_settings(quantization: str, speculation: str, kv_cache: str) -> None:
+    check_choice("quantization", quantization, ("auto", *QUANTIZATIONS))
+    check_choice("speculation", speculation, SPECULATIONS)
+    check_choice("kv_cache", kv_cache, KV_CACHES)
+
+
+def obtain_library(name: str, request: LibraryRequest, cache: Cache) -> Path:
+    """Returns the cache entry that holds the library and its manifest."""
+    details = [request.weights_label, *request.target.variants, *([request.drafter.kind] if request.drafter else [])]
+    label = f"{name} ({', '.join(details)})"
+
+    def build(folder: Path) -> None:
+        with stage(f"Compiling {label}") as report:
+            compile_library(request, folder, report)
+
+    return cache.obtain("library", request.cache_key(), label, build)
+
+
 @dataclass(frozen=True)
 class ModelBuild:
     """A model's checkpoints, and the library that they need."""
@@ -94,12 +111,12 @@ class ModelBuild:
 
         With a `cache`, a drafter that has failed lately is not tried again.
         """
-        check_choice("quantization", quantization, ("auto", *QUANTIZATIONS))
-        check_choice("speculation", speculation, SPECULATIONS)
-        check_choice("kv_cache", kv_cache, KV_CACHES)
+        check_settings(quantization, speculation, kv_cache)
         _check_compiler(model)
         main = Checkpoint.open(model, weights=False, adapter=adapter)
         check_family(main.config, main.name)
+        if weights:
+            main.check_text()
         keeps_formats = quantization == "auto" and main.stored_as is not None
         if weights or keeps_formats:  # only the weights' files tell each matrix's format
             main = Checkpoint.open(model, adapter=adapter)
@@ -158,27 +175,11 @@ class ModelBuild:
         return self.drafter.name if self.drafter else ""
 
     def library(self, cache: Cache) -> Path:
-        """Returns the cache entry that holds the library and its manifest."""
-        request = self.request
-        details = [
-            request.weights_label,
-            *request.target.variants,
-            *([request.drafter.kind] if request.drafter else []),
-        ]
-        label = f"{self.name} ({', '.join(details)})"
-
-        def build(folder: Path) -> None:
-            with stage(f"Compiling {label}") as report:
-                compile_library(request, folder, report)
-
-        return cache.obtain("library", request.cache_key(), label, build)
+        return obtain_library(self.name, self.request, cache)
 
     def text(self, cache: Cache) -> Path:
         """Returns the folder of the tokenizer, the chat template and the generation defaults."""
-        target = self.checkpoints["target"]
-        if not isinstance(target, MlcCheckpoint):
-            return target.text_folder
-        return cache.obtain("text", text_digests(target), target.name, lambda folder: write_text_files(target, folder))
+        return self.checkpoints["target"].text_folder
 
     def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:
         """Returns the converted weights of the model or of its drafter."""
@@ -190,8 +191,8 @@ class ModelBuild:
             "recipes": repr(recipes),
             "stamps": [checkpoint.stamp() for checkpoint in used],
             "vocabulary": (used[-1].config.get("gorgon") or {}).get("token_map"),
-            "tokenizer": rows_before_cut(recipes) and text_digests(used[0]).get("tokenizer.json"),
-            "converter": source_digest(*_CONVERTER_PACKAGES),
+            "tokenizer": rows_before_cut(recipes) and file_sha256(used[0].vocabulary_file),
+            "converter": source_digest(*CONVERTER_PACKAGES),
         }
         label = f"{used[-1].name} ({manifest.quantization}{', calibrated' if calibration else ''})"
 
@@ -200,4 +201,9 @@ class ModelBuild:
                 importance = read_importance(calibration, manifest)
                 convert(recipes, self.checkpoints, folder / WEIGHT_FILES[file], report, importance)
 
-        return cache.obtain("weights", key, label, build) / WEIGHT_FILES[file]
+        is_new = not cache.path("weights", key).exists()
+        tags = weight_tags(used)
+        folder = cache.obtain("weights", key, label, build, tags)
+        if is_new:
+            drop_stale_weights(cache, used[-1].name, tags)
+        return folder / WEIGHT_FILES[file]

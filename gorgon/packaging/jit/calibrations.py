@@ -33,7 +33,8 @@ def save_calibration(checkpoint: Checkpoint, mean_squares: Mapping[str, np.ndarr
         raise GorgonError(
             f"cannot make {path.parent}: {one_line(error)}; set GORGON_HOME to a writable folder"
         ) from error
-    write_tensor_file(path, [(name, "float32", values.shape) for name, values in tensors.items()], tensors.values(), {})
+    specs = [(name, "float32", values.shape) for name, values in tensors.items()]
+    write_tensor_file(path, specs, tensors.values(), {"model": checkpoint.name})
     return path
 
 

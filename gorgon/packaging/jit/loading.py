@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from gorgon.cache import Cache
+from gorgon.cache import Cache, watching
 from gorgon.compiler.backends import find_backend
 from gorgon.formats.bundle import ModelFiles, weight_origins
 from gorgon.formats.manifest import Manifest
 from gorgon.packaging.jit.build import ModelBuild, NoRoomForDrafter, check_tools
 from gorgon.packaging.jit.choice import DrafterChoice
+from gorgon.packaging.jit.recording import record_load
+from gorgon.packaging.jit.sourceless import converted_files
 from gorgon.packaging.jit.warming import warmed_for_load
 from gorgon.runtime.backends.base import Device
 from gorgon.runtime.config import EngineConfig
@@ -20,28 +22,33 @@ def model_files(config: EngineConfig, device: Device) -> ModelFiles:
     """Compiles the model for the device and converts its weights, as far as the cache lacks them."""
     cache = Cache()
     target = device.target(find_backend(device.backend).variants)
+    if converted := converted_files(config, target, cache):
+        return converted
     check_tools(config.model, cache, target)
 
-    def prepare(plan: ModelBuild) -> ModelFiles:
+    def prepare(plan: ModelBuild) -> tuple[ModelBuild, ModelFiles]:
         folder = plan.library(cache)
         manifest = replace(Manifest.read(folder), drafter_name=plan.drafter_name)
         if plan.drafter and plan.drafter.optional:
             _check_room(plan.drafter, manifest, config, device)
         weights = tuple(plan.weights(cache, manifest, origin) for origin in weight_origins(manifest))
-        return ModelFiles(plan.name, manifest, folder / manifest.library_file, weights, plan.text(cache))
+        return plan, ModelFiles(plan.name, manifest, folder / manifest.library_file, weights, plan.text(cache))
 
-    best = ModelBuild.make(
-        config.model,
-        config.quantization,
-        config.speculation,
-        config.draft,
-        target,
-        cache=cache,
-        adapter=config.adapter,
-        kv_cache=config.kv_cache,
-    )
-    files = best.attempt(prepare)
-    return replace(files, learned=warmed_for_load(best, files, device, config, cache))
+    with watching() as asked:
+        best = ModelBuild.make(
+            config.model,
+            config.quantization,
+            config.speculation,
+            config.draft,
+            target,
+            cache=cache,
+            adapter=config.adapter,
+            kv_cache=config.kv_cache,
+        )
+        plan, files = best.attempt(prepare)
+        files = replace(files, learned=warmed_for_load(plan, files, device, config, cache))
+    record_load(config, plan, files, cache, asked)
+    return files
 
 
 def _check_room(drafter: DrafterChoice, manifest: Manifest, config: EngineConfig, device: Device) -> None:

@@ -55,7 +55,7 @@ def test_a_key_whose_sources_have_moved_is_an_error():
     ("module", "packages"),
     [
         ("gorgon.compiler.build", request_module.SOURCE_PACKAGES),
-        ("gorgon.checkpoints.convert", jit._CONVERTER_PACKAGES),
+        ("gorgon.checkpoints.convert", jit.CONVERTER_PACKAGES),
     ],
 )
 def test_a_key_covers_all_the_code_that_its_builder_imports(module, packages):

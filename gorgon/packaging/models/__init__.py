@@ -1,0 +1,1 @@
+"""Lists, updates and removes what is on disk for each model."""
