@@ -7,7 +7,8 @@ from matplotlib import pyplot
 from benchmarks.alternating import VERSUS
 from benchmarks.page import PAGE, read_rows
 
-COLOURS = {"q8": "#1f6f8b", "q4": "#e0a030"}
+EIGHT_BITS = "#1f6f8b"
+FOUR_BITS = "#e0a030"
 
 
 def draw(page: Path) -> None:
@@ -16,7 +17,7 @@ def draw(page: Path) -> None:
     figure, axes = pyplot.subplots(figsize=(8, 0.28 * len(tasks) + 0.9), layout="constrained")
     labels = [", ".join(parts) for parts in zip(tasks, models, precisions, strict=True)]
     lengths = [float(ratio.removesuffix("x")) for ratio in ratios]
-    bars = axes.barh(labels, lengths, color=[COLOURS[precision] for precision in precisions])
+    bars = axes.barh(labels, lengths, color=[EIGHT_BITS if "8" in precision else FOUR_BITS for precision in precisions])
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
     axes.invert_yaxis()

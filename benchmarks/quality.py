@@ -22,9 +22,9 @@ _PEER_FORMATS = ("Q8_0", "Q4_0", "IQ4_NL")
 _CATEGORY = "summarization"  # whose prompts are news articles
 
 
-def logits(settings: Settings, quantization: str, text: str) -> tuple[np.ndarray, int]:
+def logits(settings: Settings, model: str, quantization: str, text: str) -> tuple[np.ndarray, int]:
     """Of each chunk's second half, and the size of the weights."""
-    with settings.engine(settings.model, quantization) as engine:
+    with settings.engine(model, quantization) as engine:
         tokens = np.array(engine.tokenizer.encode(text)[: CHUNKS * CHUNK]).reshape(CHUNKS, CHUNK)
         rows = [engine.logits(chunk.tolist())[CHUNK // 2 : -1] for chunk in tokens]
         return np.concatenate(rows), Footprint.of(engine.manifest).weights
@@ -34,20 +34,24 @@ def row(name: str, size: int, kl: float, top1: float) -> list[str]:
     return [name, f"{size / 1e6:.1f}", f"{kl:.4f}", f"{top1:.1%}"]
 
 
-def tables(settings: Settings) -> Iterator[Table]:
-    articles = [prompt.text or "" for prompt in read_prompts(settings.prompts) if prompt.category == _CATEGORY]
-    if not articles:
+def articles(settings: Settings) -> str:
+    texts = [prompt.text or "" for prompt in read_prompts(settings.prompts) if prompt.category == _CATEGORY]
+    if not texts:
         raise SystemExit(f"{settings.prompts} has no prompts of the category {_CATEGORY}")
-    text = "\n\n".join(articles)
+    return "\n\n".join(texts)
+
+
+def tables(settings: Settings) -> Iterator[Table]:
+    text = articles(settings)
     rows = []
     with tempfile.TemporaryDirectory() as home:
         # A home of its own, so that the user's calibration is neither used nor replaced.
         with patch.dict(os.environ, GORGON_HOME=home):
-            reference, _ = logits(settings, "f16", text)
+            reference, _ = logits(settings, settings.model, "f16", text)
             for name, quantization in (("q8", "q8"), ("q4", "q4"), ("q4, calibrated", "q4")):
                 if name != quantization:
                     calibrate(settings.model, _CALIBRATION_TOKENS, settings.threads)
-                ours, size = logits(settings, quantization, text)
+                ours, size = logits(settings, settings.model, quantization, text)
                 agreement = Agreement.between(ours, reference)
                 rows.append(row(f"Gorgon {name}", size, agreement.mean_kl, agreement.top1))
         file = Path(home) / "text.txt"

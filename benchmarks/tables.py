@@ -25,6 +25,10 @@ from gorgon.support.host import default_isa
 SECTIONS = {
     "speed": "versus_llama_cpp:speed",
     "steps": "versus_llama_cpp:steps",
+    "gguf": "gguf_files:speed",
+    "gguf-quality": "gguf_files:quality",
+    "gguf-load": "gguf_files:load",
+    "inheritance": "inheritance:tables",
     "chat": "speculation:chat",
     "learned": "learning:new_prompts",
     "agent": "learning:agent",
@@ -43,7 +47,7 @@ SECTIONS = {
     "onnxruntime": "versus_onnxruntime:tables",
 }
 _ONLY_BY_NAME = {"onnxruntime"}  # it needs packages that nothing else does
-_NEED_PROMPTS = {"chat", "learned", "quality"}
+_NEED_PROMPTS = {"chat", "learned", "quality", "gguf-quality", "inheritance"}
 
 
 def cpu_name() -> str:

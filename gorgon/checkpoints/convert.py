@@ -107,8 +107,8 @@ class _Plan:
             formats = ", ".join(sorted({recipe.format for recipe in rounded}))
             size = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in (r.stored_type for r in rounded))
             yield (
-                f"{len(rounded)} matrices of {target.name} are quantised already, and are rounded again "
-                f"to {formats}, in which they take {size / 1e6:,.1f} MB"
+                f"{len(rounded)} of the matrices of {target.name}, quantised already, must be rounded again "
+                f"to {formats}, which takes {size / 1e6:,.1f} MB"
             )
 
     def jobs(self, recipe: Recipe, importance: np.ndarray | None) -> Iterator[_Job]:

@@ -53,7 +53,7 @@ class Precision:
         wanted = {format or self._by_role(role) for format in formats or {None}}
         if len(wanted) == 1:
             return wanted.pop()
-        return self.float_format if self.float_format in wanted else "q8"  # wide enough for all of them
+        return next((name for name in ("f32", "f16") if name in wanted), "q8")  # wide enough for all of them
 
     def _stored_format(self, source: Source) -> str | None:
         for name in source.names:
