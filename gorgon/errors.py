@@ -5,6 +5,10 @@ class GorgonError(Exception):
     """An expected failure. Its message is one line that names the cause and the cure."""
 
 
+class DiskFull(GorgonError):
+    """A disk has no room left, or the user's quota on it is spent."""
+
+
 class QueueFull(GorgonError):
     """The engine has `max_queue` requests waiting. The same request may succeed later."""
 

@@ -1,25 +1,26 @@
 """Runs the compiler in a process of its own, so that the serving process never holds TVM's memory.
 
-The worker reads a request on stdin. It answers with marked lines, each a share of the work done or an error's message.
+The worker reads a request on stdin. It answers with marked lines, each a number or an error's kind and message.
 Whatever else it prints, such as a traceback, is kept in a log if it fails.
 """
 
+import contextlib
 import faulthandler
 import json
 import os
-import subprocess
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 
 from gorgon.compiler.backends import find_backend
 from gorgon.compiler.request import LibraryRequest
-from gorgon.errors import GorgonError
+from gorgon.errors import DiskFull, GorgonError
 from gorgon.home import gorgon_home
 from gorgon.support.files import one_line
+from gorgon.support.full_disk import check_tool_output
 
 _MARK = "gorgon: "
 _KEPT_LOGS = 20
@@ -30,52 +31,72 @@ def compile_library(
 ) -> None:
     """Does what `build.build_library` does, and turns an unexpected failure into an error that names its log."""
     find_backend(request.target.backend).check_tools(request.target)
+    _run(request, report, [folder, dump_folder] if dump_folder else [folder])
+
+
+def check_model(request: LibraryRequest) -> int:
+    """Raises what compiling would about the model's config, but quickly. Returns the model's longest context."""
+    answers: list[float] = []
+    _run(request, answers.append, folders=[])
+    return int(answers[-1])
+
+
+def _work(request: LibraryRequest, report: Callable[[float], None], folders: list[Path]) -> None:
+    """Builds the library in the first folder, and dumps IR in any second. With none, it reports only the context."""
+    from gorgon.compiler.build import build_library
+    from gorgon.compiler.layers.weights import WeightScope
+    from gorgon.compiler.models import build_model
+
+    if folders:
+        build_library(request, folders[0], report, *folders[1:])
+    else:
+        report(build_model(request.config, WeightScope("target", request.quantization)).context)
+
+
+def _run(request: LibraryRequest, report: Callable[[float], None], folders: list[Path]) -> None:
     if "tvm" in sys.modules:  # then there is no memory to save
-        _compile_here(request, folder, report, dump_folder)
+        _run_here(request, report, folders)
         return
     # -P keeps the working folder, which may be a checkpoint's, off the import path.
-    command = [sys.executable, "-P", "-m", __name__, str(folder), *([str(dump_folder)] if dump_folder else [])]
+    command = [sys.executable, "-P", "-m", __name__, *map(str, folders)]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "TRANSFORMERS_VERBOSITY": "error",
     }
-    with tempfile.TemporaryFile("w+") as source:
-        source.write(request.to_json())
-        source.seek(0)
-        with subprocess.Popen(
-            command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment, errors="replace"
-        ) as process:
-            try:
-                output = _follow(process, report)
-            except BaseException:
-                process.kill()
-                raise
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env=environment, errors="replace") as process:
+        assert process.stdin
+        try:
+            # The worker reads all of it before it prints, unless it dies first, which its status then tells.
+            with contextlib.suppress(OSError), process.stdin:
+                process.stdin.write(request.to_json())
+            output = _follow(process, report)
+        except BaseException:
+            process.kill()
+            raise
     if process.returncode:
+        check_tool_output(output, *folders[:1])
         raise _failure(f"stopped with status {process.returncode}", output, request)
 
 
-def _compile_here(
-    request: LibraryRequest, folder: Path, report: Callable[[float], None], dump_folder: Path | None
-) -> None:
-    from gorgon.compiler.build import build_library
-
+def _run_here(request: LibraryRequest, report: Callable[[float], None], folders: list[Path]) -> None:
     try:
-        build_library(request, folder, report, dump_folder)
+        _work(request, report, folders)
     except (GorgonError, OSError):
         raise
     except Exception as error:
+        check_tool_output(str(error), *folders[:1])
         raise _failure("failed", traceback.format_exc(), request) from error
 
 
-def _follow(process: subprocess.Popen[str], report: Callable[[float], None]) -> str:
+def _follow(process: Popen[str], report: Callable[[float], None]) -> str:
     """Passes on the worker's messages, and returns the rest of its output."""
     output = []
     for line in process.stdout or ():
         if not line.startswith(_MARK):
             output.append(line)
-        elif isinstance(message := json.loads(line.removeprefix(_MARK)), str):
-            raise GorgonError(message)
+        elif isinstance(message := json.loads(line.removeprefix(_MARK)), dict):
+            raise (DiskFull if message["disk_full"] else GorgonError)(message["error"])
         else:
             report(message)
     return "".join(output)
@@ -100,22 +121,22 @@ def _write_log(text: str) -> Path:
     return path
 
 
-def _send(message: float | str) -> None:
+def _send(message: float | dict[str, object]) -> None:
     sys.stdout.write(f"{_MARK}{json.dumps(message)}\n")
     sys.stdout.flush()
 
 
 def _main() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # TVM and transformers would spend seconds importing it
-    folder, *dump_folder = map(Path, sys.argv[1:])
+    request = sys.stdin.read()
     try:
-        from gorgon.compiler.build import build_library
+        import gorgon.compiler.build  # noqa: F401
 
         # A crash then leaves Python's traceback before TVM's own, whose handler the import has installed.
         faulthandler.enable()
-        build_library(LibraryRequest.from_json(sys.stdin.read()), folder, _send, *dump_folder)
+        _work(LibraryRequest.from_json(request), _send, list(map(Path, sys.argv[1:])))
     except GorgonError as error:
-        _send(str(error))
+        _send({"error": str(error), "disk_full": isinstance(error, DiskFull)})
 
 
 if __name__ == "__main__":

@@ -1,15 +1,22 @@
 """Opens a bundle: a folder that holds all that a model needs to run, and can be moved."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from gorgon.errors import GorgonError
+from gorgon.formats import verified
 from gorgon.formats.backends import BACKENDS
 from gorgon.formats.learned import LEARNED_FILE
 from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
+from gorgon.formats.tensor_file import TensorFile
 from gorgon.support.files import expand_home, file_sha256
+
+# In a packaged bundle, this tells an app which files to download, in a form that needs no JSON parser.
+CHECKSUMS_FILE = "SHA256SUMS"
+_CURE = "copy the bundle again, or rerun `gorgon compile`"
 
 
 @dataclass(frozen=True)
@@ -64,11 +71,45 @@ def files_in(folder: Path, manifest: Manifest) -> ModelFiles:
 
 
 def check_files(folder: Path, manifest: Manifest, only: str | None = None) -> None:
-    """Compares each file with its hash. The weights are too large for that; their layout is checked when mapped."""
+    """Compares each file with its hash. That the weights matched is remembered."""
     for name, digest in manifest.files.items():
-        if only not in (None, name):
-            continue
-        path = folder / name
-        is_intact = path.is_file() and (name in WEIGHT_FILES.values() or file_sha256(path) == digest)
-        if not is_intact:
-            raise GorgonError(f"{path} is missing or damaged; copy the bundle again, or rerun `gorgon compile`")
+        if only in (None, name) and _fault(folder / name, digest, trust_records=True):
+            if name in WEIGHT_FILES.values():
+                TensorFile(folder / name)  # says more, such as that the file is cut short
+            raise GorgonError(f"{folder / name} is missing or damaged; {_CURE}")
+
+
+def verify_bundle(folder: Path) -> int:
+    """Hashes every file, whatever is remembered, and returns their number. The error names each faulty one."""
+    if not os.path.lexists(folder / MANIFEST_FILE):
+        raise GorgonError(f"{folder / MANIFEST_FILE} is missing; give the folder of a bundle, or copy it again")
+    manifest = Manifest.read(folder)
+    if not manifest.files:
+        raise GorgonError(f"{folder / MANIFEST_FILE} lists no hashes; give the folder of a bundle")
+    digests = dict(manifest.files)
+    if os.path.lexists(folder / CHECKSUMS_FILE):
+        digests[CHECKSUMS_FILE] = hashlib.sha256(checksums(folder, manifest)).hexdigest()
+    faults = []
+    for name, digest in digests.items():
+        if fault := _fault(folder / name, digest, trust_records=False):
+            faults.append(f"{name} is {fault}")
+    if faults:
+        raise GorgonError(f"in {folder}, {', '.join(faults)}; {_CURE}")
+    return len(digests) + 1  # the manifest holds its own checksum
+
+
+def checksums(folder: Path, manifest: Manifest) -> bytes:
+    """Returns the content of `CHECKSUMS_FILE`."""
+    digests = {**manifest.files, MANIFEST_FILE: file_sha256(folder / MANIFEST_FILE)}
+    return "".join(f"{digest}  {name}\n" for name, digest in digests.items()).encode()
+
+
+def _fault(path: Path, digest: str, trust_records: bool) -> str | None:
+    try:
+        if not path.is_file():
+            return "missing"
+        if path.name in WEIGHT_FILES.values():
+            return None if verified.matches(path, digest, trust_records) else "damaged"
+        return None if file_sha256(path) == digest else "damaged"
+    except OSError as error:
+        return f"unreadable ({error.strerror})"

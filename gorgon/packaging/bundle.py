@@ -11,12 +11,13 @@ from gorgon.checkpoints.convert import convert
 from gorgon.compiler.backends import find_backend
 from gorgon.compiler.request import config_digest, drafter_digests
 from gorgon.compiler.worker import compile_library
-from gorgon.errors import GorgonError
+from gorgon.errors import DiskFull, GorgonError
 from gorgon.formats.backends import BACKENDS
 from gorgon.formats.bundle import check_files, files_in, is_bundle, weight_origins
 from gorgon.formats.learned import LEARNED_FILE
 from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
+from gorgon.formats.verified import RECORD_NAME
 from gorgon.packaging.folders import replacing
 from gorgon.packaging.jit.build import ModelBuild, write_text_files
 from gorgon.packaging.jit.calibrations import find_calibration, read_importance
@@ -26,6 +27,7 @@ from gorgon.packaging.jit.notes import Notes
 from gorgon.packaging.jit.warming import warm_bundle
 from gorgon.runtime.config import NO_DRAFT, check_draft
 from gorgon.support.files import TEXT_FILES, file_sha256
+from gorgon.support.full_disk import reporting_full_disk
 from gorgon.support.progress import stage
 
 _logger = logging.getLogger(__name__)
@@ -117,7 +119,10 @@ def _add_text_table(folder: Path, target: Checkpoint) -> None:
             table = cached_text_table(target, cache)
             shutil.copyfile(table, folder / table.name)
         else:
-            export_text(folder, folder)
+            with reporting_full_disk(folder, "give -o"):
+                export_text(folder, folder)
+    except DiskFull:
+        raise
     except GorgonError as error:
         _logger.warning("this bundle runs in Python, but not in the embedded runtime: %s", error)
 
@@ -127,5 +132,6 @@ def _check_replaceable(output: Path) -> None:
 
     parts = {MANIFEST_FILE, *_LIBRARIES, TEXT_TABLE, LEARNED_FILE, *WEIGHT_FILES.values(), *TEXT_FILES}
     own = parts if is_bundle(output) else set()
-    if foreign := sorted({path.name for path in output.iterdir()} - own):
+    names = {path.name for path in output.iterdir() if not RECORD_NAME.fullmatch(path.name)}
+    if foreign := sorted(names - own):
         raise GorgonError(f"{output} holds {foreign[0]}, which is not part of a bundle; choose an empty folder")

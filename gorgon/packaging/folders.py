@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gorgon.errors import GorgonError
 from gorgon.support.files import expand_home, one_line
+from gorgon.support.full_disk import reporting_full_disk
 
 _AT_FDCWD = -100  # Linux: paths are relative to the working folder
 _EXCHANGE = 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP
@@ -22,9 +23,15 @@ def replacing(output: Path, check: Callable[[Path], None]) -> Iterator[Path]:
 
     `check` raises if the existing folder may not be replaced.
     """
+    output = expand_home(output).resolve()
+    with reporting_full_disk(output, "give -o"), _staging(output, check) as fresh:
+        yield fresh
+
+
+@contextlib.contextmanager
+def _staging(output: Path, check: Callable[[Path], None]) -> Iterator[Path]:
     import filelock  # slow to import, and loading a bundle does not need it
 
-    output = expand_home(output).resolve()
     prefix = f".{output.name}.gorgon-"
     try:
         check_output(output, check)
@@ -57,7 +64,7 @@ def check_output(output: Path, check: Callable[[Path], None]) -> None:
 
 
 def _unwritable(output: Path, error: OSError) -> GorgonError:
-    return GorgonError(f"cannot write {output}: {one_line(error)}; free some space or choose another folder")
+    return GorgonError(f"cannot write {output}: {one_line(error)}; choose another folder")
 
 
 def _swap(fresh: Path, output: Path) -> None:

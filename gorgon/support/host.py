@@ -105,13 +105,31 @@ def available_cores(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Returns the bytes that can be taken without swapping."""
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for line in _text(root / "proc/meminfo").splitlines():
-        if line.startswith("MemAvailable:"):
-            free = int(line.split()[1]) * 1024
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = _size(root / "proc/meminfo", "MemAvailable:", physical)
     for group in _cgroups(root, "memory"):
         free = min([free, *_numbers(group / "memory.max"), *_numbers(group / "memory.limit_in_bytes")])
     return free
+
+
+def address_space() -> int | None:
+    """Returns the bytes that this process may still map, touched or not, if `ulimit -v` or `ulimit -d` is set."""
+    if sys.platform != "linux":  # no other system enforces them on mappings
+        return None
+    import resource
+
+    left = []
+    for kind, label in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            left.append(max(limit - _size(Path("/proc/self/status"), label, 0), 0))
+    return min(left, default=None)
+
+
+def _size(path: Path, label: str, otherwise: int) -> int:
+    """Returns the bytes of a line such as "MemAvailable: 2000 kB"."""
+    lines = (line for line in _text(path).splitlines() if line.startswith(label))
+    return next((int(line.split()[1]) * 1024 for line in lines), otherwise)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

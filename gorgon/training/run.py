@@ -13,7 +13,9 @@ import torch
 
 from gorgon.checkpoints.drafters.origin import family_marks
 from gorgon.errors import GorgonError
+from gorgon.home import gorgon_home
 from gorgon.support.files import one_line
+from gorgon.support.full_disk import reporting_full_disk
 from gorgon.training import stages
 from gorgon.training.base import Base
 from gorgon.training.batches import Batcher, group
@@ -236,8 +238,10 @@ class TrainingRun:
 
 def train_heads(options: TrainingOptions) -> Report:
     run = TrainingRun(options)
+    places = " or ".join(str(folder) for folder in (options.output, options.corpus, gorgon_home()) if folder)
     try:
         with (
+            reporting_full_disk(places, "move it"),
             open_workspace(options.output, run.settings(), options.restart) as workspace,
             closing(open_teacher(run.base, run.hardware, options.model, run.context)) as teacher,
         ):
@@ -249,7 +253,7 @@ def train_heads(options: TrainingOptions) -> Report:
     except OSError as error:
         where = error.filename or options.output
         reason = error.strerror or one_line(error)
-        raise GorgonError(f"cannot use {where}: {reason}; check the path, its permissions and free space") from error
+        raise GorgonError(f"cannot use {where}: {reason}; check the path and its permissions") from error
     if options.measure:
         _logger.info("measuring the speed-up")
         run.hardware.release_memory()  # the engine needs the memory that training had

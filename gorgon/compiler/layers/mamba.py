@@ -1,5 +1,6 @@
 """The Mamba and Mamba-2 blocks, each of which is its own cache, and the models that stack nothing else."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -114,7 +115,7 @@ class Mamba2:
 def _limits(given: Sequence[float] | None) -> tuple[float, float]:
     if given is None:
         return SelectiveUpdate.step_limits
-    if len(given) != 2 or not given[0] <= given[1]:
+    if len(given) != 2 or given[0] > given[1] or math.isinf(given[0]):
         raise GorgonError(f"config.json has time_step_limit {list(given)}; give the least time step, then the greatest")
     return float(given[0]), float(given[1])
 

@@ -1,4 +1,4 @@
-"""Phi-1, Phi-1.5 and Phi-2: attention and a plain MLP in parallel, LayerNorm, partial rotation, and biases throughout."""
+"""Phi-1, Phi-1.5 and Phi-2: attention and a plain MLP in parallel, LayerNorm, partial rotation and biases."""
 
 from dataclasses import replace
 

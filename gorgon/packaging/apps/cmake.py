@@ -4,13 +4,13 @@ import os
 import shutil
 import subprocess
 import sysconfig
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
+from gorgon.support.full_disk import check_tool_output, temporary_folder, tool_environment
 from gorgon.support.host import available_cores
 from gorgon.support.sources import PACKAGE_FOLDER
 
@@ -42,7 +42,7 @@ class CMake:
     def install(self, project: Path, prefix: Path, settings: Mapping[str, object]) -> None:
         """Builds a release of the project in a temporary folder, and installs it stripped."""
         definitions = [f"-D{name}={value}" for name, value in {"CMAKE_BUILD_TYPE": "Release", **settings}.items()]
-        with tempfile.TemporaryDirectory(prefix="gorgon-build-") as build:
+        with temporary_folder("gorgon-build-") as build:
             run_tool(self.program, "-S", project, "-B", build, *self.generator, *definitions)
             run_tool(self.program, "--build", build, "--config", "Release", "--parallel", available_cores())
             run_tool(self.program, "--install", build, "--config", "Release", "--prefix", prefix, "--strip")
@@ -52,7 +52,7 @@ def run_tool(*command: object, folder: Path | None = None) -> None:
     """Runs a build tool. If it fails, the error quotes its output from the first line that says "error"."""
     words = list(map(str, command))
     # DESTDIR would move the installed files out of the package.
-    environment = {name: value for name, value in os.environ.items() if name != "DESTDIR"}
+    environment = {name: value for name, value in tool_environment().items() if name != "DESTDIR"}
     result = subprocess.run(
         words,
         cwd=folder,
@@ -63,6 +63,7 @@ def run_tool(*command: object, folder: Path | None = None) -> None:
         check=False,
     )
     if result.returncode:
+        check_tool_output(result.stdout, "the output")
         start = result.stdout.lower().find("error")
         cause = result.stdout[result.stdout.rfind("\n", 0, start) + 1 :] if start >= 0 else result.stdout[-300:]
         raise GorgonError(

@@ -5,6 +5,8 @@ import json
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,7 +14,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from gorgon.compiler.request import QUANTIZATIONS
-from gorgon.errors import GorgonError
+from gorgon.errors import DiskFull, GorgonError
 from gorgon.formats.kv import KV_CACHES
 from gorgon.packaging.apps.config_places import Keys, Places, spell
 from gorgon.packaging.jit.heads import SPECULATIONS
@@ -81,7 +83,7 @@ class Overrides(_Section):
     prefill_chunk_size: _Size | None = None
     max_batch_size: _Size | None = None
     sliding_window_size: _Size | None = None
-    attention_sink_size: Annotated[int, _only((-1, 0), "attention sinks would change the answers")] | None = None
+    attention_sink_size: _Size | None = None
     tensor_parallel_shards: _Single | None = None
     pipeline_parallel_stages: _Single | None = None
 
@@ -133,6 +135,7 @@ class PackageConfig:
             raise places.error(first["loc"], _problem(first)) from None
         config = cls(places, file.device, file.model_list, file.model_lib_path_for_prepare_libs)
         config._check_names()
+        config._check_sinks()
         return config
 
     def path(self, text: str) -> Path:
@@ -151,6 +154,23 @@ class PackageConfig:
             return text
         name = self.model_name(text)
         return Path(name) if name == NO_DRAFT else name  # the folder ./none, whose path has lost its dot
+
+    @contextmanager
+    def blaming(self, keys: Keys) -> Iterator[None]:
+        """Makes an error point at these keys of the config."""
+        try:
+            yield
+        except DiskFull:
+            raise
+        except GorgonError as error:
+            raise self.places.error(keys, f"cannot be packaged: {error}") from error
+
+    def _check_sinks(self) -> None:
+        """With `sliding_window_size` the context ends before any token is forgotten, so sinks change nothing."""
+        for index, entry in enumerate(self.models):
+            if (sinks := entry.overrides.attention_sink_size) and not entry.overrides.sliding_window_size:
+                keys = ("model_list", index, "overrides", "attention_sink_size")
+                raise self.places.error(keys, f"is {sinks}; attention sinks would change the answers, so remove it")
 
     def _check_names(self) -> None:
         seen: dict[str, Keys] = {}

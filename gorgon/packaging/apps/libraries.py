@@ -37,15 +37,8 @@ class AppLibrary:
     @classmethod
     def open(cls, path: Path, request: LibraryRequest, platforms: tuple[Platform, ...]) -> "AppLibrary":
         """A library that was built earlier. It must be the one that `request` describes."""
-        if not os.path.lexists(path):
-            raise GorgonError(f"{path} is missing; correct the path")
-        root = path.parent if path.name == LIBRARY_FILE else path
+        root = library_folder(path)
         folders = {each: root / each.name if (root / each.name).is_dir() else root for each in platforms}
-        if not (root / MANIFEST_FILE).is_file() and not any(root.glob(f"*/{MANIFEST_FILE}")):
-            raise GorgonError(
-                f"{path} was not built by Gorgon, and MLC's own libraries need TVM's runtime, a GPU and another "
-                "weight layout; remove this entry, and the model is compiled here"
-            )
         prefixes = {_checked(folder, request, platform).symbol_prefix for platform, folder in folders.items()}
         if len(prefixes) > 1:
             raise GorgonError(f"the folders in {path} come from different builds; copy them again, all from one")
@@ -70,6 +63,19 @@ class AppLibrary:
         if len({tuple(spec for spec in manifest.tensors if spec.role != "arena") for manifest in manifests}) > 1:
             raise GorgonError(f"the platforms of {self.name} need different tensors; compile them all again")
         return replace(roomiest, variants=tuple(variants), platform=device)
+
+
+def library_folder(path: Path) -> Path:
+    """Returns the folder of a library that Gorgon built earlier, and refuses any other path."""
+    if not os.path.lexists(path):
+        raise GorgonError(f"{path} is missing; correct the path")
+    root = path.parent if path.name == LIBRARY_FILE else path
+    if not (root / MANIFEST_FILE).is_file() and not any(root.glob(f"*/{MANIFEST_FILE}")):
+        raise GorgonError(
+            f"{path} was not built by Gorgon, and MLC's own libraries need TVM's runtime, a GPU and another "
+            "weight layout; remove this entry, and the model is compiled here"
+        )
+    return root
 
 
 def _checked(folder: Path, request: LibraryRequest, platform: Platform) -> Manifest:

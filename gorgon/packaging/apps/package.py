@@ -10,7 +10,9 @@ from typing import Any
 from gorgon.cache import Cache
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import Manifest
+from gorgon.formats.verified import RECORD_NAME
 from gorgon.packaging.apps.config import APP_CONFIG_FILE, ModelEntry, PackageConfig
+from gorgon.packaging.apps.entries import CheckedEntry
 from gorgon.packaging.apps.models import PlannedModel
 from gorgon.packaging.apps.platforms import find_device
 from gorgon.packaging.folders import check_output, replacing
@@ -21,7 +23,7 @@ _RECORD_FILE = ".gorgon-package.json"
 _OUTPUT_VERSION = 1
 # What the steps that remain, build tools and file browsers add to a package. All of it can be made again.
 _BY_PRODUCT = re.compile(
-    r"(.*/)?(\.DS_Store|Thumbs\.db)"
+    rf"(.*/)?(\.DS_Store|Thumbs\.db|{RECORD_NAME.pattern})"
     r"|lib/[^/]+/(build|\.build|\.cxx|\.gradle|\.swiftpm)/.*"
     r"|(bin|include|lib)/(lib)?gorgon(-chat|_static)?(\.(a|dll|dll\.a|dylib|exe|h|lib))?|lib/cmake/gorgon/.*"
 )
@@ -66,7 +68,11 @@ def build_package(config_path: Path, output: Path, use_sdk: bool = True) -> Pack
     output = expand_home(output)
     check_output(output, _check_ours)
     device = find_device(config.device, use_sdk)
-    planned = [PlannedModel.check(config, index, device.platforms, cache) for index in range(len(config.models))]
+    # Each stage covers every entry before the next begins, so that a fault in the last costs no large download.
+    checked = [CheckedEntry.check(config, index, device.platforms, cache) for index in range(len(config.models))]
+    for each in checked:
+        each.check_drafter_weights()
+    planned = [PlannedModel.fetch(each, device.platforms) for each in checked]
     with replacing(output, _check_ours) as folder:
         builds = [model.build(device.platforms, cache) for model in planned]
         distinct = {built.library.name: built.library for built in builds}

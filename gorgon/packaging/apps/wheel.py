@@ -7,12 +7,12 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from gorgon import __version__
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
+from gorgon.support.full_disk import check_tool_output, temporary_folder
 from gorgon.support.sources import PACKAGE_FOLDER
 
 # An import-linter contract keeps these from needing the rest of Gorgon.
@@ -27,7 +27,7 @@ _ZIP_EPOCH = "315532800"  # 1980, the date of every file, so that the same sourc
 def write_runtime_wheel(folder: Path) -> Path:
     """Builds the wheel with flit_core, which needs no network, and returns its path."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="gorgon-wheel-") as project:
+    with temporary_folder("gorgon-wheel-") as project:
         _copy_sources(Path(project, "gorgon"))
         Path(project, "pyproject.toml").write_text(_pyproject(), encoding="utf-8")
         # A build back end reads the project in its working folder, so it gets a process of its own.
@@ -39,8 +39,9 @@ def write_runtime_wheel(folder: Path) -> Path:
             text=True,
         )
     if result.returncode:
+        check_tool_output(result.stderr, folder)
         cause = one_line(result.stderr.strip().rpartition("\n")[2])
-        raise GorgonError(f"cannot build the runtime wheel: {cause}; check the free space, or install Gorgon again")
+        raise GorgonError(f"cannot build the runtime wheel: {cause}; install Gorgon again")
     return folder / result.stdout.strip()
 
 

@@ -117,7 +117,6 @@ def test_an_unsafe_model_id_is_refused_and_nothing_is_written(project, name):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"overrides": {"sliding_window_size": 64}}, "[1].overrides.sliding_window_size is 64 where the model has no"),
         (
             {"overrides": {"context_window_size": 513}},
             "[1].overrides.context_window_size is 513, but the model has 512",

@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from gorgon.compiler.backends.cpu.platforms import Platform
+from gorgon.support.full_disk import temporary_folder
 from gorgon.tir_kernels.cpu.builder import CACHE_LINE
 
 # On ARM these name features and no CPU, which would bring in more than `host.ISA_FEATURES` asks for.
@@ -45,12 +46,14 @@ def write_object(source: str, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         text = Path(folder) / "model.ll"
         text.write_text(source, encoding="utf-8")
-        tvm.get_global_func("ffi.Module.load_from_file.ll")(str(text), "ll").write_to_file(str(path), "o")
+        module = tvm.get_global_func("ffi.Module.load_from_file.ll")(str(text), "ll")
+    # LLVM ends the process if it cannot write. The text is the larger file, so its removal has left enough room.
+    module.write_to_file(str(path), "o")
 
 
 def empty_object(platform: Platform) -> bytes:
     """Returns an object file that defines nothing."""
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         path = Path(folder) / "empty.o"
         write_object(f'target triple = "{platform.triple}"', path)
         return path.read_bytes()

@@ -7,12 +7,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from gorgon.compiler.backends.cpu.platforms import HOST, Platform
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
+from gorgon.support.full_disk import check_tool_output, temporary_folder, tool_environment
 from gorgon.support.sources import PACKAGE_FOLDER
 
 _POOL_SOURCES = [PACKAGE_FOLDER / "runtime" / "native" / "platform" / name for name in ("thread_pool.c", "cores.c")]
@@ -75,7 +75,7 @@ def check_linker(platform: Platform) -> None:
 def link(objects: list[Path], library: Path, platform: Platform) -> None:
     command = _link_command(platform)
     if cause := _failure(command, [*objects, *_POOL_SOURCES], library):
-        raise GorgonError(f"{command[0]} could not link the model: {cause}; check the C compiler and the free space")
+        raise GorgonError(f"{command[0]} could not link the model: {cause}; check the C compiler")
 
 
 def _link_command(platform: Platform) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ def _link_command(platform: Platform) -> tuple[str, ...]:
 
 @functools.cache
 def _try_linking(command: tuple[str, ...]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         source = Path(folder) / "trial.c"
         source.write_text(_TRIAL_SOURCE)
         if cause := _failure(command, [source], source.with_suffix(".so")):
@@ -100,7 +100,12 @@ def _failure(command: tuple[str, ...], inputs: list[Path], library: Path) -> str
     """Links the library, and returns the reason if that fails."""
     arguments = [*command, *map(str, inputs), "-o", str(library), "-lm"]
     try:
-        result = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=False)
+        result = subprocess.run(
+            arguments, capture_output=True, text=True, errors="replace", check=False, env=tool_environment()
+        )
     except OSError as error:
         return str(error)
-    return (one_line(result.stderr) or f"status {result.returncode}") if result.returncode else None
+    if not result.returncode:
+        return None
+    check_tool_output(result.stderr, library.parent)
+    return one_line(result.stderr) or f"status {result.returncode}"

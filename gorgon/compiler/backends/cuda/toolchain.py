@@ -11,7 +11,6 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Protocol
 
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
+from gorgon.support.full_disk import check_tool_output, temporary_folder
 
 _MAJOR_VERSIONS = (13, 12)  # of CUDA, in order of preference
 _OLDEST_VERSION = min(_MAJOR_VERSIONS)
@@ -51,7 +51,7 @@ class Nvcc:
 
     def compile(self, source: str, architecture: str) -> Compiled:
         virtual = architecture.replace("sm_", "compute_")
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             text = Path(folder) / "kernels.cu"
             ptx = text.with_suffix(".ptx")
             cubin = text.with_suffix(".cubin")
@@ -66,6 +66,7 @@ class Nvcc:
         except OSError as error:
             raise GorgonError(f"cannot run {self._command}: {error.strerror}; correct or unset CUDACXX") from error
         if result.returncode:
+            check_tool_output(result.stderr + result.stdout)
             cause = one_line(result.stderr or result.stdout)
             raise GorgonError(f"{self._command} failed: {cause}; check the CUDA toolkit and its C++ compiler")
         return result.stdout

@@ -6,6 +6,7 @@
 
 #include "error.h"
 #include "sha256.h"
+#include "verified.h"
 
 enum { MAX_NAME_BYTES = 255 };
 static const char *const WEIGHT_FILES[WEIGHT_FILE_COUNT] = {TARGET_WEIGHTS_FILE, DRAFT_WEIGHTS_FILE};
@@ -24,6 +25,10 @@ static gorgon_status map(const char *path, Mapping *file) {
     return gorgon_fail(GORGON_ERROR_BUNDLE, "cannot read %s: %s; give the folder of a complete bundle", path, reason);
 }
 
+static gorgon_status damaged(const char *path) {
+    return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is damaged, or from another bundle; copy the bundle again", path);
+}
+
 gorgon_status gorgon_bundle_check(const Bundle *bundle, const char *name) {
     Path path = gorgon_bundle_path(bundle, name);
     Mapping file;
@@ -31,8 +36,7 @@ gorgon_status gorgon_bundle_check(const Bundle *bundle, const char *name) {
     TRY(map(path.text, &file));
     gorgon_sha256(file.bytes, file.size, digest);
     gorgon_unmap_file(file);
-    if (!strcmp(digest, gorgon_json_get(bundle->manifest.files, name)->text)) return GORGON_OK;
-    return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is damaged, or from another bundle; copy the bundle again", path.text);
+    return strcmp(digest, gorgon_json_get(bundle->manifest.files, name)->text) ? damaged(path.text) : GORGON_OK;
 }
 
 static gorgon_status read_manifest(Bundle *bundle) {
@@ -44,8 +48,7 @@ static gorgon_status read_manifest(Bundle *bundle) {
     return status;
 }
 
-/* Checks the small files. Hashing the weights would take longer than the first answer, so only their layout is
- * checked, and the library is checked only if it is loaded. */
+/* Checks the small files. The weights are checked once they are mapped, and the library only if it is loaded. */
 static gorgon_status check_files(const Bundle *bundle) {
     const Json *files = bundle->manifest.files;
     const char *folder = bundle->folder.text;
@@ -95,6 +98,17 @@ static gorgon_status map_weights(Bundle *bundle) {
     return status;
 }
 
+static gorgon_status check_weights(const Bundle *bundle) {
+    for (size_t file = 0; file < WEIGHT_FILE_COUNT && bundle->weight_files[file].size; file++) {
+        const char *name = WEIGHT_FILES[file];
+        const Json *digest = gorgon_json_get(bundle->manifest.files, name);
+        if (!digest || !gorgon_verified(bundle, name, bundle->weight_files[file], digest->text)) {
+            return damaged(gorgon_bundle_path(bundle, name).text);
+        }
+    }
+    return GORGON_OK;
+}
+
 static gorgon_status open_text(Bundle *bundle) {
     Path path = gorgon_bundle_path(bundle, GORGON_TEXT_FILE);
     GorgonTextError error;
@@ -112,6 +126,7 @@ gorgon_status gorgon_bundle_open(const char *folder, Bundle *bundle) {
     TRY(read_manifest(bundle));
     TRY(check_files(bundle));
     TRY(map_weights(bundle));
+    TRY(check_weights(bundle));
     return open_text(bundle);
 }
 

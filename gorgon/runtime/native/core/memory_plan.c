@@ -6,6 +6,8 @@
 
 static const double MAX_ROOM = 0x1p48;  /* bytes; no address space is larger */
 static const double MAX_PAGES = 0x1p30; /* so that a page's number fits in an int32 */
+/* Of a limited address space, this much is left to threads' stacks and heaps and to the app, but a quarter at most. */
+static const double ADDRESS_MARGIN = 0x1p30;
 
 /* The size of one block of each pooled role. Sizes are doubles here, so that no manifest can overflow them. */
 typedef struct {
@@ -60,7 +62,8 @@ static double workspace_bytes(const Manifest *manifest) {
 
 static double megabytes(double bytes) { return ceil(bytes / 1e6); }
 
-gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint64_t available, MemoryPlan *plan) {
+gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint64_t available, uint64_t address_space,
+                                 MemoryPlan *plan) {
     const Limits *limits = &manifest->limits;
     if (context > limits->context) {
         return gorgon_fail(GORGON_ERROR_ARGUMENT, "context_size is %d, but the model has %d; ask for no more", context,
@@ -74,21 +77,30 @@ gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint
     };
     double weights = (double)gorgon_role_bytes(manifest, ROLE_WEIGHT);
     double workspace = workspace_bytes(manifest);
-    double room = fmin((double)available, MAX_ROOM) - weights - workspace;
+    double reservable = (double)address_space - fmin(ADDRESS_MARGIN, (double)address_space / 4);
+    double budget = fmin((double)available, reservable);
+    double room = fmin(budget, MAX_ROOM) - weights - workspace;
     double needed = session_bytes(&block, context ? context : 1);
     if (needed > room) {
         return gorgon_fail(GORGON_ERROR_RESOURCES,
                            "the model needs %.0f MB (weights %.0f + workspace %.0f + state %.0f) and %.0f MB are "
-                           "available; raise max_memory, shorten the context or use q4",
+                           "available; raise %s, shorten the context or use q4",
                            megabytes(weights) + megabytes(workspace) + megabytes(needed), megabytes(weights),
-                           megabytes(workspace), megabytes(needed), floor((double)available / 1e6));
+                           megabytes(workspace), megabytes(needed), floor(budget / 1e6),
+                           reservable < (double)available ? "the limit of `ulimit -v` or -d" : "max_memory");
     }
     if (!context) context = longest_context(&block, room);
     double fixed = fixed_bytes(&block, context);
+    /* Beyond one whole session, further pages and further sessions' fixed blocks each reserve at most a quarter of the
+     * address space that is left, so that another model can still be opened. */
+    double whole_session = session_bytes(&block, context);
+    double share = (reservable - weights - workspace - whole_session) / 4;
+    room = fmin(room, whole_session + share);
     double least_session_bytes = fixed + gorgon_pages_for(limits, 1) * block.page;
-    int32_t sessions = (int32_t)fmin(limits->sequences, room / fmax(least_session_bytes, 1));
+    double affordable_sessions = fmin(room / fmax(least_session_bytes, 1), 1 + share / fmax(fixed, 1));
+    int32_t sessions = (int32_t)fmin(limits->sequences, affordable_sessions);
     double useful_pages = (double)sessions * gorgon_pages_for(limits, context);
-    double affordable_pages = fmin(room / fmax(block.page, 1), MAX_PAGES);
+    double affordable_pages = fmin((room - fixed) / fmax(block.page, 1), MAX_PAGES);
     double pages = fmin(useful_pages, affordable_pages);
     *plan = (MemoryPlan){
         .context = context,

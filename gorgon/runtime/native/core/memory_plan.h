@@ -17,8 +17,10 @@ typedef struct {
     bool recurrent;       /* the model has recurrent layers */
 } MemoryPlan;
 
-/* A `context` of 0 is the model's own, or as much of it as fits. */
-gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint64_t available, MemoryPlan *plan);
+/* A `context` of 0 is the model's own, or as much of it as fits. `available` bounds the memory that is touched, and
+ * `address_space` all that is reserved. Both include the weights. */
+gorgon_status gorgon_plan_memory(const Manifest *manifest, int32_t context, uint64_t available, uint64_t address_space,
+                                 MemoryPlan *plan);
 
 /* Returns the pages that a text needs. A draft tree may reach into the page after its last. */
 static inline int32_t gorgon_pages_for(const Limits *limits, int32_t tokens) {

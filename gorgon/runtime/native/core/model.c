@@ -50,10 +50,11 @@ static gorgon_status load(gorgon_model *model, const char *folder, const gorgon_
     model->turn = gorgon_lock_create();
     if (!model->turn) return gorgon_out_of_memory();
     model->threads = options->threads ? options->threads : gorgon_pool_default_threads(gorgon_available_cores());
+    uint64_t address_space = gorgon_address_space(); /* before the weights take their part */
     TRY(gorgon_bundle_open(folder, bundle));
     TRY(choose_policy(model, options, &policy));
     uint64_t available = options->max_memory ? options->max_memory : gorgon_available_memory();
-    TRY(gorgon_plan_memory(manifest, options->context_size, available, &plan));
+    TRY(gorgon_plan_memory(manifest, options->context_size, available, address_space, &plan));
     Path path = gorgon_bundle_path(bundle, MANIFEST_FILE);
     TRY(gorgon_tensors_open(manifest, path.text, bundle->weights, plan.blocks, &model->tensors));
     TRY(gorgon_slots_open(&model->tensors, &plan, &model->slots));

@@ -30,11 +30,14 @@ uint64_t gorgon_available_memory(void) {
     return system_value("hw.memsize");
 }
 
+uint64_t gorgon_address_space(void) { return UINT64_MAX; }
+
 #elif !defined(_WIN32)
 #include <inttypes.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #ifndef GORGON_SYSTEM_ROOT
@@ -114,15 +117,33 @@ int32_t gorgon_available_cores(void) {
     return (int32_t)least(cores > 1 ? (uint64_t)cores : 1, group_limit("cpu", core_limit));
 }
 
-uint64_t gorgon_available_memory(void) {
-    uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+/* Returns the bytes of a line such as "MemAvailable: 2000 kB", or `otherwise`. */
+static uint64_t read_size(const char *path, const char *label, uint64_t otherwise) {
+    uint64_t bytes = otherwise;
     uint64_t kibibytes;
-    FILE *file = fopen(GORGON_SYSTEM_ROOT "/proc/meminfo", "re");
+    FILE *file = fopen(path, "re");
     char line[LINE];
     while (file && fgets(line, sizeof line, file)) {
-        if (sscanf(line, "MemAvailable: %" SCNu64, &kibibytes) == 1) bytes = kibibytes * 1024;
+        bool labelled = !strncmp(line, label, strlen(label));
+        if (labelled && sscanf(line + strlen(label), "%" SCNu64, &kibibytes) == 1) bytes = kibibytes * 1024;
     }
     if (file) fclose(file);
+    return bytes;
+}
+
+uint64_t gorgon_available_memory(void) {
+    uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t bytes = read_size(GORGON_SYSTEM_ROOT "/proc/meminfo", "MemAvailable:", physical);
     return least(bytes, group_limit("memory", memory_limit));
+}
+
+static uint64_t left_under(int resource, const char *label) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) || limit.rlim_cur == RLIM_INFINITY) return UINT64_MAX;
+    return limit.rlim_cur - least(limit.rlim_cur, read_size("/proc/self/status", label, 0));
+}
+
+uint64_t gorgon_address_space(void) { /* `ulimit -v` and `ulimit -d` */
+    return least(left_under(RLIMIT_AS, "VmSize:"), left_under(RLIMIT_DATA, "VmData:"));
 }
 #endif

@@ -18,6 +18,15 @@
 enum { ANONYMOUS = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE };
 enum { INODE_BITS = 64 };
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+static int64_t nanoseconds(struct timespec time) {
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec); /* a far date wraps around */
+}
+
 static const char *map_descriptor(int descriptor, Mapping *mapping) {
     struct stat status;
     if (fstat(descriptor, &status)) return strerror(errno);
@@ -25,7 +34,7 @@ static const char *map_descriptor(int descriptor, Mapping *mapping) {
     size_t size = (size_t)status.st_size;
     const void *bytes = size ? mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0) : "";
     if (bytes == MAP_FAILED) return strerror(errno);
-    *mapping = (Mapping){bytes, size};
+    *mapping = (Mapping){bytes, size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim), status.st_ino};
     return NULL;
 }
 
@@ -42,6 +51,42 @@ void gorgon_unmap_file(Mapping mapping) {
 }
 
 void gorgon_prefetch(Mapping mapping) { madvise((void *)mapping.bytes, mapping.size, MADV_WILLNEED); }
+
+static void make_folders(const char *file) {
+    char *path = strdup(file);
+    for (char *end = path; end && (end = strchr(end + 1, '/'));) {
+        *end = '\0';
+        mkdir(path, 0777);
+        *end = '/';
+    }
+    free(path);
+}
+
+bool gorgon_write_file(const char *path, const char *text) {
+    make_folders(path);
+    unlink(path);
+    int descriptor = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (descriptor < 0) return false;
+    bool written = write(descriptor, text, strlen(text)) == (ssize_t)strlen(text);
+    return !close(descriptor) && written;
+}
+
+bool gorgon_home_folder(char *path, size_t size) {
+    static const char *const PLACES[][2] = {
+        {"GORGON_HOME", ""},
+        {"XDG_CACHE_HOME", "/gorgon"},
+#ifdef __APPLE__
+        {"HOME", "/Library/Caches/gorgon"}, /* on iOS, inside the app's container */
+#else
+        {"HOME", "/.cache/gorgon"},
+#endif
+    };
+    for (size_t index = 0; index < sizeof PLACES / sizeof *PLACES; index++) {
+        const char *folder = getenv(PLACES[index][0]);
+        if (folder && *folder == '/') return (size_t)snprintf(path, size, "%s%s", folder, PLACES[index][1]) < size;
+    }
+    return false;
+}
 
 void *gorgon_reserve(size_t size, bool huge_pages) {
     void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, ANONYMOUS, -1, 0);

@@ -6,6 +6,7 @@
 #define WIN32_LEAN_AND_MEAN
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <windows.h>
 
 #if defined(GORGON_LINKED_MODELS) && defined(__MINGW64__) && defined(__x86_64__)
@@ -32,19 +33,33 @@ static wchar_t *widen(const char *path) {
     return wide;
 }
 
+static uint64_t joined(DWORD high, DWORD low) { return (uint64_t)high << 32 | low; }
+
+static int64_t nanoseconds(FILETIME time) {
+    const uint64_t ticks_before_1970 = 116444736000000000; /* of 100 ns, since 1601 */
+    return (int64_t)((joined(time.dwHighDateTime, time.dwLowDateTime) - ticks_before_1970) * 100);
+}
+
 static const char *map_handle(HANDLE file, Mapping *mapping) {
-    LARGE_INTEGER size;
-    if (!GetFileSizeEx(file, &size)) return last_reason();
-    if (!size.QuadPart) {
-        *mapping = (Mapping){"", 0};
+    BY_HANDLE_FILE_INFORMATION about;
+    if (!GetFileInformationByHandle(file, &about)) return last_reason();
+    Mapping mapped = {
+        .bytes = "",
+        .size = (size_t)joined(about.nFileSizeHigh, about.nFileSizeLow),
+        .modified = nanoseconds(about.ftLastWriteTime),
+        .changed = nanoseconds(about.ftCreationTime), /* as Python's st_ctime is here */
+        .inode = joined(about.nFileIndexHigh, about.nFileIndexLow),
+    };
+    if (!mapped.size) {
+        *mapping = mapped;
         return NULL;
     }
     HANDLE section = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
     if (!section) return last_reason();
-    const char *bytes = MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0);
-    const char *reason = bytes ? NULL : last_reason();
+    mapped.bytes = MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0);
+    const char *reason = mapped.bytes ? NULL : last_reason();
     CloseHandle(section);
-    if (bytes) *mapping = (Mapping){bytes, (size_t)size.QuadPart};
+    if (mapped.bytes) *mapping = mapped;
     return reason;
 }
 
@@ -65,6 +80,42 @@ void gorgon_unmap_file(Mapping mapping) {
 void gorgon_prefetch(Mapping mapping) {
     WIN32_MEMORY_RANGE_ENTRY range = {(void *)mapping.bytes, mapping.size};
     PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0);
+}
+
+static void make_folders(wchar_t *file) {
+    for (wchar_t *end = file; *end; end++) {
+        wchar_t separator = *end;
+        if (separator != L'/' && separator != L'\\') continue;
+        *end = L'\0';
+        CreateDirectoryW(file, NULL);
+        *end = separator;
+    }
+}
+
+bool gorgon_write_file(const char *path, const char *text) {
+    wchar_t *wide = widen(path);
+    if (!wide) return false;
+    make_folders(wide);
+    DeleteFileW(wide);
+    HANDLE file = CreateFileW(wide, GENERIC_WRITE, FILE_SHARE_READ, NULL, CREATE_NEW, 0, NULL);
+    free(wide);
+    if (file == INVALID_HANDLE_VALUE) return false;
+    DWORD count;
+    bool written = WriteFile(file, text, (DWORD)strlen(text), &count, NULL) && count == strlen(text);
+    return CloseHandle(file) && written;
+}
+
+bool gorgon_home_folder(char *path, size_t size) {
+    const char *below = "";
+    const wchar_t *folder = _wgetenv(L"GORGON_HOME");
+    if (!folder || !*folder) {
+        folder = _wgetenv(L"LOCALAPPDATA");
+        below = "/gorgon/Cache";
+    }
+    if (!folder || !*folder) return false;
+    if (!WideCharToMultiByte(CP_UTF8, 0, folder, -1, path, (int)(size - strlen(below)), NULL, NULL)) return false;
+    strcat(path, below);
+    return true;
 }
 
 void *gorgon_reserve(size_t size, bool huge_pages) {
@@ -121,4 +172,6 @@ uint64_t gorgon_available_memory(void) {
     MEMORYSTATUSEX status = {.dwLength = sizeof status};
     return GlobalMemoryStatusEx(&status) ? status.ullAvailPhys : 0;
 }
+
+uint64_t gorgon_address_space(void) { return UINT64_MAX; }
 #endif

@@ -15,7 +15,7 @@ static void fuzz_manifest(const char *bytes, size_t size) {
     MemoryPlan plan;
     Tensors tensors = {0};
     if (!gorgon_manifest_parse(bytes, size, "manifest", &manifest) &&
-        !gorgon_plan_memory(&manifest, 0, 1 << 28, &plan)) {
+        !gorgon_plan_memory(&manifest, 0, 1 << 28, 1 << 29, &plan)) {
         require(plan.sessions > 0 && plan.context > 0);
         const void **weights = calloc(manifest.tensor_count, sizeof *weights);
         for (size_t index = 0; index < manifest.tensor_count; index++) weights[index] = bytes;
@@ -28,7 +28,7 @@ static void fuzz_manifest(const char *bytes, size_t size) {
 
 static void fuzz_weights(const char *bytes, size_t size) {
     Weights weights;
-    if (!gorgon_weights_parse((Mapping){bytes, size}, "weights", &weights)) {
+    if (!gorgon_weights_parse((Mapping){.bytes = bytes, .size = size}, "weights", &weights)) {
         for (const Weight *weight = weights.tensors; weight < weights.tensors + weights.count; weight++) {
             TensorSpec spec = {weight->name, ROLE_WEIGHT, weight->dtype, weight->shape, weight->bytes};
             const char *data = gorgon_weights_find(&weights, &spec);
