@@ -9,18 +9,21 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.formats.backends import Target
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.recipes import EXPERT
-from gorgon.formats.weights import WEIGHT_FORMATS
+from gorgon.formats.weights import INTEGER_FORMATS, WEIGHT_FORMATS
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit.build import ModelBuild
 from tests.support import tiny
@@ -39,6 +42,7 @@ class Model:
     drafter: Callable | None = None  # a writer of tests.support.drafters.layouts
     capability: tuple[int, int] = (9, 0)  # of the emulated GPU
     dtype: torch.dtype = torch.float32
+    formats: dict | None = None  # that the checkpoint asks for, as a quantised one does, by the ends of modules' names
 
 
 class Usual(Case):
@@ -74,6 +78,18 @@ SMALL = {
     ),
     "block": Model(LLAMA, drafter=blocks.dflash2),
     "moe": Model(FAMILIES["qwen2_moe"], "q8"),
+    # V is cut off from Q and K, whose input is packed in another form, and the experts' matrices differ.
+    "mixed": Model(
+        FAMILIES["qwen2_moe"],
+        "auto",
+        formats={
+            ("q_proj", "k_proj"): "iq4",
+            ("v_proj", "embed_tokens"): "q5_offset",
+            ("gate_proj", "up_proj"): "q4_offset",
+            ("down_proj", "lm_head"): "q6_halves",
+            ("o_proj",): "mxfp4",
+        },
+    ),
     "hybrid": Model(FAMILIES["granitemoehybrid"], capability=(12, 0)),
     "delta": Model(FAMILIES["qwen3_5_text"]),
     "mamba": Model(FAMILIES["mamba"]),
@@ -134,7 +150,7 @@ WIDE = {
 MODELS = {**SMALL, **EVERY_FAMILY, **WIDE}
 # CI emulates their rules in the operator suite, and a whole recurrent model in "hybrid". It has the operators
 # of block drafters there too.
-EMULATED_IN_SLOW_TESTS = {"block", "delta", "mamba", "mamba2"}
+EMULATED_IN_SLOW_TESTS = {"block", "mixed", "delta", "mamba", "mamba2"}
 
 
 @dataclass(frozen=True)
@@ -183,16 +199,30 @@ def _gated_norm(norm, groups, hidden_states, gate):
     return norm.weight * torch.nn.functional.rms_norm(x, x.shape[-1:], eps=norm.variance_epsilon).flatten(-2)
 
 
+def _asking_for_formats(model, folder):
+    if not model.formats:
+        return nullcontext()
+    formats = {
+        name: format
+        for name in load_file(folder / "target" / "model.safetensors")
+        for modules, format in model.formats.items()
+        if name.removesuffix(".weight").endswith(modules)
+    }
+    return mock.patch.multiple(Checkpoint, stored_as="mixed", formats=formats)
+
+
 def _compile(model, folder, architectures):
     draft = folder / "draft" if model.drafter else None
-    build = ModelBuild.make(folder / "target", model.quantization, draft=draft, target=Target("cuda", architectures))
+    target = Target("cuda", architectures)
+    with _asking_for_formats(model, folder):
+        build = ModelBuild.make(folder / "target", model.quantization, draft=draft, target=target)
     write_bundle(build, folder / "bundle", library_only=True)
 
 
 def _rounded(folder, manifest):
     rounded = shutil.copytree(folder / "target", folder / "rounded")
     tensors = load_file(rounded / "model.safetensors")
-    for recipe in (each for each in manifest.recipes if each.file == "target" and each.format[0] == "q"):
+    for recipe in (each for each in manifest.recipes if each.file == "target" and each.format in INTEGER_FORMATS):
         names = {
             name.replace(EXPERT, str(expert))
             for source in recipe.sources

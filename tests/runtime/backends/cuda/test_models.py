@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from gorgon import Engine
+from gorgon.formats.manifest import Manifest
 from gorgon.formats.weights import WEIGHT_FORMATS
 from tests.support import tiny
 from tests.support.cuda import models, reference
@@ -194,6 +195,12 @@ def test_auto_goes_from_plain_steps_to_a_drafter_s_on_the_graphs_of_the_load(mad
         drafted = engine.generate(prompt, **options)
         assert engine.statistics().drafted_tokens > 0
     assert drafted.token_ids == plain.token_ids
+
+
+@pytest.mark.parametrize("name", ["mixed"])
+def test_the_mixed_model_does_have_its_formats(made, name):
+    formats = {recipe.format for recipe in Manifest.read(made.bundle).recipes}
+    assert formats >= set(models.MODELS[name].formats.values())
 
 
 @pytest.mark.parametrize("name", ["bf16"])
