@@ -232,6 +232,7 @@ class MlcCheckpoint(Checkpoint):
     def __init__(self, name: str, folder: Path, has_weights: bool = True) -> None:
         self._chat = ChatConfig(folder / mlc.CONFIG_FILE)
         self.default_quantization = QUANTIZATIONS[self._chat.quantization]
+        self.conversion_note = self._chat.conversion_note
         super().__init__(name, folder, has_weights)
 
     def _default_text_files(self) -> dict[str, bytes]:

@@ -10,7 +10,8 @@ from typing import Any
 
 from gorgon.cache import Cache, JitPolicy
 from gorgon.errors import GorgonError
-from gorgon.support.files import TEXT_FILES, one_line, unreadable
+from gorgon.support.files import TEXT_FILES, unreadable
+from gorgon.support.full_disk import reporting_full_disk
 from gorgon.support.sources import source_digest
 
 _KIND = "text"
@@ -34,15 +35,10 @@ def cached_folder(key: Mapping[str, Any], label: str, make_files: Callable[[], d
     if cache.policy is JitPolicy.READONLY:
         with contextlib.suppress(GorgonError):  # a miss
             return cache.obtain(_KIND, key, label, fill)
-    try:
+    with reporting_full_disk("the temporary folder", "set TMPDIR"):
         folder = Path(tempfile.mkdtemp(prefix="gorgon-text-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         fill(folder)
-    except OSError as error:
-        raise GorgonError(
-            f"cannot write the tokenizer of {label} in {tempfile.gettempdir()}: {one_line(error)}; "
-            "free some space, or set TMPDIR to a writable folder"
-        ) from error
     return folder
 
 

@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 from gorgon.checkpoints.text.folders import cached_folder, read_folder
 from gorgon.errors import GorgonError
 from gorgon.support.files import LFS_POINTER, file_sha256, lfs_pointer, one_line, read_json, read_text, unreadable
+from gorgon.support.full_disk import temporary_folder
 
 _WORKER = "gorgon.checkpoints.text.auto_tokenizer"
 # All that AutoTokenizer and the runtime read of config.json. Models that differ only elsewhere share an entry.
@@ -40,7 +40,7 @@ def resolved_folder(
 
     def make_files() -> dict[str, bytes]:
         sources = {**given, **{file: _clean_content(path) for file, path in paths.items()}}
-        with tempfile.TemporaryDirectory(prefix="gorgon-text-") as temporary:
+        with temporary_folder("gorgon-text-") as temporary:
             folder = Path(temporary)
             for file, content in sources.items():
                 (folder / file).parent.mkdir(exist_ok=True)

@@ -116,7 +116,7 @@ _SPLITS_BY_NAMES = {
     "tiny_aya cohere2moe": Splits((_THOUSANDS, _GPT4O)),
     "youtu": Splits((_YOUTU_SCRIPTS, _gpt4(_DIGIT, _cased_words(), _PATH_SYMBOLS)), whole_words=True),
     "kimi-k2": Splits((_KIMI,)),
-    "superbpe": Splits((_DIGITS, _THOUSANDS)),
+    "superbpe": Splits((_DIGITS, r"(?=(\d{3})+(?!\d))")),
     "deepseek-llm": Splits(_DEEPSEEK),
     "deepseek-coder": Splits((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_AND_HANGUL, _DIGIT)),
     "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Splits((_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK3)),

@@ -4,7 +4,6 @@ import ctypes
 import math
 import subprocess
 import sys
-import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int32, c_size_t, c_void_p
@@ -16,6 +15,7 @@ from typing import Any
 from gorgon.compiler.backends.cpu.toolchain import find_c_compiler
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export.vocabulary import DEFAULT_NAMES
+from gorgon.support.full_disk import check_tool_output, temporary_folder, tool_environment
 from gorgon.support.sources import PACKAGE_FOLDER
 
 SOURCE_FOLDER = PACKAGE_FOLDER / "runtime" / "native" / "text"
@@ -128,7 +128,7 @@ def _broken_down(now: datetime) -> "ctypes.Array[c_int]":
 
 @cache
 def _library() -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(prefix="gorgon-text-", ignore_cleanup_errors=True) as folder:
+    with temporary_folder("gorgon-text-") as folder:
         # One unit compiles faster than many. Ids must be freed by the C library that allocated them.
         unit = Path(folder, "text.c")
         path = Path(folder, "text.dll" if sys.platform == "win32" else "text.so")
@@ -136,8 +136,9 @@ def _library() -> ctypes.CDLL:
         unit.write_text(includes + "void free_ids(void *memory) { free(memory); }\n")
         flags = ["-O1", "-std=c11", "-D_POSIX_C_SOURCE=200809L", "-shared", "-fPIC", f"-I{SOURCE_FOLDER}"]
         command = [*find_c_compiler(), *flags, str(unit), "-o", str(path)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=tool_environment())
         if result.returncode:
+            check_tool_output(result.stderr)
             cause = " ".join(result.stderr.split())[-300:]
             raise GorgonError(f"{command[0]} could not compile the tokenizer's check: {cause}; check the C compiler")
         try:
