@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gorgon.support.full_disk import reporting_full_disk
+from gorgon.errors import DiskFull, GorgonError
+from gorgon.support.full_disk import reporting_full_disk, says_disk_is_full
 
 
 @contextmanager
@@ -13,6 +14,13 @@ def guarding_output() -> Iterator[None]:
     with reporting_full_disk("the command's output", "redirect it"):
         try:
             yield
+        except DiskFull:
+            raise
+        except (GorgonError, OSError) as error:
+            # These name the place themselves. Only a failed write to a stream does not.
+            if says_disk_is_full(error) and getattr(error, "filename", True):
+                raise DiskFull(f"the disk is full: {error}") from error
+            raise
         finally:
             _flush()
 

@@ -44,6 +44,10 @@ def reporting_full_disk(place: object, cure: str) -> Iterator[None]:
         raise
 
 
+def says_disk_is_full(error: BaseException) -> bool:
+    return _reason_in(str(error)) is not None
+
+
 @contextmanager
 def temporary_folder(prefix: str = "gorgon-") -> Iterator[str]:
     """A temporary folder, which often lies on a smaller disk than the output does."""

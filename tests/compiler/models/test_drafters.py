@@ -19,7 +19,7 @@ from gorgon.packaging.jit.build import ModelBuild
 from tests.support import tiny
 from tests.support.drafters import layouts
 from tests.support.drafters.watching import watch
-from tests.support.families.cases_dense import GEMMA2, GRANITE, MIMO, PHI3, QWEN35
+from tests.support.families.cases_dense import GEMMA2, GRANITE, MIMO, PHI, PHI3, QWEN35
 from tests.support.families.cases_moe import QWEN2_MOE
 from tests.support.families.cases_recurrent import CASES as RECURRENT
 from tests.support.families.running import load
@@ -177,6 +177,13 @@ def test_a_tied_draft_model_with_more_padding_gets_the_default_cut(cut, tiny_fol
     assert kept != list(range(CUT))
     draft = tiny.save(model, tmp_path)
     check_drafter(tiny_folder, lambda text, path: tiny.reference_logits(model, [*text, *path])[-1, kept], draft=draft)
+
+
+@pytest.mark.slow
+def test_the_cut_keeps_the_bias_of_an_output_layer(cut, saved):
+    model, folder = saved(PHI)
+    kept = cut_of(folder)
+    check_drafter(folder, lambda text, path: tiny.reference_logits(model, [*text, *path])[-1, kept], draft=folder)
 
 
 @pytest.mark.slow

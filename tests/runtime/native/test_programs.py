@@ -76,6 +76,15 @@ def test_an_interrupt_at_the_prompt_leaves(installed, bundle):
 
 
 @linux_only
+def test_chat_says_that_the_disk_is_full(installed, bundle):
+    command = [installed / "bin" / "gorgon-chat", bundle, "-p", "Hello", "--token-ids"]
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert result.stderr.startswith("error: the disk is full")
+
+
+@linux_only
 def test_the_library_is_small_and_exports_only_the_api(installed, runtime):
     library = installed / "lib" / "libgorgon.so"
     declared = re.findall(r"^GORGON_API .*?(\w+)\(", (installed / "include" / "gorgon.h").read_text(), re.M)

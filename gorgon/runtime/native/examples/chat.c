@@ -127,13 +127,25 @@ static gorgon_options answer_options(const gorgon_model *model) {
     return options;
 }
 
+/* Returns whether the output was written. A full disk ends the program. */
+static bool flush_output(void) {
+    if (!fflush(stdout) && !ferror(stdout)) return true;
+    bool full = errno == ENOSPC;
+#ifdef EDQUOT
+    full = full || errno == EDQUOT;
+#endif
+    if (full) die("the disk is full", "; free some space, or redirect the output");
+    clearerr(stdout);
+    return false;
+}
+
 static bool show(const gorgon_delta *delta, void *answer) {
     append(answer, delta->text, delta->text_length);
     for (size_t index = 0; flags.token_ids && index < delta->token_count; index++) {
         printf(delta->finish && index + 1 == delta->token_count ? "%d" : "%d ", delta->tokens[index]);
     }
     if (!flags.token_ids) fwrite(delta->text, 1, delta->text_length, stdout);
-    return !fflush(stdout);
+    return flush_output();
 }
 
 /* An interrupted answer stays in the history as far as it was shown. */
@@ -147,7 +159,7 @@ static gorgon_status ask(const char *question, const gorgon_options *options) {
     if (answer.bytes) {
         remember("assistant", answer.bytes);
         putchar('\n');
-        fflush(stdout);
+        flush_output();
     } else {
         forget_all_but(message_count - 1);
     }
