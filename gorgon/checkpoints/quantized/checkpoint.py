@@ -45,7 +45,7 @@ class QuantizedCheckpoint(Checkpoint):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {name: each.shape[:: -1 if self._is_transposed(name) else 1] for name, each in self._matrices.items()}
         for name in self._files:
-            if name in self._stored.taken or _UNUSED.search(name):
+            if name in self._parts or _UNUSED.search(name):
                 continue
             entry = self._entry(name)
             if not (_PARAMETERS.search(name) or entry.dtype_name.startswith("float8")):
@@ -87,7 +87,7 @@ class QuantizedCheckpoint(Checkpoint):
         for (format, exact, reason), count in Counter(astuple(choice)[:3] for choice in widened.values()).items():
             notes.append(f"{count} matrices with {reason} are {'held in' if exact else 'rounded to'} {format}")
         if widened:
-            stored = sum(self._entry(name).nbytes for name in self._stored.taken)
+            stored = sum(self._entry(name).nbytes for name in self._parts)
             size = packed_bytes(self, self.formats)
             notes.append(f"its quantised matrices take {size / 1e6:,.1f} MB, from {stored / 1e6:,.1f} MB")
         if vanishing := sum(choice.vanishing for choice in self._choices.values()):
@@ -121,6 +121,11 @@ class QuantizedCheckpoint(Checkpoint):
         find = scaled_matrix if self._scheme.layout == "scaled" else qweight_matrix
         with self._explaining():
             return dict(filter(None, (find(self._stored, self._scheme, name) for name in self._files)))
+
+    @cached_property
+    def _parts(self) -> set[str]:
+        """The stored tensors that make up the matrices."""
+        return self._stored.taken if self._matrices else set()
 
     @cached_property
     def _choices(self) -> dict[str, Choice]:
