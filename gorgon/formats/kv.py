@@ -70,8 +70,9 @@ class Int8KvFormat(KvFormat):
     def encode(self, heads: np.ndarray) -> np.ndarray:
         peaks = np.abs(heads).max(axis=-1, keepdims=True)
         scales = np.minimum(peaks * np.float32(1 / LARGEST_CODE), LARGEST_SCALE).astype(np.float16)
-        ratios = np.divide(heads, scales, out=np.zeros_like(heads), where=scales > 0)
+        factors = np.reciprocal(scales.astype(np.float32), out=np.zeros_like(peaks), where=scales > 0)
         stored = np.empty(heads.shape[:-1], [("codes", np.int8, heads.shape[-1:]), ("scale", np.float16, (1,))])
+        ratios = np.nan_to_num(heads * factors)  # a NaN shows in the scale
         stored["codes"] = np.rint(np.clip(ratios, -LARGEST_CODE, LARGEST_CODE))
         stored["scale"] = scales
         return stored

@@ -315,7 +315,9 @@ class _OnlineSoftmax:
     def _scale_weights(self, block: _Block) -> None:
         values = self._pages.values(block.page)
         with self._k.loop(block.count) as index:
-            rewrite(self._k, self._scores.view(index), lambda weight, start: self._codec.scaled(values, start, weight))
+            for start in range(0, PAGE, LANES):
+                weights = self._scores.load((index, start), LANES)
+                self._scores[index, start] = self._codec.scaled(values, start, weights)
 
     # A draft node's ancestors
 

@@ -16,7 +16,7 @@ from gorgon.tir_kernels.dsl.maths import absolute
 from gorgon.tir_kernels.dsl.vector import copy, max_lanes, padded, splat, vectors
 from gorgon.tir_kernels.ops.attention import CacheShape
 from gorgon.tir_kernels.ops.base import UNITS
-from gorgon.tir_kernels.portable.kv_codes import to_code, unrounded_scale
+from gorgon.tir_kernels.portable.kv_codes import inverse_scale, to_code, unrounded_scale
 
 _SCALE_BYTES = 2
 
@@ -134,9 +134,9 @@ class Int8KvCodec(KvCodec):
             peaks.value = tirx.max(peaks.value, padded(k, absolute(head.load(start, lanes)), 0.0))
         stored = k.let(cast(unrounded_scale(max_lanes(k, peaks.value)), "float16"))
         self._scales(side)[cell] = tirx.reinterpret(vector_type("int8", _SCALE_BYTES), stored)
-        scale = k.let(k.isa.to_float(k, stored))
+        factor = k.let(inverse_scale(k.isa.to_float(k, stored)))
         for start, lanes in vectors(k, self._size):
-            elements[start] = cast(to_code(head.load(start, lanes), scale), "int8")
+            elements[start] = cast(to_code(head.load(start, lanes), factor), "int8")
 
 
 CODECS: dict[type[KvFormat], Callable[[CpuBuilder, CacheShape, Any], KvCodec]] = {

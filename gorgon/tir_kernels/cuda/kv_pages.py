@@ -115,12 +115,12 @@ class CudaInt8KvCodec(GpuInt8KvCodec, TensorCoreKvCodec):
         cells = stage.extent(1)
         decoded = k.shared("int32", 2, cells, self.half_line_words)
         lines = 2 * cells
-        thread_words = self.element_words * lines // k.thread_count  # a whole cell's, or a part of them
+        thread_words = self.code_words * lines // k.thread_count  # a whole cell's, or a part of them
         line = k.let(k.thread % lines)
         first = k.let(k.thread // lines * thread_words)
         cell = stage.reshape(lines, self.cell_words).view(line)
         target = decoded.reshape(lines, self.half_line_words).view(line)
-        scale = k.let(cell[self.element_words])
+        scale = k.let(cell[self.code_words])
         words = [k.let(cell[first + index]) for index in range(thread_words)]
         pairs = [pair for word in words for pair in self._decode(word, scale)]
         for start in range(0, len(pairs), VECTOR):

@@ -73,20 +73,23 @@ def _attend_to_tail(
     page = getattr(k.state, op.cache.table)[place[Place.SLOT], cell // PAGE]
     lane_location = k.let(page * PAGE + cell % PAGE)
     pages = codec.pages.view(0, k.scalar("layer"), kv_head, shape=codec.pages.shape)
-    cells = []
-    for index in range(TAIL):
-        location = k.shuffle(lane_location, index)
-        cells.append(pages.view(location // PAGE, 0, 0, 0, location % PAGE, shape=pages.shape[3:]))
+
+    def cell_at(location: Expr) -> Array:
+        return pages.view(location // PAGE, 0, 0, 0, location % PAGE, shape=pages.shape[3:])
+
+    lane_cell = cell_at(lane_location)
+    cells = [cell_at(k.shuffle(lane_location, index)) for index in range(TAIL)]
 
     elements = [k.let(select(each < size, query[tirx.min(each, size - 1)], 0.0)) for each in codec.lane_elements()]
     keys = [codec.load(each.view(KEYS, 0)) for each in cells]
     values = [codec.load(each.view(VALUES, 0)) for each in cells]
-    product = k.warp_sums([_dot(k, elements, key) for key in keys])
+    product = codec.scaled(lane_cell.view(KEYS, 0), k.warp_sums([_dot(k, elements, key) for key in keys]))
     capped = soft_cap(k, product, op.cap) if op.cap else product
     score = k.let(select(is_seen, capped * LOG2_E, LOWEST))
     peak = k.warp_reduce(score, tirx.max, TAIL)
     lane_weight = k.fast_exp2(score - peak)
-    weights = [k.shuffle(lane_weight, index) for index in range(TAIL)]
+    scaled_weight = codec.scaled(lane_cell.view(VALUES, 0), lane_weight)
+    weights = [k.shuffle(scaled_weight, index) for index in range(TAIL)]
     sums = [_dot(k, weights, column) for column in zip(*values, strict=True)]
     return Partial(peak, k.warp_reduce(lane_weight, operator.add, TAIL), sums)
 

@@ -10,7 +10,7 @@ from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, select
 from gorgon.tir_kernels.dsl.maths import fma, inverse_rms
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
-from gorgon.tir_kernels.gpu.kv_pages import KEYS, VALUES, GpuKvCodec
+from gorgon.tir_kernels.gpu.kv_pages import KEYS, PAIR, VALUES
 from gorgon.tir_kernels.gpu.launches import Grid
 from gorgon.tir_kernels.gpu.limits import WARP, block_threads
 from gorgon.tir_kernels.gpu.maths import sum_in_order
@@ -57,8 +57,11 @@ def rope_and_store(k: GpuBuilder, op: RopeAndStore) -> None:
             elements = codec.lane_elements()
             values = transform.apply(source, row, elements, is_query, is_value)
             if (block := cache.format.hadamard_size(size)) > 1:
-                spread = zip(values, _spread(k, codec, values, block), strict=True)
-                values = [k.let(select(is_value, before, after)) for before, after in spread]
+                registers = [k.register(value) for value in values]
+                with k.when(tirx.Not(is_value)):
+                    for register, spread in zip(registers, _spread(k, elements, values, block), strict=True):
+                        register.value = spread
+                values = [register.value for register in registers]
 
             with k.when(is_query):
                 for element, value in zip(elements, values, strict=True):
@@ -114,15 +117,13 @@ class _HeadTransform:
         return values
 
 
-def _spread(k: GpuBuilder, codec: GpuKvCodec, values: list[Expr], block: int) -> list[Expr]:
-    """The fast Walsh-Hadamard transform of each block of a head, whose elements a warp holds as the codec says."""
-    run = codec.word_elements
-    elements = codec.lane_elements()
+def _spread(k: GpuBuilder, elements: list[Expr], values: list[Expr], block: int) -> list[Expr]:
+    """The fast Walsh-Hadamard transform of each block of a head, whose pairs the lanes of a warp hold in turn."""
     for stride in (1 << bit for bit in range(block.bit_length() - 1)):
-        if run <= stride < run * WARP:
-            others = [k.shuffle_xor(value, stride // run) for value in values]
+        if PAIR <= stride < PAIR * WARP:
+            others = [k.shuffle_xor(value, stride // PAIR) for value in values]
         else:
-            distance = stride if stride < run else stride // WARP  # among this lane's own
+            distance = stride if stride < PAIR else stride // WARP  # among this lane's own
             others = [values[index ^ distance] for index in range(len(values))]
         signs = [select((element & stride) > 0, -1.0, 1.0) for element in elements]
         values = [k.let(fma(*operands)) for operands in zip(values, signs, others, strict=True)]

@@ -4,7 +4,6 @@ A back end subclasses these with the way out, which is part of its attention.
 """
 
 import functools
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,13 +15,13 @@ from gorgon.formats.kv import FloatKvFormat, Int8KvFormat, KvFormat
 from gorgon.formats.state import PAGE
 from gorgon.support.arithmetic import round_up
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, cast
-from gorgon.tir_kernels.dsl.maths import absolute
+from gorgon.tir_kernels.dsl.expressions import Expr, bits, equal, like
+from gorgon.tir_kernels.dsl.maths import EXPONENT_BIAS, MANTISSA_BITS, absolute
 from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.maths import saturated_halves
 from gorgon.tir_kernels.ops.attention import CacheShape
 from gorgon.tir_kernels.ops.base import UNITS
-from gorgon.tir_kernels.portable.kv_codes import to_code, unrounded_scale
+from gorgon.tir_kernels.portable.kv_codes import inverse_scale, to_code, unrounded_scale
 
 if TYPE_CHECKING:
     from gorgon.tir_kernels.gpu.builder import GpuBuilder
@@ -31,10 +30,13 @@ _Codec = TypeVar("_Codec")
 
 KEYS = 0
 VALUES = 1
+PAIR = 2  # a lane holds a head's elements in consecutive pairs
 CODE_BIAS = 128
 
 _HEAD_MULTIPLE = 16  # elements, which is what a matrix instruction multiplies at once
-_BYTE_SHIFTS = (0, 8, 16, 24)
+# The last place of a float32 of this size is 1, so setting its low bits adds an integer, without a slow conversion.
+_MAGIC = 2.0**MANTISSA_BITS
+_MAGIC_BITS = (EXPONENT_BIAS + MANTISSA_BITS) << MANTISSA_BITS
 
 
 def padded_head_size(cache: CacheShape) -> int:
@@ -48,19 +50,16 @@ class GpuKvCodec(ABC):
     A cell's words hold all that there is of one key or value, so a cell can be moved without being decoded.
     """
 
-    word_elements: int  # how many consecutive elements a word holds
-
-    def __init__(self, k: "GpuBuilder", cache: CacheShape, extra_words: int = 0) -> None:
+    def __init__(self, k: "GpuBuilder", cache: CacheShape, cell_words: int) -> None:
         self._k = k
+        self._pairs = padded_head_size(cache) // PAIR
         self.cache = cache
-        self.element_words = padded_head_size(cache) // self.word_elements
-        self.cell_words = self.element_words + extra_words
-        self.pages = k.operand("pages", "int32", (UNITS, cache.layers, cache.kv_heads, 2, PAGE, self.cell_words))
+        self.cell_words = cell_words
+        self.pages = k.operand("pages", "int32", (UNITS, cache.layers, cache.kv_heads, 2, PAGE, cell_words))
 
     def lane_elements(self) -> list[Expr]:
         """Returns the indices of the elements that this lane gives to `store`. Some may lie past the head's end."""
-        run = self.word_elements
-        return [self._k.let(run * word + offset) for word in self._lane_words() for offset in range(run)]
+        return [self._k.let(PAIR * pair + half) for pair in self._lane_pairs() for half in range(PAIR)]
 
     @abstractmethod
     def store(self, cell: Array, values: Sequence[Expr]) -> None:
@@ -68,62 +67,66 @@ class GpuKvCodec(ABC):
 
     @abstractmethod
     def load(self, cell: Array) -> list[Expr]:
-        """Decodes this lane's elements of one head. Those past the head's end are finite."""
+        """Returns this lane's elements of one head, not yet `scaled`. Those past the head's end are finite."""
 
-    def _lane_words(self) -> list[Expr]:
-        return [self._k.lane + first for first in range(0, self.element_words, WARP)]
+    def scaled(self, cell: Array, number: Expr) -> Expr:
+        """Multiplies a cell's score or weight by its scale, if the format has one."""
+        return number
 
-    def _load_words(self, cell: Array) -> list[Expr]:
-        last = self.element_words - 1
-        is_ragged = self.element_words % WARP
-        return [self._k.let(cell[tirx.min(word, last) if is_ragged else word]) for word in self._lane_words()]
+    def _lane_pairs(self) -> list[Expr]:
+        return [self._k.lane + first for first in range(0, self._pairs, WARP)]
+
+    def _readable_pairs(self) -> list[Expr]:
+        return [tirx.min(pair, self._pairs - 1) if self._pairs % WARP else pair for pair in self._lane_pairs()]
 
 
 class GpuFloatKvCodec(GpuKvCodec):
-    """Stores float16 only."""
-
-    word_elements = 2
+    """Stores float16 only. A word holds a pair of elements."""
 
     def __init__(self, k: "GpuBuilder", cache: CacheShape, format: FloatKvFormat) -> None:
         if format.dtype != "float16":
             raise _no_codec(format)
-        super().__init__(k, cache)
+        super().__init__(k, cache, padded_head_size(cache) // PAIR)
 
     def store(self, cell: Array, values: Sequence[Expr]) -> None:
-        for word, low, high in zip(self._lane_words(), values[::2], values[1::2], strict=True):
-            with self._k.when(word < self.element_words):
+        for word, low, high in zip(self._lane_pairs(), values[::2], values[1::2], strict=True):
+            with self._k.when(word < self.cell_words):
                 cell[word] = saturated_halves(self._k, low, high)
 
     def load(self, cell: Array) -> list[Expr]:
-        return [self._k.unpack_half(word >> shift) for word in self._load_words(cell) for shift in (0, 16)]
+        words = [self._k.let(cell[word]) for word in self._readable_pairs()]
+        return [self._k.unpack_half(word >> shift) for word in words for shift in (0, 16)]
 
 
 class GpuInt8KvCodec(GpuKvCodec):
-    """A byte is a code plus `CODE_BIAS`. A cell's last word has its scale in both halves."""
-
-    word_elements = 4
+    """A word holds two lanes' pairs, each byte a code plus `CODE_BIAS`. The cell's last word starts with its scale."""
 
     def __init__(self, k: "GpuBuilder", cache: CacheShape, format: Int8KvFormat) -> None:
-        super().__init__(k, cache, extra_words=1)
+        self.code_words = padded_head_size(cache) // (2 * PAIR)
+        super().__init__(k, cache, self.code_words + 1)
 
     def store(self, cell: Array, values: Sequence[Expr]) -> None:
         k = self._k
         peak = k.warp_reduce(functools.reduce(tirx.max, map(absolute, values)), tirx.max)
-        unrounded = k.let(unrounded_scale(peak))
-        scale_word = k.pack_halves(unrounded, unrounded)
-        scale = k.unpack_half(scale_word)
-        codes = (k.let(to_code(value, scale) + CODE_BIAS) for value in values)
-        for word in self._lane_words():
-            packed = functools.reduce(operator.or_, [next(codes) << shift for shift in _BYTE_SHIFTS])
-            with k.when(word < self.element_words):
-                cell[word] = packed
+        scale_word = k.pack_halves(unrounded_scale(peak), like(0.0, peak))
+        factor = k.let(inverse_scale(k.unpack_half(scale_word)))
+        codes = [to_code(value, factor) + CODE_BIAS for value in values]
+        for pair, low, high in zip(self._lane_pairs(), codes[::2], codes[1::2], strict=True):
+            own = k.let(low | (high << 8))
+            neighbours = k.shuffle_xor(own, 1)
+            with k.when(pair < self._pairs, equal(k.lane & 1, 0)):
+                cell[pair >> 1] = own | (neighbours << 16)
         with k.when(k.lane < 1):
-            cell[self.element_words] = scale_word
+            cell[self.code_words] = scale_word
 
     def load(self, cell: Array) -> list[Expr]:
-        scale = self._k.unpack_half(cell[self.element_words])
-        codes = [((word >> shift) & 0xFF) - CODE_BIAS for word in self._load_words(cell) for shift in _BYTE_SHIFTS]
-        return [self._k.let(cast(code, "float32") * scale) for code in codes]
+        k = self._k
+        pairs = [k.let(cell[pair >> 1] >> (k.lane & 1) * 16) for pair in self._readable_pairs()]
+        biased = [bits(((pair >> shift) & 0xFF) | _MAGIC_BITS, "float32") for pair in pairs for shift in (0, 8)]
+        return [k.let(each - (_MAGIC + CODE_BIAS)) for each in biased]
+
+    def scaled(self, cell: Array, number: Expr) -> Expr:
+        return self._k.let(number * self._k.unpack_half(cell[self.code_words]))
 
 
 CODECS: dict[type[KvFormat], Callable[["GpuBuilder", CacheShape, Any], GpuKvCodec]] = {

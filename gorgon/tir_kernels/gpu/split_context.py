@@ -19,7 +19,7 @@ from gorgon.tir_kernels.dsl.expressions import Condition, Expr, Index, constant,
 from gorgon.tir_kernels.dsl.maths import LOWEST, fma
 from gorgon.tir_kernels.dsl.vector import splat
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
-from gorgon.tir_kernels.gpu.kv_pages import padded_head_size
+from gorgon.tir_kernels.gpu.kv_pages import PAIR, padded_head_size
 from gorgon.tir_kernels.gpu.vectors import pack_vector, unpack_vector
 from gorgon.tir_kernels.ops.attention import CacheShape
 
@@ -31,7 +31,6 @@ _BLOCKS_PER_MULTIPROCESSOR = 2  # that dividing the splits aims for, since about
 _MOST_DIVIDED_ROWS = 128  # beyond that many, storing every split's result costs more than idle multiprocessors do
 _LARGEST_HEAD_FOR_WHOLE_PAGES = 128  # a larger one takes half a page at a time, to spare registers and shared memory
 _SPLITS_IN_FLIGHT = 8  # whose loads a merge starts together
-_PAIR = 2  # a lane holds a head's elements in pairs, and the statistics are one
 
 
 class Span(NamedTuple):
@@ -90,7 +89,7 @@ class ContextSplits:
         self.count = 1 << (useful.bit_length() - 1)
         results = max(rows * (self.count if self.blocks(rows, 1) > 1 else 1) for rows in k.bounds("rows"))
         self._sums = k.workspace("partial_sums", "float32", results, cache.heads, self._size)
-        self._statistics = k.workspace("softmax_statistics", "float32", results, cache.heads, _PAIR)
+        self._statistics = k.workspace("softmax_statistics", "float32", results, cache.heads, PAIR)
 
     def blocks(self, rows: int, sequences: int) -> int:
         """Returns how many blocks divide the splits in a bucket: enough to fill the GPU."""
@@ -118,8 +117,8 @@ class ContextSplits:
         result = self._result(row, split)
         self._statistics[result, head, 0] = pack_vector([partial.peak, partial.total])
         sums = self._sums.view(result, head)
-        for index in range(0, len(elements), _PAIR):
-            sums[elements[index]] = pack_vector(partial.sums[index : index + _PAIR])
+        for index in range(0, len(elements), PAIR):
+            sums[elements[index]] = pack_vector(partial.sums[index : index + PAIR])
 
     def merge(self, row: Expr, head: Expr, span: Span, elements: Sequence[Expr]) -> RunningSoftmax:
         """Merges the stored results of one query, for this lane's pairs of `elements`."""
@@ -128,16 +127,16 @@ class ContextSplits:
         first_step, end_step = self.steps(span)
         is_divided = k.split_count > 1
         stored = k.let(tirx.min(end_step, self.count))
-        starts = [k.let(tirx.min(element, self._size - _PAIR)) for element in elements[::_PAIR]]
+        starts = [k.let(tirx.min(element, self._size - PAIR)) for element in elements[::PAIR]]
 
         def load(split: Index, exists: Condition) -> Partial:
             pairs = [k.register(pack_vector([constant(NO_PEAK, "float32"), constant(0.0, "float32")]))]
-            pairs += [k.register(splat(0.0, _PAIR)) for _ in starts]
+            pairs += [k.register(splat(0.0, PAIR)) for _ in starts]
             with k.when(exists):
                 result = self._result(row, split)
-                pairs[0].value = self._statistics.load((result, head, 0), _PAIR)
+                pairs[0].value = self._statistics.load((result, head, 0), PAIR)
                 for pair, start in zip(pairs[1:], starts, strict=True):
-                    pair.value = self._sums.load((result, head, start), _PAIR)
+                    pair.value = self._sums.load((result, head, start), PAIR)
             peak, total, *sums = (value for pair in pairs for value in unpack_vector(k, pair.value))
             return Partial(peak, total, sums)
 

@@ -12,7 +12,10 @@ def unrounded_scale(peak: Expr) -> Expr:
     return tirx.min(peak * (1 / LARGEST_CODE), like(LARGEST_SCALE, peak))
 
 
-def to_code(value: Expr, scale: Expr) -> Expr:
+def inverse_scale(scale: Expr) -> Expr:
+    return select(scale > 0.0, 1.0 / scale, 0.0)
+
+
+def to_code(value: Expr, inverse: Expr) -> Expr:
     """Returns the int32 code of an element. A scale that was rounded down can put it out of range."""
-    ratio = select(scale > 0.0, value / like(scale, value), 0.0)
-    return round_to_int(clamp(ratio, -LARGEST_CODE, LARGEST_CODE))
+    return round_to_int(clamp(value * inverse, -LARGEST_CODE, LARGEST_CODE))
