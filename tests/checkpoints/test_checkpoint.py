@@ -76,7 +76,7 @@ def test_scaled_int8(tmp_path, scale_shape):
 
 
 def test_other_quantisation_is_refused_by_name(tmp_path):
-    assert "gptq" in refusal(lambda: make(tmp_path, config={"quantization_config": {"quant_method": "gptq"}}))
+    assert "hqq" in refusal(lambda: make(tmp_path, config={"quantization_config": {"quant_method": "hqq"}}))
     assert "fp8" in refusal(lambda: make(tmp_path, {"w": np.ones(4, ml_dtypes.float8_e4m3fn)}).shapes)
     grouped = {"w": np.ones((4, 8), np.int8), "w_scale": np.ones((4, 2), np.float32)}
     assert "int8" in refusal(lambda: make(tmp_path, grouped).shapes)

@@ -1,14 +1,13 @@
 """An adapter's file, with its tensors sorted by the module that each belongs to."""
 
 import functools
-import os
 import re
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gorgon.checkpoints.adapters.folders import WEIGHT_FILES
+from gorgon.checkpoints.adapters.folders import weights_of
 from gorgon.checkpoints.adapters.settings import Settings
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG
@@ -42,32 +41,28 @@ class Adapter(Checkpoint):
         self.modules: dict[str, dict[str, str]] = defaultdict(dict)  # and then by part, such as "lora_A"
         self.underlying: dict[str, str] = {}  # tensors of the base itself, which a tie shares
         self.copies: dict[str, str] = {}  # tensors of modules_to_save, which no tie shares
-        self.unused: list[str] = []
         for key in self.shapes:
-            self._sort(key)
+            if not _NOT_TEXT.search(key):
+                self._sort(key)
         if not (self.modules or self.underlying or self.copies):
             raise GorgonError(f"{self.path} has no tensors for a language model; save the adapter again")
 
     @cached_property
     def path(self) -> Path:
-        path = next((self.folder / name for name in WEIGHT_FILES if os.path.lexists(self.folder / name)), None)
+        path = weights_of(self.folder)
         if path is None:
-            raise GorgonError(f"{self.folder} has no {WEIGHT_FILES[0]}; download the adapter again")
+            raise GorgonError(f"{self.folder} has no adapter_model.safetensors; download the adapter again")
         return path
 
     def weight_paths(self) -> list[Path]:
         return [self.path]
 
     def _read_config(self) -> dict[str, Any]:
-        if not os.path.lexists(self.folder / ADAPTER_CONFIG):
-            raise GorgonError(f"{self.folder} has no {ADAPTER_CONFIG}; give the folder of a peft LoRA as the adapter")
         return read_json(self.folder / ADAPTER_CONFIG)
 
     def _sort(self, key: str) -> None:
         name = _WRAPPERS.sub("", key).removeprefix(_PREFIX)
-        if _NOT_TEXT.search(name):
-            self.unused.append(key)
-        elif match := _LORA_PART.fullmatch(name):
+        if match := _LORA_PART.fullmatch(name):
             self.modules[match["module"]][match["part"] + (match["bias"] or "")] = key
         elif _UNDERLYING.search(name):
             self.underlying[_UNDERLYING.sub("", name)] = key

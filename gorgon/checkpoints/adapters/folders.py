@@ -4,12 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG
+from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG, adapter_files
 from gorgon.errors import GorgonError
 from gorgon.support.files import expand_home, one_line, read_json
-
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
-ADAPTER_FILES = (ADAPTER_CONFIG, *WEIGHT_FILES)
 
 _MODEL_WEIGHTS = re.compile(r"(model|pytorch_model)\.(safetensors|bin)(\.index\.json)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -23,8 +20,12 @@ def is_adapter(folder: Path) -> bool:
         return False
     if not os.path.lexists(folder / "config.json"):
         return True
-    names = [path.name for path in folder.iterdir()]
-    return any(name in WEIGHT_FILES for name in names) and not any(map(_MODEL_WEIGHTS.fullmatch, names))
+    return bool(weights_of(folder)) and not any(_MODEL_WEIGHTS.fullmatch(path.name) for path in folder.iterdir())
+
+
+def weights_of(folder: Path) -> Path | None:
+    names = adapter_files([path.name for path in folder.iterdir()])
+    return next((folder / name for name in names if name != ADAPTER_CONFIG), None)
 
 
 def base_of(folder: Path) -> str:

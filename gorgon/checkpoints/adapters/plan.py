@@ -32,7 +32,7 @@ class _Planner:
         self._output = base.output_name or OUTPUT
         self._unused = {key for parts in adapter.modules.values() for key in parts.values()}
         # A tied model stores one of the two. Either may become a matrix of its own.
-        if stored := base.embedding_name or base.output_name:
+        if (stored := base.embedding_name or base.output_name) and base.config.get("tie_word_embeddings", True):
             for name in (self._embedding, self._output):
                 self._tensors.setdefault(name, MergedTensor(base, stored))
         self._places = self._current_places()
@@ -88,9 +88,9 @@ class _Planner:
     def _share_tokens(self) -> None:
         """Gives a tied output layer the embedding's trained tokens, which peft saves only once."""
         embedding = self._tensors.get(self._embedding)
-        if not (embedding and embedding.tokens):
+        output = self._tensors.get(self._output)
+        if not (embedding and output and embedding.tokens):
             return
-        output = self._tensors[self._output]
         is_copy = output.origin is self._adapter and output.name in self._adapter.copies.values()
         if not (output.tokens or is_copy) and self._is_tied():
             output.tokens = embedding.tokens
@@ -170,9 +170,9 @@ class _Planner:
 
     def _is_tied(self) -> bool:
         base = self._base
-        if not (base.embedding_name and base.output_name):
-            return True
-        return bool(base.config.get("tie_word_embeddings", True)) and not base.differ(self._embedding, self._output)
+        if not base.config.get("tie_word_embeddings", True):
+            return False
+        return not (base.embedding_name and base.output_name and base.differ(self._embedding, self._output))
 
     def _current_places(self) -> Places:
         return Places({name: tensor.shape for name, tensor in self._tensors.items()})

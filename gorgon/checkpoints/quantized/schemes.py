@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gorgon.checkpoints.checkpoint import text_config
+from gorgon.checkpoints.hub.folders import QUANTIZATION_FILES
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line, read_json
 
-# Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
-SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # The second is compressed-tensors' older name, and the third is MLX's.
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 
@@ -51,7 +50,7 @@ class _Unsupported(Exception):
 
 
 def is_quantized(folder: Path, config: dict[str, Any]) -> bool:
-    return _settings_in(config) is not None or any((folder / name).is_file() for name in SETTINGS_FILES)
+    return _settings_in(config) is not None or any((folder / name).is_file() for name in QUANTIZATION_FILES)
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
@@ -65,8 +64,9 @@ def read_scheme(name: str, folder: Path, config: dict[str, Any]) -> Scheme:
     settings = _settings_in(config)
     source = "config.json"
     if settings is None:
-        source = next((file for file in SETTINGS_FILES if (folder / file).is_file()), "quantize_config.json")
-        settings = {"quant_method": SETTINGS_FILES[source], **read_json(folder / source)}
+        source = next((file for file in QUANTIZATION_FILES if (folder / file).is_file()), QUANTIZATION_FILES[0])
+        settings = read_json(folder / source)
+        settings.setdefault("quant_method", "awq" if "w_bit" in settings else "gptq")
     try:
         method = str(settings.get("quant_method") or _unnamed_method(settings, config)).lower()
         if method not in _METHODS:

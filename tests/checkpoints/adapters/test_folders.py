@@ -12,6 +12,7 @@ from gorgon.checkpoints.adapters import base_of, is_adapter
 from gorgon.checkpoints.checkpoint import Checkpoint
 from tests.checkpoints.adapters.training import refusal, set_options, train
 from tests.support import tiny
+from tests.support.hub import commit, mock_hub
 
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 COMMIT = "0123456789" * 4
@@ -47,6 +48,17 @@ def change_tensors(folder, changes):
 def test_a_base_on_the_hub(adapter, options, base):
     set_options(adapter, **options)
     assert base_of(adapter) == base
+
+
+def test_an_adapter_on_the_hub_fetches_its_base_at_that_revision(adapter, tiny_folder, tmp_path, monkeypatch):
+    def files(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    set_options(adapter, base_model_name_or_path="org/base", revision="v1")
+    repos = {"org/lora": files(adapter), "org/base": {"config.json": "{}"}}
+    with mock_hub(repos, tmp_path / "hub", monkeypatch) as hub:
+        commit(hub, "org/base", files(tiny_folder), "v1")
+        assert Checkpoint.open("org/lora").fingerprint() == Checkpoint.open(tiny_folder, adapter=adapter).fingerprint()
 
 
 @pytest.mark.parametrize("path", ["models/tiny", "./models/tiny/", "../../models/tiny"])

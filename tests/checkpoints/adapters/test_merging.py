@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, LlamaForCausalLM
 
 from gorgon import Engine
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.packaging.jit.ties import breaks_its_tie
 from tests.checkpoints.adapters.training import SMALL, TOKENS, as_transformers, set_options, train
 from tests.checkpoints.quantized.writers import SIZES, Gptq, quantize_model
-from tests.support import tiny
+from tests.support import gguf_models, tiny
 from tests.support.families.case import all_cases
 from tests.support.families.cases_dense import GPT2
 from tests.support.families.cases_moe import GRANITE_MOE, MIXTRAL, QWEN3_MOE
@@ -186,6 +187,20 @@ def test_a_quantised_base_keeps_the_codes_that_the_adapter_leaves(tmp_path):
             assert format == "q4"
             np.testing.assert_array_equal(codes.codes, checkpoint.base.read_codes(name, rows).codes)
     assert "2 quantised matrices" in checkpoint.conversion_note
+
+
+def test_a_gguf_base(tmp_path):
+    """Its queries and keys are stored in another order, and its one table is also its output layer."""
+    metadata, tensors = gguf_models.llama(GGMLQuantizationType.Q4_0, hidden=64)
+    base = gguf_models.write(tmp_path / "base.gguf", metadata, tensors)
+    model = as_transformers(Checkpoint.open(base), LlamaForCausalLM, tmp_path / "floats")
+    adapted = train(model, tmp_path / "adapter", target_modules=["q_proj", "k_proj"], modules_to_save=["lm_head"])
+    checkpoint = assert_merges(base, adapted, tmp_path)
+    widened = {name.split(".")[-2] for name, format in checkpoint.formats.items() if format != "q4"}
+    assert widened == {"q_proj", "k_proj"}
+    assert checkpoint.read_codes("model.embed_tokens.weight", slice(0, 1)).format == "q4"
+    assert checkpoint.read_codes("lm_head.weight", slice(0, 1)) is None
+    assert checkpoint.text_folder == checkpoint.base.text_folder
 
 
 def test_the_engine_gives_pefts_logits(tiny_model, tiny_folder, plain, tmp_path):

@@ -7,6 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from transformers import CompressedTensorsConfig
 
 from gorgon import Engine
 from gorgon.checkpoints import convert
@@ -160,6 +164,30 @@ def test_identity_follows_the_scheme_and_the_weights(tmp_path):
     config = {"quantization_config": Gptq(checkpoint_format="gptq_v2").settings}
     (tmp_path / "first" / "config.json").write_text(json.dumps(config))
     assert Checkpoint.open(tmp_path / "first").stamp() != first.stamp()
+
+
+@pytest.mark.parametrize(("preset", "label"), [("W4A16_ASYM", "int4"), ("W8A8", "int8"), ("FP8_DYNAMIC", "fp8")])
+def test_a_model_as_compressed_tensors_saves_it_and_transformers_loads_it(tmp_path, preset, label):
+    model = tiny.make_model(**SIZES | {"hidden_size": 128, "head_dim": 32})
+    config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head", "re:.*o_proj"])
+    apply_quantization_config(model, config)
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            groups = module.weight.unflatten(1, (module.weight_scale.shape[1], -1))
+            scales, zeros = calculate_qparams(groups.amin(2), groups.amax(2), module.quantization_scheme.weights)
+            module.weight_scale.data = scales
+            module.weight_zero_point.data = zeros
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    tiny.save(model, tmp_path)
+    compressor.update_config(tmp_path)
+
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=CompressedTensorsConfig(run_compressed=False))
+    expected = {name: each for name, each in loaded.state_dict().items() if name.endswith(("weight", "bias"))}
+    checkpoint = Checkpoint.open(tmp_path)
+    assert checkpoint.stored_as == label
+    assert len(checkpoint.formats) == 12
+    torch.testing.assert_close({name: torch.from_numpy(checkpoint.read(name)) for name in checkpoint.shapes}, expected)
 
 
 def assert_logits(folder, reference, quantization="auto"):
