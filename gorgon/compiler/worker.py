@@ -20,7 +20,7 @@ from gorgon.compiler.request import LibraryRequest
 from gorgon.errors import DiskFull, GorgonError
 from gorgon.home import gorgon_home
 from gorgon.support.files import one_line
-from gorgon.support.full_disk import check_tool_output
+from gorgon.support.full_disk import raise_if_full
 
 _MARK = "gorgon: "
 _KEPT_LOGS = 20
@@ -75,7 +75,7 @@ def _run(request: LibraryRequest, report: Callable[[float], None], folders: list
             process.kill()
             raise
     if process.returncode:
-        check_tool_output(output, *folders[:1])
+        raise_if_full(output)
         raise _failure(f"stopped with status {process.returncode}", output, request)
 
 
@@ -85,7 +85,7 @@ def _run_here(request: LibraryRequest, report: Callable[[float], None], folders:
     except (GorgonError, OSError):
         raise
     except Exception as error:
-        check_tool_output(str(error), *folders[:1])
+        raise_if_full(str(error))
         raise _failure("failed", traceback.format_exc(), request) from error
 
 

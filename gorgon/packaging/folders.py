@@ -24,7 +24,7 @@ def replacing(output: Path, check: Callable[[Path], None]) -> Iterator[Path]:
     `check` raises if the existing folder may not be replaced.
     """
     output = expand_home(output).resolve()
-    with reporting_full_disk(output, "give -o"), _staging(output, check) as fresh:
+    with reporting_full_disk(output, "point -o"), _staging(output, check) as fresh:
         yield fresh
 
 

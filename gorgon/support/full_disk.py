@@ -22,8 +22,16 @@ def tool_environment() -> dict[str, str]:
 def check_tool_output(output: str, folder: object = None) -> None:
     """Raises if a tool that failed says that it had no room. It wrote temporary files, and perhaps in `folder`."""
     if reason := _reason_in(output):
-        places = f"{folder} or " if folder else ""
-        raise _disk_full(reason, f"{places}the temporary folder {tempfile.gettempdir()}", "set TMPDIR")
+        temporary = f"the temporary folder {tempfile.gettempdir()}"
+        if folder:
+            raise _disk_full(reason, f"{folder} or {temporary}", "move the one that is full")
+        raise _disk_full(reason, temporary, "set TMPDIR")
+
+
+def raise_if_full(output: str) -> None:
+    """Raises if another process says that it had no room. The caller's `reporting_full_disk` knows where it wrote."""
+    if reason := _reason_in(output):
+        raise OSError(errno.ENOSPC, reason)
 
 
 @contextmanager
@@ -70,4 +78,4 @@ def _reason_in(text: str) -> str | None:
 
 
 def _disk_full(reason: str, place: object, cure: str) -> DiskFull:
-    return DiskFull(f"the disk is full ({reason}) at {place}; free some space, or {cure} to use another disk")
+    return DiskFull(f"the disk is full ({reason}) at {place}; free some space, or {cure} to another disk")

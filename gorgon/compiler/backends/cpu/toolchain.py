@@ -74,7 +74,7 @@ def check_linker(platform: Platform) -> None:
 
 def link(objects: list[Path], library: Path, platform: Platform) -> None:
     command = _link_command(platform)
-    if cause := _failure(command, [*objects, *_POOL_SOURCES], library):
+    if cause := _failure(command, [*objects, *_POOL_SOURCES], library, library.parent):
         raise GorgonError(f"{command[0]} could not link the model: {cause}; check the C compiler")
 
 
@@ -96,8 +96,8 @@ def _try_linking(command: tuple[str, ...]) -> None:
             )
 
 
-def _failure(command: tuple[str, ...], inputs: list[Path], library: Path) -> str | None:
-    """Links the library, and returns the reason if that fails."""
+def _failure(command: tuple[str, ...], inputs: list[Path], library: Path, folder: Path | None = None) -> str | None:
+    """Links the library, and returns the reason if that fails. `folder` is given unless it is a temporary one."""
     arguments = [*command, *map(str, inputs), "-o", str(library), "-lm"]
     try:
         result = subprocess.run(
@@ -107,5 +107,5 @@ def _failure(command: tuple[str, ...], inputs: list[Path], library: Path) -> str
         return str(error)
     if not result.returncode:
         return None
-    check_tool_output(result.stderr, library.parent)
+    check_tool_output(result.stderr, folder)
     return one_line(result.stderr) or f"status {result.returncode}"
