@@ -76,7 +76,7 @@ def _has_token(target: Checkpoint, token: list[Any], notes: Notes) -> bool:
     key = {"token": token, "tokenizer": _tokenizer_stamp(target)}
     if verdict := notes.read(key):
         return verdict == _LISTED
-    added = read_jsontarget.vocabulary_file.get("added_tokens") or ()
+    added = read_json(target.vocabulary_file).get("added_tokens") or ()
     found = any([entry["content"], entry["id"]] == token for entry in added)
     notes.write(key, _LISTED if found else "a tokenizer that is not listed")
     return found
