@@ -101,7 +101,7 @@ class _Plan:
             elif recipe.file == "target" and recipe.format in WEIGHT_FORMATS and stored & INTEGER_FORMATS.keys():
                 changed.append(recipe)
         # Where most formats have changed, the user has asked for a quantisation, and the checkpoint's plan is void.
-        if kept > len(changed) and target.conversion_note:
+        if (kept > len(changed) or not target.stored_as) and target.conversion_note:
             yield target.conversion_note
         if rounded := [recipe for recipe in changed if recipe.format in INTEGER_FORMATS]:
             formats = ", ".join(sorted({recipe.format for recipe in rounded}))
@@ -132,6 +132,8 @@ class _Plan:
         [sources] = self._sources[recipe.name]
         rows = FloatRows(recipe, sources, expert=0)
         values = np.concatenate([rows.of_source(found, 0, found.source.rows).ravel() for found in sources])
+        if recipe.draft_rows:  # the bias of an output layer
+            values = values[self._vocabulary]
         return pad(interleave(*np.split(values, 2)) if recipe.gated else values, PANEL)
 
     @cached_property

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gorgon.checkpoints.checkpoint import Checkpoint, text_config
+from gorgon.checkpoints.config_numbers import check_numbers
 from gorgon.errors import GorgonError
 from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.training.heads import Shape
@@ -22,6 +23,7 @@ class Base:
     def __init__(self, model: str) -> None:
         self.checkpoint = Checkpoint.open(model)
         self.name = self.checkpoint.name
+        check_numbers(self.checkpoint.config, f"the config.json of {self.name}")
         self.config = text_config(self.checkpoint.config)
         self.tokenizer = Tokenizer(self.checkpoint.text_folder)
         self.fingerprint = self.checkpoint.fingerprint()

@@ -1,6 +1,7 @@
 """Recognises the published layouts of drafters."""
 
 from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.config_numbers import check_numbers
 from gorgon.checkpoints.drafters.block import block_options, is_block_drafter
 from gorgon.checkpoints.drafters.heads import MEDUSA_BLOCK, chained_options, eagle3_options, medusa_options
 from gorgon.checkpoints.drafters.mtp import mtp_options
@@ -16,6 +17,7 @@ _CUT_BY_DEFAULT = ("mtp", "block", "model")
 def recognise(draft: Checkpoint, target: Checkpoint, same_tokenizer: bool = False) -> DrafterShape:
     """Tells a drafter's kind from its config and its tensors' names, and checks it against the target."""
     check_format(draft)
+    check_numbers(draft.config, f"the config.json of {draft.name}")
     if not same_tokenizer:  # which the caller may know from an earlier load
         check_tokenizer(draft, target)
     tokens = draft_vocabulary(draft)
