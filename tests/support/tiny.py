@@ -52,6 +52,7 @@ def save(model, folder, **options):
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     names = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    names |= {"unk_token": None, "pad_token": None}  # or Qwen's tokenizer class adds a token for them
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names).save_pretrained(folder)
     return folder
 

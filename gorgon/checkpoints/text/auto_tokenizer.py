@@ -58,6 +58,7 @@ def _auto_tokenizer(folder: Path, hub_id: str) -> Any:
 
     fields = json.loads((folder / "config.json").read_bytes())
     fields = {key: value for key, value in fields.items() if isinstance(value, str)}  # the rest is for the runtime
+    fields |= {"bos_token_id": None, "eos_token_id": None}  # a class may warn about its own defaults
     known = fields.get("model_type") in CONFIG_MAPPING
     config = (CONFIG_MAPPING[fields["model_type"]] if known else PreTrainedConfig).from_dict(fields)
     config.name_or_path = hub_id
