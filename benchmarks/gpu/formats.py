@@ -74,7 +74,7 @@ def open_mix(library: Path) -> AbstractContextManager[Engine]:
 
 
 def compare(engine: Engine, baseline: Engine, config: dict[str, Any]) -> str:
-    """Returns the engine's figures, each with its ratio to the baseline's."""
+    """Returns the engine's figures, each with its ratio to the baseline's. Trees spoil pages, but no text is read."""
 
     def figures(task: Callable[[Engine], float]) -> tuple[float, float]:
         taken = alternate({"own": partial(task, engine), "baseline": partial(task, baseline)}, ROUNDS)

@@ -16,7 +16,7 @@ from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.formats.weights.floats import FloatFormat
 from gorgon.formats.weights.integers import IntegerFormat
 from gorgon.formats.weights.offset import OffsetFormat
-from gorgon.formats.weights.planes import NIBBLE_PLANES
+from gorgon.formats.weights.planes import EACH_BYTE, NIBBLE_PLANES
 from gorgon.formats.weights.symmetric import HalvesFormat, SymmetricFormat
 from gorgon.formats.weights.table import TableFormat
 from gorgon.tir_kernels.cuda import ptx, table_lookup
@@ -50,7 +50,6 @@ _EVEN_BYTES_FIRST = 0x3120
 
 # The last place of a float16 of this size is 1, so setting its low bits adds an integer, without a conversion.
 _MAGIC = 1024
-_EACH_BYTE = 0x01010101
 _EACH_HALF = 0x00010001
 
 
@@ -147,8 +146,8 @@ class CudaIntegerDecoder(GpuIntegerDecoder[_IntegerFormat_co], TensorCoreDecoder
         low_words = unpack_vector(k, slab.load(low_plane * PANEL + g * VECTOR, VECTOR))
         low_start = k.let((2 * t * low_width) & 7)  # the bit of each byte at which input word 2 t has its field
         low_target = 4 - low_width
-        low_mask = ((2**low_width - 1) << low_target) * _EACH_BYTE
-        nibble_mask = as_int32(0xF0 * _EACH_BYTE)
+        low_mask = ((2**low_width - 1) << low_target) * EACH_BYTE
+        nibble_mask = as_int32(0xF0 * EACH_BYTE)
         integers = []
         for nibbles, low_word in zip(self._plane(slab, t), low_words, strict=True):
             low_fields = k.let(low_word >> low_start)
