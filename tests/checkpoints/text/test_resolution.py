@@ -248,9 +248,7 @@ def test_transformers_runs_once_and_in_another_process(vocabularies, tmp_path):
     folder = write(tmp_path / "model", "llama", vocabularies["sentencepiece"])
     script = (
         "import sys; from gorgon.checkpoints.checkpoint import Checkpoint;"
-        "from gorgon.packaging.apps.text_export.native import NativeText
-from gorgon.packaging.text_export import export_text
-from gorgon.runtime.text.tokenizer import Tokenizer;"
+        "from gorgon.runtime.text.tokenizer import Tokenizer;"
         "print(Tokenizer(Checkpoint.open(sys.argv[1], weights=False).text_folder).encode('the fox'));"
         "assert 'transformers' not in sys.modules"
     )
