@@ -22,6 +22,7 @@ from typing import Any
 from gorgon.errors import GorgonError
 from gorgon.home import gorgon_home
 from gorgon.support.files import file_sha256, one_line
+from gorgon.support.full_disk import reporting_full_disk
 
 RECORD_NAME = ".entry.json"
 _RECORD_VERSION = 1
@@ -107,11 +108,12 @@ class Cache:
                 "run once with GORGON_JIT_POLICY=ON, or load a bundle made by `gorgon compile`"
             )
         try:
-            self._sweep()
-            with self._lock(entry.name, wait=True):
-                # Another process may have built it while this one waited.
-                if self.policy is JitPolicy.REDO or not self.is_sound(entry.name):
-                    self._build(entry, label, build, tags or {})
+            with reporting_full_disk(self.folder, "set GORGON_HOME"):
+                self._sweep()
+                with self._lock(entry.name, wait=True):
+                    # Another process may have built it while this one waited.
+                    if self.policy is JitPolicy.REDO or not self.is_sound(entry.name):
+                        self._build(entry, label, build, tags or {})
         except OSError as error:
             raise GorgonError(
                 f"cannot build {label} in {self.folder}: {one_line(error)}; "

@@ -5,8 +5,22 @@ import sys
 
 import typer
 
-from gorgon.cli import bench, cache, calibrate, chat, check, compile, convert, models, package, serve, train_heads
+from gorgon.cli import (
+    bench,
+    cache,
+    calibrate,
+    chat,
+    check,
+    compile,
+    convert,
+    models,
+    package,
+    serve,
+    train_heads,
+    verify,
+)
 from gorgon.cli.log import show_log
+from gorgon.cli.output import guarding_output
 from gorgon.errors import GorgonError
 
 app = typer.Typer(
@@ -20,6 +34,7 @@ app.command()(serve.serve)
 app.command("compile")(compile.compile_bundle)
 app.command()(convert.convert)
 app.command()(package.package)
+app.command()(verify.verify)
 app.command()(train_heads.train_heads)
 app.command()(calibrate.calibrate)
 app.command()(check.check)
@@ -34,7 +49,8 @@ def main() -> None:
             stream.reconfigure(errors="replace")
     show_log()
     try:
-        app(prog_name="gorgon")
+        with guarding_output():
+            app(prog_name="gorgon")
     except GorgonError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

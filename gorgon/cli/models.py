@@ -100,10 +100,15 @@ def rm(
     """Remove a model. Files that were given by path stay, and so does all that another model uses."""
     from gorgon.packaging.models.inventory import Inventory
     from gorgon.packaging.models.removal import remove_models, remove_sources
+    from gorgon.packaging.models.updating import take_in_training
 
     if source and heads:
         raise GorgonError("--source removes only the download, and so no heads; leave out one of the two flags")
     inventory = Inventory()
+    if source:
+        for model in [inventory.find(name) for name in names]:
+            take_in_training(model, inventory.cache, _prepare)
+        inventory = Inventory()
     models = [inventory.find(name) for name in names]
     outcomes = remove_sources(inventory, models) if source else remove_models(inventory, models, heads)
     _report(outcomes)

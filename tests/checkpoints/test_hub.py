@@ -1,6 +1,9 @@
 """Finding and downloading checkpoints, with the real huggingface_hub client against a mock hub."""
 
+import errno
 import json
+import os
+import re
 import shutil
 import socket
 import subprocess
@@ -175,6 +178,15 @@ def test_refusals_come_before_any_weights(hub, repo, words):
     message = refusal(repo)
     assert repo in message and words in message
     assert not any("safetensors" in path for path in hub.requests)
+
+
+@pytest.mark.parametrize("kind", [OSError, RuntimeError])  # Xet raises the second
+def test_a_full_disk(monkeypatch, kind):
+    def download(*arguments, **options):
+        raise kind(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert re.match("the disk is full.*HF_HOME", refusal("org/sharded"))
 
 
 def test_unwritable_cache(tmp_path):

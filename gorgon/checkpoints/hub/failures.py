@@ -7,6 +7,7 @@ from gorgon.checkpoints.hub.names import HubName
 from gorgon.checkpoints.hub.snapshots import cache_folder
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
+from gorgon.support.full_disk import reporting_full_disk
 
 _TOKENS_PAGE = "https://huggingface.co/settings/tokens"
 
@@ -18,7 +19,8 @@ class HubUnreachable(GorgonError):
 @contextmanager
 def explaining(name: HubName) -> Iterator[None]:
     try:
-        yield
+        with reporting_full_disk(cache_folder(), "set HF_HOME"):
+            yield
     except GorgonError:
         raise
     except Exception as error:  # the HTTP library, and so the error types, differ between huggingface_hub releases
@@ -64,7 +66,7 @@ def _explain(name: HubName, error: BaseException) -> GorgonError:
         return GorgonError(f"the Hugging Face Hub answered HTTP {status} for {repo}; try again later")
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return GorgonError(
-            f"cannot save {repo} in {cache_folder()}: {error.strerror}; free some space or set HF_HOME elsewhere"
+            f"cannot save {repo} in {cache_folder()}: {error.strerror}; set HF_HOME to a writable folder"
         )
     return HubUnreachable(
         f"{name} is not a folder and cannot be downloaded from the Hugging Face Hub "

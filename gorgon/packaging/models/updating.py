@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gorgon.cache import Cache
 from gorgon.checkpoints.hub.download import download, newest_contents
 from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG
 from gorgon.checkpoints.hub.names import COMMIT, parse_name
 from gorgon.errors import GorgonError
 from gorgon.packaging.models.inventory import Inventory, Model
-from gorgon.packaging.models.parts import Download
+from gorgon.packaging.models.parts import Download, Trained
 from gorgon.packaging.models.removal import Outcome, remove_sources, remove_unused
 
 
@@ -49,6 +50,14 @@ def update_model(model: Model, prepare: Callable[..., None]) -> tuple[list[Move]
         inventory = Inventory()
         outcomes += remove_sources(inventory, [inventory.find(model.name)])
     return moves, outcomes
+
+
+def take_in_training(model: Model, cache: Cache, prepare: Callable[..., None]) -> None:
+    """Loads the model again if it has newer heads or a newer calibration, since converting those needs the source."""
+    trained = max((part.path.stat().st_mtime for part in model.parts if isinstance(part, Trained)), default=0)
+    for load in [load for load in model.loads if load.path(cache).stat().st_mtime < trained]:
+        if load.has_its_sources():
+            prepare(model.name, **load.settings)
 
 
 def _fetch_newest(text: str, commit: str) -> Move | None:

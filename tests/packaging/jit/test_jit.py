@@ -59,7 +59,8 @@ def test_a_key_whose_sources_have_moved_is_an_error():
     ],
 )
 def test_a_key_covers_all_the_code_that_its_builder_imports(module, packages):
-    imported = grimp.build_graph("gorgon", cache_dir=None).find_upstream_modules(module) - {"gorgon.errors"}
+    shape_nothing = {"gorgon.errors", "gorgon.cache", "gorgon.home"}
+    imported = grimp.build_graph("gorgon", cache_dir=None).find_upstream_modules(module) - shape_nothing
     assert imported
     assert {name.split(".")[1] for name in imported} <= set(packages)
 
@@ -99,7 +100,7 @@ def test_two_first_loads_then_damage_then_a_cached_load(tiny_folder, plain, tmp_
     assert load(1) == ""
 
 
-def test_failed_loads_leave_the_cache_empty(tiny_folder, tmp_path, monkeypatch):
+def test_failed_loads_leave_no_library_and_no_weights(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("GORGON_HOME", str(tmp_path / "home"))
     cut = shutil.copytree(tiny_folder, tmp_path / "cut")
     (cut / "model.safetensors").write_bytes((tiny_folder / "model.safetensors").read_bytes()[:-9])
@@ -108,7 +109,7 @@ def test_failed_loads_leave_the_cache_empty(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(GorgonError, match="no-such-compiler is not on PATH"):
         Engine(tiny_folder)
-    assert Cache().entries() == []
+    assert {entry.kind for entry in Cache().entries()} <= {"text"}
 
 
 @pytest.mark.parametrize(

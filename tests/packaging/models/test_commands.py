@@ -17,6 +17,7 @@ from gorgon.packaging.jit import catalogue
 from gorgon.packaging.jit.calibrations import save_calibration
 from tests.packaging.models.conftest import PROMPT, answer, kinds, models
 from tests.support import tiny
+from tests.support.drafters.layouts import edit_config
 from tests.support.folders import snapshot, write_files
 from tests.support.hub import COMMIT, commit
 
@@ -139,6 +140,17 @@ def test_heads_and_calibrations_go_only_when_asked(own, home, local):
     assert [kind for kind, _ in rows(models("list"))] == ["heads", "calibration"]
     models("rm", name, "--heads")
     assert not heads.exists() and not calibration.exists()
+
+
+def test_heads_trained_since_the_last_load_come_in_before_the_source_goes(hub, home, drafters):
+    models("pull", "org/tiny", *F32)
+    fingerprint = Checkpoint.open("org/tiny").fingerprint()
+    heads = shutil.copytree(drafters("eagle3-original")[0], home / "heads" / fingerprint / "eagle3")
+    edit_config(heads, gorgon={"kind": "eagle3", "base_fingerprint": fingerprint, "base_model": "org/tiny"})
+    models("rm", "--source", "org/tiny")
+    hub.requests.clear()
+    with Engine("org/tiny", "f32") as engine:
+        assert (engine.manifest.drafter_name, hub.requests) == ("the heads trained for org/tiny", [])
 
 
 def test_tags_of_one_repository_are_models_of_their_own(hub, cached, tmp_path):
