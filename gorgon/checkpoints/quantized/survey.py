@@ -69,7 +69,7 @@ def survey(matrices: Mapping[str, QuantizedMatrix]) -> dict[str, Choice]:
         for pattern, joined in _JOINED:
             family = pattern.sub(joined, family)
         families[family].append(name)
-    choices = {}
+    choices: dict[str, Choice] = {}
     for names in families.values():
         choices |= _choose({name: _traits(name, matrices[name]) for name in names})
     return choices
