@@ -101,7 +101,7 @@ def test_they_are_packaged_and_answer(project, hub, monkeypatch, tmp_path):
             agreement = Agreement.between(
                 engine.logits(tiny.prompt(24)), tiny.reference_logits(reference, tiny.prompt(24))
             )
-        print(name, agreement.relative_l2)
+        # Groups of 40 are rounded again to 4 bits, where the others keep their values or get 8.
         assert agreement.relative_l2 < (0.3 if "q3" in name else 0.06), name
 
 
