@@ -1,5 +1,6 @@
 """Tags, revisions and addresses, with the real huggingface_hub client against a mock hub."""
 
+import json
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from gorgon.checkpoints.hub import download, locate
 from gorgon.checkpoints.hub.locating import locate_named
 from gorgon.checkpoints.hub.names import HubName, parse_name
 from gorgon.errors import GorgonError
+from gorgon.packaging.apps.config import PackageConfig
 from tests.support.folders import write_files
 from tests.support.hub import commit, mock_hub
 
@@ -129,6 +131,14 @@ def test_a_revision_lives_beside_main(hub, tmp_path, revision):
     assert hub.requests == []
     found = try_to_load_from_cache("org/both", "config.json", cache_dir=tmp_path / "hub", revision=revision)
     assert digest in found
+
+
+def test_a_package_config_takes_every_name(tmp_path):
+    names = ["org/many:Q8_0", "hf.co/org/many:q8_0", "https://huggingface.co/org/many/resolve/main/m-Q8_0.gguf?x=1"]
+    entries = [{"model": name, "model_id": f"model{index}"} for index, name in enumerate(names)]
+    write_files(tmp_path, {"package.json": json.dumps({"device": "host", "model_list": entries})})
+    config = PackageConfig.read(tmp_path / "package.json")
+    assert {locate(config.model_name(entry.model)).name for entry in config.models} == {"m-Q8_0.gguf"}
 
 
 def test_every_name_parses_back_from_its_text():

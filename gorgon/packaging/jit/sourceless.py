@@ -31,7 +31,7 @@ def converted_files(config: EngineConfig, target: Target, cache: Cache) -> Model
     fitting = [load for load in loads if _has_the_weights(load, config, target) and _has_the_drafter(load, config)]
     for load in sorted(fitting, key=lambda load: _distance(load, config, target)):
         if load.has_its_weights(cache) and (files := _files(load, config, target, cache)):
-            _logger.info("%s is no longer on disk, so %s runs from its converted weights", gone[0], load.title)
+            _logger.info("Running from converted weights, since %s is no longer on disk", gone[0])
             return files
     _explain_miss([load for load in loads if load.has_its_weights(cache)], gone)
     return None
