@@ -33,6 +33,7 @@ SECTIONS = {
     "learned": "learning:new_prompts",
     "agent": "learning:agent",
     "depth": "conditions:depth",
+    "kv-cache": "kv_cache:tables",
     "busy": "conditions:busy",
     "server": "serving:tables",
     "scoring": "scoring:tables",
@@ -47,7 +48,7 @@ SECTIONS = {
     "onnxruntime": "versus_onnxruntime:tables",
 }
 _ONLY_BY_NAME = {"onnxruntime"}  # it needs packages that nothing else does
-_NEED_PROMPTS = {"chat", "learned", "quality", "gguf-quality", "inheritance"}
+_NEED_PROMPTS = {"chat", "learned", "quality", "gguf-quality", "inheritance", "kv-cache"}
 
 
 def cpu_name() -> str:

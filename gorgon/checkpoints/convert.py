@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import cached_property, partial
@@ -52,7 +52,7 @@ def convert(
     sizes = np.cumsum([np.prod(recipe.shape) * (recipe.experts or 1) for recipe in recipes])
     threads = min(available_cores(), _MAX_THREADS)
 
-    def chunks() -> Iterator[np.ndarray]:
+    def chunks() -> Generator[np.ndarray]:
         with ThreadPoolExecutor(threads) as pool:
             for recipe, done in zip(recipes, sizes, strict=True):
                 yield from _in_order(pool, plan.jobs(recipe, importance.get(recipe.name)), threads * _JOBS_PER_THREAD)

@@ -10,8 +10,6 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.formats.weights.floats import FloatFormat
 from gorgon.formats.weights.integers import IntegerFormat
@@ -20,6 +18,7 @@ from gorgon.formats.weights.planes import EACH_BYTE, NIBBLE_PLANES
 from gorgon.formats.weights.symmetric import HalvesFormat, SymmetricFormat
 from gorgon.formats.weights.table import TableFormat
 from gorgon.tir_kernels.cuda import ptx, table_lookup
+from gorgon.tir_kernels.cuda.halves import MAGIC, as_halves
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, as_int32, select
 from gorgon.tir_kernels.gpu.block_row import GROUP, RUN
@@ -48,8 +47,6 @@ _BYTES_AS_HALVES = (0x5250, 0x5351)
 # This one puts the bytes 0 and 2 of a word in its low half, and 1 and 3 in its high half.
 _EVEN_BYTES_FIRST = 0x3120
 
-# The last place of a float16 of this size is 1, so setting its low bits adds an integer, without a conversion.
-_MAGIC = 1024
 _EACH_HALF = 0x00010001
 
 
@@ -163,20 +160,20 @@ class CudaIntegerDecoder(GpuIntegerDecoder[_IntegerFormat_co], TensorCoreDecoder
         pairs = []
         for place in (1, 16):
             for each in words:
-                [biased] = ptx.and_or(k, each, 0xF * place * _EACH_HALF, _as_halves(_MAGIC))
-                pairs.append(self._multiply_add(biased, 1 / place, -(_MAGIC / place + 8)))
+                [biased] = ptx.and_or(k, each, 0xF * place * _EACH_HALF, as_halves(MAGIC))
+                pairs.append(self._multiply_add(biased, 1 / place, -(MAGIC / place + 8)))
         return pairs
 
     def _from_bytes(self, words: Sequence[Expr]) -> list[Expr]:
         """Takes biased bytes. Integers of fewer bits lie at their top, and the multiply-add moves them down."""
         k = self._k
         factor = 2.0 ** (self.format.decoded_bits - 8)
-        magic = _as_halves(_MAGIC)
+        magic = as_halves(MAGIC)
         biased = [ptx.permute(k, word, magic, selector)[0] for word in words for selector in _BYTES_AS_HALVES]
-        return [self._multiply_add(pair, factor, -(_MAGIC + BYTE_BIAS) * factor) for pair in biased]
+        return [self._multiply_add(pair, factor, -(MAGIC + BYTE_BIAS) * factor) for pair in biased]
 
     def _multiply_add(self, pair: Expr, factor: float, offset: float) -> Expr:
-        return ptx.fma_halves(self._k, pair, _as_halves(factor), _as_halves(offset))[0]
+        return ptx.fma_halves(self._k, pair, as_halves(factor), as_halves(offset))[0]
 
 
 class CudaTableDecoder(GpuTableDecoder, CudaIntegerDecoder[TableFormat]):
@@ -195,11 +192,6 @@ class CudaTableDecoder(GpuTableDecoder, CudaIntegerDecoder[TableFormat]):
         even = self._from_bytes([table_lookup.biased_levels(k, table, codes)])
         odd = self._from_bytes([table_lookup.biased_levels(k, table, k.let(codes >> 16))])
         return [even[0], odd[0], even[1], odd[1]]
-
-
-def _as_halves(value: float) -> int:
-    """Returns the int32 that holds `value` twice as a float16."""
-    return int(np.full(2, value, np.float16).view(np.int32)[0])
 
 
 DECODERS: dict[type[WeightFormat], type[TensorCoreDecoder[Any]]] = {
