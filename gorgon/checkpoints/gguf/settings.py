@@ -23,6 +23,7 @@ _HARMLESS = (
     "{arch}.deepstack_mapping",
     Keys.Rope.DIMENSION_SECTIONS,
 )
+_IMAGE_SECTIONS = ("vision", "mm")  # some converters describe the image encoder in the text model's file too
 # The values at which a key has no effect. For any other key that is zero.
 _NEUTRAL = {
     Keys.Attention.CAUSAL: (True,),
@@ -100,7 +101,9 @@ class Settings:
         """Refuses a key that nothing has read, since the model would silently be another."""
         neutral = {self._name(key): values for key, values in _NEUTRAL.items()}
         for name, value in self._metadata.items():
-            is_unread = name.startswith(f"{self._architecture}.") and name not in self._read
+            architecture, _, rest = name.partition(".")
+            is_for_text = architecture == self._architecture and rest.partition(".")[0] not in _IMAGE_SECTIONS
+            is_unread = is_for_text and name not in self._read
             if is_unread and not (isinstance(value, int | float) and value in neutral.get(name, (0,))):
                 raise unsupported(self.path, f"sets {quoted(name)} to {quoted(value)}")
 

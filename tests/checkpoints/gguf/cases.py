@@ -86,7 +86,7 @@ CASES = [
     case("gemma2", **GEMMA),
     case("gemma3_text", **GEMMA3),
     case("gemma3", **GEMMA3),
-    case("phi", hidden_size=120, num_key_value_heads=6),
+    case("phi", hidden_size=120, num_key_value_heads=6, rope_parameters={"partial_rotary_factor": 0.4}),
     case("phi3"),
     case("starcoder2", **NO_WINDOW, hidden_act="gelu_pytorch_tanh"),
     gpt2(),

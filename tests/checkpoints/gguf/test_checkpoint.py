@@ -120,6 +120,12 @@ def test_an_older_file_gets_llama_cpps_defaults(tmp_path):
     np.testing.assert_array_equal(checkpoint.read(QUERIES), as_transformers(tensors)[QUERIES])
 
 
+def test_keys_without_an_effect_on_text_are_passed_over(opened):
+    neutral = {"llama.attention.causal": True, "llama.attention.clamp_kqv": 0.0, "llama.expert_weights_scale": 1.0}
+    images = {"llama.vision.block_count": 27, "llama.mm.tokens_per_image": 256}
+    assert opened(neutral | images).config == opened().config
+
+
 def test_biases_that_a_file_leaves_out_are_zeros(opened):
     bias = {"blk.0.attn_q.bias": (Kind.F32, np.arange(32, dtype=np.float32))}
     checkpoint = opened(tensors=bias)
