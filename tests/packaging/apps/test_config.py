@@ -121,7 +121,7 @@ def test_an_unsafe_model_id_is_refused_and_nothing_is_written(project, name):
             {"overrides": {"context_window_size": 513}},
             "[1].overrides.context_window_size is 513, but the model has 512",
         ),
-        ({"model": "./no such folder"}, "[1] cannot be packaged: './no such folder' is neither a folder nor"),
+        ({"model": "./no such folder"}, "[1] cannot be packaged: './no such folder' is neither a folder"),
         ({"draft": "modèles/petit modèle", "speculation": "off"}, "[1] cannot be packaged: speculation='off' uses no"),
     ],
 )
