@@ -44,6 +44,7 @@ def vocabularies(tmp_path_factory):
         vocab_size=330,
         byte_fallback=True,
         normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
         minloglevel=2,
     )
     sentence_files = {"tokenizer.model": model.getvalue()}
@@ -135,7 +136,7 @@ def test_a_model_with_only_vocab_and_merges_runs(tiny_folder, tmp_path):
 
 def test_the_exporter_reads_a_checkpoint_as_the_engine_does(vocabularies, tmp_path):
     folder = write(tmp_path, "llama", vocabularies["sentencepiece"])
-    native = NativeText(export_text(folder, folder, check=False).read_bytes())
+    native = NativeText(export_text(folder, folder).read_bytes())
     assert [native.encode(text) for text in TEXTS] == AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
 
 

@@ -92,7 +92,7 @@ def _count_without_last(
 def _listed_merges(fields: Fields, ids: dict[str, int]) -> list[tuple[str, str]]:
     if "tokenizer.ggml.merges" not in fields.metadata:
         raise fields.damaged("tokenizer.ggml.merges is missing")
-    merges = {}  # of two equal merges, the first counts
+    merges: dict[tuple[str, str], None] = {}  # of two equal merges, the first counts
     for merge in fields.array("tokenizer.ggml.merges", str):
         gap = merge.find(" ", 1)
         left, right = merge[:gap], merge[gap + 1 :]

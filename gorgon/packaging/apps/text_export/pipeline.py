@@ -19,7 +19,7 @@ from gorgon.packaging.apps.text_export.table import (
 )
 
 Stage = enum.IntEnum("Stage", "ADDED ADDED_NORMAL NFC REPLACE PREPEND SPLIT", start=0)
-Prepend = enum.IntFlag("Prepend", "UNLESS_PRESENT ONLY_AT_START")
+Prepend = enum.IntFlag("Prepend", "UNLESS_PRESENT ONLY_AT_START IF_PRESENT")
 SplitFlag = enum.IntFlag("SplitFlag", "JOIN_GAP_MATCH JOIN_MATCH_GAP JOIN_MATCHES DROP_GAPS DROP_MATCHES")
 Added = enum.IntFlag("Added", "LSTRIP RSTRIP SINGLE_WORD SPECIAL ALIAS")
 
@@ -72,6 +72,8 @@ def _write_normalizer(table: Table, normalizer: dict[str, Any]) -> None:
             table.add(Section.STAGES, Stage.PREPEND, table.string(text), 0)
         case {"type": "Replace", "pattern": {"String": old}, "content": new} if old and new:
             table.add(Section.STAGES, Stage.REPLACE, table.string(old), table.string(new))
+        case {"type": "Replace", "pattern": {"Regex": "\\A▁"}, "content": "▁▁"}:  # from a tokenizer.model
+            table.add(Section.STAGES, Stage.PREPEND, table.string("▁"), Prepend.IF_PRESENT)
         case {"type": "Replace"}:
             raise NotExportable("the tokenizer's Replace normaliser has a regular expression or empty text")
         case _:

@@ -147,8 +147,8 @@ static void replace(GtTask *task, GtSpan input, GtSpan old_text, GtSpan new_text
 }
 
 static void prepend(GtTask *task, Piece piece, GtSpan prefix, uint32_t flags, GtBuffer *output) {
-    bool present = (flags & GT_UNLESS_PRESENT) && gt_starts_with(piece.span, prefix);
-    if (!present && (piece.at_start || !(flags & GT_ONLY_AT_START))) gt_append(task, output, prefix);
+    bool wanted = gt_starts_with(piece.span, prefix) ? !(flags & GT_UNLESS_PRESENT) : !(flags & GT_IF_PRESENT);
+    if (wanted && (piece.at_start || !(flags & GT_ONLY_AT_START))) gt_append(task, output, prefix);
     gt_append(task, output, piece.span);
 }
 

@@ -64,7 +64,7 @@ typedef enum {
     GT_STAGE_SPLIT,   /* first row of GT_PATTERNS, GtSplitFlags */
 } GtStageKind;
 
-typedef enum { GT_UNLESS_PRESENT = 1, GT_ONLY_AT_START = 2 } GtPrependFlags;
+typedef enum { GT_UNLESS_PRESENT = 1, GT_ONLY_AT_START = 2, GT_IF_PRESENT = 4 } GtPrependFlags;
 
 /* A pattern cuts text into matches and the gaps between them. These say which neighbours stay one piece. */
 typedef enum {
