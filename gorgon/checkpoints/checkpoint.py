@@ -22,7 +22,7 @@ from gorgon.support.files import LFS_POINTER, lfs_pointer, read_json, unreadable
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SCALE_SUFFIX = "_scale"
-_FINGERPRINT_VALUES = 64  # the first of each tensor; stored heads and calibrations depend on this number
+FINGERPRINT_VALUES = 64  # the first of each tensor; stored heads and calibrations depend on this number
 _FINGERPRINT_DIGITS = 16
 _COMPARED_VALUES = 1 << 20  # at a time, which bounds the memory
 OUTPUT_SUFFIX = "lm_head.weight"
@@ -219,7 +219,7 @@ class Checkpoint:
         return raw.astype(np.float32, copy=False) if stored in _FLOATS else raw
 
     def _first_values(self, name: str) -> np.ndarray:
-        values = self._widen(name, self._files[name].read_flat(name, 0, _FINGERPRINT_VALUES)).astype(np.float32)
+        values = self._widen(name, self._files[name].read_flat(name, 0, FINGERPRINT_VALUES)).astype(np.float32)
         if self._is_scaled(name):
             row_of_value = np.arange(len(values)) // math.prod(self.shapes[name][1:])
             values *= self._first_values(name + _SCALE_SUFFIX)[row_of_value]

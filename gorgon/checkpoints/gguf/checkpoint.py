@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gorgon.checkpoints.checkpoint import _FINGERPRINT_VALUES, Checkpoint
+from gorgon.checkpoints.checkpoint import FINGERPRINT_VALUES, Checkpoint
 from gorgon.checkpoints.hub.gguf_files import shard_names
 from gorgon.checkpoints.text import cached_folder
 from gorgon.errors import GorgonError
@@ -42,7 +42,6 @@ class GgufCheckpoint(Checkpoint):
         self.formats = summary["formats"]
         self.stored_as = summary["stored_as"]
         self.conversion_note = summary["conversion_note"]
-        self.base_models: list[str] = summary["base_models"]  # hub ids, from the card of the model that was converted
         self._fingerprint: str = summary["fingerprint"]
 
     def read(self, name: str, rows: slice | None = None) -> np.ndarray:
@@ -72,7 +71,7 @@ class GgufCheckpoint(Checkpoint):
         return read_json(self.text_folder / "config.json")
 
     def _first_values(self, name: str) -> np.ndarray:
-        return self._view(name).first_values(_FINGERPRINT_VALUES)
+        return self._view(name).first_values(FINGERPRINT_VALUES)
 
     def _view(self, name: str) -> "View":
         if name not in self.shapes:
@@ -89,7 +88,7 @@ class GgufCheckpoint(Checkpoint):
         return translate(read_shards(self._paths))
 
     def _derived_files(self) -> dict[str, bytes]:
-        from gorgon.checkpoints.gguf.summary import base_models, conversion_note, file_type, source_name
+        from gorgon.checkpoints.gguf.summary import conversion_note, file_type, source_name
         from gorgon.checkpoints.gguf.tokenizer import text_files
 
         model = self._translate()
@@ -103,7 +102,6 @@ class GgufCheckpoint(Checkpoint):
             "formats": {name: view.format for name, view in model.views.items() if view.is_matrix},
             "stored_as": file_type(header),
             "conversion_note": conversion_note(header.path.name, model.views),
-            "base_models": base_models(header.metadata),
             "fingerprint": super().fingerprint(),
         }
         return {

@@ -14,7 +14,6 @@ from gorgon.formats.weights import WEIGHT_FORMATS
 
 _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType if kind != LlamaFileType.GUESSED}
 _SOURCE_KEYS = ("general.source.huggingface.repository", Keys.General.SOURCE_REPO_URL, Keys.General.SOURCE_URL)
-_BASE_MODEL_KEY = re.compile(r"general\.base_model\.\d+\.repo_url")
 _HUB_ID = re.compile(r"(https?://(huggingface|hf)\.co/)?(?P<id>\w[\w.-]{,95}/[\w.-]{1,96})/?", re.ASCII)
 _TITLE = re.compile(r"\w[\w. /-]{,191}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}", re.IGNORECASE)  # the folder's name, if it was converted in the hub's cache
@@ -55,12 +54,6 @@ def source_name(metadata: Mapping[str, Any]) -> str | None:
     if not name or _COMMIT.fullmatch(name):
         return None
     return f"{owner}/{name}" if owner and "/" not in name else name
-
-
-def base_models(metadata: Mapping[str, Any]) -> list[str]:
-    """Returns the hub ids that the model's card gave as its bases: the model itself, or what it was tuned from."""
-    repos = (_hub_id(value) for key, value in metadata.items() if _BASE_MODEL_KEY.fullmatch(key))
-    return [repo for repo in repos if repo]
 
 
 def _hub_id(value: Any) -> str | None:

@@ -160,8 +160,7 @@ def test_frequency_factors_a_linear_scale_and_a_magnitude_combine(opened):
     ],
 )
 def test_the_file_says_what_it_was_made_from(opened, metadata, source):
-    checkpoint = opened(metadata | {"general.base_model.0.repo_url": "https://huggingface.co/org/base"})
-    assert checkpoint.config.get("_name_or_path") == source and checkpoint.base_models == ["org/base"]
+    assert opened(metadata).config.get("_name_or_path") == source
 
 
 @pytest.mark.parametrize(
