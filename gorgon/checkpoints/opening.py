@@ -8,6 +8,7 @@ from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.checkpoints.gguf.checkpoint import GgufCheckpoint
 from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG, is_mlc
 from gorgon.checkpoints.hub.locating import locate_named
+from gorgon.checkpoints.hub.snapshots import Contents
 from gorgon.checkpoints.quantized import QuantizedCheckpoint, is_quantized
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES
@@ -22,7 +23,7 @@ def open_checkpoint(
         if not os.path.lexists(place / ADAPTER_CONFIG):
             raise GorgonError(f"{name} is no peft adapter: it has no {ADAPTER_CONFIG}; give the adapter's folder or id")
         return _adapted(open_checkpoint(model, weights), place, name)
-    name, place = locate_named(model, weights=False)
+    name, place = locate_named(model, weights=False, check_gguf=check_gguf)
     if not place.is_dir():
         return GgufCheckpoint(name, place)
     if all(os.path.lexists(place / file) for file in (MANIFEST_FILE, WEIGHT_FILES["target"])):
@@ -34,9 +35,15 @@ def open_checkpoint(
     return _of_folder(*locate_named(model), has_weights=True) if weights else checkpoint
 
 
+def check_gguf(contents: Contents, shards: list[str]) -> None:
+    from gorgon.checkpoints.gguf.remote import check_remote  # it imports `gguf`, which a cached start does without
+
+    check_remote(contents, shards)
+
+
 def _open_base(base: str, weights: bool, adapter_name: str) -> Checkpoint:
     try:
-        if is_adapter(locate_named(base, weights=False)[1]):  # two may even name each other
+        if is_adapter(locate_named(base, weights=False, check_gguf=check_gguf)[1]):  # two may even name each other
             raise GorgonError(f"{base} is an adapter too")
         return open_checkpoint(base, weights)
     except GorgonError as error:

@@ -4,12 +4,13 @@ The `gguf` package's own reader makes numpy views for every string, which takes 
 vocabulary of 150,000 tokens. It also trusts every count, so a damaged file can keep it busy until memory runs out.
 """
 
+import io
 import math
 import os
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
@@ -69,9 +70,14 @@ def read_header(path: str | os.PathLike[str]) -> Header:
     path = Path(path)
     try:
         with path.open("rb") as file:
-            return _Parser(path, file).header()
+            return parse_header(path, file, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def parse_header(path: Path, file: io.BufferedReader, size: int) -> Header:
+    """Reads a file of `size` bytes from its start, without seeking, so it may be a download."""
+    return _Parser(path, file, size).header()
 
 
 def damaged(path: Path, reason: str) -> GorgonError:
@@ -90,10 +96,10 @@ def quoted(value: object) -> str:
 
 
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: io.BufferedReader, size: int) -> None:
         self._path = path
         self._file = file
-        self._size = os.fstat(file.fileno()).st_size
+        self._size = size
         self._position = 0
         self._strings_left = _MAX_STRINGS
 
@@ -113,9 +119,7 @@ class _Parser:
         return Header(self._path, metadata, self._placed(tensors, alignment))
 
     def _check_opening(self) -> None:
-        opening = self._file.read(len(LFS_POINTER))
-        self._file.seek(0)
-        if opening == LFS_POINTER.encode():
+        if self._file.peek(len(LFS_POINTER)).startswith(LFS_POINTER.encode()):
             raise lfs_pointer(self._path)
         magic = self._take(len(_MAGIC))
         if magic in _OLDER_MAGICS:

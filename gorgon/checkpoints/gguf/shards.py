@@ -1,6 +1,6 @@
 """Joins the headers of a model's files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,14 +10,14 @@ from gorgon.checkpoints.gguf.header import Header, damaged, quoted, read_header
 from gorgon.errors import GorgonError
 
 
-def read_shards(paths: Sequence[Path]) -> Header:
+def read_shards(paths: Sequence[Path], read: Callable[[Path], Header] = read_header) -> Header:
     """Returns the first file's header, which has the model's metadata, with the tensors of all the files."""
-    first = read_header(paths[0])
+    first = read(paths[0])
     _check_place(first, 0, len(paths))
     tensors = dict(first.tensors)
     total = _split_number(first, Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, 0)
     for index, path in enumerate(paths[1:], start=1):
-        shard = read_header(path)
+        shard = read(path)
         _check_place(shard, index, len(paths))
         if tensors.keys() & shard.tensors or _split_number(shard, Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, 0) != total:
             raise GorgonError(f"{path} does not belong with {first.path.name}; download all the shards again")

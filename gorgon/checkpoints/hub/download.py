@@ -1,12 +1,13 @@
 """Asks the Hub, through huggingface_hub, and downloads only the files that Gorgon reads."""
 
 import glob
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from gorgon.checkpoints.hub.failures import explaining
 from gorgon.checkpoints.hub.folders import CONFIG_FILES, SAFETENSORS_INDEX, choose_weights, listed_shards, small_files
@@ -19,6 +20,10 @@ from gorgon.support.progress import stage
 _LISTING_TIMEOUT_S = 10
 _SIZING_TIMEOUT_S = 3  # shorter, since a model loads well without the files that are only being considered
 _REPORTED_BYTES = 20_000_000  # smaller files come too quickly to be worth a line
+_STREAM_BUFFER_BYTES = 1 << 20
+
+# Is given the paths of a GGUF model's files in the repository before they are downloaded, and may refuse them.
+GgufCheck: TypeAlias = Callable[[Contents, list[str]], None]
 
 
 def is_offline() -> bool:
@@ -56,13 +61,15 @@ def newest_contents(name: HubName) -> Contents:
     return Contents(name, info.sha or "", {file.rfilename for file in info.siblings or ()})
 
 
-def download(contents: Contents, weights: bool) -> None:
+def download(contents: Contents, weights: bool, check_gguf: GgufCheck | None = None) -> None:
     """Fetches the files, and then moves the revision to their commit. A GGUF file comes whole, whatever `weights`."""
     import huggingface_hub
 
     name = contents.name
     with explaining(name):
-        fetched = _fetch_gguf(contents, contents.gguf) if contents.gguf else _fetch_folder(contents, weights)
+        fetched = (
+            _fetch_gguf(contents, contents.gguf, check_gguf) if contents.gguf else _fetch_folder(contents, weights)
+        )
         # This call records the branch's commit and the repository's listing, from which the next start knows that
         # nothing is missing. It comes last, so that an interrupted download leaves an earlier snapshot in use.
         huggingface_hub.snapshot_download(
@@ -74,10 +81,28 @@ def download(contents: Contents, weights: bool) -> None:
         )
 
 
-def _fetch_gguf(contents: Contents, file: str) -> str:
+@contextmanager
+def streaming(contents: Contents, file: str) -> Iterator[tuple[io.BufferedReader, int]]:
+    """Yields a file of the repository as it arrives, and its size. What is not read is not downloaded."""
+    import huggingface_hub
+
+    repo = contents.name.repo
+    url = huggingface_hub.hf_hub_url(repo, file, revision=contents.commit)
+    size = huggingface_hub.get_hf_file_metadata(url).size or 0
+    # Not by ranges: a mirror that ignores those would send the whole file into memory.
+    files = huggingface_hub.HfFileSystem(skip_instance_cache=True)
+    with files.open(f"{repo}/{file}", revision=contents.commit, block_size=0) as stream:
+        yield io.BufferedReader(stream, _STREAM_BUFFER_BYTES), size
+
+
+def _fetch_gguf(contents: Contents, file: str, check: GgufCheck | None) -> str:
     """Returns the path of one of the fetched files."""
     shards = [shard.removeprefix(contents.prefix) for shard in shard_names(file)]
-    _fetch_shards(contents, shards, f"{file} is one of {len(shards)} shards")
+    _require(contents, shards, f"{file} is one of {len(shards)} shards")
+    if check:
+        check(contents, shard_names(file))
+    for shard in shards:
+        _fetch(contents, shard)
     return file
 
 
@@ -92,16 +117,17 @@ def _fetch_folder(contents: Contents, weights: bool) -> str:
     for file in small:
         _fetch(contents, file)
     if weights and main is not None:
-        _fetch_shards(contents, listed_shards(_fetch(contents, main)), f"{main} lists it")
+        shards = listed_shards(_fetch(contents, main))
+        _require(contents, shards, f"{main} lists it")
+        for shard in shards:
+            _fetch(contents, shard)
     return contents.prefix + small[0]
 
 
-def _fetch_shards(contents: Contents, files: list[str], reason: str) -> None:
+def _require(contents: Contents, files: list[str], reason: str) -> None:
     for file in files:
         if file not in contents.names:
             raise GorgonError(f"{contents.name} lacks {file}, though {reason}; choose another repository")
-    for file in files:
-        _fetch(contents, file)
 
 
 def _fetch(contents: Contents, file: str) -> Path:

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from gorgon.checkpoints.hub.download import download, newest_contents
+from gorgon.checkpoints.hub.download import GgufCheck, download, newest_contents
 from gorgon.checkpoints.hub.folders import file_names, holds_only_gguf
 from gorgon.checkpoints.hub.gguf_files import gguf_models, is_gguf, model_stem
 from gorgon.checkpoints.hub.names import HubName, hub_name, parse_name
@@ -18,10 +18,12 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
     return locate_named(model, weights)[1]
 
 
-def locate_named(model: str | os.PathLike[str], weights: bool = True) -> tuple[str, Path]:
+def locate_named(
+    model: str | os.PathLike[str], weights: bool = True, check_gguf: GgufCheck | None = None
+) -> tuple[str, Path]:
     """Returns the model's name for people to read, and what `locate` gives."""
     if name := hub_name(model):
-        contents = _downloaded(name, weights)
+        contents = _downloaded(name, weights, check_gguf)
         return str(contents.name), contents.place
     place = local_place(model)
     return place.name if place.is_dir() else model_stem(place.name), place
@@ -55,11 +57,11 @@ def cached_folder(repo: str) -> Path | None:
     return None
 
 
-def _downloaded(name: HubName, weights: bool) -> Contents:
+def _downloaded(name: HubName, weights: bool, check_gguf: GgufCheck | None) -> Contents:
     cached = cached_contents(name)
     if cached is None or not cached.has_files(weights):
         newest = newest_contents(name)
-        download(newest, weights)
+        download(newest, weights, check_gguf)
         return newest
     if not cached.has_all_small_files():
         try:

@@ -7,6 +7,7 @@ from gorgon.cache import Cache
 from gorgon.checkpoints.hub.download import download, newest_contents
 from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG
 from gorgon.checkpoints.hub.names import COMMIT, parse_name
+from gorgon.checkpoints.opening import check_gguf
 from gorgon.errors import GorgonError
 from gorgon.packaging.models.inventory import Inventory, Model
 from gorgon.packaging.models.parts import Download, Trained
@@ -67,5 +68,5 @@ def _fetch_newest(text: str, commit: str) -> Move | None:
     contents = newest_contents(name)
     if contents.commit == commit:
         return None
-    download(contents, weights=ADAPTER_CONFIG not in contents.names)
+    download(contents, weights=ADAPTER_CONFIG not in contents.names, check_gguf=check_gguf)
     return Move(text, commit, contents.commit)

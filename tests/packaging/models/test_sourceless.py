@@ -121,7 +121,7 @@ def test_a_real_gguf_by_path_and_by_tag(hub, llama_cpp, real_model, tmp_path):
     assert reply(path) == reply("org/gguf:q4_k_m") == text
     models("rm", "--source", "org/gguf")
     assert reply("org/gguf") == reply("hf.co/org/gguf/blob/main/m-Q4_K_M.gguf") == text
-    assert hub.sent == ["m-Q4_K_M.gguf"]
+    assert hub.sent == ["m-Q4_K_M.gguf"] * 2  # its header, and then all of it
     models("rm", "org/gguf:Q4_K_M", path)
     assert Cache().entries() == []
 

@@ -41,6 +41,14 @@ _NOT_MODELS = {
 
 def translate(header: Header) -> Translation:
     """Returns the model's config and tensors as transformers has them."""
+    architecture = known_architecture(header)
+    translation = ARCHITECTURES[architecture](header, architecture)
+    translation.translate()
+    return translation
+
+
+def known_architecture(header: Header) -> str:
+    """Refuses what is no language model of a known family. It reads no tensor."""
     kind = header.metadata.get(Keys.General.TYPE, GGUFType.MODEL)
     architecture = header.metadata.get(Keys.General.ARCHITECTURE)
     if isinstance(kind, str) and kind in _NOT_MODELS:
@@ -56,6 +64,4 @@ def translate(header: Header) -> Translation:
             f"{header.path} has the unknown architecture {quoted(architecture)}; "
             f"Gorgon reads GGUFs of {', '.join(ARCHITECTURES)}"
         )
-    translation = ARCHITECTURES[architecture](header, architecture)
-    translation.translate()
-    return translation
+    return architecture
