@@ -1,12 +1,11 @@
 """Describes the files that a model's name stands for, so that it can be told later whether they changed or went."""
 
-import hashlib
-import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gorgon.checkpoints.hub.folders import adapter_files, choose_weights, file_names, listed_shards
+from gorgon.checkpoints.derived import digest_of
+from gorgon.checkpoints.hub.folders import adapter_files, choose_weights, file_names, listed_shards, small_files
 from gorgon.checkpoints.hub.gguf_files import shard_names
 from gorgon.checkpoints.hub.locating import local_place
 from gorgon.checkpoints.hub.names import HubName, hub_name, parse_name
@@ -23,6 +22,7 @@ class Source:
     files: list[str]  # the real paths of the weights
     version: str  # changes with the weights
     commit: str | None = None  # None for the user's own files
+    text_version: str = ""  # changes with the config, the tokenizer and the chat template
 
 
 def find_source(model: str | os.PathLike[str]) -> Source | None:
@@ -48,11 +48,16 @@ def is_gone(model: str | os.PathLike[str]) -> bool:
 
 def spellings_of(model: str | os.PathLike[str]) -> set[str]:
     """Returns the forms under which a name may be among a source's `spellings`. Its files need not exist."""
-    path = expand_home(model)
-    spellings = {os.path.abspath(path), os.path.realpath(path)}  # noqa: PTH100 - this drops `..` and keeps links
+    spellings = {os.path.realpath(expand_home(model))}  # a link stands for where it leads now, not for where it led
     if name := parse_name(os.fspath(model)):
         spellings.add(_spell(name))
     return spellings
+
+
+def own_path(model: str | os.PathLike[str]) -> str:
+    """Returns the absolute path with every link resolved but its last part."""
+    path = expand_home(model)
+    return os.path.normpath(Path(os.path.realpath(path.parent), path.name))
 
 
 def _spell(name: HubName) -> str:
@@ -66,7 +71,8 @@ def _downloaded(name: HubName) -> Source | None:
         return None
     spellings = sorted({_spell(other) for other in contents.spellings()})
     files = [str(path.resolve()) for path in paths]  # the cache names each file by its contents
-    return Source(str(contents.name), spellings, str(contents.place), files, _digest(files), contents.commit)
+    texts = digest_of([str(path.resolve()) for path in _small_paths(contents.place)])
+    return Source(str(contents.name), spellings, str(contents.place), files, digest_of(files), contents.commit, texts)
 
 
 def _local(model: str | os.PathLike[str]) -> Source | None:
@@ -74,10 +80,11 @@ def _local(model: str | os.PathLike[str]) -> Source | None:
     paths = [path for path in _weight_paths(place) if path.is_file()]
     if all(path.suffix == ".json" for path in paths):
         return None
-    spellings = sorted({str(place), *filter(os.path.isabs, spellings_of(model))})
+    spellings = sorted({str(place), own_path(model), os.path.realpath(expand_home(model))})
     files = [str(path.resolve()) for path in paths]
     states = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in map(os.stat, files)]
-    return Source(str(place), spellings, str(place), files, _digest([files, states]))
+    texts = digest_of([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in _small_paths(place)])
+    return Source(str(place), spellings, str(place), files, digest_of(files, states), text_version=texts)
 
 
 def _weight_paths(place: Path) -> list[Path]:
@@ -91,5 +98,5 @@ def _weight_paths(place: Path) -> list[Path]:
     return [place / name for name in (*own, *(adapter if len(adapter) > 1 else ()))]
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+def _small_paths(place: Path) -> list[Path]:
+    return [place / name for name in small_files(file_names(place))] if place.is_dir() else []

@@ -1,8 +1,12 @@
 """`gorgon cache`."""
 
+from typing import Annotated
+
 import typer
 
 app = typer.Typer(help="Inspect or empty the JIT cache.", no_args_is_help=True)
+
+_ALL_HELP = "Also remove the converted models whose source is gone."
 
 
 @app.command("list")
@@ -18,8 +22,12 @@ def list_entries() -> None:
 
 
 @app.command()
-def clear() -> None:
-    """Remove every entry. Trained heads and downloads stay."""
+def clear(everything: Annotated[bool, typer.Option("--all", help=_ALL_HELP)] = False) -> None:
+    """Remove every entry that can be made again. Trained heads and downloads stay."""
     from gorgon.cache import Cache
+    from gorgon.packaging.models.removal import clear_cache
 
-    print(f"Freed {Cache().clear() / 1e6:.1f} MB")
+    freed, kept = (Cache().clear(), []) if everything else clear_cache(Cache())
+    for name in kept:
+        print(f"Kept {name}, which runs without its source; add --all to remove it")
+    print(f"Freed {freed / 1e6:.1f} MB")

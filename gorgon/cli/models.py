@@ -35,7 +35,7 @@ def list_models(names: _OptionalNames = None) -> None:
     for model in models:
         print(f"{model.name}  {_size(model.parts)}  ({_state(model, inventory)})")
         for part in (part for kind in _KINDS for part in model.parts if part.kind == kind):
-            is_shared = any(part in other.parts for other in inventory.listed() if other is not model)
+            is_shared = any(part in other.parts for other in inventory.listed() if other.name != model.name)
             print(f"  {_row(part)}{', shared' if is_shared else ''}")
         if others := [part for part in model.parts if part.kind not in _KINDS]:
             print(f"  {'other':11} {_size(others):>10}  {', '.join(sorted({part.kind for part in others}))}")

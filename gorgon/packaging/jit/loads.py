@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from gorgon.cache import Cache
+from gorgon.checkpoints.derived import digest_of
 from gorgon.checkpoints.sources import Source, is_gone
 
 LOAD_FORMAT_VERSION = 1
@@ -84,8 +84,7 @@ def entry_of(path: str) -> str:
 
 
 def load_path(cache: Cache, model: str, settings: dict[str, Any], target: str) -> Path:
-    key = json.dumps([model, settings, target], sort_keys=True)
-    return cache.folder / _FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    return cache.folder / _FOLDER / f"{digest_of(model, settings, target)[:32]}.json"
 
 
 def read_load(path: Path) -> Load | None:

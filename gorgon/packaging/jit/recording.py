@@ -7,6 +7,7 @@ from typing import Any
 
 from gorgon.cache import Cache, JitPolicy
 from gorgon.checkpoints.adapters import base_of, is_adapter
+from gorgon.checkpoints.derived import digest_of
 from gorgon.checkpoints.sources import Source, find_source
 from gorgon.compiler.request import SOURCE_PACKAGES
 from gorgon.errors import GorgonError
@@ -14,7 +15,7 @@ from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import Manifest
 from gorgon.packaging.jit.build import ModelBuild
 from gorgon.packaging.jit.loads import FOUND_ROLE, Load, load_path, read_load
-from gorgon.packaging.jit.stale import CONVERTER_PACKAGES, digest, drop_stale_loads
+from gorgon.packaging.jit.stale import CONVERTER_PACKAGES, drop_stale_loads
 from gorgon.runtime.config import NO_DRAFT, EngineConfig
 from gorgon.support.sources import source_digest
 
@@ -34,7 +35,7 @@ def source_names(config: EngineConfig) -> dict[str, str | os.PathLike[str]]:
 
 
 def recipes_digest(manifest: Manifest) -> str:
-    return digest(repr(manifest.recipes))
+    return digest_of(repr(manifest.recipes))
 
 
 def record_load(config: EngineConfig, plan: ModelBuild, files: ModelFiles, cache: Cache, asked: set[Path]) -> None:
@@ -103,5 +104,7 @@ def _with_spellings(source: Source, earlier: Load | None, role: str) -> Source:
     """Adds the names by which the source went before, such as a link to its folder."""
     known = earlier.sources.get(role) if earlier else None
     if known is None or known.name != source.name:
+        return source
+    if source.commit is None and known.files != source.files:  # a link has been pointed at another file
         return source
     return replace(source, spellings=sorted({*source.spellings, *known.spellings}))

@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 
 from gorgon.cache import Cache, JitPolicy
-from gorgon.checkpoints.sources import Source, find_source, is_gone, spellings_of
+from gorgon.checkpoints.sources import Source, find_source, is_gone, own_path, spellings_of
 from gorgon.compiler.request import LibraryRequest
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import Target
@@ -27,7 +27,7 @@ def converted_files(config: EngineConfig, target: Target, cache: Cache) -> Model
         return None
     check_settings(config.quantization, config.speculation, config.kv_cache)
     check_draft(config.speculation, config.draft)
-    loads = [load for load in read_loads(cache) if _is_named(load.sources["model"], config.model)]
+    loads = _loads_of(config, cache)
     fitting = [load for load in loads if _has_the_weights(load, config, target) and _has_the_drafter(load, config)]
     for load in sorted(fitting, key=lambda load: _distance(load, config, target)):
         if load.has_its_weights(cache) and (files := _files(load, config, target, cache)):
@@ -35,6 +35,20 @@ def converted_files(config: EngineConfig, target: Target, cache: Cache) -> Model
             return files
     _explain_miss([load for load in loads if load.has_its_weights(cache)], gone)
     return None
+
+
+def _loads_of(config: EngineConfig, cache: Cache) -> list[Load]:
+    """Returns the loads of the named model. A link or a folder that is gone may have led to several in turn."""
+    loads = [load for load in read_loads(cache) if _is_named(load.sources["model"], config.model)]
+    for role, name in (("model", config.model), ("adapter", config.adapter)):
+        sources = [load.sources[role] for load in loads if name and _is_named(load.sources.get(role), name)]
+        names = sorted({source.name for source in sources})
+        if name and len(names) > 1 and len({source.version for source in sources}) > 1:
+            own = own_path(name)
+            if own not in names:
+                raise GorgonError(f"{name} is gone, and has stood for several models; give one of {', '.join(names)}")
+            loads = [load for load in loads if role not in load.sources or load.sources[role].name == own]
+    return loads
 
 
 def _is_named(source: Source | None, name: str | os.PathLike[str] | None) -> bool:
@@ -46,7 +60,18 @@ def _is_named(source: Source | None, name: str | os.PathLike[str] | None) -> boo
 
 def _is_unchanged(source: Source | None) -> bool:
     found = find_source(source.name) if source else None
-    return source is None or found is None or found.version == source.version
+    if source is None or found is None:
+        return True
+    return (found.version, found.text_version) == (source.version, source.text_version)
+
+
+def _changed_sources(load: Load) -> list[Source]:
+    """Returns the sources of the weights that are still there, and are no longer what was converted."""
+    sources = [load.sources[role] for role in WEIGHT_ROLES if role in load.sources]
+    own = [source for source in sources if source.commit is None]
+    # What was merged with a deleted file cannot follow a branch to its next commit, so it stays at its own.
+    is_last_copy = any(is_gone(source.name) for source in own)
+    return [source for source in (own if is_last_copy else sources) if not _is_unchanged(source)]
 
 
 def _has_the_weights(load: Load, config: EngineConfig, target: Target) -> bool:
@@ -57,7 +82,7 @@ def _has_the_weights(load: Load, config: EngineConfig, target: Target) -> bool:
         load.settings["device"] == target.backend
         and resolved(config.quantization) == resolved(load.settings["quantization"])
         and _is_named(load.sources.get("adapter"), config.adapter)
-        and all(_is_unchanged(load.sources.get(role)) for role in WEIGHT_ROLES)
+        and not _changed_sources(load)
     )
 
 
@@ -125,12 +150,15 @@ def _explain_miss(loads: list[Load], gone: list[str | os.PathLike[str]]) -> None
         source = next((source for load in loads for source in load.named_sources() if _is_named(source, name)), None)
         if source is None:
             continue
-        kept = " or ".join(dict.fromkeys(_describe(load) for load in loads))
+        if kept := " or ".join(dict.fromkeys(_describe(load) for load in loads if not _changed_sources(load))):
+            refusal = f"these settings need it; put it back, or ask for what is converted: {kept}"
+            reason = f"converted is: {kept}"
+        else:
+            reason = f"{_changed_sources(loads[0])[0].name} has changed since it was converted"
+            refusal = f"{reason}; put it back"
         if source.commit is None:
-            raise GorgonError(
-                f"{source.name} is gone, and these settings need it; put it back, or ask for what is converted: {kept}"
-            )
-        _logger.warning("these settings need %s to be downloaded again; converted is: %s", source.name, kept)
+            raise GorgonError(f"{source.name} is gone, and {refusal}")
+        _logger.warning("these settings need %s to be downloaded again; %s", source.name, reason)
 
 
 def _describe(load: Load) -> str:

@@ -1,22 +1,17 @@
 """Removes the converted weights that new ones have made stale. Those for a model's other settings stay."""
 
 import contextlib
-import hashlib
-import json
 from collections.abc import Sequence
 
 from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.derived import digest_of
 from gorgon.checkpoints.hub.snapshots import cache_folder
 from gorgon.errors import GorgonError
 from gorgon.packaging.jit.loads import WEIGHT_ROLES, Load, entries_in_use, read_loads
 from gorgon.support.sources import source_digest
 
 CONVERTER_PACKAGES = ("checkpoints", "formats", "packaging/jit", "support")
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def weight_tags(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
@@ -26,8 +21,8 @@ def weight_tags(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
     folders = sorted({str(path.parent) for path in paths if not path.is_relative_to(cache_folder())})
     stamps = [checkpoint.stamp() for checkpoint in checkpoints]
     return {
-        "origin": digest([[checkpoint.name for checkpoint in checkpoints], folders]),
-        "vintage": digest([stamps, source_digest(*CONVERTER_PACKAGES)]),
+        "origin": digest_of([checkpoint.name for checkpoint in checkpoints], folders),
+        "vintage": digest_of(stamps, source_digest(*CONVERTER_PACKAGES)),
     }
 
 

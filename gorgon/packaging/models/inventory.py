@@ -4,19 +4,23 @@ The records of loads say so exactly. What no record lists, because `gorgon packa
 made it, goes by the name that it carries.
 """
 
+import contextlib
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gorgon.cache import Cache
+from gorgon.checkpoints.adapters import is_adapter
+from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.hub.gguf_files import model_stem
 from gorgon.checkpoints.hub.names import parse_name
 from gorgon.checkpoints.hub.snapshots import cached_contents
-from gorgon.checkpoints.sources import Source, spellings_of
+from gorgon.checkpoints.sources import Source, own_path, spellings_of
 from gorgon.errors import GorgonError
 from gorgon.packaging.jit.loads import Load, entries_in_use, read_loads
 from gorgon.packaging.models import parts
 from gorgon.packaging.models.parts import Download, Entry, Part, Trained
+from gorgon.support.files import expand_home
 
 _MAIN_ENTRIES = ("weights", "library")  # any other entry alone does not make a model
 
@@ -74,11 +78,15 @@ class Inventory:
 
     def find(self, text: str) -> Model:
         """Returns the model that a name loads or, failing that, the only one that the name can be short for."""
-        name = parse_name(text)
-        spellings = spellings_of(text)
+        is_path = expand_home(text).exists()  # as in a load, it comes before a repository of the same name
+        name = None if is_path else parse_name(text)
+        spellings = {os.path.realpath(expand_home(text))} if is_path else spellings_of(text)
         if name and (contents := cached_contents(name)):
             spellings.add(str(contents.name))
         short = {text, str(name)} if name else {text, model_stem(Path(os.path.realpath(text)).name)}
+
+        def is_own_path(model: Model) -> bool:
+            return model.name == own_path(text) and not expand_home(text).is_dir()
 
         def is_exact(model: Model) -> bool:
             known = (load.sources["model"].spellings for load in model.loads)
@@ -86,15 +94,18 @@ class Inventory:
 
         def is_short_for(model: Model) -> bool:
             if model.loads and not name:  # a path means that very model, and not another in a folder of the same name
-                return text in model.titles
+                return not is_path and text in model.titles
             full = parse_name(model.name)
+            if is_path and full:
+                return False
             return model.name in short or bool(name and full and str(name) == full.repo)
 
         for candidates in (self.listed(), self.models):
-            for matches in (is_exact, is_short_for):
+            for matches in (is_own_path, is_exact, is_short_for):
                 found = [model for model in candidates if matches(model)]
                 if len(found) == 1:
-                    return found[0]
+                    is_by_name = found[0].loads or name or (text == found[0].name and not is_path)
+                    return found[0] if is_by_name else _without_namesakes(found[0], text)
                 if found:
                     names = ", ".join(model.name for model in found)
                     raise GorgonError(f"{text} may stand for several models; give one of {names}")
@@ -135,6 +146,22 @@ class Inventory:
         for owner in owners or [self._model(part.owner)]:
             owner.parts.append(part)
             owner.is_listed = True
+
+
+def _without_namesakes(model: Model, path: str) -> Model:
+    """Heads carry only a folder's name, which many folders have, so the weights must tell whose they are."""
+    trained = [part for part in model.parts if isinstance(part, Trained)]
+    if not trained:
+        return model
+    fingerprint = None
+    if not is_adapter(expand_home(path)):  # opening one may download its base
+        with contextlib.suppress(GorgonError):
+            fingerprint = Checkpoint.open(path).fingerprint()
+    foreign = [part for part in trained if part.fingerprint != fingerprint]
+    own = [part for part in model.parts if part not in foreign]
+    if not own:
+        raise GorgonError(f"nothing on disk is known to be for {path}; what was trained is listed as {model.name}")
+    return replace(model, parts=own)
 
 
 def _fetched(part: Download, source: Source) -> bool:
