@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from gorgon import cache as store
-from gorgon.cache import RECORD_NAME, Cache, JitPolicy, gorgon_home
+from gorgon.cache import RECORD_NAME, Cache, JitPolicy, records
 from gorgon.errors import GorgonError
+from gorgon.home import gorgon_home
 from gorgon.support.files import file_sha256
 
 KEY = {"a": 1, "b": [2, 3]}
@@ -137,12 +137,12 @@ def test_damaged_entry_is_rebuilt(tmp_path, build, damage):
 
 
 def test_large_files_are_hashed_only_when_touched(tmp_path, build, monkeypatch):
-    monkeypatch.setattr(store, "_ALWAYS_HASH_BYTES", 100)
+    monkeypatch.setattr(records, "_ALWAYS_HASH_BYTES", 100)
     weights = obtain(tmp_path, build) / "data/weights"
 
     def hashed(policy="ON"):
         names = []
-        monkeypatch.setattr(store, "file_sha256", lambda path: names.append(path.name) or file_sha256(path))
+        monkeypatch.setattr(records, "file_sha256", lambda path: names.append(path.name) or file_sha256(path))
         obtain(tmp_path, build, policy)
         return set(names)
 

@@ -1,17 +1,10 @@
-"""The JIT cache: folders built once per key, published whole or not at all, and checked before each use.
-
-<home>/jit/<kind>-<hash>/                 an entry: the built files and their record
-<home>/jit/.<kind>-<hash>.<random>.tmp/   an entry being built or removed; garbage unless its lock is held
-<home>/jit/.locks/<kind>-<hash>           never deleted, since two processes could then lock different files
-"""
+"""Builds, finds and removes the entries of the JIT cache, safely among several processes."""
 
 import contextlib
-import enum
 import hashlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,36 +12,18 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from gorgon.cache.disk import folder_bytes, remove_path, sync
+from gorgon.cache.policy import JitPolicy
+from gorgon.cache.records import BAD_RECORD, RECORD_NAME, check_files, read_record, seal, write_record
 from gorgon.errors import GorgonError
 from gorgon.home import gorgon_home
-from gorgon.support.files import file_sha256, one_line
+from gorgon.support.files import one_line
 from gorgon.support.full_disk import reporting_full_disk
 
-RECORD_NAME = ".entry.json"
-_RECORD_VERSION = 1
-_ALWAYS_HASH_BYTES = 32 * 2**20  # a larger file is hashed only when its times have changed
 _ENTRY_NAME = re.compile(r"(?P<kind>\w[\w.-]*)-[0-9a-f]{32}")
 _TEMPORARY_NAME = re.compile(rf"\.(?P<entry>{_ENTRY_NAME.pattern})\.[0-9a-f]+\.tmp")
-# What reading a record that is missing, or damaged in any way, can raise.
-_BAD_RECORD = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 _watched: ContextVar[set[Path] | None] = ContextVar("watched", default=None)
-
-
-class JitPolicy(enum.Enum):
-    ON = "ON"  # build on a miss
-    OFF = "OFF"  # neither build nor look
-    REDO = "REDO"  # build even on a hit
-    READONLY = "READONLY"  # use hits and write nothing
-
-    @classmethod
-    def from_environment(cls) -> "JitPolicy":
-        for variable in ("GORGON_JIT_POLICY", "MLC_JIT_POLICY"):
-            if value := os.environ.get(variable, "").strip():
-                if value.upper() not in cls.__members__:
-                    raise GorgonError(f"{variable} is {value!r}; set it to ON, OFF, REDO or READONLY")
-                return cls[value.upper()]
-        return cls.ON
 
 
 @dataclass(frozen=True)
@@ -134,11 +109,11 @@ class Cache:
         entries = []
         for path, name in self._matching(_ENTRY_NAME):
             try:
-                record = _read_record(path)
+                record = read_record(path)
                 label = str(record["label"])
                 tags = dict(record.get("tags", {}))
                 created = datetime.fromtimestamp(record["created"], UTC)
-            except _BAD_RECORD:
+            except BAD_RECORD:
                 try:
                     label = "(damaged)"
                     tags = {}
@@ -159,7 +134,7 @@ class Cache:
             for path in [self.folder / name for name in names if _ENTRY_NAME.fullmatch(name)]:
                 with self._lock(path.name, wait=False) as locked:
                     if locked and os.path.lexists(path):
-                        freed += _remove(path.rename(_temporary(path)))
+                        freed += remove_path(path.rename(_temporary(path)))
         except OSError as error:
             raise GorgonError(f"cannot clear {self.folder}: {one_line(error)}; check its permissions") from error
         return freed
@@ -168,66 +143,47 @@ class Cache:
         """Returns whether the entry's files are those that its record lists."""
         entry = self.folder / entry_name
         try:
-            record = _read_record(entry)
-            refresh = False
-            for name, recorded in record["files"].items():
-                state = _file_state(entry / name)
-                if state["size"] != recorded["size"]:
-                    return False
-                large = state["size"] > _ALWAYS_HASH_BYTES
-                if large and state.items() <= recorded.items():
-                    continue
-                if file_sha256(entry / name) != recorded["sha256"]:
-                    return False
-                refresh |= large
-                recorded.update(state)
-        except _BAD_RECORD:
+            record = read_record(entry)
+            files = check_files(entry, record["files"])
+        except BAD_RECORD:
             return False
-        if refresh and self.policy is not JitPolicy.READONLY:
-            self._refresh(entry, record)
+        if files != record["files"] and self.policy is not JitPolicy.READONLY:
+            self._refresh(entry, record | {"files": files})
         return True
 
     def _refresh(self, entry: Path, record: dict[str, Any]) -> None:
         """Notes the new times of files that were copied or touched, so that they are not hashed on every start."""
-        with contextlib.suppress(*_BAD_RECORD), self._lock(entry.name, wait=False) as locked:
-            if locked and _read_record(entry)["created"] == record["created"]:
+        with contextlib.suppress(*BAD_RECORD), self._lock(entry.name, wait=False) as locked:
+            if locked and read_record(entry)["created"] == record["created"]:
                 temporary = _temporary(entry)
-                _write_record(temporary, record)
+                write_record(temporary, record)
                 temporary.replace(entry / RECORD_NAME)
 
     def _build(self, entry: Path, label: str, build: Callable[[Path], None], tags: Mapping[str, str]) -> None:
         # The lock's last holder may have been killed while this process waited for it.
         for path, name in self._matching(_TEMPORARY_NAME):
             if name["entry"] == entry.name:
-                _remove(path)
+                remove_path(path)
         fresh = _temporary(entry)
         old = _temporary(entry)
         try:
             fresh.mkdir()
             build(fresh)
-            files = {}
-            for path in sorted(fresh.rglob("*")):
-                _sync(path)
-                if path.is_file():
-                    files[path.relative_to(fresh).as_posix()] = {**_file_state(path), "sha256": file_sha256(path)}
-            created = datetime.now(UTC).timestamp()
-            record = {"version": _RECORD_VERSION, "name": entry.name, "label": label, "created": created}
-            _write_record(fresh / RECORD_NAME, {**record, "tags": dict(tags), "files": files})
-            _sync(fresh)
+            seal(fresh, entry.name, label, tags)
             if os.path.lexists(entry):
                 entry.rename(old)
             fresh.rename(entry)
-            _sync(self.folder)
+            sync(self.folder)
         finally:
-            _remove(fresh)
-            _remove(old)
+            remove_path(fresh)
+            remove_path(old)
 
     def _sweep(self) -> int:
         """Removes what killed processes left behind, and returns its size."""
         freed = 0
         for path, name in self._matching(_TEMPORARY_NAME):
             with self._lock(name["entry"], wait=False) as locked:
-                freed += _remove(path) if locked else 0
+                freed += remove_path(path) if locked else 0
         return freed
 
     def _matching(self, pattern: re.Pattern[str]) -> list[tuple[Path, re.Match[str]]]:
@@ -275,48 +231,3 @@ def _entry_name(kind: str, key: Mapping[str, Any]) -> str:
 
 def _temporary(entry: Path) -> Path:
     return entry.with_name(f".{entry.name}.{os.urandom(6).hex()}.tmp")
-
-
-def _file_state(path: Path) -> dict[str, int]:
-    stat = path.stat()
-    return {"size": stat.st_size, "mtime_ns": stat.st_mtime_ns, "ctime_ns": stat.st_ctime_ns}
-
-
-def _read_record(entry: Path) -> dict[str, Any]:
-    record = json.loads((entry / RECORD_NAME).read_bytes())
-    if record["version"] != _RECORD_VERSION or record["name"] != entry.name:
-        raise ValueError("the record is of another version or entry")
-    return record
-
-
-def _write_record(path: Path, record: dict[str, Any]) -> None:
-    path.write_text(json.dumps(record, indent=1))
-    _sync(path)
-
-
-def _sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def folder_bytes(path: Path) -> int:
-    """Returns the size of a file, or of all below a folder. Links are not followed."""
-    total = 0
-    with contextlib.suppress(OSError):
-        for file in path.rglob("*") if path.is_dir() and not path.is_symlink() else [path]:
-            total += 0 if file.is_dir() else file.lstat().st_size
-    return total
-
-
-def _remove(path: Path) -> int:
-    """Removes a file or folder as far as it can, never following links, and returns the number of bytes freed."""
-    size = folder_bytes(path)
-    shutil.rmtree(path, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        path.unlink()
-    return size - folder_bytes(path)
