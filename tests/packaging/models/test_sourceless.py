@@ -12,7 +12,10 @@ from gorgon.formats.manifest import Manifest
 from gorgon.packaging.jit import build, recording, stale
 from gorgon.packaging.jit.build import ModelBuild
 from tests.checkpoints.adapters.training import set_options, train
+from tests.checkpoints.quantized.test_checkpoint import INT8
+from tests.checkpoints.quantized.writers import quantize_model
 from tests.packaging.models.conftest import answer, kinds, models
+from tests.support import gguf_models
 from tests.support.folders import snapshot
 
 
@@ -101,6 +104,27 @@ def test_an_adapter_from_the_hub_shares_its_base(hub, tiny_model, tmp_path):
     models("rm", "--source", "org/lora")
     hub.requests.clear()
     assert (answer("org/lora"), hub.requests, list(tmp_path.glob("hub/models*"))) == (merged, [], [])
+
+
+@pytest.mark.parametrize("name", ["org/small:F16", pytest.param("org/small", marks=pytest.mark.slow)])
+def test_a_gguf_and_a_quantised_checkpoint_run_offline_after_rm_source(hub, tiny_folder, tiny_model, tmp_path, name):
+    folder = tmp_path / "small"
+    if ":" in name:
+        folder.mkdir()
+        gguf_models.write(folder / "m-F16.gguf", *gguf_models.llama())
+    else:
+        quantize_model(tiny_model, shutil.copytree(tiny_folder, folder), INT8)
+    hub.repos["org/small"] = snapshot(folder)
+
+    def reply(model):
+        with Engine(model, threads=1) as engine:
+            return engine.generate("Hi", max_tokens=8, temperature=0, ignore_eos=True).token_ids
+
+    before = reply(name)
+    models("rm", "--source", name)
+    hub.requests.clear()
+    assert reply(name) == reply("org/small") == before
+    assert (hub.requests, list(tmp_path.glob("hub/models*"))) == ([], [])
 
 
 @pytest.mark.slow
