@@ -13,13 +13,17 @@ from gorgon.formats.weights.symmetric import HalvesFormat, SymmetricFormat
 from gorgon.formats.weights.table import TableFormat
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.isa import Isa
-from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE, Held
+from gorgon.tir_kernels.cpu.isa.base import RECORD_SCALE, WHOLE_GROUP, Held
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast
 from gorgon.tir_kernels.dsl.maths import fma
 from gorgon.tir_kernels.portable.integers import input_word, look_up
 
 RowUpdate: TypeAlias = Callable[[Sequence[Index]], None]  # adds the held weights' products to the sums of those rows
+_ByRow: TypeAlias = list[list[Expr]]  # registers by row, and then by column
+_Dots: TypeAlias = Callable[[range, list[Array]], _ByRow]  # of the held weights, over some input words of some records
+_ParameterRow: TypeAlias = Callable[[int, float], list[Expr]]  # loads a row of a block's parameters, times a factor
+_Terms: TypeAlias = Callable[[list[Array]], _ByRow]
 _Format = TypeVar("_Format", bound=WeightFormat)
 
 _SUMMED_BITS = 4  # every instruction set has the offset for weights of this width
@@ -76,10 +80,7 @@ class FloatDecoder(WeightDecoder[FloatFormat]):
 
 
 class IntegerDecoder(WeightDecoder[IntegerFormat]):
-    """A dot product over the inputs of one scale is an exact integer. That scale and the input's then multiply it.
-
-    An offset adds itself times the sum of the group's inputs, which the input's record holds.
-    """
+    """A dot product over the inputs of one scale is an exact integer. That scale and the input's then multiply it."""
 
     @property
     def micro_kernels(self) -> dict[int, Isa]:
@@ -96,31 +97,27 @@ class IntegerDecoder(WeightDecoder[IntegerFormat]):
         starts = range(0, len(columns) * isa.lanes, isa.lanes)
         weights = self._hold_codes(isa, isa.decode(k, format, planes, starts), width)
 
+        def dots(words: range, inputs: list[Array]) -> _ByRow:
+            return [[cast(dot, "float32") for dot in row] for row in isa.dots(k, weights, inputs, width, words)]
+
         def parameter_row(row: int, factor: float) -> list[Expr]:
             return [k.let(isa.to_float(k, parameters.load(row * PANEL + at, isa.lanes)) * factor) for at in starts]
 
-        span = INPUT_WORDS // format.scale_rows
-        scales = {
-            range(row * span, (row + 1) * span): parameter_row(row, self._scale_factor(width))
-            for row in range(format.scale_rows)
-        }
-        # The record has the inputs' sum times -bias.
-        offsets = parameter_row(format.scale_rows, -(2.0 ** (1 - _SUMMED_BITS))) if format.has_offsets else None
+        last_words = WHOLE_GROUP[-INPUT_WORDS // format.scale_rows :]
+        scales = parameter_row(format.scale_rows - 1, self._scale_factor(width))
+        second_terms = self._second_terms(isa, dots, parameter_row)
 
         def update(rows: Sequence[Index]) -> None:
             inputs = [records.view(row) for row in rows]
-            for words, column_scales in scales.items():
-                for row, record, dots in zip(rows, inputs, isa.dots(k, weights, inputs, width, words), strict=True):
-                    row_scale = k.let(isa.broadcast(k, record, RECORD_SCALE, "float32"))
-                    if offsets:
-                        summed = k.let(cast(isa.broadcast(k, record, isa.offset_words[_SUMMED_BITS]), "float32"))
-                    for index, (column, dot) in enumerate(zip(columns, dots, strict=True)):
-                        total = sums.load((row, column), isa.lanes)
-                        if offsets:
-                            product = fma(cast(dot, "float32"), column_scales[index], offsets[index] * summed)
-                            sums[row, column] = fma(product, row_scale, total)
-                        else:
-                            sums[row, column] = fma(cast(dot, "float32"), column_scales[index] * row_scale, total)
+            terms = second_terms(inputs) if second_terms else None
+            for index, (row, row_dots) in enumerate(zip(rows, dots(last_words, inputs), strict=True)):
+                row_scale = k.let(isa.broadcast(k, inputs[index], RECORD_SCALE, "float32"))
+                for place, (column, scale, dot) in enumerate(zip(columns, scales, row_dots, strict=True)):
+                    total = sums.load((row, column), isa.lanes)
+                    if terms:
+                        sums[row, column] = fma(fma(dot, scale, terms[index][place]), row_scale, total)
+                    else:
+                        sums[row, column] = fma(dot, scale * row_scale, total)
 
         return update
 
@@ -146,12 +143,42 @@ class IntegerDecoder(WeightDecoder[IntegerFormat]):
     def _hold_codes(self, isa: Isa, codes: list[list[Expr]], width: int) -> Held:
         return isa.hold(self._k, codes, width)
 
+    def _second_terms(self, isa: Isa, dots: _Dots, parameter_row: _ParameterRow) -> _Terms | None:
+        """Returns the code for what a format adds to its last scaled dot product, before the input's scale applies."""
+        return None
+
     def _scale_factor(self, width: int) -> float:
         """Returns what turns a stored scale into that of weights which are decoded to `width` bits."""
         return 2.0 ** (self.format.decoded_bits - width)
 
     def _biased_word(self, block: Array, index: int, column: Expr) -> Expr:
         return input_word(self.format, block, index, column, lanes=1, decoded_bits=self.format.decoded_bits)
+
+
+class HalvesDecoder(IntegerDecoder):
+    def _second_terms(self, isa: Isa, dots: _Dots, parameter_row: _ParameterRow) -> _Terms:
+        scales = parameter_row(0, self._scale_factor(isa.decoded_bits(self.format)))
+
+        def first_halves(inputs: list[Array]) -> _ByRow:
+            rows = dots(WHOLE_GROUP[: INPUT_WORDS // 2], inputs)
+            return [[self._k.let(dot * scale) for dot, scale in zip(row, scales, strict=True)] for row in rows]
+
+        return first_halves
+
+
+class OffsetDecoder(IntegerDecoder):
+    """An offset adds itself times the sum of the group's inputs. The input's record has that sum times -bias."""
+
+    def _second_terms(self, isa: Isa, dots: _Dots, parameter_row: _ParameterRow) -> _Terms:
+        k = self._k
+        offsets = parameter_row(1, -1 / 2 ** (_SUMMED_BITS - 1))
+
+        def offset_terms(inputs: list[Array]) -> _ByRow:
+            word = isa.offset_words[_SUMMED_BITS]
+            sums = [k.let(cast(isa.broadcast(k, record, word), "float32")) for record in inputs]
+            return [[offset * total for offset in offsets] for total in sums]
+
+        return offset_terms
 
 
 class TableDecoder(IntegerDecoder):
@@ -175,8 +202,8 @@ class TableDecoder(IntegerDecoder):
 DECODERS: dict[type[WeightFormat], type[WeightDecoder[Any]]] = {
     FloatFormat: FloatDecoder,
     SymmetricFormat: IntegerDecoder,
-    HalvesFormat: IntegerDecoder,
-    OffsetFormat: IntegerDecoder,
+    HalvesFormat: HalvesDecoder,
+    OffsetFormat: OffsetDecoder,
     TableFormat: TableDecoder,
 }
 
