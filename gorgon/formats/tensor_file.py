@@ -8,8 +8,9 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from gorgon.errors import GorgonError
 from gorgon.support.files import LFS_POINTER, lfs_pointer, one_line, unreadable
 
 DATA_ALIGNMENT = 4096
+_HUGE_PAGE = 2 * 2**20
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -174,8 +176,8 @@ def write_tensor_file(
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(header)
-            written = sum(file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data) for chunk in chunks)
+            pieces = (np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data for chunk in chunks)
+            written = sum(map(file.write, _in_huge_pages(chain([header], pieces)))) - len(header)
         if written != expected:
             raise ValueError(f"the tensors of {path} take {expected} bytes, but the chunks held {written}")
         partial.replace(path)
@@ -186,6 +188,19 @@ def write_tensor_file(
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
+    """Regroups bytes into whole huge pages, and a rest. Linux caches a file in pieces no larger than its writes."""
+    page = bytearray()
+    for piece in map(memoryview, pieces):
+        while len(piece) >= (room := _HUGE_PAGE - len(page)):
+            page += piece[:room]
+            yield page
+            page = bytearray()
+            piece = piece[room:]
+        page += piece
+    yield page
 
 
 def _encode_header(

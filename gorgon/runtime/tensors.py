@@ -1,5 +1,6 @@
 """What every back end needs to provide a library's tensors: their sizes, and the weights' files."""
 
+import contextlib
 import math
 import mmap
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,12 @@ def tensor_bytes(spec: TensorSpec) -> int:
     return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
 
 
+def ask_for_huge_pages(memory: mmap.mmap) -> None:
+    """Memory that every step streams through would otherwise miss the TLB every 4 KiB."""
+    with contextlib.suppress(AttributeError, OSError):  # only some systems have them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
 def map_weights(paths: Iterable[Path]) -> dict[str, np.ndarray]:
     """Maps the files into memory, and returns their tensors by name as read-only arrays."""
     weights = {}
@@ -24,6 +31,7 @@ def map_weights(paths: Iterable[Path]) -> dict[str, np.ndarray]:
         layout = TensorFile(path).entries
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        ask_for_huge_pages(memory)
         for name, stored in layout.items():
             values = np.frombuffer(memory, stored.dtype, math.prod(stored.shape), stored.offset)
             weights[name] = values.reshape(stored.shape)

@@ -123,6 +123,13 @@ def test_safetensors_reads_what_was_streamed(tmp_path):
     assert min(entry.offset for entry in TensorFile(path).entries.values()) == 4096
 
 
+@pytest.mark.parametrize("cuts", [(), (1, 1, 2**19 - 1024, 2**19, 2**20 + 7)])
+def test_chunks_of_any_size_cross_the_ends_of_huge_pages(tmp_path, cuts):
+    values = np.arange(3 * 2**19 - 1024, dtype=np.int32)  # with the header, exactly three pages
+    write_tensor_file(tmp_path / "t", [("t", "int32", values.shape)], np.split(values, cuts), {})
+    np.testing.assert_array_equal(load_file(tmp_path / "t")["t"], values)
+
+
 def test_failed_write_keeps_the_old_file(saved):
     def disk_fills():
         yield np.zeros(2, np.float32)

@@ -1,6 +1,5 @@
 """A model's shared library, loaded with its tensors and its thread pool."""
 
-import contextlib
 import ctypes
 import itertools
 import mmap
@@ -16,7 +15,7 @@ from gorgon.formats.backends import CPU
 from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import POOLED, SIZES, Role, TensorSpec
 from gorgon.runtime.backends.base import KernelTime, Library
-from gorgon.runtime.tensors import checked_weight, map_weights, tensor_bytes
+from gorgon.runtime.tensors import ask_for_huge_pages, checked_weight, map_weights, tensor_bytes
 from gorgon.support.host import available_cores, cpu_features
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python 3.11's mmap has no name for it
@@ -134,7 +133,6 @@ def _provide(spec: TensorSpec, weights: Mapping[str, np.ndarray], blocks: Mappin
     except OSError as error:
         raise GorgonError(f"cannot reserve memory for {spec.name}: {error.strerror}; lower max_memory") from error
     if spec.role == "pages":
-        with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        ask_for_huge_pages(memory)
     shape = (count, *spec.shape) if spec.role in POOLED else spec.shape
     return np.frombuffer(memory, spec.dtype).reshape(shape)

@@ -34,6 +34,9 @@ static const char *map_descriptor(int descriptor, Mapping *mapping) {
     size_t size = (size_t)status.st_size;
     const void *bytes = size ? mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0) : "";
     if (bytes == MAP_FAILED) return strerror(errno);
+#ifdef MADV_HUGEPAGE
+    if (size) madvise((void *)bytes, size, MADV_HUGEPAGE); /* each step streams the weights through the TLB */
+#endif
     *mapping = (Mapping){bytes, size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim), status.st_ino};
     return NULL;
 }
