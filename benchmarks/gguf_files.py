@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gguf import GGUFReader
 
-from benchmarks.alternating import VERSUS, plain_rows
+from benchmarks.alternating import VERSUS, versus_decode, versus_prefill
 from benchmarks.page import Table
 from benchmarks.quality import CHUNK, CHUNKS, articles, logits
 from benchmarks.settings import Settings
@@ -28,11 +28,14 @@ def _model(settings: Settings) -> str:
 
 
 def speed(settings: Settings) -> Iterator[Table]:
+    model = _model(settings)
     rows = []
     for kind in TYPES:
-        gguf = settings.peer.gguf(_model(settings), kind)
+        gguf = settings.peer.gguf(model, kind)
         with settings.engine(str(gguf), "auto") as engine:
-            rows += plain_rows(settings, engine, gguf, settings.rounds(5), _model(settings))
+            # Decoding follows the memory's bandwidth, which drifts the most.
+            rows.append(versus_decode(settings, engine, gguf, settings.rounds(15)).row("decode", model, kind))
+            rows.append(versus_prefill(settings, engine, gguf, settings.rounds(3)).row("prefill", model, kind))
         yield Table("gguf", VERSUS, rows)
 
 
