@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import zipfile
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,10 +14,11 @@ from gorgon.checkpoints import mlc, text
 from gorgon.checkpoints.hub import main_weight_file, weight_files
 from gorgon.checkpoints.mlc.config import QUANTIZATIONS, ChatConfig
 from gorgon.checkpoints.mlc.tensors import MlcTensors
+from gorgon.checkpoints.torch_file import TorchFile
 from gorgon.errors import GorgonError
-from gorgon.formats.tensor_file import TensorEntry, TensorFile, raw_dtype
+from gorgon.formats.tensor_file import TensorEntry, TensorFile
 from gorgon.formats.weights import Codes
-from gorgon.support.files import LFS_POINTER, lfs_pointer, read_json, unreadable
+from gorgon.support.files import read_json, unreadable
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SCALE_SUFFIX = "_scale"
@@ -29,7 +29,7 @@ OUTPUT_SUFFIX = "lm_head.weight"
 _EMBEDDING_SUFFIXES = ("embed_tokens.weight", "embeddings.weight", "backbone.embedding.weight", "wte.weight")
 _USE_UNQUANTISED = "use the original bf16, f16 or f32 checkpoint, which Gorgon quantises itself"
 
-_File: TypeAlias = "TensorFile | _TorchFile | MlcTensors"
+_File: TypeAlias = TensorFile | TorchFile | MlcTensors
 
 
 class Checkpoint:
@@ -189,7 +189,7 @@ class Checkpoint:
         for path in self.weight_paths():
             if path.suffix == ".json":  # the index
                 continue
-            file = TensorFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
+            file = TensorFile(path) if path.suffix == ".safetensors" else TorchFile(path)
             for name in file.entries:
                 if name in files:
                     raise GorgonError(f"{name!r} is in both {files[name].path} and {path}; download both again")
@@ -259,44 +259,6 @@ def _bfloat16_bits(values: np.ndarray) -> np.ndarray:
     bits = values.view(np.uint32)
     odd = (bits >> 16) & 1
     return ((bits + 0x7FFF + odd) >> 16).astype("<u2")
-
-
-class _TorchFile:
-    """A pickled state dict with the reading interface of TensorFile. Only tensors are unpickled, never code."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            with path.open("rb") as file:
-                if file.read(len(LFS_POINTER)) == LFS_POINTER.encode():
-                    raise lfs_pointer(path)
-        except OSError as error:
-            raise unreadable(path, error) from error
-        try:
-            import torch
-        except ImportError as error:
-            raise GorgonError(f"reading {path} needs torch; run `pip install torch`, or use safetensors") from error
-
-        self.entries: dict[str, TensorEntry] = {}
-        self._arrays: dict[str, np.ndarray] = {}
-        try:
-            # torch cannot map files in its older, unzipped format.
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            for name, tensor in state.items():
-                if torch.is_tensor(tensor):
-                    stored = str(tensor.dtype).removeprefix("torch.")
-                    self._arrays[name] = tensor.detach().view(getattr(torch, raw_dtype(stored).name)).numpy()
-                    self.entries[name] = TensorEntry(stored, tuple(tensor.shape), 0, tensor.nbytes)
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise GorgonError(
-                f"{path} is damaged or holds more than plain tensors; download it again, or use safetensors"
-            ) from error
-
-    def read_raw(self, name: str, rows: slice | None = None) -> np.ndarray:
-        return self._arrays[name][... if rows is None else rows].copy()
-
-    def read_flat(self, name: str, start: int, count: int) -> np.ndarray:
-        return self._arrays[name].flat[start : start + count]
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
