@@ -177,7 +177,7 @@ def write_tensor_file(
     try:
         with partial.open("wb") as file:
             pieces = (np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data for chunk in chunks)
-            written = sum(map(file.write, _in_huge_pages(chain([header], pieces)))) - len(header)
+            written = sum(map(file.write, _in_huge_pages(chain([memoryview(header)], pieces)))) - len(header)
         if written != expected:
             raise ValueError(f"the tensors of {path} take {expected} bytes, but the chunks held {written}")
         partial.replace(path)
@@ -190,10 +190,10 @@ def write_tensor_file(
             partial.unlink()
 
 
-def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
+def _in_huge_pages(pieces: Iterable[memoryview]) -> Iterator[bytearray]:
     """Regroups bytes into whole huge pages, and a rest. Linux caches a file in pieces no larger than its writes."""
     page = bytearray()
-    for piece in map(memoryview, pieces):
+    for piece in pieces:
         while len(piece) >= (room := _HUGE_PAGE - len(page)):
             page += piece[:room]
             yield page
