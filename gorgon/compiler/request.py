@@ -18,7 +18,7 @@ QUANTIZATIONS = ("f32", "f16", "q8", "q4")
 MAX_SEQUENCES = 64
 
 # All the code that shapes a library.
-SOURCE_PACKAGES = ("checkpoints", "compiler", "formats", "runtime/native", "support", "tir_kernels")
+SOURCE_PACKAGES = ("cache", "checkpoints", "compiler", "formats", "runtime/native", "support", "tir_kernels")
 _BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
 
 

@@ -11,7 +11,7 @@ from gorgon.errors import GorgonError
 from gorgon.packaging.jit.loads import WEIGHT_ROLES, Load, entries_in_use, read_loads
 from gorgon.support.sources import source_digest
 
-CONVERTER_PACKAGES = ("checkpoints", "formats", "packaging/jit", "support")
+CONVERTER_PACKAGES = ("cache", "checkpoints", "formats", "packaging/jit", "support")
 
 
 def weight_tags(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:

@@ -59,7 +59,7 @@ def test_a_key_whose_sources_have_moved_is_an_error():
     ],
 )
 def test_a_key_covers_all_the_code_that_its_builder_imports(module, packages):
-    shape_nothing = {"gorgon.errors", "gorgon.cache", "gorgon.home"}
+    shape_nothing = {"gorgon.errors", "gorgon.home"}
     imported = grimp.build_graph("gorgon", cache_dir=None).find_upstream_modules(module) - shape_nothing
     assert imported
     assert {name.split(".")[1] for name in imported} <= set(packages)
