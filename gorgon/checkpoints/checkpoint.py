@@ -23,7 +23,7 @@ from gorgon.support.files import read_json, unreadable
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SCALE_SUFFIX = "_scale"
 FINGERPRINT_VALUES = 64  # the first of each tensor; stored heads and calibrations depend on this number
-_FINGERPRINT_DIGITS = 16
+FINGERPRINT_DIGITS = 16
 _COMPARED_VALUES = 1 << 20  # at a time, which bounds the memory
 OUTPUT_SUFFIX = "lm_head.weight"
 _EMBEDDING_SUFFIXES = ("embed_tokens.weight", "embeddings.weight", "backbone.embedding.weight", "wte.weight")
@@ -157,7 +157,7 @@ class Checkpoint:
         for name in sorted(self.shapes.keys() - {"lm_head.weight"}):
             digest.update(json.dumps([name, self.shapes[name]]).encode())
             digest.update(_bfloat16_bits(self._first_values(name)).tobytes())
-        return digest.hexdigest()[:_FINGERPRINT_DIGITS]
+        return digest.hexdigest()[:FINGERPRINT_DIGITS]
 
     def tokenizer_fingerprint(self, added: bool = True) -> str:
         """Identifies the map from tokens to ids, with or without the added tokens."""
@@ -169,7 +169,7 @@ class Checkpoint:
             ids = dict(vocab) if isinstance(vocab, dict) else {pair[0]: index for index, pair in enumerate(vocab)}
             if added:
                 ids.update((token["content"], token["id"]) for token in tokenizer.get("added_tokens") or ())
-            return hashlib.sha256(json.dumps(ids, sort_keys=True).encode()).hexdigest()[:_FINGERPRINT_DIGITS]
+            return hashlib.sha256(json.dumps(ids, sort_keys=True).encode()).hexdigest()[:FINGERPRINT_DIGITS]
         except (LookupError, TypeError) as error:
             raise GorgonError(f"{path} holds no valid vocabulary; download it again") from error
 

@@ -7,10 +7,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.checkpoint import FINGERPRINT_DIGITS, Checkpoint
 from gorgon.formats.weights import WEIGHT_FORMATS
 
-_FINGERPRINT_DIGITS = 16
 _CONV1D = re.compile(r"\.c_(attn|proj|fc)\.weight$")
 
 
@@ -32,4 +31,4 @@ def digest_of(*values: Any) -> str:
 
 
 def fingerprint_of(*values: Any) -> str:
-    return digest_of(*values)[:_FINGERPRINT_DIGITS]
+    return digest_of(*values)[:FINGERPRINT_DIGITS]

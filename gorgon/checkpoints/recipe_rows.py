@@ -3,15 +3,16 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.runs import consecutive_runs, overlaps
 from gorgon.errors import GorgonError
-from gorgon.formats.recipes import EXPERT, Origin, Recipe, Run, Source
+from gorgon.formats.recipes import EXPERT, Origin, Recipe, Source
 from gorgon.formats.weights import Codes
 from gorgon.formats.weights.base import FLOAT16_MAX, interleave
 
@@ -82,19 +83,18 @@ class RecipeRows(ABC, Generic[_Rows]):
         return self._combine(halves, lambda pair: interleave(*pair))
 
     def pick(self, indices: np.ndarray) -> _Rows:
-        runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-        return self._concatenate([self._joined(int(run[0]), int(run[-1]) + 1) for run in runs])
+        return self._concatenate([self._joined(*run) for run in consecutive_runs(indices)])
 
     def of_source(self, found: FoundSource, start: int, stop: int) -> _Rows:
         runs = found.source.kept_runs
         pieces = []
-        for index, (begin, end) in _overlaps((end - begin for begin, end in runs), start, stop):
+        for index, (begin, end) in overlaps((end - begin for begin, end in runs), start, stop):
             first_row = runs[index][0]
             pieces.append(self._stored(found, slice(first_row + begin, first_row + end)))
         return self._transformed(found.source, self._concatenate(pieces))
 
     def _joined(self, start: int, stop: int) -> _Rows:
-        pieces = _overlaps((found.source.rows for found in self._sources), start, stop)
+        pieces = overlaps((found.source.rows for found in self._sources), start, stop)
         return self._concatenate([self.of_source(self._sources[index], *run) for index, run in pieces])
 
     def _concatenate(self, parts: list[_Rows]) -> _Rows:
@@ -174,15 +174,3 @@ class CodeRows(RecipeRows[Codes]):
 
     def _combine(self, parts: list[Codes], join: _Join) -> Codes:
         return Codes.combine(parts, join)
-
-
-def _overlaps(lengths: Iterable[int], start: int, stop: int) -> Iterator[tuple[int, Run]]:
-    """Yields the index of each piece that holds some of the rows start..stop, with those rows within it.
-
-    The pieces have the given lengths and lie end to end.
-    """
-    for index, length in enumerate(lengths):
-        if start < length and stop > 0:
-            yield index, (max(start, 0), min(stop, length))
-        start -= length
-        stop -= length

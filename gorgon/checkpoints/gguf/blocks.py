@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Kind
 
-from gorgon.formats.weights import WEIGHT_FORMATS, Codes
+from gorgon.formats.weights import INTEGER_FORMATS, WEIGHT_FORMATS, Codes
 
 # The codes, the scales and the lowest values of the groups. The first axis of each runs over the blocks.
 _Fields: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray | None]
@@ -41,7 +41,7 @@ def to_codes(kind: Kind, raw: np.ndarray) -> Codes:
     blocks = raw.shape[-1] // size
     with np.errstate(over="ignore", invalid="ignore"):  # the converter refuses scales that are not finite, by name
         codes, scales, lowest = read(np.ascontiguousarray(raw).reshape(-1, size))
-        offsets = None if lowest is None else lowest + scales * _MIDDLE_CODES[name]
+        offsets = None if lowest is None else lowest + scales * 2 ** (INTEGER_FORMATS[name].bits - 1)
 
     def by_row(parameters: np.ndarray) -> np.ndarray:
         return parameters.reshape(*raw.shape[:-1], blocks * parameters.shape[1])
@@ -124,7 +124,6 @@ def _mxfp4(blocks: np.ndarray) -> _Fields:
     return _fields(blocks[:, 1:], 4, run=16), scales, None
 
 
-_MIDDLE_CODES = {"q4_offset": 8, "q5_offset": 16}
 _READERS: dict[Kind, tuple[str, Callable[[np.ndarray], _Fields]]] = {
     Kind.Q4_0: ("q4", _q4_0),
     Kind.Q5_0: ("q5", _q5_0),

@@ -11,6 +11,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
 from gorgon.checkpoints.gguf.blocks import is_repacked, to_codes, weight_format
+from gorgon.checkpoints.runs import consecutive_runs, overlaps
 from gorgon.errors import GorgonError
 from gorgon.formats.weights import Codes
 from gorgon.formats.weights.planes import QUANTIZED_GROUP
@@ -42,8 +43,7 @@ class Piece:
             return self._read_runs([(start, stop)])
         wanted = self.order[start:stop]
         stored = np.sort(wanted)
-        runs = np.split(stored, np.flatnonzero(np.diff(stored) != 1) + 1)
-        return self._read_runs([(int(run[0]), int(run[-1]) + 1) for run in runs])[np.searchsorted(stored, wanted)]
+        return self._read_runs(consecutive_runs(stored))[np.searchsorted(stored, wanted)]
 
     def _read_runs(self, runs: list[tuple[int, int]]) -> np.ndarray:
         raw = np.empty(sum(stop - start for start, stop in runs) * self.row_bytes, np.uint8)
@@ -132,11 +132,8 @@ class View:
         return np.array_equal(self.columns, (starts[:, None] + np.arange(QUANTIZED_GROUP)).ravel())
 
     def _raw(self, start: int, stop: int) -> Iterator[tuple[GGMLQuantizationType, np.ndarray]]:
-        for piece in self.pieces:
-            if start < piece.rows and stop > 0:
-                yield piece.kind, piece.read(max(start, 0), min(stop, piece.rows))
-            start -= piece.rows
-            stop -= piece.rows
+        for index, run in overlaps((piece.rows for piece in self.pieces), start, stop):
+            yield self.pieces[index].kind, self.pieces[index].read(*run)
 
     def _float_rows(self, start: int, stop: int) -> np.ndarray:
         with np.errstate(all="ignore"):  # the converter refuses values that are not finite, by name

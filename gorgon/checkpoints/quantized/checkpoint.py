@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.checkpoint import FINGERPRINT_VALUES, Checkpoint
 from gorgon.checkpoints.derived import digest_of, fingerprint_of, has_inputs_first, packed_bytes
 from gorgon.checkpoints.quantized.matrix import QuantizedMatrix
 from gorgon.checkpoints.quantized.qweights import qweight_matrix
@@ -26,7 +26,6 @@ from gorgon.formats.weights import Codes
 from gorgon.support.files import read_json
 
 _SURVEY_FILE = "formats.json"
-_SAMPLED_VALUES = 64  # of each tensor, for the fingerprint
 # What only the quantisation of activations and of K/V needs, and the zeros that some tools save for FP8.
 _UNUSED = re.compile(r"(input|output|activation|\b[qkv]|\bkv|\bprob)_(global_)?scale(_ub)?$|_zero_point$")
 _PARAMETERS = re.compile(
@@ -104,7 +103,9 @@ class QuantizedCheckpoint(Checkpoint):
 
     def fingerprint(self) -> str:
         # A matrix's first weights may be spread over its whole tensor, so the stored values stand in for them.
-        samples = {name: file.read_flat(name, 0, _SAMPLED_VALUES).tobytes().hex() for name, file in self._files.items()}
+        samples = {
+            name: file.read_flat(name, 0, FINGERPRINT_VALUES).tobytes().hex() for name, file in self._files.items()
+        }
         return fingerprint_of(samples, astuple(self._scheme))
 
     def _read_config(self) -> dict[str, Any]:
