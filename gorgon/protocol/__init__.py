@@ -1,1 +1,1 @@
-"""The OpenAI protocol, without HTTP: requests, responses and tool calls."""
+"""One inner request, and the protocols that translate to and from it."""

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Generator
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
-from gorgon.protocol.chat import ChatExchange
-from gorgon.protocol.completion import CompletionExchange
 from gorgon.protocol.exchange import EngineInterface, Exchange, Json
-from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk, Completion
+from gorgon.protocol.openai.chat import ChatCompletionExchange
+from gorgon.protocol.openai.completion import CompletionExchange
+from gorgon.protocol.openai.objects import ChatCompletion, ChatCompletionChunk, Completion, Response
 
 _Whole = TypeVar("_Whole")
 _Chunk = TypeVar("_Chunk")
@@ -26,10 +26,10 @@ def request_fields(arguments: dict[str, Any]) -> Json:
 class Stream(Generic[_Chunk]):
     """The chunks of an answer. Closing or dropping it cancels the request."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, chunk_type: type[Response]) -> None:
         self._cancel = weakref.finalize(self, exchange.cancel)
         self._woken = threading.Event()
-        self._chunks = _chunks(exchange, self._woken)
+        self._chunks = _chunks(exchange, chunk_type, self._woken)
         exchange.start(self._woken.set)
 
     def __iter__(self) -> Self:
@@ -53,7 +53,9 @@ class Stream(Generic[_Chunk]):
 
 
 class _Endpoint(Generic[_Whole, _Chunk]):
-    _exchange: type[ChatExchange] | type[CompletionExchange]
+    _exchange: type[ChatCompletionExchange] | type[CompletionExchange]
+    _whole: type[Response]
+    _chunk: type[Response]
 
     def __init__(self, engine: EngineInterface) -> None:
         self._engine = engine
@@ -67,20 +69,24 @@ class _Endpoint(Generic[_Whole, _Chunk]):
     def create(self, **fields: Any) -> Any:
         """Takes the fields of the HTTP request as keywords."""
         exchange = self._exchange(self._engine, request_fields(fields), {})
-        stream = Stream[_Chunk](exchange)
-        if exchange.request.stream:
+        stream = Stream[_Chunk](exchange, self._chunk)
+        if exchange.streams:
             return stream
         with stream:
             next(stream, None)  # has no chunks, and ends with the answer
-        return exchange.response_type.model_validate(exchange.response())
+        return self._whole.model_validate(exchange.response())
 
 
 class ChatCompletions(_Endpoint[ChatCompletion, ChatCompletionChunk]):
-    _exchange = ChatExchange
+    _exchange = ChatCompletionExchange
+    _whole = ChatCompletion
+    _chunk = ChatCompletionChunk
 
 
 class Completions(_Endpoint[Completion, Completion]):
     _exchange = CompletionExchange
+    _whole = Completion
+    _chunk = Completion
 
 
 class Chat:
@@ -88,11 +94,11 @@ class Chat:
         self.completions = ChatCompletions(engine)
 
 
-def _chunks(exchange: Exchange, woken: threading.Event) -> Generator[Any, None, None]:
+def _chunks(exchange: Exchange, chunk_type: type[Response], woken: threading.Event) -> Generator[Any, None, None]:
     try:
         while not (exchange.finished or exchange.cancelled):
             woken.wait()
             woken.clear()
-            yield from map(exchange.chunk_type.model_validate, exchange.advance())
+            yield from map(chunk_type.model_validate, exchange.advance())
     finally:
         exchange.cancel()

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from gorgon.protocol.api import request_fields
-from gorgon.protocol.chat import ChatExchange
-from gorgon.protocol.completion import CompletionExchange
 from gorgon.protocol.exchange import EngineInterface, Exchange
-from gorgon.protocol.responses import ChatCompletion, ChatCompletionChunk, Completion
+from gorgon.protocol.openai.chat import ChatCompletionExchange
+from gorgon.protocol.openai.completion import CompletionExchange
+from gorgon.protocol.openai.objects import ChatCompletion, ChatCompletionChunk, Completion, Response
 
 _Whole = TypeVar("_Whole")
 _Chunk = TypeVar("_Chunk")
@@ -70,7 +70,9 @@ class AsyncStream(Generic[_Chunk]):
 
 
 class _Endpoint(Generic[_Whole, _Chunk]):
-    _exchange: type[ChatExchange] | type[CompletionExchange]
+    _exchange: type[ChatCompletionExchange] | type[CompletionExchange]
+    _whole: type[Response]
+    _chunk: type[Response]
 
     def __init__(self, engine: EngineInterface) -> None:
         self._engine = engine
@@ -90,21 +92,25 @@ class _Endpoint(Generic[_Whole, _Chunk]):
             exchange.cancel()
             doorbell.ring()
 
-        stream = AsyncStream(_chunks(exchange, doorbell), cancel)
+        stream = AsyncStream(_chunks(exchange, self._chunk, doorbell), cancel)
         exchange.start(doorbell.ring)
-        if exchange.request.stream:
+        if exchange.streams:
             return stream
         async with stream:
             await anext(stream, None)  # has no chunks, and ends with the answer
-        return exchange.response_type.model_validate(exchange.response())
+        return self._whole.model_validate(exchange.response())
 
 
 class AsyncChatCompletions(_Endpoint[ChatCompletion, ChatCompletionChunk]):
-    _exchange = ChatExchange
+    _exchange = ChatCompletionExchange
+    _whole = ChatCompletion
+    _chunk = ChatCompletionChunk
 
 
 class AsyncCompletions(_Endpoint[Completion, Completion]):
     _exchange = CompletionExchange
+    _whole = Completion
+    _chunk = Completion
 
 
 class AsyncChat:
@@ -112,11 +118,11 @@ class AsyncChat:
         self.completions = AsyncChatCompletions(engine)
 
 
-async def _chunks(exchange: Exchange, doorbell: Doorbell) -> AsyncGenerator[Any, None]:
+async def _chunks(exchange: Exchange, chunk_type: type[Response], doorbell: Doorbell) -> AsyncGenerator[Any, None]:
     try:
         while not (exchange.finished or exchange.cancelled):
             await doorbell.wait()
             for chunk in exchange.advance():
-                yield exchange.chunk_type.model_validate(chunk)
+                yield chunk_type.model_validate(chunk)
     finally:
         exchange.cancel()

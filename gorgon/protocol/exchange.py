@@ -1,15 +1,13 @@
 """One request on its way through the engine. It never waits, so threads, coroutines and HTTP all drive the same one."""
 
 import math
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
 
 from gorgon.errors import PromptTooLong
-from gorgon.protocol.requests import Request
-from gorgon.protocol.responses import Response
 from gorgon.runtime.jobs import Job, Sink
 from gorgon.runtime.results import Delta, Output
 from gorgon.runtime.text.tokenizer import Tokenizer
@@ -31,31 +29,33 @@ class EngineInterface(Protocol):
     def submit(self, *jobs: Job) -> None: ...
 
 
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's
+    answer_tokens: int
+
+
 class Exchange:
     """One request and its answer.
 
     The constructor checks and tokenises the request. After `start`, call `advance` on each wake until `finished`.
     """
 
-    id_prefix: ClassVar[str]
-    response_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    response_type: ClassVar[type[Response]]
-    chunk_type: ClassVar[type[Response]]
-
-    def __init__(self, engine: EngineInterface, request: Request, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineInterface, options: Mapping[str, Any], choices: int, stream: bool) -> None:
+        """`options` are the engine's request options. Each prompt gets that many `choices`."""
         self.engine = engine
-        self.request = request
+        self.streams = stream
         self.model = engine.name
+        self.created = int(time.time())
         self.outputs: dict[int, Output] = {}  # of the choices that have ended
         self.cancelled = False
-        self._options = {**defaults, **request.options()}
+        self._options = dict(options)
         if self._options.get("response_format", {}).get("type") == "text":  # has overridden any default
             del self._options["response_format"]
         if "temperature" not in engine.tokenizer.generation_defaults:
             self._options.setdefault("temperature", 1.0)
-        self._id = self.id_prefix + secrets.token_hex(12)
-        self._created = int(time.time())
+        self._choices = choices
         self._jobs: list[Job] = []
         self._deltas: list[list[Delta]] = []
         self._events: deque[tuple[int, Delta | Exception]] = deque()
@@ -75,7 +75,7 @@ class Exchange:
         """
         self._wake = wake
         self._interval = interval
-        self._due = 0.0 if self.request.stream else math.inf
+        self._due = 0.0 if self.streams else math.inf
         self.engine.submit(*self._jobs)
 
     def cancel(self) -> None:
@@ -95,36 +95,25 @@ class Exchange:
             self._deltas[index].append(delta)
             if delta.finish_reason:
                 self.outputs[index] = Output.join(self._deltas[index])
-            if self.request.stream:
-                chunks += [self._envelope(self.chunk_object, [part]) for part in self._parts(index, delta)]
-        if chunks and self.finished:
-            if self.request.stream_options.include_usage:
-                chunks.append(self._envelope(self.chunk_object, []) | {"usage": self.usage()})
-            chunks[-1]["timings"] = self._timings()
+            if self.streams:
+                chunks += self._chunks(index, delta)
         return chunks
 
     def response(self) -> Json:
-        choices = [self._choice(index, output) for index, output in sorted(self.outputs.items())]
-        return self._envelope(self.response_object, choices) | {"usage": self.usage(), "timings": self._timings()}
-
-    def usage(self) -> Json:
-        """Returns the counts of tokens so far. The `n` choices of a prompt count it once."""
-        prompts = [deltas[-1] for deltas in self._deltas[:: self.request.n] if deltas]
-        read = sum(delta.prompt_tokens for delta in prompts)
-        written = sum(len(delta.token_ids) for deltas in self._deltas for delta in deltas)
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(delta.cached_tokens for delta in prompts)},
-        }
-
-    def _parts(self, index: int, delta: Delta) -> list[Json]:
-        """Returns the entries of `choices`, one per chunk, that stream a step."""
+        """Returns the whole answer, once it is `finished`."""
         raise NotImplementedError
 
-    def _choice(self, index: int, output: Output) -> Json:
-        """Returns the entry of `choices` for a whole answer."""
+    def usage(self) -> Usage:
+        """Returns the counts of tokens so far. The `n` choices of a prompt count it once."""
+        prompts = [deltas[-1] for deltas in self._deltas[:: self._choices] if deltas]
+        return Usage(
+            prompt_tokens=sum(delta.prompt_tokens for delta in prompts),
+            cached_tokens=sum(delta.cached_tokens for delta in prompts),
+            answer_tokens=sum(len(delta.token_ids) for deltas in self._deltas for delta in deltas),
+        )
+
+    def _chunks(self, index: int, delta: Delta) -> list[Json]:
+        """Returns the chunks that stream a step of a choice. For the last step of all, `finished` is already true."""
         raise NotImplementedError
 
     def _new_sink(self) -> Sink:
@@ -142,41 +131,26 @@ class Exchange:
 
         return sink
 
-    def _refuse_if_hopeless(self, prompt: str | list[int]) -> None:
-        """Refuses a prompt that is far longer than the context.
-
-        Tokenising megabytes takes seconds and a gigabyte, so a huge prompt is counted in slices.
-        """
-        if len(prompt) <= _HUGE_PROMPT:
-            return
-        context = self.engine.context_window_size
-        count = 0
-        for start in range(0, len(prompt), _HUGE_PROMPT):
-            piece = prompt[start : start + _HUGE_PROMPT]
-            count += len(self.engine.tokenizer.encode(piece) if isinstance(piece, str) else piece)
-            if count > 2 * context:  # the margin covers what slicing adds
-                estimate = count * len(prompt) // (start + len(piece))
-                raise PromptTooLong(
-                    f"the prompt has about {estimate} tokens and the context holds {context}; shorten the prompt"
-                )
-
     def _choice_options(self, number: int) -> dict[str, Any]:
         """Returns the options of the choice with this number among a prompt's `n`. Each has a seed of its own."""
         seed = self._options.get("seed")
         return self._options if seed is None else self._options | {"seed": seed + number}
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        envelope = {"id": self._id, "object": kind, "created": self._created, "model": self.model, "choices": choices}
-        return envelope | {"usage": None} if self.request.stream_options.include_usage else envelope
 
-    def _timings(self) -> Json:
-        output = self.outputs[0]
-        return {
-            "cache_n": output.cached_tokens,
-            "prompt_n": output.prompt_tokens - output.cached_tokens,
-            "prompt_ms": output.prefill_seconds * 1000,
-            "predicted_n": len(output.token_ids),
-            "predicted_ms": output.decode_seconds * 1000,
-            "predicted_per_second": output.tokens_per_second,
-            "tokens_per_step": output.tokens_per_step,
-        }
+def refuse_if_hopeless(engine: EngineInterface, prompt: str | list[int]) -> None:
+    """Refuses a prompt that is far longer than the context.
+
+    Tokenising megabytes takes seconds and a gigabyte, so a huge prompt is counted in slices.
+    """
+    if len(prompt) <= _HUGE_PROMPT:
+        return
+    context = engine.context_window_size
+    count = 0
+    for start in range(0, len(prompt), _HUGE_PROMPT):
+        piece = prompt[start : start + _HUGE_PROMPT]
+        count += len(engine.tokenizer.encode(piece) if isinstance(piece, str) else piece)
+        if count > 2 * context:  # the margin covers what slicing adds
+            estimate = count * len(prompt) // (start + len(piece))
+            raise PromptTooLong(
+                f"the prompt has about {estimate} tokens and the context holds {context}; shorten the prompt"
+            )

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import Response
 
 from gorgon.errors import GorgonError, PromptTooLong, QueueFull
-from gorgon.protocol.requests import InvalidField
+from gorgon.protocol.fields import InvalidField
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
@@ -46,5 +46,6 @@ class HttpError(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.body()), self.status, _HEADERS.get(self.status), "application/json")
+    def response(self, body: dict[str, Any] | None = None) -> Response:
+        """`body` is for a protocol whose errors have another shape."""
+        return Response(json.dumps(body or self.body()), self.status, _HEADERS.get(self.status), "application/json")

@@ -53,9 +53,9 @@ class Metrics:
         if status == 200:
             self._duration.observe(seconds)
         usage = exchange.usage()
-        self._prompt.inc(usage["prompt_tokens"])
-        self._cached.inc(usage["prompt_tokens_details"]["cached_tokens"])
-        self._completion.inc(usage["completion_tokens"])
+        self._prompt.inc(usage.prompt_tokens)
+        self._cached.inc(usage.cached_tokens)
+        self._completion.inc(usage.answer_tokens)
         for output in exchange.outputs.values():
             if output.token_ids:
                 self._first_token.observe(output.prefill_seconds)

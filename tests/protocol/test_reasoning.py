@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from gorgon.protocol.chat import ChatExchange
+from gorgon.protocol.openai.chat import ChatCompletionExchange
 from tests.protocol.scripted import TOOLS, Forbidden, ScriptedModel
 from tests.protocol.templates import FAMILIES
 from tests.support.server import user
@@ -92,7 +92,7 @@ def test_choices_share_one_rendering_and_one_tokenising(plain):
 
 def test_asking_for_text_lifts_a_default_format(reasoner):
     for given, is_bound in ((None, True), ({"type": "text"}, False)):
-        ChatExchange(
+        ChatCompletionExchange(
             reasoner, {"messages": user(), "response_format": given}, {"response_format": {"type": "json_object"}}
         )
         assert (reasoner._constraint is not None) == is_bound

@@ -12,10 +12,10 @@ import pytest
 
 from gorgon import GorgonError
 from gorgon.protocol.api import Chat
-from gorgon.protocol.requests import Function
-from gorgon.protocol.tool_formats import HERMES, QWEN_3_5, tool_support
-from gorgon.protocol.tool_grammar import tool_grammar
-from gorgon.protocol.tool_parameters import parameters_of
+from gorgon.protocol.request import Function
+from gorgon.protocol.tools.formats import HERMES, QWEN_3_5, tool_support
+from gorgon.protocol.tools.grammar import tool_grammar
+from gorgon.protocol.tools.parameters import parameters_of
 from gorgon.runtime.text.grammar import Grammars
 from tests.protocol.random_schemas import RandomSchemas
 from tests.protocol.scripted import Forbidden, ScriptedModel

@@ -6,12 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gorgon.protocol.requests import Function, InvalidField
-from gorgon.protocol.tool_formats import CallFormat
-from gorgon.protocol.tool_json import UnorderedJson, json_rule, quoted
-from gorgon.protocol.tool_order import Members, any_order
-from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, BareString, parameters_of
-from gorgon.protocol.tool_schema import OnlyInOrder
+from gorgon.protocol.fields import InvalidField
+from gorgon.protocol.request import Function
+from gorgon.protocol.tools.formats import CallFormat
+from gorgon.protocol.tools.json_rules import UnorderedJson, json_rule, quoted
+from gorgon.protocol.tools.order import Members, any_order
+from gorgon.protocol.tools.parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, BareString, parameters_of
+from gorgon.protocol.tools.schema import OnlyInOrder
 from gorgon.runtime.text.chat_prompt import THOUGHT_END, THOUGHT_START
 from gorgon.runtime.text.grammar import json_schema
 from gorgon.runtime.text.tokenizer import Tokenizer

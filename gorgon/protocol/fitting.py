@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from gorgon.protocol.requests import Message, PastToolCall, Tool
-from gorgon.protocol.tool_formats import ToolSupport
+from gorgon.protocol.request import Message, PastToolCall, Tool
+from gorgon.protocol.tools.formats import ToolSupport
 from gorgon.runtime.text.chat_template import check_messages
 from gorgon.runtime.text.tokenizer import Tokenizer
 

@@ -1,14 +1,13 @@
 """Splits an answer into text and tool calls as it arrives. The grammar has already made it well-formed."""
 
-import secrets
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from gorgon.protocol.requests import Function
-from gorgon.protocol.tool_arguments import JsonArguments, TaggedArguments
-from gorgon.protocol.tool_formats import CallFormat
-from gorgon.protocol.tool_grammar import format_tokens
-from gorgon.protocol.tool_parameters import parameters_of
+from gorgon.protocol.reading import CallPiece
+from gorgon.protocol.request import Function
+from gorgon.protocol.tools.arguments import JsonArguments, TaggedArguments
+from gorgon.protocol.tools.formats import CallFormat
+from gorgon.protocol.tools.grammar import format_tokens
+from gorgon.protocol.tools.parameters import parameters_of
 from gorgon.runtime.results import Delta
 from gorgon.runtime.text.chat_prompt import THOUGHT_END, THOUGHT_START
 from gorgon.runtime.text.text_stream import TextStream, unfinished
@@ -41,14 +40,14 @@ class CallReader:
         self._whole_calls = 0
         self._arguments: JsonArguments | TaggedArguments = JsonArguments()
         self._content = ""
-        self._changes: dict[int, dict[str, Any]] = {}
+        self._changes: dict[int, CallPiece] = {}
 
     @property
     def has_whole_calls(self) -> bool:
         return 0 < self._calls == self._whole_calls
 
-    def take(self, delta: Delta) -> tuple[str, list[dict[str, Any]]]:
-        """Returns the new text, and what is new in each call, as OpenAI streams it."""
+    def take(self, delta: Delta) -> tuple[str, list[CallPiece]]:
+        """Returns the new text, and what is new in each call."""
         self._unread += "".join(self._text.push(token) for token in delta.token_ids if token not in self._stop_ids)
         if delta.finish_reason:
             self._unread += self._text.finish()
@@ -104,8 +103,7 @@ class CallReader:
         name, found, rest = self._unread[len(between + form.before_name) :].partition(form.before_arguments)
         if not found:
             return False
-        call = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
-        self._changes[self._calls] = call | {"function": {"name": name, "arguments": ""}}
+        self._changes[self._calls] = CallPiece(self._calls, name)
         self._calls += 1
         self._arguments = TaggedArguments(parameters_of(self._functions[name]) or {}) if form.tags else JsonArguments()
         self._unread = rest
@@ -116,8 +114,7 @@ class CallReader:
         piece, self._unread = self._arguments.take(self._unread)
         if piece:
             index = self._calls - 1
-            change = self._changes.setdefault(index, {"index": index, "function": {"arguments": ""}})
-            change["function"]["arguments"] += piece
+            self._changes.setdefault(index, CallPiece(index, None)).arguments += piece
         if not self._arguments.ended:
             return False
         self._whole_calls += 1

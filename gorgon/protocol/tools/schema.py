@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from gorgon.protocol.tool_parameters import DEFINITIONS, NOTES
+from gorgon.protocol.tools.parameters import DEFINITIONS, NOTES
 
 Schema = Mapping[str, Any] | bool
 Parts = Sequence[Mapping[str, Any]]

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.protocol.requests import Tool
-from gorgon.protocol.tool_parameters import parameters_of, spell_parameters
+from gorgon.protocol.request import Tool
+from gorgon.protocol.tools.parameters import parameters_of, spell_parameters
 from gorgon.runtime.text.tokenizer import Tokenizer
 
 
@@ -31,7 +31,7 @@ class CallFormat:
     # A marker that also occurs in prose counts only at the start of an answer, or after this token there.
     only_after: str | None = None
     other_markers: tuple[str, ...] = ()  # that the models write, whatever their template asks for
-    tags: bool = False  # see `tool_parameters`
+    tags: bool = False  # see `parameters`
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -61,7 +61,7 @@ _FORMATS = (HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL_TOKENS, 
 
 @dataclass(frozen=True)
 class ToolSupport:
-    """What a chat template does by itself. `tool_prompt` writes the rest into the messages."""
+    """What a chat template does by itself. `fitting` writes the rest into the messages."""
 
     format: CallFormat
     lists_tools: bool

@@ -10,10 +10,10 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-from gorgon.protocol import tool_schema
-from gorgon.protocol.requests import InvalidField
-from gorgon.protocol.tool_order import Members, any_order, can_count, counted_any_order, repeated
-from gorgon.protocol.tool_schema import Document, OnlyInOrder, Parts, Schema
+from gorgon.protocol.fields import InvalidField
+from gorgon.protocol.tools import schema as tool_schema
+from gorgon.protocol.tools.order import Members, any_order, can_count, counted_any_order, repeated
+from gorgon.protocol.tools.schema import Document, OnlyInOrder, Parts, Schema
 from gorgon.runtime.text.grammar import JSON_STYLE
 
 # llguidance fails mid-answer beyond 2,000 parser items in one place. A key takes up to two, and in a union the keys

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gorgon.protocol.exchange import EngineInterface, Exchange, Json
-from gorgon.protocol.requests import CompletionRequest
-from gorgon.protocol.responses import Completion
+from gorgon.protocol.exchange import EngineInterface, Exchange, Json, refuse_if_hopeless
+from gorgon.protocol.openai.envelope import Envelope
+from gorgon.protocol.openai.requests import CompletionRequest
 from gorgon.protocol.tokens import Token, TokenLog, completion_logprobs, token_sources
 from gorgon.runtime.jobs import PromptScoring, Sink
 from gorgon.runtime.results import Delta, TokenLogprobs
@@ -14,16 +14,11 @@ from gorgon.runtime.text.tokenizer import Tokenizer
 
 
 class CompletionExchange(Exchange):
-    id_prefix = "cmpl-"
-    response_object = "text_completion"
-    chunk_object = "text_completion"
-    response_type = Completion
-    chunk_type = Completion
-    request: CompletionRequest
-
     def __init__(self, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> None:
         request = CompletionRequest.parse(fields)
-        super().__init__(engine, request, defaults)
+        super().__init__(engine, {**defaults, **request.options()}, request.n, request.stream)
+        self.request = request
+        self._envelope = Envelope(request, "cmpl-", "text_completion", "text_completion")
         self._echoes: dict[int, _Echo] = {}  # by choice, until they are sent
         self._logs: list[TokenLog] = []
         self._only_echoes = request.echo and self._options.get("max_tokens") == 0
@@ -37,10 +32,13 @@ class CompletionExchange(Exchange):
         if self._events:  # an echo needs no job
             wake()
 
+    def response(self) -> Json:
+        return self._envelope.response(self, self._choice)
+
     def _add_prompt(self, prompt: str | list[int]) -> None:
         request = self.request
         tokenizer = self.engine.tokenizer
-        self._refuse_if_hopeless(prompt)
+        refuse_if_hopeless(self.engine, prompt)
         echo = _Echo(tokenizer, request.logprobs) if request.echo else None
         for number in range(request.n):
             index = len(self._logs)
@@ -58,10 +56,10 @@ class CompletionExchange(Exchange):
                 self._jobs.append(job)
             self._logs.append(TokenLog(tokenizer, prompt, len(echo.text) if echo else 0))
 
-    def _parts(self, index: int, delta: Delta) -> list[Json]:
+    def _chunks(self, index: int, delta: Delta) -> list[Json]:
         part = self._choice(index, delta)
         has_tokens = part.get("token_sources") or (part["logprobs"] and part["logprobs"]["tokens"])
-        return [part] if part["text"] or delta.finish_reason or has_tokens else []
+        return self._envelope.chunks(self, [part] if part["text"] or delta.finish_reason or has_tokens else [])
 
     def _choice(self, index: int, delta: Delta) -> Json:
         request = self.request

@@ -7,7 +7,7 @@ first value stands, since that has been streamed.
 import json
 from collections.abc import Mapping
 
-from gorgon.protocol.tool_parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, ToolParameter
+from gorgon.protocol.tools.parameters import AFTER_VALUE, BEFORE_NAME, BEFORE_VALUE, ToolParameter
 from gorgon.runtime.text.text_stream import unfinished
 
 _NULLS = ("null" + AFTER_VALUE, "None" + AFTER_VALUE)  # Qwen's templates write Python's

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gorgon.protocol.requests import Function
+from gorgon.protocol.request import Function
 
 BEFORE_NAME = "<parameter="
 BEFORE_VALUE = ">\n"

@@ -1,0 +1,69 @@
+"""Checks a request's fields, and names the first that is wrong."""
+
+from collections.abc import Mapping
+from typing import Any, Self, cast
+
+from pydantic import BaseModel, ValidationError, model_validator
+
+from gorgon.errors import GorgonError
+from gorgon.support.files import one_line
+
+
+class InvalidField(GorgonError):
+    """A request refused because of the field that `param` names."""
+
+    def __init__(self, param: str | None, message: str) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class Fields(BaseModel):
+    """An object in a request. A null field counts as absent."""
+
+    @classmethod
+    def parse(cls, fields: Any) -> Self:
+        try:
+            return cls.model_validate(request_object(fields))
+        except ValidationError as error:
+            raise _first_fault(error, fields) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if isinstance(given, BaseModel):  # such as a message from an earlier response
+            given = given.model_dump()
+        if not isinstance(given, Mapping):
+            raise ValueError("give an object")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+def request_object(fields: Any) -> Mapping[str, Any]:
+    if not isinstance(fields, Mapping):
+        raise InvalidField(None, f"the request is a {type(fields).__name__}; give a JSON object")
+    return fields
+
+
+def _first_fault(error: ValidationError, fields: Mapping[str, Any]) -> InvalidField:
+    """Returns an error that names the first invalid field by its path, such as `messages[0].role`."""
+    faults = error.errors(include_url=False)
+    # A union reports once per member; the member that got furthest says most.
+    of_first_field = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+    fault = max(of_first_field, key=lambda fault: len(fault["loc"]))
+    path = ""
+    value = cast(Any, fields)
+    for step in fault["loc"]:
+        if isinstance(value, list | tuple) and isinstance(step, int):
+            path = f"{path}[{step}]"
+            value = value[step]
+        elif isinstance(value, Mapping) and step in value:
+            path = f"{path}.{step}"
+            value = value[step]
+    if fault["type"] == "missing":
+        path += f".{fault['loc'][-1]}"
+    path = one_line(path.removeprefix("."), 100)
+    if fault["type"] == "missing":
+        return InvalidField(path, f"{path} is missing; add it")
+    if fault["type"] == "extra_forbidden":
+        return InvalidField(path, f"{path} is not supported; leave it out")
+    reason = fault["msg"].removeprefix("Value error, ")
+    return InvalidField(path, f"{path} is {one_line(repr(value), 60)}; {reason[0].lower()}{reason[1:]}")

@@ -1,0 +1,16 @@
+"""Each protocol's routes."""
+
+from starlette.routing import Route
+
+from gorgon.server.apis import openai
+from gorgon.server.model_route import Services
+
+
+def api_routes(services: Services) -> list[Route]:
+    """Every path is served with and without /v1, since clients disagree on what a base URL holds."""
+    return [
+        Route(prefix + route.path, route.endpoint, methods=list(route.methods or ()))
+        for api in (openai,)
+        for route in api.routes(services)
+        for prefix in ("/v1", "")
+    ]
