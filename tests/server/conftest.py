@@ -1,1 +1,2 @@
+from tests.support.scripted_server import scripted, scripted_folder  # noqa: F401 - fixtures
 from tests.support.server import guarded, letters, server  # noqa: F401 - fixtures

@@ -65,11 +65,12 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, key=None):
+def serving(model, *flags, key=None, program=("gorgon",)):
+    """`program` is the module that takes the command, with any arguments of its own."""
     command = [
         sys.executable,
         "-m",
-        "gorgon",
+        *program,
         "serve",
         model,
         "--port",
