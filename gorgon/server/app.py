@@ -12,6 +12,7 @@ from gorgon.engine import Engine
 from gorgon.server.apis import api_routes
 from gorgon.server.errors import HttpError
 from gorgon.server.guards import check_caller
+from gorgon.server.listing import model_entry, model_list
 from gorgon.server.metrics import Metrics
 from gorgon.server.model_route import Services
 from gorgon.server.models import LoadedModel, Models
@@ -23,13 +24,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from elsewhere
     metrics = Metrics(engine)
     name = settings.model_name or engine.name
-    model = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "gorgon",
-        "max_model_len": engine.context_window_size,
-    }
+    model = model_entry(name, int(time.time()), engine, settings.request_defaults)
 
     async def admit(request: Request) -> None:
         check_caller(request, settings)
@@ -41,7 +36,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     @app.get("/v1/models", dependencies=guarded)
     @app.get("/models", dependencies=guarded)
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
+        return model_list([model])
 
     @app.get("/v1/models/{name:path}", dependencies=guarded)
     async def describe_model(name: str) -> dict[str, Any]:

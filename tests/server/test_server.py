@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -32,6 +33,15 @@ def test_models_health_and_unknown_routes(guarded):
     for method, path, status in (("POST", "/v1/embeddings", 404), ("GET", COMPLETIONS, 405), ("GET", "/docs", 404)):
         response = guarded.http.request(method, path)
         assert response.status_code == status and path in response.json()["error"]["message"]
+
+
+def test_the_list_of_models_gives_the_defaults_and_suits_anthropics_client(server, guarded):
+    [entry] = guarded.http.get("/v1/models").json()["data"]
+    assert entry["loaded"] is True and entry["defaults"]["top_k"] == 1 and entry["defaults"]["temperature"] == 1
+    with anthropic.Anthropic(base_url=server.url, api_key="none", _strict_response_validation=True) as client:
+        [model] = client.models.list()
+        assert client.models.retrieve(model.id) == model
+    assert (model.type, model.display_name, model.created_at.timestamp()) == ("model", model.id, model.created)
 
 
 def test_sampling_flags_are_defaults(guarded):

@@ -1,0 +1,42 @@
+"""The body of /v1/models, which has the fields of both OpenAI's clients and Anthropic's."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from gorgon.engine import Engine
+from gorgon.protocol.exchange import Json
+
+# What a request gets if neither the server nor the checkpoint says otherwise.
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "max_tokens": None,
+}
+
+
+def model_list(entries: list[Json]) -> Json:
+    page = {"has_more": False, "first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
+    return {"object": "list", "data": entries} | page
+
+
+def model_entry(name: str, created: int, engine: Engine, request_defaults: Mapping[str, Any]) -> Json:
+    defaults = {**_NEUTRAL, **engine.tokenizer.generation_defaults, **request_defaults}
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "gorgon",
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "lifecycle": "active",
+        "loaded": True,
+        "max_model_len": engine.context_window_size,
+        "defaults": {option: defaults[option] for option in _NEUTRAL if defaults[option] is not None},
+    }
