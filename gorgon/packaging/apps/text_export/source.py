@@ -24,8 +24,7 @@ class TokenizerSource:
 
     def control_tokens(self) -> list[tuple[int, tokenizers.AddedToken]]:
         """Returns the tokens that a message cannot produce, in the order of their text."""
-        tokens = self.tokenizer._guard._tokens if self.has_chat else {}
-        return sorted(tokens.items(), key=lambda item: item[1].content.encode())
+        return sorted(self.tokenizer._guard._tokens.items(), key=lambda item: item[1].content.encode())
 
     def respelling(self, token_id: int, text: str) -> list[int]:
         """Returns the ids that stand for a control token where a message's own text would have produced it."""

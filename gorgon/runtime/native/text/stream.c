@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "table.h"
+#include "template.h"
 
 enum { MAX_PENDING_BYTES = 3 }; /* of an incomplete character */
 static const char REPLACEMENT[] = "\xEF\xBF\xBD";
@@ -22,6 +22,7 @@ struct GorgonTextStream {
     char *undecoded; /* the pending bytes, with room for a token's */
     size_t undecoded_size;
     char *held; /* text, with room for a token's */
+    bool *hidden; /* for each held byte: whether it spells a special token, for the stop strings alone */
     size_t held_size;
     char *released; /* what the latest call returned */
     size_t stop_count;
@@ -56,11 +57,20 @@ static bool make_room(GtTask *task, GorgonTextStream *stream) {
         if (stream->stops[index].size > longest_stop) longest_stop = stream->stops[index].size;
     }
     if (undecoded > SIZE_MAX / 8) return gt_out_of_memory(task);
-    size_t room = longest_stop + undecoded * strlen(REPLACEMENT) + 1;
+    /* A special token that is spelled out is no longer than a stop string. */
+    size_t room = 2 * longest_stop + undecoded * strlen(REPLACEMENT) + 1;
     stream->undecoded = malloc(undecoded);
     stream->held = malloc(room);
+    stream->hidden = malloc(room * sizeof *stream->hidden);
     stream->released = malloc(room);
-    return (stream->undecoded && stream->held && stream->released) || gt_out_of_memory(task);
+    return (stream->undecoded && stream->held && stream->hidden && stream->released) || gt_out_of_memory(task);
+}
+
+static void hold(GorgonTextStream *stream, GtSpan span, bool hidden) {
+    for (size_t index = 0; index < span.size; index++) {
+        stream->held[stream->held_size] = span.bytes[index];
+        stream->hidden[stream->held_size++] = hidden;
+    }
 }
 
 /* Python's decoder also waits on two bytes of a surrogate, though no third can mend them. */
@@ -76,8 +86,7 @@ static void decode_bytes(GorgonTextStream *stream, bool final) {
         size_t good = gt_scan_character(rest, &whole);
         if (!whole && !final && may_grow(rest, good)) break;
         GtSpan character = whole ? gt_slice(rest, 0, good) : (GtSpan){REPLACEMENT, strlen(REPLACEMENT)};
-        memcpy(stream->held + stream->held_size, character.bytes, character.size);
-        stream->held_size += character.size;
+        hold(stream, character, false);
         rest = gt_slice(rest, good ? good : 1, rest.size);
     }
     memmove(stream->undecoded, rest.bytes, rest.size);
@@ -97,6 +106,25 @@ static void decode_token(GorgonTextStream *stream, int32_t id) {
     stream->undecoded_size += piece.size;
     stream->first = false;
     decode_bytes(stream, false);
+}
+
+static bool is_in_a_stop(const GorgonTextStream *stream, GtSpan span) {
+    for (const Stop *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++) {
+        for (size_t start = 0; start + span.size <= stop->size; start++) {
+            if (!memcmp(stop->bytes + start, span.bytes, span.size)) return true;
+        }
+    }
+    return false;
+}
+
+/* A special token has no text, but a stop string that spells it out still matches it. */
+static void hold_special(GorgonTextStream *stream, int32_t id) {
+    for (uint32_t row = 0; stream->stop_count && row < gt_rows(stream->text, GT_CONTROLS); row++) {
+        if (gt_row(stream->text, GT_CONTROLS, row)[1] != (uint32_t)id) continue;
+        GtSpan spelling = gt_control_text(stream->text, row);
+        if (is_in_a_stop(stream, spelling)) hold(stream, spelling, true);
+        return;
+    }
 }
 
 /* The prompt may end inside a character that the answer completes. */
@@ -127,11 +155,17 @@ static GtSpan release(GorgonTextStream *stream, size_t searched, bool final) {
     }
     stream->stopped = stop_at < size;
     size_t safe = stream->stopped ? stop_at : size - unfinished;
-    memcpy(stream->released, stream->held, safe);
-    stream->released[safe] = '\0';
-    if (safe > 0) memmove(stream->held, stream->held + safe, size - safe);
+    size_t released = 0;
+    for (size_t position = 0; position < safe; position++) {
+        if (!stream->hidden[position]) stream->released[released++] = stream->held[position];
+    }
+    stream->released[released] = '\0';
     stream->held_size = size - safe;
-    return (GtSpan){stream->released, safe};
+    if (safe > 0) {
+        memmove(stream->held, stream->held + safe, stream->held_size);
+        memmove(stream->hidden, stream->hidden + safe, stream->held_size * sizeof *stream->hidden);
+    }
+    return (GtSpan){stream->released, released};
 }
 
 GorgonTextStream *gorgon_text_stream_open(const GorgonText *text, const int32_t *prompt, size_t prompt_count,
@@ -162,6 +196,7 @@ void gorgon_text_stream_close(GorgonTextStream *stream) {
     }
     free(stream->undecoded);
     free(stream->held);
+    free(stream->hidden);
     free(stream->released);
     free(stream);
 }
@@ -169,7 +204,8 @@ void gorgon_text_stream_close(GorgonTextStream *stream) {
 GorgonTextSpan gorgon_text_stream_push(GorgonTextStream *stream, int32_t id) {
     if (stream->stopped) return (GtSpan){"", 0};
     size_t searched = stream->held_size;
-    decode_token(stream, id);
+    if (gorgon_text_token_bytes(stream->text, id, false).bytes) decode_token(stream, id);
+    else hold_special(stream, id);
     return release(stream, searched, false);
 }
 

@@ -117,6 +117,19 @@ def test_broken_characters_and_overlapping_stop_strings(tmp_path):
         assert native.stream(ids[3:], ids[:3], stop) == expected_stream(python, ids[3:], ids[:3], stop)
 
 
+def test_stop_strings_that_spell_special_tokens(tmp_path):
+    reference = PIPELINES["llama2"]()
+    native, python = both(save(reference, tmp_path))
+    generator = random.Random(0)
+    pieces = {"a": "<0x61>", "\ufffd": "<0xC2>", "<s>": "<s>", "<|im_end|>": "<|im_end|>"}
+    a, special = (reference.token_to_id(pieces[text]) for text in ("a", "<s>"))
+    assert native.stream([a, special, a], [], ["<s>"]) == [("a", False), *[("", True)] * 3]
+    for _ in range(1000):
+        ids = [reference.token_to_id(piece) for piece in generator.choices([*pieces.values()], k=12)]
+        stop = ["".join(generator.choices([*pieces], k=generator.randint(1, 4))) for _ in range(2)]
+        assert native.stream(ids[3:], ids[:3], stop) == expected_stream(python, ids[3:], ids[:3], stop)
+
+
 def test_stop_ids_and_defaults(tmp_path):
     reference = PIPELINES["gpt2"]()
     settings = {"eos_token_id": [7, 9000], "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
