@@ -237,9 +237,9 @@ class Engine:
             prompt = self.tokenizer.encode(prompt)
         elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
             prompt = ChatPrompt(self.tokenizer, prompt, {}, bound=constraint is not None)
-        is_chat = isinstance(prompt, ChatPrompt)
+        opens_turn = isinstance(prompt, ChatPrompt) and not prompt.continues
         tokens = self._checked(prompt.tokens if isinstance(prompt, ChatPrompt) else prompt, room=1)
-        text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not is_chat)
+        text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not opens_turn)
         job = Generation(tokens, sink, resolved, self.context_window_size, self.tokenizer.stop_ids, text, constraint)
         job.shares_prefix = self._shares_prefixes
         return job

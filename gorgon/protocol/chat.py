@@ -22,7 +22,8 @@ def chat_prompt(tokenizer: Tokenizer, request: ChatRequest, defaults: Mapping[st
     """Returns the prompt that the request is answered from."""
     tools = request.tools if request.callable_functions() else []
     messages, variables = template_input(tokenizer, tool_support(tokenizer, tools), request.messages, tools)
-    return ChatPrompt(tokenizer, messages, {**request.template_variables, **variables}, _is_bound(request, defaults))
+    variables = {**request.template_variables, **variables}
+    return ChatPrompt(tokenizer, messages, variables, _is_bound(request, defaults), request.continue_final_message)
 
 
 class ChatExchange(Exchange):

@@ -175,7 +175,7 @@ def test_every_text_part_of_every_role_reaches_the_prompt(chat):
         return response.usage.prompt_tokens, response.choices[0].message.content
 
     in_parts = answer(lambda *texts: [{"type": "text", "text": text} for text in texts])
-    assert in_parts == answer(lambda *texts: "".join(texts)) != answer(lambda *texts: texts[0])
+    assert in_parts == answer(lambda *texts: "\n".join(texts)) != answer(lambda *texts: texts[0])
 
 
 def test_nulls_are_absent_and_harmless_fields_are_ignored(server):

@@ -18,12 +18,18 @@ class ChatPrompt:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], bound: bool
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        bound: bool,
+        continues: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
+        self.continues = continues  # the answer goes on from the last message
         if bound:
             variables = {"enable_thinking": False, **variables}
-        self.text = tokenizer.render_chat(messages, **variables)
+        self.text = tokenizer.render_chat(messages, **{**variables, "continue_final_message": continues})
         opened = self.text.rstrip().endswith(THOUGHT_START)
         if opened and bound and not variables["enable_thinking"]:  # the template has no such switch
             self.text = f"{self.text.rstrip()}\n\n{THOUGHT_END}\n\n"

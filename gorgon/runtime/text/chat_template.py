@@ -96,7 +96,7 @@ def _content_text(content: Any, index: int) -> str:
                 raise GorgonError(f"messages[{index}] has a part of type {kind[:40]!r}; only text parts are supported")
             case _:
                 raise GorgonError(f"messages[{index}] has a malformed part; give {{'type': 'text', 'text': '...'}}")
-    return "".join(texts)
+    return "\n".join(filter(None, texts))
 
 
 def _by_name(templates: Any, origin: str) -> dict[str, str]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import tokenizers
 from gorgon.errors import GorgonError
 from gorgon.runtime.text.chat_template import ChatTemplate, check_messages
 from gorgon.runtime.text.control_tokens import ControlTokenGuard, encode_text
+from gorgon.runtime.text.fitting.continuing import render_continued
 from gorgon.runtime.text.generation_config import GenerationConfig
 from gorgon.support.files import one_line, read_json, read_text
 
@@ -97,15 +98,23 @@ class Tokenizer:
             return self._guard.encode(text)
         return encode_text(self._backend, text, add_special_tokens=False)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> str:
-        """Returns the template's text for a chat, in which the messages' own control-token text is masked."""
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], /, continue_final_message: bool = False, **template_variables: Any
+    ) -> str:
+        """Returns the template's text for a chat, in which the messages' own control-token text is masked.
+
+        With `continue_final_message`, the text ends where the last message does, and its turn stays open.
+        """
         chat = check_messages(messages)
         if self._template is None:
             raise GorgonError(
                 "the model has no chat template; send raw text, use an instruction-tuned model, "
                 "or add a chat_template.jinja to its folder"
             )
-        return self._guard.render(self._template, chat, template_variables)
+        render = partial(self._guard.render, self._template)
+        if continue_final_message:
+            return render_continued(render, chat, template_variables)
+        return render(chat, template_variables)
 
     def trusted(self, text: str) -> str:
         """Marks Gorgon's own text for a message, so that the control tokens in it stay control tokens."""

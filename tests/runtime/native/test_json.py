@@ -61,13 +61,14 @@ def test_completions_take_text_ids_or_a_list_of_either(session, plain, prompt):
 
 
 def test_parts_nulls_aliases_and_neutral_values_change_nothing(session, plain):
-    parts = [{"type": "text", "text": piece} for piece in (MESSAGES[1]["content"][:3], MESSAGES[1]["content"][3:])]
+    parts = [{"type": "text", "text": piece} for piece in ("", "Name", "", "one bird")]
     messages = [{**MESSAGES[0], "role": "developer"}, {"role": "user", "content": parts, "tool_calls": None}]
     neutral = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "logprobs": False, "user": "x"}
     neutral["reasoning_format"] = "none"
     nulls = dict.fromkeys(("temperature", "stop", "stream", "n", "grammar"))
     [sent] = session.request({"messages": messages, "max_completion_tokens": 20, "seed": 2**70 + 3, **neutral, **nulls})
-    expected = plain.generate(MESSAGES, max_tokens=20, seed=3, temperature=1)
+    joined = [MESSAGES[0], {"role": "user", "content": "Name\none bird"}]
+    expected = plain.generate(joined, max_tokens=20, seed=3, temperature=1)
     assert ChatCompletion.model_validate_json(sent).choices[0].message.content == expected.text
 
 

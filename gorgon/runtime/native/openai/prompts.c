@@ -20,6 +20,7 @@ static gorgon_status read_content(const Json *content, size_t index, Buffer *tex
             if (!type || strcmp(type, "text") || !gorgon_json_is(piece, JSON_STRING)) {
                 return bad_message(index, "has a part that is not text; give {\"type\": \"text\", \"text\": \"...\"}");
             }
+            if (text->size && piece->size) gorgon_append(text, "\n", 1);
             gorgon_append(text, piece->text, piece->size);
         }
     } else if (content) {

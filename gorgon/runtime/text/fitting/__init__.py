@@ -1,0 +1,1 @@
+"""Fits a chat to what its template accepts."""
