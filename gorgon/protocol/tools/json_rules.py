@@ -28,8 +28,11 @@ _CACHED_CHECKS = 4096
 _LONGEST_CACHED = 1000  # characters, which bounds the cache's memory
 
 # The text is cut into the same lexemes as by `%json`, since the lexer cannot step back when a union holds both.
-_COMMA = json.dumps(JSON_STYLE["item_separator"])
-_COLON = json.dumps(JSON_STYLE["key_separator"])
+_LEXEMES = {
+    ",": json.dumps(JSON_STYLE["item_separator"]),
+    ":": json.dumps(JSON_STYLE["key_separator"]),
+    **{bracket: json.dumps(bracket) for bracket in "{}[]"},
+}
 _ANY_KEY = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/'
 _UNESCAPED_KEY = r'/"[^"\\\x00-\x1F\x7F]*"/'  # on which a pattern can be matched as it stands
 
@@ -37,9 +40,9 @@ _MAY_NAME_KEYS = re.compile(r'"(properties|required|\$ref)":|"const": [\[{]|"enu
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # an escape, a class or a character
 
 
-def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
+def json_rule(schema: Mapping[str, Any], lenient: bool = False, style: Mapping[str, Any] = JSON_STYLE) -> str:
     """Keys keep their declared order. A `lenient` schema's keywords that llguidance cannot enforce are skipped."""
-    settings = JSON_STYLE | {"lenient": lenient, "coerce_one_of": lenient}
+    settings = {**style, "lenient": lenient, "coerce_one_of": lenient}
     try:
         return "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
@@ -64,6 +67,7 @@ class UnorderedJson:
         self._reused: set[str | None] = set()
         self._keys = 0
         self._characters = 0
+        self._lexemes = _LEXEMES
 
     def value(self, *schemas: Schema) -> str | None:
         """The name of the rule for a value that satisfies all the schemas, or None if no value does."""
@@ -79,7 +83,7 @@ class UnorderedJson:
             return self._names[text]
         rule = f"{self._prefix}_value_{len(self._names)}"
         self._names[text] = rule  # before its body, which may refer to it
-        found = self._alternatives(rule, parts) if _MAY_NAME_KEYS.search(text) else [_plain({"allOf": parts})]
+        found = self._alternatives(rule, parts) if self._takes_apart(text) else [plain_rule({"allOf": parts})]
         if body := " | ".join(dict.fromkeys(filter(None, found))):
             self.rules.append(f"{rule}: {body}")
             return rule
@@ -93,13 +97,26 @@ class UnorderedJson:
         if self._keys > _MOST_KEYS:
             raise OnlyInOrder
 
+    def _takes_apart(self, schema_text: str) -> bool:
+        """Returns whether a value needs rules of its own. This and the next three are for other notations to change."""
+        return bool(_MAY_NAME_KEYS.search(schema_text))
+
+    def _scalar(self, rule: str, schema: Mapping[str, Any]) -> str | None:
+        return plain_rule(schema)
+
+    def _declared_key(self, name: str) -> str:
+        return quoted(quoted(name))
+
+    def _any_key(self) -> str:
+        return _ANY_KEY
+
     def _alternatives(self, rule: str, parts: Parts) -> list[str | None]:
         if (branches := tool_schema.branches(parts)) is not None:
             self.count_keys(_KEYS_PER_BRANCH * max(len(branches) - 2, 0))  # a pair is mostly a value or null
             return [self.value(*branch) for branch in branches]
         scalars = tool_schema.scalar_schema(parts)
         return [
-            _plain(scalars) if scalars else None,
+            self._scalar(f"{rule}_scalar", scalars) if scalars else None,
             self._object(f"{rule}_object", parts) if tool_schema.allows(parts, "object") else None,
             self._array(f"{rule}_array", parts) if tool_schema.allows(parts, "array") else None,
         ]
@@ -108,17 +125,18 @@ class UnorderedJson:
         needed = dict.fromkeys(name for part in parts for name in part.get("required", ()))
         names = dict.fromkeys(name for part in parts for name in part.get("properties", ())) | needed
         self.count_keys(len(names))
+        comma, colon, closing = (self._lexemes[each] for each in ",:}")
         required: list[str] = []
         optional: list[str] = []
         for name in names:
             if value := self._property(parts, name):
-                (required if name in needed else optional).append(f"{quoted(quoted(name))} {_COLON} {value}")
+                (required if name in needed else optional).append(f"{self._declared_key(name)} {colon} {value}")
             elif name in needed:
                 return None
         # Where a schema merely fails to forbid other keys, a model that misspells a required one must not be let
         # through: it could then neither close the object nor see why.
         invites_others = any(part.keys() & {"additionalProperties", "patternProperties"} for part in parts)
-        members = Members(required, optional, _COMMA, '"}"', self._others(rule, parts, names), not invites_others)
+        members = Members(required, optional, comma, closing, self._others(rule, parts, names), not invites_others)
 
         fewest, most = tool_schema.bounds(parts, "Properties")
         fewest = max(fewest - len(required), 0)
@@ -126,14 +144,14 @@ class UnorderedJson:
         if (most is not None and most < fewest) or (fewest > len(optional) and not members.others):
             return None
         if most == 0 or not (optional or members.others):
-            self.rules += any_order(rule, Members(required, (), _COMMA, '"}"'))
+            self.rules += any_order(rule, Members(required, (), comma, closing))
         elif not fewest and most is None:
             self.rules += any_order(rule, members)
         elif can_count(members, fewest, most):
             self.rules += counted_any_order(rule, members, fewest, most)
         else:
             raise OnlyInOrder
-        return f'"{{" {rule}'
+        return f"{self._lexemes['{']} {rule}"
 
     def _property(self, parts: Parts, name: str) -> str | None:
         matched = [pattern for pattern in tool_schema.key_patterns(parts) if self._matches(pattern, name)]
@@ -146,8 +164,9 @@ class UnorderedJson:
         """The members whose keys are not declared: one for each pattern, and one for the keys that match none."""
         patterns = tool_schema.key_patterns(parts)  # llguidance has checked that no key matches two
         self.count_keys(len(patterns))
-        searches = [_key_search(pattern) for pattern in patterns]
-        declared = [quoted(quoted(name)) for name in names]
+        searches = [pattern_search(pattern, '"') for pattern in patterns]
+        declared = [self._declared_key(name) for name in names]
+        colon = self._lexemes[":"]
         members = []
         for number, pattern in enumerate(patterns):
             key: str | None
@@ -157,10 +176,10 @@ class UnorderedJson:
                 key = self.value({"type": "string", "pattern": pattern})
             value = self.value(*tool_schema.property_schemas(parts, None, [pattern]))
             if key and value:
-                members.append(f"{key} {_COLON} {value}")
+                members.append(f"{key} {colon} {value}")
         if value := self.value(*tool_schema.property_schemas(parts, None, [])):
-            key = self._key(f"{rule}_key", _UNESCAPED_KEY if patterns else _ANY_KEY, declared + searches)
-            members.append(f"{key} {_COLON} {value}")
+            key = self._key(f"{rule}_key", _UNESCAPED_KEY if patterns else self._any_key(), declared + searches)
+            members.append(f"{key} {colon} {value}")
         return members
 
     def _key(self, name: str, allowed: str, excluded: Collection[str]) -> str:
@@ -173,6 +192,7 @@ class UnorderedJson:
         fewest, most = tool_schema.bounds(parts, "Items")
         leading, rest = tool_schema.item_schemas(parts)
         self.count_keys(len(leading))
+        opening, comma, closing = (self._lexemes[each] for each in "[,]")
         items: list[str] = []
         for schemas in [*leading, rest][:most]:
             if (item := self.value(*schemas)) is None:
@@ -183,16 +203,16 @@ class UnorderedJson:
             return None
         for index, item in enumerate(items):
             if index == len(leading):
-                tail = repeated(f"{_COMMA} {item}", fewest, most, written=index + 1)
+                tail = repeated(f"{comma} {item}", fewest, most, written=index + 1)
             elif index + 1 < len(items):
-                tail = f"({_COMMA} {rule}_{index + 1}){'' if index + 1 < fewest else '?'}"
+                tail = f"({comma} {rule}_{index + 1}){'' if index + 1 < fewest else '?'}"
             else:
                 tail = ""
             self.rules.append(f"{rule}_{index}: {item} {tail}")
-        return f'"[" {rule}_0{"" if fewest else "?"} "]"' if items else '"[" "]"'
+        return f"{opening} {rule}_0{'' if fewest else '?'} {closing}" if items else f"{opening} {closing}"
 
 
-def _plain(schema: Mapping[str, Any]) -> str | None:
+def plain_rule(schema: Mapping[str, Any]) -> str | None:
     """The `%json` for a schema that names no keys, or None if no value satisfies it."""
     expression = json_rule(schema, lenient=True)
     error = _cached_error(expression) if len(expression) <= _LONGEST_CACHED else _error(expression)
@@ -201,8 +221,8 @@ def _plain(schema: Mapping[str, Any]) -> str | None:
     return None if error else expression
 
 
-def _key_search(pattern: str) -> str:
-    """The terminal for a quoted key in which the pattern is found. Lark's regular expressions have no anchors."""
+def pattern_search(pattern: str, quote: str = "") -> str:
+    """The terminal for a text in which the pattern is found. Lark's regular expressions have no anchors."""
     from llguidance import regex_to_lark
 
     alternatives: list[list[str]] = [[]]
@@ -214,7 +234,7 @@ def _key_search(pattern: str) -> str:
         else:
             alternatives[-1].append(piece)
     search = regex_to_lark("|".join(map(_unanchored, alternatives)), "dw")
-    terminal = f'/"({search})"/'
+    terminal = f"/{quote}({search}){quote}/"
     if _error(terminal):
         raise OnlyInOrder
     return terminal
