@@ -8,6 +8,7 @@ from fastapi import Response
 
 from gorgon.errors import GorgonError, PromptTooLong, QueueFull
 from gorgon.protocol.fields import InvalidField
+from gorgon.protocol.responses.store import NotStored
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
@@ -33,6 +34,10 @@ class HttpError(Exception):
                 return cls(429, str(error), "queue_full")
             case PromptTooLong():
                 return cls(400, str(error), "context_length_exceeded")
+            case NotStored(param="previous_response_id"):  # as OpenAI has it; clients then send the whole chat
+                return cls(400, str(error), "previous_response_not_found", error.param)
+            case NotStored():
+                return cls(404, str(error), param=error.param)
             case InvalidField():
                 return cls(400, str(error), param=error.param)
             case GorgonError() if engine_closed:
