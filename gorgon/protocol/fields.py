@@ -1,7 +1,7 @@
 """Checks a request's fields, and names the first that is wrong."""
 
 from collections.abc import Mapping
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 from pydantic import BaseModel, ValidationError, model_validator
 
@@ -20,10 +20,18 @@ class InvalidField(GorgonError):
 class Fields(BaseModel):
     """An object in a request. A null field counts as absent."""
 
+    ignored: ClassVar[frozenset[str]] = frozenset()  # `parse` drops these, since they cannot change the answer
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # it drops these if they have one of these values
+
     @classmethod
     def parse(cls, fields: Any) -> Self:
+        wanted = {
+            name: value
+            for name, value in request_object(fields).items()
+            if name not in cls.ignored and value not in cls.neutral.get(name, ())
+        }
         try:
-            return cls.model_validate(request_object(fields))
+            return cls.model_validate(wanted)
         except ValidationError as error:
             raise _first_fault(error, fields) from None
 
@@ -60,10 +68,15 @@ def _first_fault(error: ValidationError, fields: Mapping[str, Any]) -> InvalidFi
             value = value[step]
     if fault["type"] == "missing":
         path += f".{fault['loc'][-1]}"
+    if fault["type"].startswith("union_tag"):
+        path += "." + fault["ctx"]["discriminator"].strip("'")
     path = one_line(path.removeprefix("."), 100)
-    if fault["type"] == "missing":
+    if fault["type"] in ("missing", "union_tag_not_found"):
         return InvalidField(path, f"{path} is missing; add it")
     if fault["type"] == "extra_forbidden":
         return InvalidField(path, f"{path} is not supported; leave it out")
+    if fault["type"] == "union_tag_invalid":
+        tag = one_line(repr(fault["ctx"]["tag"]), 60)
+        return InvalidField(path, f"{path} is {tag}, which is not supported; give {fault['ctx']['expected_tags']}")
     reason = fault["msg"].removeprefix("Value error, ")
     return InvalidField(path, f"{path} is {one_line(repr(value), 60)}; {reason[0].lower()}{reason[1:]}")

@@ -217,6 +217,7 @@ class Generation(Job):
             cached_tokens=self._cached_tokens,
             prefill_seconds=self._first_token_time - self.submitted,
             decode_seconds=now - self._first_token_time,
+            stop_string=self._text.matched_stop,
         )
         self.sink(delta)
 

@@ -30,6 +30,7 @@ class Delta:
     cached_tokens: int = 0  # of the prompt, whose K/V were reused
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    stop_string: str | None = None  # the one that ended the answer, in the last delta
 
 
 # The name of each combination of `NodeSource` flags that a token can have. With none, no draft foresaw it.

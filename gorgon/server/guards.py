@@ -28,10 +28,11 @@ def check_caller(request: Request, settings: Settings) -> None:
     """Checks the API key if there is one, and otherwise the origin of a browser's request."""
     headers = request.headers
     if settings.api_key is not None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if not any(secrets.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode()) for key in keys):
+            fault = "wrong" if any(keys) else "missing"
+            message = f"the API key is {fault}; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
             raise HttpError(401, message, "invalid_api_key")
     # Without CORS a foreign page cannot read an answer, but its browser still sends the request.
     elif (origin := headers.get("origin")) and not _may_call(origin, headers.get("host", ""), settings):

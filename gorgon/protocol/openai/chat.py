@@ -2,13 +2,14 @@
 
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gorgon.protocol.chat import ChatExchange
 from gorgon.protocol.exchange import EngineInterface, Json
+from gorgon.protocol.openai.chat_request import ChatCompletionRequest
 from gorgon.protocol.openai.envelope import Envelope
-from gorgon.protocol.openai.requests import ChatCompletionRequest
-from gorgon.protocol.reading import CallPiece
+from gorgon.protocol.reading import CallPiece, Reading
 from gorgon.protocol.tokens import TokenLog, chat_logprobs, token_sources
 from gorgon.runtime.results import Delta, Output
 
@@ -25,17 +26,21 @@ class ChatCompletionExchange(ChatExchange):
     def response(self) -> Json:
         return self._envelope.response(self, self._choice)
 
+    def _read(self, index: int, delta: Delta) -> Reading:
+        reading = super()._read(index, delta)
+        if self.request.reasoning.exclude:
+            reading = replace(reading, reasoning="")
+        if self.request.functions and reading.finish_reason == "tool_calls":
+            reading = replace(reading, finish_reason="function_call")
+        return reading
+
     def _chunks(self, index: int, delta: Delta) -> list[Json]:
         parts = []
         if index not in self._opened:
             self._opened.add(index)
             parts.append(_part(index, {"role": "assistant", "content": ""}))
         reading = self._read(index, delta)
-        news = {
-            "reasoning_content": reading.reasoning,
-            "content": reading.content,
-            "tool_calls": [{"index": piece.index} | _call(piece) for piece in reading.calls],
-        }
+        news = {"reasoning_content": reading.reasoning, "content": reading.content} | self._calls(reading.calls)
         change = {name: new for name, new in news.items() if new}
         details = self._token_details(index, delta)
         if change or details:
@@ -50,17 +55,24 @@ class ChatCompletionExchange(ChatExchange):
         if reading.reasoning:
             message["reasoning_content"] = reading.reasoning
         if reading.calls:
-            message |= {"content": reading.content or None, "tool_calls": list(map(_call, reading.calls))}
+            message |= {"content": reading.content or None, **self._calls(reading.calls)}
         choice = {"index": index, "message": message, "logprobs": None, "finish_reason": reading.finish_reason}
         return choice | self._token_details(index, output)
+
+    def _calls(self, pieces: list[CallPiece]) -> Json:
+        """Returns the field that carries calls. A request with `functions` gets one call, in the older shape."""
+        if self.request.functions:
+            return {"function_call": _call(pieces[0])["function"] if pieces else None}
+        return {"tool_calls": [({"index": piece.index} if self.streams else {}) | _call(piece) for piece in pieces]}
 
     def _token_details(self, index: int, delta: Delta) -> Json:
         """Returns the fields `logprobs` and `token_sources`, as far as the request asks for them."""
         request = self.request
         details: Json = {}
-        if request.logprobs or request.token_sources:
+        wants_logprobs = request.top_count is not None
+        if wants_logprobs or request.token_sources:
             tokens = self._logs[index].take(delta)
-            if request.logprobs and (tokens or not request.stream):
+            if wants_logprobs and (tokens or not request.stream):
                 details["logprobs"] = chat_logprobs(self.engine.tokenizer, tokens)
             if request.token_sources and (tokens or not request.stream):
                 details["token_sources"] = token_sources(tokens)

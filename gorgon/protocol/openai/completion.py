@@ -1,10 +1,12 @@
 """The exchange behind /v1/completions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from gorgon.protocol.exchange import EngineInterface, Exchange, Json, refuse_if_hopeless
+from gorgon.protocol.fields import InvalidField
+from gorgon.protocol.fill_in import FillIn
 from gorgon.protocol.openai.envelope import Envelope
 from gorgon.protocol.openai.requests import CompletionRequest
 from gorgon.protocol.tokens import Token, TokenLog, completion_logprobs, token_sources
@@ -24,7 +26,7 @@ class CompletionExchange(Exchange):
         self._only_echoes = request.echo and self._options.get("max_tokens") == 0
         if self._only_echoes:
             self._options["max_tokens"] = 1  # an answer is prepared all the same, which checks the request
-        for prompt in request.prompts():
+        for prompt in self._fill_in_prompts() if request.suffix else request.prompts():
             self._add_prompt(prompt)
 
     def start(self, wake: Callable[[], None], interval: float = 0.0) -> None:
@@ -34,6 +36,16 @@ class CompletionExchange(Exchange):
 
     def response(self) -> Json:
         return self._envelope.response(self, self._choice)
+
+    def _fill_in_prompts(self) -> Iterator[list[int]]:
+        """Yields each prompt around the request's suffix, and lets the end of the middle stop the answers."""
+        request = self.request
+        fill_in = FillIn(self.engine, "suffix")
+        self._options = fill_in.with_stops(self._options)
+        for prefix in request.prompts():
+            if request.echo or not isinstance(prefix, str):
+                raise InvalidField("suffix", "suffix needs a prompt that is text, and no echo; change the request")
+            yield fill_in.prompt(prefix, request.suffix)
 
     def _add_prompt(self, prompt: str | list[int]) -> None:
         request = self.request

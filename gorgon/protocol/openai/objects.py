@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
 
 class PromptTokensDetails(BaseModel):
@@ -87,6 +87,7 @@ class AssistantMessage(BaseModel):
     content: str | None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
+    function_call: FunctionCall | None = None
 
 
 class MessageDelta(BaseModel):
@@ -94,6 +95,7 @@ class MessageDelta(BaseModel):
     content: str = ""  # never None, as in MLC LLM, so that a loop can print it
     reasoning_content: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
+    function_call: FunctionCallDelta | None = None
 
 
 class _Choice(BaseModel):

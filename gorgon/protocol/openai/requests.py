@@ -1,9 +1,10 @@
 """OpenAI's requests, with Gorgon's and llama.cpp's additions. The engine checks the ranges of sampling options."""
 
-from typing import Annotated, Any, Literal, Self
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import (
-    AliasChoices,
     ConfigDict,
     Field,
     StrictBool,
@@ -11,42 +12,19 @@ from pydantic import (
     StrictInt,
     StrictStr,
     field_validator,
+    model_validator,
 )
 
-from gorgon.protocol.fields import Fields, InvalidField, request_object
+from gorgon.protocol.fields import Fields, InvalidField
+from gorgon.protocol.openai.foreign_fields import IGNORED, NEUTRAL
 from gorgon.protocol.request import (
-    MAX_TOOLS,
     MAX_TOP_LOGPROBS,
-    ChatRequest,
-    Effort,
-    Message,
     Stops,
-    Tool,
-    effort_variables,
 )
 
 MAX_CHOICES = 64  # n, times the prompts of a completion
 
-# Accepted and dropped, because they cannot change the answer.
-_IGNORED = frozenset(
-    {
-        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "timings_per_token"),
-    }
-)
-# Features that Gorgon lacks, each with the value that turns it off.
-_NEUTRAL = {"modalities": ["text"], "suffix": "", "best_of": 1, "mirostat": 0, "typical_p": 1, "min_tokens": 0}
-
-_TopCount = Annotated[StrictInt, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-
-
-class NamedFunction(Fields):
-    name: StrictStr
-
-
-class NamedTool(Fields):
-    type: Literal["function"] = "function"
-    function: NamedFunction
+TopCount = Annotated[StrictInt, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class StreamOptions(Fields):
@@ -56,15 +34,13 @@ class StreamOptions(Fields):
 class Sampling(Fields):
     """The fields that are request options of the engine, under the same names."""
 
-    max_tokens: StrictInt | None = Field(None, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    max_tokens: StrictInt | None = None
     temperature: StrictFloat | None = None
     top_k: StrictInt | None = None
     top_p: StrictFloat | None = None
     min_p: StrictFloat | None = None
     seed: StrictInt | None = None
-    repetition_penalty: StrictFloat | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    repetition_penalty: StrictFloat | None = None
     presence_penalty: StrictFloat | None = None
     frequency_penalty: StrictFloat | None = None
     logit_bias: dict[StrictInt | Annotated[StrictStr, Field(max_length=20)], StrictFloat] | None = None
@@ -79,14 +55,23 @@ class Sampling(Fields):
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @field_validator("max_tokens", "seed")
+    @field_validator("logit_bias", mode="before")
     @classmethod
-    def _unset(cls, number: int) -> int | None:
-        return None if number == -1 else number  # as llama.cpp has it
+    def _mapped(cls, biases: Any) -> Any:
+        """Reads llama.cpp's spellings: a list of pairs, and false for a token that is banned."""
+        if isinstance(biases, list):
+            if not all(isinstance(pair, list | tuple) and len(pair) == 2 and type(pair[0]) is int for pair in biases):
+                raise ValueError("give pairs of a token id and a bias")
+            biases = dict(biases)
+        if not isinstance(biases, Mapping):
+            return biases
+        return {token: -math.inf if bias is False else bias for token, bias in biases.items()}
 
 
 class Request(Sampling):
     model_config = ConfigDict(extra="forbid")
+    ignored = IGNORED
+    neutral = NEUTRAL
 
     model: StrictStr | None = None
     n: StrictInt = Field(1, ge=1, le=MAX_CHOICES)
@@ -96,19 +81,30 @@ class Request(Sampling):
     grammar: StrictStr | None = None
     json_schema: dict[str, Any] | None = None
     token_sources: StrictBool = False
+    # llama.cpp's names. Some clients send them beside the usual ones.
+    n_predict: StrictInt | None = None
+    repeat_penalty: StrictFloat | None = None
+    n_probs: TopCount = 0
 
+    @field_validator("max_tokens", "n_predict", "seed")
     @classmethod
-    def parse(cls, fields: Any) -> Self:
-        wanted = {
-            name: value
-            for name, value in request_object(fields).items()
-            if name not in _IGNORED and not (name in _NEUTRAL and value == _NEUTRAL[name])
-        }
-        return super().parse(wanted)
+    def _unset(cls, number: int) -> int | None:
+        return None if number == -1 else number  # as llama.cpp has it
+
+    @property
+    def top_count(self) -> int | None:
+        """How many alternatives to report with each token's log-probability, or None to report neither."""
+        return self.n_probs or None
 
     def options(self) -> dict[str, Any]:
         """Returns the engine's request options, as far as they were given."""
         given = {name: getattr(self, name) for name in Sampling.model_fields} | {"response_format": self._format()}
+        given["max_tokens"] = min(
+            (most for most in (self.max_tokens, self.n_predict) if most is not None), default=None
+        )
+        if self.repetition_penalty is None:
+            given["repetition_penalty"] = self.repeat_penalty
+        given["logprobs"] = self.top_count
         return {name: value for name, value in given.items() if value is not None}
 
     def _format(self) -> dict[str, Any] | None:
@@ -124,52 +120,20 @@ class Request(Sampling):
         return formats[0] if formats else self.response_format or None
 
 
-class ChatCompletionRequest(Request):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: StrictInt | None = Field(None, ge=1)
-    logprobs: StrictBool = False
-    top_logprobs: _TopCount = 0
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
-    parallel_tool_calls: StrictBool = True
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    reasoning_effort: Effort | None = None
-    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
-
-    def inner(self) -> ChatRequest:
-        choice = self.tool_choice
-        named = isinstance(choice, NamedTool)
-        return ChatRequest(
-            messages=self.messages,
-            options=self.options(),
-            tools=self.tools,
-            tool_choice="required" if isinstance(choice, NamedTool) else choice,
-            allowed_tools=[choice.function.name] if isinstance(choice, NamedTool) else None,
-            parallel_tool_calls=self.parallel_tool_calls and not named,
-            template_variables=effort_variables(self.reasoning_effort) | self.chat_template_kwargs,
-            separates_reasoning=self.reasoning_format != "none",
-            choices=self.n,
-            stream=self.stream,
-        )
-
-    def options(self) -> dict[str, Any]:
-        options = super().options()
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidField("top_logprobs", "top_logprobs is given without logprobs; set logprobs to true")
-        if self.logprobs:
-            options["logprobs"] = self.top_logprobs
-        if self.max_completion_tokens:
-            options["max_tokens"] = self.max_completion_tokens
-        return options
-
-
 class CompletionRequest(Request):
     prompt: Any
     echo: StrictBool = False
-    logprobs: _TopCount | None = None
+    logprobs: TopCount | None = None
+    suffix: StrictStr = ""
 
-    def options(self) -> dict[str, Any]:
-        return super().options() | ({} if self.logprobs is None else {"logprobs": self.logprobs})
+    @model_validator(mode="after")
+    def _with_n_probs(self) -> Self:
+        self.logprobs = self.top_count
+        return self
+
+    @property
+    def top_count(self) -> int | None:
+        return super().top_count if self.logprobs is None else self.logprobs
 
     def prompts(self) -> list[str | list[int]]:
         def is_one(prompt: Any) -> bool:

@@ -44,7 +44,7 @@ class ControlTokenGuard:
     def render(self, template: ChatTemplate, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """Returns the template's text for a chat, with the messages' own control-token text masked."""
         try:
-            masked = _map_strings([chat, variables], lambda text: self._control.sub(self._mask_of, text))
+            masked = _map_strings([chat, variables], self.mask)
         except RecursionError as error:
             raise GorgonError("the messages or template variables are nested too deeply; flatten them") from error
         text = template.render(*masked)
@@ -59,6 +59,12 @@ class ControlTokenGuard:
         """Marks the control tokens in the text, so that `render` leaves them unmasked."""
         return self._control.sub(lambda match: match[1] + self._voucher, text)
 
+    def mask(self, text: str) -> str:
+        return self._control.sub(self._mask_of, text)
+
+    def unmask(self, text: str) -> str:
+        return self._mask_or_control.sub(lambda match: self._masked_text(match[1]) if match[1] else match[0], text)
+
     def is_masked(self, text: str) -> bool:
         return self._secret in text
 
@@ -66,10 +72,7 @@ class ControlTokenGuard:
         """Returns the ids of rendered text: control tokens as themselves, and masks as the spelling of theirs."""
 
         def rewrite(match: re.Match[str]) -> str:
-            if match[1] is None:
-                return self._alias(self._ids[match[0]])
-            masked = self._tokens.get(int(match[1]))
-            return masked.content if masked else ""
+            return self._masked_text(match[1]) if match[1] else self._alias(self._ids[match[0]])
 
         plain, real_ids = self._plain_backend
         ids = []
@@ -96,6 +99,10 @@ class ControlTokenGuard:
     def _mask_of(self, match: re.Match[str]) -> str:
         control, voucher = match.groups()
         return control if voucher else f"{self._secret}{self._ids[control]:0{_ID_DIGITS}d}"
+
+    def _masked_text(self, numeral: str) -> str:
+        masked = self._tokens.get(int(numeral))
+        return masked.content if masked else ""
 
     def _alias(self, token_id: int) -> str:
         return f"<{self._alias_secret}:{token_id}>"

@@ -18,6 +18,7 @@ from gorgon.runtime.text.generation_config import GenerationConfig
 from gorgon.support.files import one_line, read_json, read_text
 
 _END_OF_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
+_NO_TOKEN = 2**32 - 1
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -75,6 +76,12 @@ class Tokenizer:
         """The text of each token that is matched whole, special or not."""
         return {token_id: token.content for token_id, token in self._added.items()}
 
+    @cached_property
+    def enclosing_ids(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and after it."""
+        runs = ids_around_text(self._backend)
+        return runs[0], runs[-1]
+
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
@@ -119,6 +126,14 @@ class Tokenizer:
     def trusted(self, text: str) -> str:
         """Marks Gorgon's own text for a message, so that the control tokens in it stay control tokens."""
         return self._guard.vouch(text)
+
+    def untrusted(self, text: str) -> str:
+        """Masks the control tokens in a user's text, so that `encode_rendered` reads them as text."""
+        return self._guard.mask(text)
+
+    def unmasked(self, text: str) -> str:
+        """Returns rendered text for a person to read, in which control tokens and their look-alikes are the same."""
+        return self._guard.unmask(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of the ids, without special tokens. Bytes that are not UTF-8 become U+FFFD."""
@@ -226,6 +241,20 @@ class Tokenizer:
             if found:
                 return [max(found, key=lambda token_id: len(self.added_tokens[token_id]))]
         return [token_id for token_id, token in self.added_tokens.items() if token in _END_OF_TURN_TOKENS]
+
+
+def ids_around_text(backend: tokenizers.Tokenizer) -> list[list[int]]:
+    """Returns the runs of ids that the post-processor puts around a text: two, unless it repeats or drops the text."""
+    # One token of padding shows where the text goes, whatever the vocabulary can spell.
+    text = backend.encode("", add_special_tokens=False)
+    text.pad(1, pad_id=_NO_TOKEN)
+    runs: list[list[int]] = [[]]
+    for token_id in backend.post_process(text).ids:
+        if token_id == _NO_TOKEN:
+            runs.append([])
+        else:
+            runs[-1].append(token_id)
+    return runs
 
 
 def _token_content(value: Any) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 from gorgon.checkpoints.gguf.header import quoted
 from gorgon.checkpoints.gguf.tokenizer.fields import Fields
 from gorgon.errors import GorgonError
+from gorgon.formats.fill_in import FILL_IN_TOKENS
 
 Kind = enum.IntEnum("Kind", "NORMAL UNKNOWN CONTROL USER_DEFINED UNUSED BYTE")
 SPECIAL_KINDS = (Kind.UNKNOWN, Kind.CONTROL)
@@ -22,17 +23,6 @@ _END_TOKENS = (
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
     *("<|tool_response>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<\uff5cend▁of▁sentence\uff5c>"),
 )
-# The tokens of fill-in-the-middle, for files that do not give their ids.
-_INFILL_TOKENS = {
-    "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <\uff5cfim▁begin\uff5c> <PRE> ▁<PRE> "
-    "<|code_prefix|> <|prefix|>",
-    "fim_suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <\uff5cfim▁hole\uff5c> <SUF> ▁<SUF> "
-    "<|code_suffix|> <|suffix|>",
-    "fim_mid": "<|fim_middle|> <fim-middle> <fim_middle> <\uff5cfim▁end\uff5c> <MID> ▁<MID> <|code_middle|> <|middle|>",
-    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
-    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
-    "fim_sep": "<|file_sep|>",
-}
 _OLDER_INFILL_ROLES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 _ENDING_INFILL_ROLES = ("fim_pad", "fim_rep", "fim_sep")
 _HARMONY_MARKERS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")  # these show in an answer
@@ -86,9 +76,9 @@ class Vocabulary:
         """Corrects the kinds of the tokens that are known by their text, and returns the ids that end generation."""
         ends = {self.named_ids.get("eos"), self._declared_id("eot"), self._declared_id("eom")}
         ends.update(self._mark(token, Kind.CONTROL) for token in _END_TOKENS)
-        for role, spellings in _INFILL_TOKENS.items():
+        for role, spellings in FILL_IN_TOKENS.items():
             token_id = self._declared_id(role, _OLDER_INFILL_ROLES.get(role))
-            if token_id is None and (found := [token for token in spellings.split() if token in self.ids]):
+            if token_id is None and (found := [token for token in spellings if token in self.ids]):
                 token_id = self._mark(found[0], Kind.CONTROL)
             if role in _ENDING_INFILL_ROLES:
                 ends.add(token_id)

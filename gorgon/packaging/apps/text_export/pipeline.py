@@ -17,6 +17,7 @@ from gorgon.packaging.apps.text_export.table import (
     Section,
     Table,
 )
+from gorgon.runtime.text.tokenizer import ids_around_text
 
 Stage = enum.IntEnum("Stage", "ADDED ADDED_NORMAL NFC REPLACE PREPEND SPLIT", start=0)
 Prepend = enum.IntFlag("Prepend", "UNLESS_PRESENT ONLY_AT_START IF_PRESENT")
@@ -165,13 +166,11 @@ def _alias(row: int) -> bytes:
 
 
 def _write_post_processor(table: Table, source: TokenizerSource) -> None:
-    # One token of padding shows where the text goes, whatever the vocabulary can spell.
-    text = source.backend.encode("", add_special_tokens=False)
-    text.pad(1, pad_id=NONE)
-    ids = source.backend.post_process(text).ids
-    if ids.count(NONE) != 1:
+    runs = ids_around_text(source.backend)
+    if len(runs) != 2:
         raise NotExportable("the tokenizer's post-processor repeats or drops the text")
-    table.add_column(Section.PREFIX_IDS, ids[: ids.index(NONE)])
-    table.add_column(Section.SUFFIX_IDS, ids[ids.index(NONE) + 1 :])
-    if max(set(ids) - {NONE}, default=0) >= source.tokenizer.size:
+    before, after = runs
+    table.add_column(Section.PREFIX_IDS, before)
+    table.add_column(Section.SUFFIX_IDS, after)
+    if max(before + after, default=0) >= source.tokenizer.size:
         raise NotExportable("the tokenizer's post-processor adds an id that is not in its vocabulary")
