@@ -27,7 +27,7 @@ class LoadedModel:
     device: Device
     memory: MemoryPlan
     library: Library
-    note: str  # names the device, and says why it is the CPU if that was not asked for
+    note: str  # names the device, and says why it is the CPU if the machine has another
 
 
 def load_model(config: EngineConfig, jit: Jit) -> LoadedModel:
@@ -41,25 +41,28 @@ def load_model(config: EngineConfig, jit: Jit) -> LoadedModel:
 
 def _load_on_best_device(config: EngineConfig, jit: Jit) -> LoadedModel:
     """Tries the back ends in the registry's order, with the CPU as the last resort."""
-    reasons = []
     unused = []  # devices that the machine has, and that the user therefore expected to be used
-    for backend in [name for name in BACKENDS if name != CPU]:
-        device_class = find_device(backend)
+    for device_class in _accelerators():
         try:
             device = device_class.probe()
             loaded = _load(config, device, jit(config, device), least_context=USEFUL_CONTEXT)
             break
         except GorgonError as error:
-            reasons.append(_cause(error))
             if not isinstance(error, DeviceAbsent):
-                unused.append((device_class.kind, str(error)))
+                unused.append((device_class.kind, error))
     else:
         # If the fault was the model's, it comes up again here, before any device is blamed for it.
         loaded = load_model(replace(config, device=CPU), jit)
-        loaded = replace(loaded, note=f"{loaded.note}, since {' and '.join(reasons)}")
+        if unused:
+            reasons = " and ".join(_cause(error) for _, error in unused)
+            loaded = replace(loaded, note=f"{loaded.note}, since {reasons}")
     for kind, reason in unused:
         _logger.warning("leaving the %s unused: %s", kind, reason)
     return loaded
+
+
+def _accelerators() -> list[type[Device]]:
+    return [find_device(backend) for backend in BACKENDS if backend != CPU]
 
 
 def _load_bundle(config: EngineConfig) -> LoadedModel:
@@ -83,7 +86,7 @@ def _load_bundle(config: EngineConfig) -> LoadedModel:
             f"compile it with `--target {find_device(CPU).compile_target}`"
         ) from error
     loaded = _load(config, device, files)
-    if backend == CPU:
+    if backend == CPU and config.device == "auto" and any(other.is_installed() for other in _accelerators()):
         return replace(loaded, note=f"{loaded.note}, since the bundle is compiled for CPUs")
     return loaded
 

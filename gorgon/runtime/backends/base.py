@@ -33,6 +33,11 @@ class Device(ABC):
     def probe(cls) -> Self:
         """Finds the device. Raises `DeviceAbsent` if there is none, and another `GorgonError` if it is unusable."""
 
+    @classmethod
+    def is_installed(cls) -> bool:
+        """Returns whether the machine seems to have such a device, without the cost of opening it."""
+        return True
+
     @abstractmethod
     def target(self, variants: Sequence[str]) -> Target:
         """Returns what to compile for this device, given the variants that the back end's compiler offers."""

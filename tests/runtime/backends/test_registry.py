@@ -100,6 +100,7 @@ def registered(monkeypatch):
     """Registers the toy beside the CPU, whose compiler it borrows. A real GPU must not win over it."""
     monkeypatch.delenv("GORGON_DEVICE")
     monkeypatch.setattr("gorgon.runtime.backends.cuda.driver.DRIVER_LIBRARY", "libno-such-driver.so")
+    monkeypatch.setattr("gorgon.runtime.backends.cuda.driver._has_card", lambda: False)
     monkeypatch.setitem(BACKENDS, "toy", "model.toy")
     monkeypatch.setitem(sys.modules, "gorgon.runtime.backends.toy.device", SimpleNamespace(DEVICE=ToyDevice))
     monkeypatch.setitem(sys.modules, "gorgon.compiler.backends.toy", cpu_compiler)
@@ -124,7 +125,7 @@ def test_it_is_among_the_choices(tiny_folder):
 def test_auto_passes_over_it_with_its_reason(tiny_folder, monkeypatch, caplog, error, warns):
     monkeypatch.setattr(ToyDevice, "fault", error("the toy is asleep; wake it"))
     with Engine(tiny_folder, **PLAIN) as engine:
-        assert engine.device_note == "the CPU, since there is no NVIDIA driver on this machine and the toy is asleep"
+        assert engine.device_note == ("the CPU, since the toy is asleep" if warns else "the CPU")
     assert ("leaving the toy chip unused: the toy is asleep; wake it" in caplog.text) == warns
     with pytest.raises(error, match="wake it"):
         Engine(tiny_folder, device="toy", **PLAIN)

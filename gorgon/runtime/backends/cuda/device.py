@@ -12,6 +12,7 @@ from gorgon.runtime.backends.cuda.driver import (
     CudaError,
     GpuContext,
     find_gpu,
+    has_gpu,
     wants_portable_variant,
 )
 from gorgon.runtime.backends.cuda.library import CudaLibrary
@@ -36,6 +37,10 @@ class CudaDevice(Device):
     @classmethod
     def probe(cls) -> Self:
         return cls(find_gpu())
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        return has_gpu()
 
     def target(self, variants: Sequence[str]) -> Target:
         gpu = self._gpu

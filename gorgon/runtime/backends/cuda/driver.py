@@ -9,8 +9,9 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
@@ -19,7 +20,11 @@ from gorgon.runtime.backends.base import DeviceAbsent
 from gorgon.support.host import available_memory
 
 DRIVER_LIBRARY = "libcuda.so.1"
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 
+_PCI_VENDOR = "0x10de"  # NVIDIA
+_PCI_DISPLAY_CLASS = "0x03"  # which compute cards have too, unlike NVIDIA's bridges and sound devices
+_NO_DEVICE = (34, 100)  # CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE: a toolkit or a driver, but no card to use
 _OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 _MULTIPROCESSORS = 16  # CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
 _INTEGRATED = 18  # CU_DEVICE_ATTRIBUTE_INTEGRATED
@@ -246,11 +251,33 @@ def find_gpu() -> GpuContext:
     return open_gpu(DRIVER_LIBRARY)
 
 
+def has_gpu() -> bool:
+    """Returns whether the machine has a card or its driver. A Jetson's GPU, or one under WSL, is on no PCI bus."""
+    try:
+        ctypes.CDLL(DRIVER_LIBRARY)
+    except OSError:
+        return _has_card()
+    return True
+
+
+def _has_card() -> bool:
+    """Asks the PCI bus, which needs no driver."""
+    with suppress(OSError):
+        for device in PCI_DEVICES.iterdir():
+            is_nvidias = (device / "vendor").read_text().strip() == _PCI_VENDOR
+            if is_nvidias and (device / "class").read_text().startswith(_PCI_DISPLAY_CLASS):
+                return True
+    return False
+
+
 @functools.cache
 def open_gpu(name: str) -> GpuContext:
     """Opens the driver library of that name, once for each process."""
     try:
         library = ctypes.CDLL(name)
     except OSError as error:
-        raise DeviceAbsent("there is no NVIDIA driver on this machine; install one, or use the CPU") from error
+        kind = GorgonError if _has_card() else DeviceAbsent
+        raise kind("there is no NVIDIA driver on this machine; install one, or use the CPU") from error
+    if library.cuInit(0) in _NO_DEVICE and not _has_card():
+        raise DeviceAbsent("the NVIDIA driver finds no GPU on this machine; use the CPU")
     return GpuContext(Driver(library), Driver(ctypes.PyDLL(name)))

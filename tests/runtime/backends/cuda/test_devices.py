@@ -86,15 +86,11 @@ def test_a_step_of_lookup_is_two_graphs_built_at_load(plugged, model):
     assert run.graphs == run.timers == 0
 
 
-def test_without_a_driver_auto_says_so_and_cuda_is_refused(model, monkeypatch, caplog):
+def test_without_a_driver_auto_takes_the_cpu_and_cuda_is_refused(model, monkeypatch):
     monkeypatch.delenv("GORGON_DEVICE")
     monkeypatch.setattr(driver, "DRIVER_LIBRARY", "libno-such-driver.so")
     with Engine(model[1], **PLAIN) as engine:
-        assert (engine.device, engine.device_note) == (
-            "cpu",
-            "the CPU, since there is no NVIDIA driver on this machine",
-        )
-    assert "unused" not in caplog.text
+        assert engine.device == "cpu"
     with pytest.raises(GorgonError, match="no NVIDIA driver"):
         Engine(model[1], device="cuda")
     monkeypatch.setenv("GORGON_DEVICE", "gpu")
