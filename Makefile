@@ -7,6 +7,7 @@ PROMPT ?= Explain in a few sentences how a rainbow forms.
 .PHONY: demo test lint bench
 
 demo: $(VENV)/.installed
+	@echo "Starting the model. The first run downloads and compiles it."
 	$(BIN)/gorgon chat -p "$(PROMPT)" $(FLAGS)
 
 # The workers fill the cores, so further threads in torch and numpy would only spin.
@@ -24,8 +25,9 @@ bench: $(VENV)/.installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.tables $(FLAGS)
 
 $(VENV)/.installed: pyproject.toml
+	@echo "Installing Gorgon into $(VENV). This happens once."
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
