@@ -5,14 +5,13 @@ vocabulary, the number of entries in the tensor and the number in the file. Each
 """
 
 import struct
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from gorgon.errors import GorgonError
 from gorgon.formats.state import LEARNED_WORDS
-from gorgon.support.files import one_line, unreadable
+from gorgon.support.files import unreadable, write_atomically
 
 LEARNED_FILE = "learned.bin"  # in a bundle
 LEARNED_VERSION = 1
@@ -57,13 +56,4 @@ def write_learned(path: Path, vocabulary: int, tensor: np.ndarray, private: bool
     records["index"] = used
     records["words"] = entries[used]
     header = _HEADER.pack(_MAGIC, LEARNED_VERSION, vocabulary, len(entries), len(records))
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-            partial = Path(folder) / path.name
-            partial.touch(mode=0o600 if private else 0o666)
-            partial.write_bytes(header + records.tobytes())
-            partial.replace(path)
-    except OSError as error:
-        raise GorgonError(
-            f"cannot write {path}: {error.strerror or one_line(error)}; free some space or choose a writable folder"
-        ) from error
+    write_atomically(path, header + records.tobytes(), private)

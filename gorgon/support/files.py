@@ -1,9 +1,10 @@
-"""Reads text and JSON files however an editor saved them, with errors that name the file."""
+"""Reads text and JSON files however an editor saved them, and writes files whole, with errors that name the file."""
 
 import codecs
 import hashlib
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -55,15 +56,22 @@ def read_text(path: str | os.PathLike[str]) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
+    return decode_text(data, str(path))
+
+
+def decode_text(data: bytes, origin: str) -> str:
+    """Does for bytes what `read_text` does for a file. `origin` names them in errors."""
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise GorgonError(f"{path}, line {line}: not valid {encoding.upper()} text; save the file as UTF-8") from error
+        raise GorgonError(
+            f"{origin}, line {line}: not valid {encoding.upper()} text; save the file as UTF-8"
+        ) from error
     if "\0" in text:  # UTF-16 without its mark, and UTF-32, decode without an error
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise GorgonError(f"{path}, line {line}: a zero byte, which is not text; save the file as UTF-8")
+        raise GorgonError(f"{origin}, line {line}: a zero byte, which is not text; save the file as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -82,3 +90,17 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise GorgonError(f"{path}, line 1: expected a JSON object, found {type(value).__name__}; {cure}")
     return value
+
+
+def write_atomically(path: Path, data: bytes, private: bool = False) -> None:
+    """Replaces the file whole or not at all. Only its owner can read a `private` one."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+            partial = Path(folder) / path.name
+            partial.touch(mode=0o600 if private else 0o666)
+            partial.write_bytes(data)
+            partial.replace(path)
+    except OSError as error:
+        raise GorgonError(
+            f"cannot write {path}: {error.strerror or one_line(error)}; free some space or choose a writable folder"
+        ) from error
