@@ -7,7 +7,7 @@ from gorgon.support.files import expand_home
 
 
 def gorgon_home() -> Path:
-    """Returns the folder of the JIT cache, trained heads, calibrations and logs."""
+    """Returns the folder of the JIT cache, trained heads, calibrations, logs and the terminal's history."""
     if home := os.environ.get("GORGON_HOME"):
         return expand_home(home).absolute()
     import platformdirs

@@ -1,125 +1,123 @@
-"""`gorgon chat`."""
+"""`gorgon chat` and `gorgon run`, which differ in what they make of piped input."""
 
-import contextlib
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from gorgon.cli.flags import Model, with_shared_flags
-from gorgon.errors import GorgonError, PromptTooLong
-
-if TYPE_CHECKING:
-    from gorgon.engine import Engine
-    from gorgon.runtime.results import Output
+from gorgon.cli.output import tell
+from gorgon.errors import GorgonError
+from gorgon.support.files import decode_text, expand_home, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_COMMANDS = "/reset forgets the conversation, /stats shows the last answer's speed, /exit or Ctrl-D leaves."
+
+_Prompt = Annotated[str | None, Option("--prompt", "-p", help="Answer this and exit.")]
+_Files = Annotated[
+    list[Path] | None,
+    Option("--file", "-f", help="Put this file's text before the prompt; may be repeated.", metavar="FILE"),
+]
+_System = Annotated[str | None, Option(help="The system message.")]
+_Raw = Annotated[bool, Option("--raw", help="Continue the text with no chat template, as a base model needs.")]
 
 
 @with_shared_flags
 def chat(
     model: Model = DEFAULT_MODEL,
-    prompt: Annotated[str | None, Option("--prompt", "-p", help="Answer this and exit.")] = None,
-    system: Annotated[str | None, Option(help="The system message.")] = None,
+    prompt: _Prompt = None,
+    files: _Files = None,
+    system: _System = None,
+    raw: _Raw = False,
     *,
     engine_options: dict[str, Any],
     request_options: dict[str, Any],
 ) -> None:
-    """Chat with a model, or get one answer."""
-    from gorgon.engine import Engine
-
-    with Engine(model, **engine_options) as engine:
-        conversation = _Conversation(engine, system, request_options)
-        if prompt is None:
-            conversation.check()
-            print(f"Running on {engine.device_note}", conversation.drafting, sep="\n", file=sys.stderr)
-            _interact(conversation)
-        else:
-            conversation.answer(prompt)
-            print(f"Ran on {engine.device_note}", conversation.drafting, conversation.speed, sep="\n", file=sys.stderr)
+    """Chat with a model, or get one answer. Each piped line is a turn."""
+    if files:
+        prompt = _joined([*_read_files(files), prompt])
+    _talk(model, prompt, system, raw, engine_options, request_options)
 
 
-class _Conversation:
-    def __init__(self, engine: "Engine", system: str | None, options: dict[str, Any]) -> None:
-        self._engine = engine
-        self._options = options
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
-        self.speed = "No answer yet."
-        self.details = ""
-        self._gain = ""  # in the last answer
-
-    @property
-    def drafting(self) -> str:
-        drafters = self._engine.drafter_note
-        return f"Drafting with {drafters}{self._gain}" if drafters else "Speculation is off"
-
-    def check(self) -> None:
-        """Raises what every turn would: a bad flag, no chat template, or a system message that it refuses."""
-        self._engine.stream([*self._opening, {"role": "user", "content": "Hi"}], **self._options).close()
-
-    def reset(self) -> None:
-        self._turns.clear()
-
-    def answer(self, text: str) -> None:
-        """Streams to stdout. An interrupted answer stays in the history as far as it was shown."""
-        from gorgon.runtime.results import Output
-
-        question = {"role": "user", "content": text}
-        deltas = []
-        stream = self._engine.stream([*self._opening, *self._turns, question], **self._options)
-        try:
-            with contextlib.closing(stream):
-                for delta in stream:
-                    deltas.append(delta)
-                    print(delta.text, end="", flush=True)
-        finally:
-            print(flush=True)
-            if deltas:
-                output = Output.join(deltas)
-                self._turns += [question, {"role": "assistant", "content": output.text}]
-                self.speed = f"{output.tokens_per_second:.1f} tokens/s, {output.tokens_per_step:.2f} tokens/step"
-                self._gain = _gain(output, self._engine.statistics().plain_step_seconds)
-                self.details = (
-                    f"; {len(output.token_ids)} tokens after a prompt of {output.prompt_tokens} "
-                    f"({output.cached_tokens} cached) read in {output.prefill_seconds:.2f} s"
-                )
+@with_shared_flags
+def run(
+    model: Model,
+    words: Annotated[
+        list[str] | None, Argument(help="Answer this and exit. Without any, chat.", metavar="PROMPT")
+    ] = None,
+    prompt: _Prompt = None,
+    files: _Files = None,
+    system: _System = None,
+    raw: _Raw = False,
+    *,
+    engine_options: dict[str, Any],
+    request_options: dict[str, Any],
+) -> None:
+    """Get one answer, or chat with a model. Piped input joins the prompt."""
+    if words or files or prompt is not None or not _at_terminal():
+        prompt = _joined([*_read_files(files or []), _read_piped(), prompt, " ".join(words or [])])
+    _talk(model, prompt, system, raw, engine_options, request_options)
 
 
-def _gain(output: "Output", plain_step_seconds: float | None) -> str:
-    if not output.steps:
+def _at_terminal() -> bool:
+    return bool(sys.stdin) and sys.stdin.isatty()
+
+
+def _read_files(files: list[Path]) -> list[str]:
+    """A file's last newline only ends its last line. Raw text would be continued differently with it."""
+    return [read_text(expand_home(file)).removesuffix("\n") for file in files]
+
+
+def _read_piped() -> str:
+    if not sys.stdin or sys.stdin.isatty():
         return ""
-    saved = f": {1 - 1 / max(output.tokens_per_step, 1):.0%} fewer passes of the model"
-    if not plain_step_seconds:
-        return saved
-    return f"{saved}, and an estimated {output.tokens_per_second * plain_step_seconds:.1f}x the speed of plain decoding"
+    return decode_text(sys.stdin.buffer.read(), "the piped input").removesuffix("\n")
 
 
-def _interact(conversation: _Conversation) -> None:
-    at_terminal = sys.stdin.isatty()
-    if at_terminal:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - gives input() line editing and recall
-        print(f"{_COMMANDS} Ctrl-C stops an answer.", file=sys.stderr)
-    while True:
-        try:
-            line = input(">>> " if at_terminal else "").strip()
-            if line in ("/exit", "/quit"):
-                return
-            if line == "/reset":
-                conversation.reset()
-            elif line == "/stats":
-                print(conversation.speed + conversation.details, conversation.drafting, sep="\n", file=sys.stderr)
-            elif line.startswith("/") and line[1:].isalpha():
-                print(_COMMANDS, file=sys.stderr)
-            elif line:
-                conversation.answer(line)
-        except EOFError:
+def _joined(parts: list[str | None]) -> str:
+    prompt = "\n\n".join(part for part in parts if part and not part.isspace())
+    if not prompt:
+        raise GorgonError("the prompt is empty; give some text as an argument, in a file or through a pipe")
+    return prompt
+
+
+def _talk(
+    model: str,
+    prompt: str | None,
+    system: str | None,
+    raw: bool,
+    engine_options: dict[str, Any],
+    request_options: dict[str, Any],
+) -> None:
+    """Answers the prompt or, without one, holds a conversation."""
+    from gorgon.cli.terminal.conversation import Chat, Conversation
+    from gorgon.cli.terminal.loops import read_lines, read_terminal
+    from gorgon.cli.terminal.session import Session
+    from gorgon.engine import Engine
+    from gorgon.packaging.jit.preflight import lacks_chat_template
+
+    if raw and system is not None:
+        raise GorgonError("--raw uses no chat template, and so no system message; put that text in the prompt")
+    if not raw and lacks_chat_template(model, engine_options.get("adapter")):
+        raise _no_template(model)
+    with Engine(model, **engine_options) as engine:
+        if not raw and not engine.tokenizer.has_chat_template:
+            raise _no_template(model)
+        conversation = Conversation(engine, Chat(system, options=request_options), raw)
+        session = Session(conversation)
+        if prompt is not None:
+            session.answer(prompt)
+            tell(f"Ran on {engine.device_note}", session.drafting, session.speed)
             return
-        except KeyboardInterrupt:
-            print(file=sys.stderr)
-        except PromptTooLong as error:
-            print(f"error: {error}, or /reset the conversation", file=sys.stderr)
-        except GorgonError as error:
-            print(f"error: {error}", file=sys.stderr)
+        conversation.check(conversation.chat)
+        tell(f"Running on {engine.device_note}", session.drafting)
+        if _at_terminal():
+            read_terminal(session)
+        else:
+            read_lines(session)
+
+
+def _no_template(model: str) -> GorgonError:
+    return GorgonError(
+        f"{model} has no chat template; add --raw to have it continue your text, or choose an instruction-tuned model"
+    )

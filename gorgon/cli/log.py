@@ -4,6 +4,7 @@ import logging
 import sys
 from dataclasses import dataclass
 
+from gorgon.cli.output import tell
 from gorgon.support.progress import Task
 
 # Without a terminal, a task gets a line for each quarter that takes noticeable time, and more if it is very slow.
@@ -47,7 +48,7 @@ class _Handler(logging.Handler):
             if record.levelno >= logging.WARNING and not task:
                 line = f"{getattr(record, 'label', 'note')}: {line}"
             # A bar replaces sys.stderr while it runs, in order to keep other lines above itself.
-            print(line, file=sys.stderr, flush=True)
+            tell(line)
 
     def _tell(self, task: Task, now: float) -> None:
         last = self._lines.setdefault(task, _Line(now, 0.0))

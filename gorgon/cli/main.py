@@ -2,9 +2,11 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+from gorgon import __version__
 from gorgon.cli import (
     bench,
     cache,
@@ -20,27 +22,49 @@ from gorgon.cli import (
     verify,
 )
 from gorgon.cli.log import show_log
-from gorgon.cli.output import guarding_output
+from gorgon.cli.output import guarding_output, tell
 from gorgon.errors import GorgonError
+
+_RUN = "Run a model"
+_SHIP = "Compile and ship"
+_TUNE = "Tune and measure"
+_DISK = "Manage the disk"
 
 app = typer.Typer(
     help="Compile Hugging Face models and run them on this device.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(chat.chat)
-app.command()(serve.serve)
-app.command("compile")(compile.compile_bundle)
-app.command()(convert.convert)
-app.command()(package.package)
-app.command()(verify.verify)
-app.command()(train_heads.train_heads)
-app.command()(calibrate.calibrate)
-app.command()(check.check)
-app.command()(bench.bench)
-app.add_typer(models.app, name="models")
-app.add_typer(cache.app, name="cache")
+app.command(rich_help_panel=_RUN)(chat.run)
+app.command(rich_help_panel=_RUN)(chat.chat)
+app.command(rich_help_panel=_RUN)(serve.serve)
+app.command("compile", rich_help_panel=_SHIP)(compile.compile_bundle)
+app.command(rich_help_panel=_SHIP)(convert.convert)
+app.command(rich_help_panel=_SHIP)(package.package)
+app.command(rich_help_panel=_SHIP)(verify.verify)
+app.command(rich_help_panel=_TUNE)(train_heads.train_heads)
+app.command(rich_help_panel=_TUNE)(calibrate.calibrate)
+app.command(rich_help_panel=_TUNE)(check.check)
+app.command(rich_help_panel=_TUNE)(bench.bench)
+app.add_typer(models.app, name="models", rich_help_panel=_DISK)
+app.add_typer(cache.app, name="cache", rich_help_panel=_DISK)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gorgon {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root_flags(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
@@ -52,5 +76,5 @@ def main() -> None:
         with guarding_output():
             app(prog_name="gorgon")
     except GorgonError as error:
-        print(f"error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         sys.exit(1)

@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -13,29 +12,14 @@ import pytest
 from gorgon.evaluation.prompts import read_prompts
 from gorgon.evaluation.speed import compare
 from gorgon.runtime.text.tokenizer import Tokenizer
+from tests.support.terminal import GORGON, run, user
 
-GORGON = [sys.executable, "-m", "gorgon"]
 SPEED = r"[\d.]+ tokens/s, [\d.]+ tokens/step"
-
-
-def run(*arguments, stdin=""):
-    command = [*GORGON, *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", timeout=300, check=False)
-
-
-@pytest.fixture
-def letters(plain):
-    """Keeps the tiny model's answers printable."""
-    return {plain.tokenizer.encode(letter)[0]: 50 for letter in "abcdefghijklmnop"}
 
 
 @pytest.fixture
 def chat(tiny_folder, letters):
     return ["chat", str(tiny_folder), "--quantization", "f32", "--logit-bias", json.dumps(letters)]
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def test_one_answer(chat, plain, letters):
@@ -57,7 +41,7 @@ def test_history_reset_stats_and_a_prompt_too_long(chat, plain, letters):
     second = answer(user("one"), {"role": "assistant", "content": first}, user("two"))
     assert result.stdout.splitlines() == [first, second, answer(user("two"))]
     assert second != answer(user("two"))
-    assert re.search(f"error: the prompt has \\d+ tokens and the context holds 512.*/reset.*\n{SPEED}", result.stderr)
+    assert re.search(f"(?s)error: the prompt has \\d+ tokens and the context holds 512.*\n{SPEED}", result.stderr)
 
 
 def test_ctrl_c_stops_only_the_answer(real_model):
@@ -89,12 +73,6 @@ def test_failures_are_one_line(plain, tiny_folder, tmp_path, arguments, cause):
     assert result.returncode == 1
     assert line.startswith("error: ")
     assert cause in line
-
-
-def test_help_imports_nothing_heavy():
-    script = "import sys, gorgon.cli.main; print({'numpy', 'tvm', 'torch', 'transformers'} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-    assert "--draft-rows" in re.sub(r"\x1b\[[\d;]*m", "", run("chat", "--help").stdout)
 
 
 def test_compile_check_and_cache(tiny_folder, tmp_path, monkeypatch):

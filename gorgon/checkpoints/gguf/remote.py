@@ -5,13 +5,28 @@ from pathlib import Path
 from gorgon.checkpoints.gguf.families import known_architecture
 from gorgon.checkpoints.gguf.header import Header, parse_header
 from gorgon.checkpoints.gguf.shards import read_shards
-from gorgon.checkpoints.gguf.tokenizer import text_files
+from gorgon.checkpoints.gguf.tokenizer import chat_templates, text_files
+from gorgon.checkpoints.gguf.tokenizer.fields import Fields
 from gorgon.checkpoints.hub.download import streaming
+from gorgon.checkpoints.hub.failures import explaining
+from gorgon.checkpoints.hub.gguf_files import shard_names
 from gorgon.checkpoints.hub.snapshots import Contents
 
 
 def check_remote(contents: Contents, shards: list[str]) -> None:
     """Refuses a damaged header, and an architecture, a tensor type or a tokenizer that is not known."""
+    header = _read_model_header(contents, shards)
+    text_files(header.metadata, header.path)
+
+
+def has_remote_template(contents: Contents, file: str) -> bool:
+    """Returns whether the model that this file belongs to has a chat template."""
+    with explaining(contents.name):
+        header = _read_model_header(contents, shard_names(file))
+    return bool(chat_templates(Fields(header.metadata, header.path)))
+
+
+def _read_model_header(contents: Contents, shards: list[str]) -> Header:
     files = {Path(contents.name.repo, shard): shard for shard in shards}
 
     def read(path: Path) -> Header:
@@ -20,4 +35,4 @@ def check_remote(contents: Contents, shards: list[str]) -> None:
 
     header = read_shards(list(files), read)
     known_architecture(header)
-    text_files(header.metadata, header.path)
+    return header

@@ -25,7 +25,7 @@ def text_files(metadata: Mapping[str, Any], path: Path) -> dict[str, bytes]:
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     config |= {f"{role}_token": vocabulary.tokens[token_id] for role, token_id in vocabulary.named_ids.items()}
     texts = {}
-    templates = _chat_templates(fields)
+    templates = chat_templates(fields)
     if templates.keys() == {"default"}:
         texts["chat_template.jinja"] = templates["default"]
     elif templates:
@@ -39,7 +39,7 @@ def text_files(metadata: Mapping[str, Any], path: Path) -> dict[str, bytes]:
         raise fields.damaged("its vocabulary or chat template is not valid UTF-8") from error
 
 
-def _chat_templates(fields: Fields) -> dict[str, str]:
+def chat_templates(fields: Fields) -> dict[str, str]:
     keys = [key for key in fields.metadata if key == _TEMPLATE_KEY or key.startswith(f"{_TEMPLATE_KEY}.")]
     return {key[len(_TEMPLATE_KEY) + 1 :] or "default": source for key in keys if (source := fields.value(key, str))}
 

@@ -1,0 +1,1 @@
+"""The conversation behind `gorgon chat` and `gorgon run`."""

@@ -1,0 +1,115 @@
+"""A chat with a model, and the part of it that fits the context."""
+
+import contextlib
+import logging
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from gorgon.engine import Engine, Prompt
+from gorgon.errors import PromptTooLong
+
+_logger = logging.getLogger(__name__)
+
+_PROBE = "Hi"  # stands in for a question that is yet to come
+# The room that is kept for an answer: a share of the context, which `max_tokens` may raise up to the larger share.
+_USUAL_ANSWER_SHARE = 1 / 4
+_LARGEST_ANSWER_SHARE = 1 / 2
+_LONG_ANSWER = 4096  # tokens; a large context need not keep a whole share free
+# Dropping a turn voids the prefix cache. This much more is freed, so that the next turns do not prefill all again.
+_SLACK_SHARE = 1 / 8
+
+
+class Turn(NamedTuple):
+    question: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    """All that the user has said and set, including the turns that no longer fit the context."""
+
+    system: str | None = None
+    turns: tuple[Turn, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)  # of each request
+
+    def messages(self, first_turn: int = 0) -> list[dict[str, str]]:
+        messages = [] if self.system is None else [{"role": "system", "content": self.system}]
+        for turn in self.turns[first_turn:]:
+            messages.append({"role": "user", "content": turn.question})
+            messages.append({"role": "assistant", "content": turn.answer})
+        return messages
+
+
+class Conversation:
+    """Makes the prompt for each question. If it is `raw`, that is the question alone, and no turns are kept."""
+
+    def __init__(self, engine: Engine, chat: Chat, raw: bool) -> None:
+        self.engine = engine
+        self.chat = chat
+        self.raw = raw
+        self._first_turn = 0  # the model no longer sees those before it
+
+    def check(self, chat: Chat) -> None:
+        """Raises what every turn would, such as a bad option, or a system message that the template refuses."""
+        self._length(_PROBE if self.raw else _asking(replace(chat, turns=()), _PROBE), chat)
+        if chat.turns:
+            with contextlib.suppress(PromptTooLong):  # the next question drops the oldest
+                self._length(_asking(chat, _PROBE), chat)
+
+    def change(self, **fields: Any) -> None:
+        """Changes fields of the chat, or raises and leaves it as it was."""
+        chat = replace(self.chat, **fields)
+        self.check(chat)
+        self.chat = chat
+        if "turns" in fields:
+            self._first_turn = 0
+
+    def record(self, turn: Turn) -> None:
+        if not self.raw:
+            self.chat = replace(self.chat, turns=(*self.chat.turns, turn))
+
+    def prompt(self, question: str) -> Prompt:
+        """Drops the oldest turns where they leave the answer too little room. A question that cannot fit drops none."""
+        if self.raw:
+            return question
+        context = self.engine.context_window_size
+        limit = context - self._answer_room()
+        end = len(self.chat.turns)
+        if self._first_turn < end and not self._fits(question, self._first_turn, limit):
+            self._length(_asking(self.chat, question, end), self.chat)  # raises if the question is too long by itself
+            limit -= int(context * _SLACK_SHARE)
+            first = bisect_left(range(end), True, self._first_turn, key=lambda turn: self._fits(question, turn, limit))
+            _logger.warning(
+                "the context of %d tokens is full, so the model no longer sees the oldest %s of %d",
+                context,
+                count_turns(first),
+                end,
+            )
+            self._first_turn = first
+        return _asking(self.chat, question, self._first_turn)
+
+    def _answer_room(self) -> int:
+        context = self.engine.context_window_size
+        if max_tokens := self.chat.options.get("max_tokens"):
+            return min(max_tokens, math.ceil(context * _LARGEST_ANSWER_SHARE))
+        return min(_LONG_ANSWER, math.ceil(context * _USUAL_ANSWER_SHARE))
+
+    def _fits(self, question: str, first_turn: int, limit: int) -> bool:
+        try:
+            return self._length(_asking(self.chat, question, first_turn), self.chat) <= limit
+        except PromptTooLong:
+            return False
+
+    def _length(self, prompt: Prompt, chat: Chat) -> int:
+        """Counts the tokens of a request that is checked, but never submitted."""
+        return self.engine.prepare(prompt, lambda event: None, chat.options).prompt_length
+
+
+def count_turns(count: int) -> str:
+    return f"{count} turn{'' if count == 1 else 's'}"
+
+
+def _asking(chat: Chat, question: str, first_turn: int = 0) -> list[dict[str, str]]:
+    return [*chat.messages(first_turn), {"role": "user", "content": question}]
