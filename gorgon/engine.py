@@ -14,6 +14,7 @@ import numpy as np
 from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.formats.bundle import ModelFiles, no_compiler
 from gorgon.formats.state import LEARNING
+from gorgon.protocol.fitting import with_calls_shown
 from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.config import NO_DRAFT, EngineConfig
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
@@ -236,7 +237,8 @@ class Engine:
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)
         elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
-            prompt = ChatPrompt(self.tokenizer, prompt, {}, bound=constraint is not None)
+            messages = with_calls_shown(self.tokenizer, prompt)
+            prompt = ChatPrompt(self.tokenizer, messages, {}, bound=constraint is not None)
         opens_turn = isinstance(prompt, ChatPrompt) and not prompt.continues
         tokens = self._checked(prompt.tokens if isinstance(prompt, ChatPrompt) else prompt, room=1)
         text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not opens_turn)

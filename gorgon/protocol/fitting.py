@@ -1,18 +1,20 @@
-"""Turns a request's messages and tools into what the model's chat template can render."""
+"""Writes tools, calls and results into a chat's text, for a template that has no place for them.
 
-import hashlib
+`Tokenizer.render_chat` does the rest of fitting a chat to its template, which needs no call format.
+"""
+
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
-from gorgon.protocol.request import Message, PastToolCall, Tool
-from gorgon.protocol.tools.formats import ToolSupport
-from gorgon.runtime.text.chat_template import check_messages
+from gorgon.errors import GorgonError
+from gorgon.protocol.request import Message, Tool
+from gorgon.protocol.tools.formats import ToolSupport, tool_support
+from gorgon.runtime.text.chat_template import Chat, check_messages
+from gorgon.runtime.text.fitting.calls import decoded_arguments, name_results, result_as_text
 from gorgon.runtime.text.tokenizer import Tokenizer
 
-_Messages = list[dict[str, Any]]
-
-_ID_LENGTH = 9
 _INSTRUCTIONS = """You can call these functions:
 {functions}
 
@@ -23,123 +25,74 @@ Its result comes back between <tool_response> and </tool_response>. If no functi
 
 def template_input(
     tokenizer: Tokenizer, support: ToolSupport, messages: Sequence[Message], tools: Sequence[Tool]
-) -> tuple[_Messages, dict[str, Any]]:
+) -> tuple[Chat, dict[str, Any]]:
     """Returns the messages and the variables for the template."""
     chat = check_messages([_plain(message) for message in messages])
-    variables = {}
-    _name_results(chat)
+    name_results(chat)
     if not support.writes_calls:
         chat = _with_calls_as_text(tokenizer, chat, support)
-    elif support.format.separator is None:
-        chat = _with_one_call_per_turn(chat)
-    elif support.format.tags:
-        _drop_broken_arguments(chat)
+    if not tools:
+        return chat, {}
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
-    if listed and support.lists_tools:
-        for tool in listed:  # templates take these for granted
-            tool["function"].setdefault("description", "")
-            tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
-        variables["tools"] = listed
-    elif listed:
-        chat = _with_instructions(tokenizer, chat, listed, support)
-    if not support.has_system_role:
-        chat = _without_system_turn(chat)
-    return chat, variables
+    completed = list(map(_completed, listed))
+    if support.lists_tools and _can_list(tokenizer, completed):
+        return chat, {"tools": completed}
+    return _with_instructions(tokenizer, chat, listed, support), {}
+
+
+def with_calls_shown(tokenizer: Tokenizer, messages: Any) -> Chat:
+    """Returns a chat that comes without a request, with its calls as text if the template would drop them."""
+    chat = check_messages(messages)
+    if any("tool_calls" in message for message in chat) and not tokenizer.probe({}).accepts("user call result"):
+        return _with_calls_as_text(tokenizer, chat, tool_support(tokenizer, []))
+    return chat
 
 
 def _plain(message: Message) -> dict[str, Any]:
     plain = {"role": "system" if message.role == "developer" else message.role, **(message.model_extra or {})}
     if message.content is not None:
         plain["content"] = message.content
-    if message.tool_calls:
-        plain["tool_calls"] = [_plain_call(call) for call in message.tool_calls]
-    if message.tool_call_id is not None:
-        plain["tool_call_id"] = _short_id(message.tool_call_id)
+    plain["tool_call_id"] = message.tool_call_id
+    plain["tool_calls"] = [call.model_dump() for call in message.tool_calls]
+    for call in plain["tool_calls"]:  # arguments are a JSON string on the wire, and an object to transformers
+        call["function"]["arguments"] = decoded_arguments(call["function"]["arguments"])
     return plain
 
 
-def _plain_call(call: PastToolCall) -> dict[str, Any]:
-    """Returns a call with its arguments decoded.
-
-    They are a JSON string on the wire, but templates encode them themselves.
-    """
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments or "{}")
-        except (ValueError, RecursionError):
-            pass  # such as a call that max_tokens cut short; the model is shown the string
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": _short_id(call.id), "type": "function", "function": function}
+def _completed(tool: dict[str, Any]) -> dict[str, Any]:
+    """Adds the fields that templates take for granted."""
+    function = dict(tool["function"])
+    function.setdefault("description", "")
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return {**tool, "function": function}
 
 
-def _short_id(call_id: str) -> str:
-    """Returns the id as nine letters or digits, on which Mistral's templates insist."""
-    fits = len(call_id) == _ID_LENGTH and call_id.isalnum()
-    return call_id if fits else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:_ID_LENGTH]
+def _can_list(tokenizer: Tokenizer, tools: list[dict[str, Any]]) -> bool:
+    """Whether the template renders these very tools. One that walks their schemas may know only the simplest."""
+    try:
+        tokenizer.render_chat([{"role": "user", "content": "Hello"}], tools=tools)
+    except GorgonError:
+        return False
+    return True
 
 
-def _name_results(chat: _Messages) -> None:
-    """Gives each tool's result the name of the function whose call it answers."""
-    names: dict[str, str] = {}
+def _with_calls_as_text(tokenizer: Tokenizer, chat: Chat, support: ToolSupport) -> Chat:
+    """Writes calls into their turns' content, and results into the user's unless the template knows about tools."""
     for message in chat:
-        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
-        if message.get("tool_call_id") in names:
-            message.setdefault("name", names[message["tool_call_id"]])
-
-
-def _drop_broken_arguments(chat: _Messages) -> None:
-    """Empties the arguments of a call that was cut short, on which a template with a tag per argument fails."""
-    for message in chat:
-        for call in message.get("tool_calls", ()):
-            if not isinstance(call["function"]["arguments"], dict):
-                call["function"]["arguments"] = {}
-
-
-def _with_calls_as_text(tokenizer: Tokenizer, chat: _Messages, support: ToolSupport) -> _Messages:
-    """Writes calls and their results into the messages' content, for a template that does not."""
-    written: _Messages = []
-    after_result = False
-    for message in chat:
-        role = message["role"]
-        content = message["content"]
-        if "tool_calls" in message:
-            calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
+        if functions := [call["function"] for call in message.pop("tool_calls", ())]:
+            calls = [(function["name"], decoded_arguments(function["arguments"])) for function in functions]
             spelled = support.format.spell(calls, tokenizer.trusted)
-            written.append({"role": role, "content": f"{content}\n{spelled}" if content else spelled})
-        elif support.lists_tools or not (role == "tool" or (role == "user" and after_result)):
-            written.append(message)
-        else:
-            text = f"<tool_response>\n{content}\n</tool_response>" if role == "tool" else content
-            # One turn for them all, as some templates want the user and the assistant to alternate.
-            earlier = written.pop()["content"] + "\n" if after_result else ""
-            written.append({"role": "user", "content": earlier + text})
-        after_result = role == "tool"
+            message["content"] = f"{message['content']}\n{spelled}" if message["content"] else spelled
+    if support.lists_tools:
+        return chat
+    written: Chat = []
+    for are_results, group in groupby(chat, key=lambda message: message["role"] == "tool"):
+        run = list(group)
+        written += [{"role": "user", "content": "\n".join(map(result_as_text, run))}] if are_results else run
     return written
 
 
-def _with_one_call_per_turn(chat: _Messages) -> _Messages:
-    """Puts each of several calls before its own result."""
-    ordered: _Messages = []
-    unanswered: _Messages = []
-    for message in chat:
-        if message["role"] != "tool":
-            ordered += unanswered
-            unanswered = []
-        if len(calls := message.get("tool_calls", ())) > 1:
-            unanswered = [{**message, "tool_calls": [call]} for call in calls]
-            continue
-        if unanswered:
-            ids = [turn["tool_calls"][0]["id"] for turn in unanswered]
-            answered = message.get("tool_call_id")
-            ordered.append(unanswered.pop(ids.index(answered) if answered in ids else 0))
-        ordered.append(message)
-    return ordered + unanswered
-
-
-def _with_instructions(
-    tokenizer: Tokenizer, chat: _Messages, tools: list[dict[str, Any]], support: ToolSupport
-) -> _Messages:
+def _with_instructions(tokenizer: Tokenizer, chat: Chat, tools: list[dict[str, Any]], support: ToolSupport) -> Chat:
     instructions = _INSTRUCTIONS.format(
         functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
         example=support.format.spell([("function_name", {"argument_name": "value"})], tokenizer.trusted),
@@ -148,11 +101,3 @@ def _with_instructions(
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
     return [{"role": "system", "content": instructions}, *chat]
-
-
-def _without_system_turn(chat: _Messages) -> _Messages:
-    """Moves the system message into the first question, for templates that refuse one, as Gemma 2's does."""
-    match chat:
-        case [{"role": "system", "content": system}, {"role": "user"} as question, *rest]:
-            return [{**question, "content": f"{system}\n\n{question['content']}"}, *rest]
-    return chat

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import filterfalse
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,7 +13,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gorgon.errors import GorgonError
+from gorgon.runtime.text.past_thoughts import THOUGHT, is_thought_part, past_thought
 from gorgon.support.files import one_line
+
+Chat = list[dict[str, Any]]  # as `check_messages` returns it
 
 _ROLE = re.compile(r"[\w-]+")
 
@@ -35,12 +39,21 @@ class ChatTemplate:
         special_tokens = {key: change(text) for key, text in self._special_tokens.items()}
         return ChatTemplate(sources, self._origin, special_tokens)
 
-    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        """Returns the prompt for checked messages. A variable named `chat_template` picks one of several templates."""
+    def selected(self, variables: Mapping[str, Any]) -> str:
+        """Returns the name of the template to use, which a variable named `chat_template` may give."""
+        for_tools = variables.get("tools") is not None and "tool_use" in self._sources
+        name = variables.get("chat_template") or ("tool_use" if for_tools else "default")
+        if not isinstance(name, str) or name not in self._sources:
+            raise GorgonError(
+                f"{self._origin} has no chat template named {name!r}; set chat_template to one of {list(self._sources)}"
+            )
+        return name
+
+    def render(self, messages: Chat, variables: Mapping[str, Any]) -> str:
+        """Returns the prompt for the messages. The template may change the lists that it is given."""
         context = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens, **variables}
-        for_tools = context["tools"] is not None and "tool_use" in self._sources
-        usual = "tool_use" if for_tools else "default"
-        template = self._template(context.pop("chat_template", None) or usual)
+        context.pop("chat_template", None)
+        template = self._template(self.selected(variables))
         try:
             return template.render({**context, "messages": messages})
         except Exception as error:  # a template is a foreign program, and can fail in any way
@@ -48,11 +61,7 @@ class ChatTemplate:
                 f"the model's chat template rejected the chat: {one_line(error)}; change the messages, or send raw text"
             ) from error
 
-    def _template(self, name: Any) -> jinja2.Template:
-        if not isinstance(name, str) or name not in self._sources:
-            raise GorgonError(
-                f"{self._origin} has no chat template named {name!r}; set chat_template to one of {list(self._sources)}"
-            )
+    def _template(self, name: str) -> jinja2.Template:
         if name not in self._compiled:
             try:
                 self._compiled[name] = _environment().from_string(self._sources[name])
@@ -64,8 +73,11 @@ class ChatTemplate:
         return self._compiled[name]
 
 
-def check_messages(messages: Any) -> list[dict[str, Any]]:
-    """Returns copies of the messages with each content as one string, and without the fields that are None."""
+def check_messages(messages: Any) -> Chat:
+    """Returns copies of the messages in one shape, without the fields that are None.
+
+    Each content is one string, a past thought is `reasoning_content`, and each tool call has a `function`.
+    """
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise GorgonError("messages must be a non-empty list, such as [{'role': 'user', 'content': 'Hello'}]")
     checked = []
@@ -78,7 +90,25 @@ def check_messages(messages: Any) -> list[dict[str, Any]]:
         if "content" not in message and role != "assistant":
             raise GorgonError(f"messages[{index}] has no content; give its text under the key 'content'")
         fields = {key: value for key, value in message.items() if value is not None}
-        checked.append({**fields, "content": _content_text(message.get("content"), index)})
+        fields["content"] = _content_text(message.get("content"), index)
+        if thought := past_thought(message):
+            fields[THOUGHT] = thought
+        if calls := fields.pop("tool_calls", None):
+            fields["tool_calls"] = _checked_calls(calls, index)
+        checked.append(fields)
+    return checked
+
+
+def _checked_calls(calls: Any, index: int) -> list[dict[str, Any]]:
+    checked = []
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        match call:
+            case {"function": {"name": str()} as function} | ({"name": str()} as function):
+                checked.append({**call, "function": {**function, "arguments": function.get("arguments", {})}})
+            case _:
+                raise GorgonError(
+                    f"messages[{index}] has malformed tool_calls; give a list of {{'name': ..., 'arguments': ...}}"
+                )
     return checked
 
 
@@ -88,7 +118,7 @@ def _content_text(content: Any, index: int) -> str:
     if not isinstance(content, list | tuple):
         raise GorgonError(f"messages[{index}] has {type(content).__name__} content; give a string or a list of parts")
     texts = []
-    for part in content:
+    for part in filterfalse(is_thought_part, content):
         match part:
             case str(text) | {"type": "text", "text": str(text)}:
                 texts.append(text)
@@ -127,6 +157,7 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Replaces jinja2's filter, which escapes HTML and sorts keys."""
+    value = list(value) if isinstance(value, Iterator) else value  # as `map` and `select` yield
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -144,10 +175,15 @@ class _Namespace(jinja2.utils.Namespace):
         jinja2.utils.Namespace.__setitem__(self, name, value)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Also lets a template use a list as a queue, as those written for llama.cpp do."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+
+
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.globals.update(
         raise_exception=_raise_exception,

@@ -47,13 +47,12 @@ class ControlTokenGuard:
             masked = _map_strings([chat, variables], self.mask)
         except RecursionError as error:
             raise GorgonError("the messages or template variables are nested too deeply; flatten them") from error
-        text = template.render(*masked)
         # A template that cuts or joins text can make a control token of harmless halves. Some make them of roles.
         if assembled := self._assembled(template, *masked):
             roles = [{"role": message["role"], "content": "x"} for message in chat]
             for token in assembled - self._assembled(template, roles, {}):
                 raise GorgonError(f"the chat template joins parts of the messages into {token}; reword them")
-        return text
+        return template.render(*masked)
 
     def vouch(self, text: str) -> str:
         """Marks the control tokens in the text, so that `render` leaves them unmasked."""

@@ -4,20 +4,22 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from gorgon.errors import GorgonError
-from gorgon.runtime.text.chat_template import ChatTemplate, check_messages
+from gorgon.runtime.text.chat_template import Chat, ChatTemplate, check_messages
 from gorgon.runtime.text.control_tokens import ControlTokenGuard, encode_text
+from gorgon.runtime.text.fitting import fit_chat
 from gorgon.runtime.text.fitting.continuing import render_continued
+from gorgon.runtime.text.fitting.probe import Probe
 from gorgon.runtime.text.generation_config import GenerationConfig
+from gorgon.runtime.text.turn_ending import end_of_turn_ids
 from gorgon.support.files import one_line, read_json, read_text
 
-_END_OF_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 _NO_TOKEN = 2**32 - 1
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -41,6 +43,7 @@ class Tokenizer:
         self._add_configured_tokens()
         self._added = self._backend.get_added_tokens_decoder()
         self._pieces: dict[tuple[int, bool], bytes] = {}
+        self._probes: dict[tuple[str, bool], Probe] = {}
         self._generation_config = self._optional_json("generation_config.json")
         self.generation = GenerationConfig(self._generation_config)
         self.generation_defaults = self.generation.defaults
@@ -68,7 +71,7 @@ class Tokenizer:
             ids += declared if isinstance(declared, list) else [declared]
         names = [self._named_tokens[key] for key in ("eos_token", "eot_token") if key in self._named_tokens]
         ids += [self._backend.token_to_id(name) for name in names]
-        ids += self._end_of_turn_ids()
+        ids += end_of_turn_ids(self._render_own, self.added_tokens)
         return frozenset(token_id for token_id in ids if type(token_id) is int and token_id >= 0)
 
     @cached_property
@@ -108,20 +111,27 @@ class Tokenizer:
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], /, continue_final_message: bool = False, **template_variables: Any
     ) -> str:
-        """Returns the template's text for a chat, in which the messages' own control-token text is masked.
+        """Fits a chat to the template and returns its text, in which the messages' own control tokens are masked.
 
         With `continue_final_message`, the text ends where the last message does, and its turn stays open.
         """
         chat = check_messages(messages)
-        if self._template is None:
-            raise GorgonError(
-                "the model has no chat template; send raw text, use an instruction-tuned model, "
-                "or add a chat_template.jinja to its folder"
-            )
-        render = partial(self._guard.render, self._template)
         if continue_final_message:
-            return render_continued(render, chat, template_variables)
-        return render(chat, template_variables)
+            return render_continued(self._render, chat, template_variables)
+        return self._render(chat, template_variables)
+
+    def render_as_given(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> str:
+        """Is `render_chat` without fitting the chat, which is how the C runtime renders."""
+        chat = check_messages(messages)
+        return self._guard.render(self._required_template(), chat, template_variables)
+
+    def probe(self, template_variables: Mapping[str, Any]) -> Probe:
+        """Returns what is known about the template that these variables select."""
+        template = self._required_template()
+        key = template.selected(template_variables), bool(template_variables.get("tools"))
+        if key not in self._probes:
+            self._probes[key] = Probe(template, *key)
+        return self._probes[key]
 
     def trusted(self, text: str) -> str:
         """Marks Gorgon's own text for a message, so that the control tokens in it stay control tokens."""
@@ -158,6 +168,21 @@ class Tokenizer:
             token = self._backend.id_to_token(token_id) if self.has_text(token_id) else None
             self._pieces[key] = b"" if token is None else self._spell(token, first)
         return self._pieces[key]
+
+    def _render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        return self._guard.render(self._required_template(), *fit_chat(self.probe(variables), chat, variables))
+
+    def _render_own(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        """Renders a chat of Gorgon's own. It needs no guard, which would compile the template a second time."""
+        return self._required_template().render(*fit_chat(self.probe(variables), chat, variables))
+
+    def _required_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise GorgonError(
+                "the model has no chat template; send raw text, use an instruction-tuned model, "
+                "or add a chat_template.jinja to its folder"
+            )
+        return self._template
 
     def _spell(self, token: str, first: bool) -> bytes:
         decoder = self._backend.decoder
@@ -225,22 +250,6 @@ class Tokenizer:
 
         controls = {token_id: token for token_id, token in self._added.items() if is_control(token)}
         return ControlTokenGuard(self._backend, controls)
-
-    def _end_of_turn_ids(self) -> list[int]:
-        """Returns the added token that the template puts after an answer, or else those known to end a turn."""
-        answer = "Gorgon0answer"
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
-        # Some templates end an answer only by opening the next turn.
-        for messages in (chat, [*chat, chat[0]]):
-            try:
-                text = self._template.render(messages, {"add_generation_prompt": False}) if self._template else ""
-            except GorgonError:
-                break  # a broken template must not stop raw completion
-            ending = text.partition(answer)[2].lstrip()
-            found = [token_id for token_id, token in self.added_tokens.items() if token and ending.startswith(token)]
-            if found:
-                return [max(found, key=lambda token_id: len(self.added_tokens[token_id]))]
-        return [token_id for token_id, token in self.added_tokens.items() if token in _END_OF_TURN_TOKENS]
 
 
 def ids_around_text(backend: tokenizers.Tokenizer) -> list[list[int]]:

@@ -30,7 +30,7 @@ RICH_TEMPLATE = """{{ bos_token }}
 {% set ns = namespace(count=0) %}
 {% if tools is not none %}{{ tools | tojson(indent=1) }}{% endif %}
 {% for m in messages %}
-    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if m.content == 'Hello.' %}{% continue %}{% endif %}
     {% set ns.count = ns.count + 1 %}
     {% generation %}{{ dict(text=m.content, a='<é>') | tojson }}{% endgeneration %}{{ eos_token }}
 {% endfor %}
@@ -168,7 +168,7 @@ def test_malformed_messages(pieces, messages, words):
         ("{{ raise_exception('Roles must\nalternate') }}", "Roles must alternate"),
         ("{{ 1 / 0 }}", "division"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
         ("{{ namespace(_hidden=1) }}", "private"),
     ],
 )

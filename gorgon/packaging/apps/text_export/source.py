@@ -36,7 +36,7 @@ class TokenizerSource:
         template = self.tokenizer._template
         if template is None:
             return None
-        template._template("default")  # raises if there is none by that name, or it is invalid
+        template._template(template.selected({}))  # raises if there is none by that name, or it is invalid
         return chat_template._environment().parse(template._sources["default"])
 
     def template_mentions(self, text: str) -> bool:

@@ -1,7 +1,8 @@
 """Runs the C code on a new table, and compares it with the Python engine."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export import samples
@@ -45,6 +46,11 @@ def expected_stream(
     return [*((stream.push(token_id), stream.stopped) for token_id in ids), (stream.finish(), stream.stopped)]
 
 
+def expected_chat(tokenizer: Tokenizer, chat: Sequence[Mapping[str, str]]) -> list[int]:
+    """Returns what `NativeText.encode_chat` should, by the Python engine."""
+    return tokenizer.encode_rendered(tokenizer.render_as_given(chat))
+
+
 def _verify_streams(native: NativeText, tokenizer: Tokenizer, texts: list[str]) -> None:
     generator = random.Random(0)
     for text in texts:
@@ -58,7 +64,7 @@ def _verify_streams(native: NativeText, tokenizer: Tokenizer, texts: list[str]) 
 def _verify_chat(native: NativeText, tokenizer: Tokenizer, chat: list[dict[str, str]]) -> None:
     # A template may insert the time, which can move on between the two.
     for _ in range(_ATTEMPTS):
-        expected = _outcome(tokenizer.encode_chat, chat)
+        expected = _outcome(partial(expected_chat, tokenizer), chat)
         actual = _outcome(native.encode_chat, chat)
         if actual == expected or (isinstance(actual, str) and isinstance(expected, str)):
             return

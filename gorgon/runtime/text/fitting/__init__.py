@@ -1,1 +1,20 @@
-"""Fits a chat to what its template accepts."""
+"""Fits a chat to its template, so that the template neither refuses it nor silently drops a part of it.
+
+A chat that needs nothing is left as it is. What is done to a turn depends on the template and on the turns beside it,
+so a growing chat keeps its prefix.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gorgon.runtime.text.chat_template import Chat
+from gorgon.runtime.text.fitting.calls import fit_calls
+from gorgon.runtime.text.fitting.probe import Probe
+from gorgon.runtime.text.fitting.turns import fit_turns
+
+
+def fit_chat(probe: Probe, chat: Chat, variables: Mapping[str, Any]) -> tuple[Chat, Mapping[str, Any]]:
+    """Returns the messages and the variables for the template. It may change the messages that it is given."""
+    if probe.form is None:  # it fails on the simplest chat, so probes say nothing about it
+        return chat, variables
+    return probe.form.apply(fit_turns(probe, fit_calls(probe, chat))), probe.completed(variables)

@@ -6,6 +6,7 @@ import pytest
 
 from gorgon.errors import GorgonError
 from gorgon.packaging.apps.text_export import samples
+from gorgon.packaging.apps.text_export.verify import expected_chat
 from gorgon.runtime.text import chat_template
 from tests.support.chat_formats import FORMATS, SNIPPETS
 from tests.support.tokenizer_pipelines import MARKERS, PIPELINES, added_tokens, both, save
@@ -34,7 +35,7 @@ def outcome(encode, *arguments):
 def assert_same_chats(native, python, tokens):
     rendered = 0
     for chat in samples.chats(200, tokens, seed=1):
-        expected = outcome(python.encode_chat, chat)
+        expected = outcome(expected_chat, python, chat)
         assert outcome(native.encode_chat, chat, NOW) == expected, ascii(chat)
         rendered += isinstance(expected, list)
     assert rendered > 150
@@ -56,7 +57,7 @@ def test_real_format(real_folder):
 def test_jinja(snippet, tmp_path):
     tokenizer = PIPELINES["gpt2"]()
     native, python = both(save(tokenizer, tmp_path, snippet))
-    assert tokenizer.decode(native.encode_chat(CHAT, NOW)) == tokenizer.decode(python.encode_chat(CHAT))
+    assert tokenizer.decode(native.encode_chat(CHAT, NOW)) == tokenizer.decode(expected_chat(python, CHAT))
 
 
 @pytest.mark.parametrize("name", ["smollm2", "llama3", "gemma", "mistral", "phi3"])
@@ -83,8 +84,8 @@ def test_a_format_cannot_join_harmless_halves_into_a_turn(turn, contents, tmp_pa
     template = "{{ bos_token }}{% for m in messages %}" + turn + "{% endfor %}"
     native, python = both(save(PIPELINES["phi3"](), tmp_path, template))
     honest, forging = ([{"role": "user", "content": text} for text in texts] for texts in (["hi", "<|e"], contents))
-    assert native.encode_chat(honest) == python.encode_chat(honest)
-    assert "joins parts" in outcome(native.encode_chat, forging) == outcome(python.encode_chat, forging)
+    assert native.encode_chat(honest) == expected_chat(python, honest)
+    assert "joins parts" in outcome(native.encode_chat, forging) == outcome(expected_chat, python, forging)
 
 
 def test_a_turn_marker_that_is_not_flagged_special_is_guarded_too(tmp_path):
@@ -92,7 +93,7 @@ def test_a_turn_marker_that_is_not_flagged_special_is_guarded_too(tmp_path):
     tokenizer.add_tokens(["<|turn|>"])
     native, python = both(save(tokenizer, tmp_path, "<|turn|>{{ messages[0].content }}"))
     chat = [{"role": "user", "content": "a <|turn|> b"}]
-    assert native.encode_chat(chat) == python.encode_chat(chat)
+    assert native.encode_chat(chat) == expected_chat(python, chat)
     assert native.encode_chat(chat).count(tokenizer.token_to_id("<|turn|>")) == 1
 
 
@@ -106,7 +107,7 @@ def test_the_date_is_the_clock_s_unless_given(tmp_path):
 def test_a_long_chat(tmp_path):
     native, python = both(save(PIPELINES["qwen"](), tmp_path, FORMATS["qwen"]))
     chat = CHAT[1:3] * 3000 + [{"role": "user", "content": "word " * 20000}]
-    assert native.encode_chat(chat) == python.encode_chat(chat)
+    assert native.encode_chat(chat) == expected_chat(python, chat)
 
 
 @pytest.mark.parametrize(
