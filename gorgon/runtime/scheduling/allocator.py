@@ -2,8 +2,11 @@
 
 from itertools import takewhile
 
+from gorgon.formats.manifest import Role
 from gorgon.runtime.scheduling.block_pool import BlockPool
 from gorgon.runtime.scheduling.sequence import NONE, Sequence
+
+LONG_CHAT_TOKENS = 4096  # from here on, a text is too slow to compute again whenever another request comes between
 
 
 class Allocator:
@@ -25,6 +28,8 @@ class Allocator:
         self.pages = pages
         self.window_pages = window_pages
         self.states = states
+        pools: dict[Role, BlockPool | None] = {"pages": pages, "window_pages": window_pages, "recurrent": states}
+        self.pools = {role: pool for role, pool in pools.items() if pool}
         self._window = window
         # Recurrent states to copy, as (source, target). The loop makes the copies, in order, before the next step.
         self.copies: list[tuple[int, int]] = []
@@ -33,6 +38,9 @@ class Allocator:
         """Starts a sequence after its longest cached prefix. Returns False, holding nothing, if it does not fit."""
         if self.states and not self.states.available:
             return False
+        if len(sequence.tokens) >= LONG_CHAT_TOKENS:
+            for pool in self.pools.values():
+                pool.widen_cache()
         keys, reusable = self._match_prefix(sequence)
         sequence.reused = reusable * self.page_size
         sequence.computed = sequence.reused
@@ -84,7 +92,9 @@ class Allocator:
                 self.window_pages.cache(sequence.window_pages[index - sequence.window_start], keys[index])
         self.pages.drafted.update(sequence.pages[: sequence.drafted // self.page_size])
         while self.window_pages and sequence.window_start < self._first_window_page(sequence.computed):
-            self.window_pages.release([sequence.window_pages.pop(0)])
+            # A long prompt's early pages would otherwise sweep every other text's window out of the cache.
+            is_early = sequence.pending > self.window_pages.cache_limit * self.page_size
+            self.window_pages.release([sequence.window_pages.pop(0)], evict_first=is_early)
             sequence.window_start += 1
         if self.states and sequence.shares_prefix:
             self._snapshot_if_due(self.states, sequence, keys)

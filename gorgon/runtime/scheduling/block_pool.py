@@ -3,21 +3,27 @@
 A block is a K/V page or a recurrent state. The pool hands out only their numbers; the library holds their memory.
 """
 
+from collections import OrderedDict
 from collections.abc import Sequence
 
 
 class BlockPool:
     """A block whose content has a key stays cached after its last user. The least recently used is evicted first."""
 
-    def __init__(self, size: int, cache_limit: int) -> None:
-        """At most `cache_limit` unused blocks stay cached, or the most that were ever released at once."""
+    def __init__(self, size: int, cache_limit: int, side_blocks: int = 0) -> None:
+        """At most `cache_limit` unused blocks stay cached, or the most that were ever released at once.
+
+        After `widen_cache`, `side_blocks` more do.
+        """
         self.size = size
-        self._cache_limit = cache_limit
+        self.cache_limit = cache_limit
+        self._side_blocks = side_blocks
+        self._extra_cached = 0
         self.drafted: set[int] = set()  # the pages that are full of a draft model's K/V too
-        self._touched = 0  # blocks from here on have never been used, so their memory is not committed
+        self.touched = 0  # blocks from here on have never been used, so their memory is not committed
         self._free: list[int] = []
         self._references: dict[int, int] = {}  # of the blocks in use
-        self._evictable: dict[int, None] = {}  # cached and unused, least recently used first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unused, least recently used first
         self._block_of_key: dict[bytes, int] = {}
         self._key_of_block: dict[int, bytes] = {}
 
@@ -40,9 +46,9 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Returns a block with one reference. One must be `available`."""
-        if not self._free and self._touched < self.size:
-            self._free.append(self._touched)
-            self._touched += 1
+        if not self._free and self.touched < self.size:
+            self._free.append(self.touched)
+            self.touched += 1
         if not self._free:
             self._evict_oldest()
         block = self._free.pop()
@@ -69,8 +75,12 @@ class BlockPool:
         if block is not None and block in self._evictable:
             self._evict(block)
 
-    def release(self, blocks: Sequence[int]) -> None:
-        """Drops one reference to each block."""
+    def widen_cache(self) -> None:
+        """Lets the cache keep a side request too, from now on."""
+        self._extra_cached = self._side_blocks
+
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+        """Drops one reference to each block. With `evict_first`, they push no other block out of the cache."""
         for block in reversed(blocks):  # so that a text is evicted from its end
             self._references[block] -= 1
             if self._references[block]:
@@ -78,10 +88,11 @@ class BlockPool:
             del self._references[block]
             if block in self._key_of_block:
                 self._evictable[block] = None
+                self._evictable.move_to_end(block, last=not evict_first)
             else:
                 self._free.append(block)
-        self._cache_limit = max(self._cache_limit, len(blocks))
-        while len(self._evictable) > self._cache_limit:
+        self.cache_limit = max(self.cache_limit, len(blocks))
+        while len(self._evictable) > self.cache_limit + self._extra_cached:
             self._evict_oldest()
 
     def _evict_oldest(self) -> None:
