@@ -13,6 +13,7 @@ import numpy as np
 
 from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.formats.bundle import ModelFiles, no_compiler
+from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import LEARNING
 from gorgon.protocol.fitting import with_calls_shown
 from gorgon.runtime.backends.base import Device, Library
@@ -22,6 +23,7 @@ from gorgon.runtime.loading import LoadedModel, load_model
 from gorgon.runtime.loop import Loop
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import Delta, Output, Statistics
+from gorgon.runtime.scheduling.memory import MemoryPlan, plan_memory
 from gorgon.runtime.scheduling.scheduler import Scheduler
 from gorgon.runtime.speculation.learning import Learning
 from gorgon.runtime.speculation.policy import DraftPolicy
@@ -93,7 +95,7 @@ class Engine:
             adapter=adapter,
             kv_cache=kv_cache,
         )
-        loaded = load_model(config, _jit)
+        loaded = load_model(config, _jit, self._plan_memory)
         self.name = loaded.files.name
         self.manifest = loaded.files.manifest
         self.device = loaded.device.backend
@@ -249,6 +251,10 @@ class Engine:
     def submit(self, *requests: Job) -> None:
         """Queues prepared requests, all or none. Setting one's `cancelled` ends it."""
         self._loop.submit(*requests)
+
+    def _plan_memory(self, config: EngineConfig, device: Device, manifest: Manifest) -> MemoryPlan:
+        """A server of several models overrides this, to fit them into one budget."""
+        return plan_memory(manifest, config.context_window_size, device.memory_policy(config.max_memory))
 
     def _score(self, token_ids: Iterable[int], tensors: tuple[str, ...]) -> np.ndarray:
         events: queue.SimpleQueue[np.ndarray | Exception | None] = queue.SimpleQueue()

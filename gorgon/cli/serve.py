@@ -2,19 +2,32 @@
 
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from gorgon.cli.flags import Model, with_shared_flags
+from gorgon.cli.flags import with_shared_flags
 from gorgon.errors import GorgonError
 from gorgon.server.settings import DRAIN_SECONDS, MAX_BODY, MAX_QUEUE, Settings
 
 
 @with_shared_flags
 def serve(
-    model: Model,
+    models: Annotated[
+        list[str],
+        Argument(
+            metavar="MODEL...",
+            help="Hub id or URL, org/repo:TAG, GGUF file, checkpoint, adapter or bundle folder. "
+            "Several are loaded as requests name them, within --max-memory.",
+        ),
+    ],
     host: Annotated[str, Option(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    model_name: Annotated[str | None, Option(help="The name that clients see.")] = None,
+    model_name: Annotated[
+        list[str] | None, Option(help="The name that clients see; once for each model, in their order.")
+    ] = None,
+    model_option: Annotated[
+        list[str] | None,
+        Option(metavar="NAME:OPTION=VALUE", help="An option of one model, such as small:draft=DIR; may be repeated."),
+    ] = None,
     api_key: Annotated[str | None, Option(envvar="GORGON_API_KEY", help="Clients must send it.")] = None,
     allow_origin: Annotated[
         list[str] | None, Option(help="A web origin that may call the server, or *; may be repeated.")
@@ -28,15 +41,15 @@ def serve(
     engine_options: dict[str, Any],
     request_options: dict[str, Any],
 ) -> None:
-    """Serve the OpenAI API and a chat page. Sampling flags set the defaults of requests."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page. Sampling flags set the defaults of requests."""
     from gorgon.server import run
+    from gorgon.server.offers import read_offers
 
     if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
         raise GorgonError("the API key is empty, padded or not ASCII; give another, or none")
     settings = Settings(
         host=host,
         port=port,
-        model_name=model_name,
         api_key=api_key,
         allowed_origins=[origin.removesuffix("/") for origin in allow_origin or ()],
         max_body=max_body,
@@ -44,4 +57,4 @@ def serve(
         drain_seconds=drain_seconds,
         request_defaults=request_options,
     )
-    run.serve(model, settings, engine_options)
+    run.serve(lambda: read_offers(models, model_name or (), engine_options, model_option or ()), settings)

@@ -18,7 +18,7 @@ Sharing: TypeAlias = Literal["all", "prefixes", "none"]
 NO_DRAFT = "none"  # as `draft`: only the drafters without weights run. No path equals this text.
 
 # The settings that are None or a count from 1, with the largest that each may be.
-_COUNTS = {
+COUNTS = {
     "draft_rows": MAX_DRAFT_ROWS,
     "threads": MAX_THREADS,
     "context_window_size": math.inf,
@@ -55,7 +55,7 @@ class EngineConfig:
         check_choice("sharing", given["sharing"], get_args(Sharing))
         check_choice("kv_cache", given["kv_cache"], KV_CACHES)
         given["device"] = chosen_device(given["device"])
-        for name, highest in _COUNTS.items():
+        for name, highest in COUNTS.items():
             if given[name] is not None:
                 given[name] = check_number(name, given[name], int, 1, highest)
         return cls(**given)

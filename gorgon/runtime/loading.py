@@ -8,14 +8,17 @@ from typing import TypeAlias
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import BACKENDS, CPU
 from gorgon.formats.bundle import ModelFiles, is_bundle, open_bundle
+from gorgon.formats.manifest import Manifest
 from gorgon.runtime.backends import find_device
 from gorgon.runtime.backends.base import Device, DeviceAbsent, Library
 from gorgon.runtime.config import NO_DRAFT, EngineConfig, check_draft
-from gorgon.runtime.scheduling.memory import MemoryPlan, plan_memory
+from gorgon.runtime.scheduling.memory import MemoryPlan
 from gorgon.support.files import expand_home
 
 # Compiles and converts a model that is not a bundle. The runtime itself has no compiler.
 Jit: TypeAlias = Callable[[EngineConfig, Device], ModelFiles]
+# Decides how much of the device's memory the model takes, just before it is loaded.
+Planner: TypeAlias = Callable[[EngineConfig, Device, Manifest], MemoryPlan]
 
 _logger = logging.getLogger(__name__)
 USEFUL_CONTEXT = 4096  # tokens; "auto" passes over a device that has room for fewer
@@ -30,29 +33,29 @@ class LoadedModel:
     note: str  # names the device, and says why it is the CPU if the machine has another
 
 
-def load_model(config: EngineConfig, jit: Jit) -> LoadedModel:
+def load_model(config: EngineConfig, jit: Jit, planner: Planner) -> LoadedModel:
     if is_bundle(config.model):
-        return _load_bundle(config)
+        return _load_bundle(config, planner)
     if config.device == "auto":
-        return _load_on_best_device(config, jit)
+        return _load_on_best_device(config, jit, planner)
     device = find_device(config.device).probe()
-    return _load(config, device, jit(config, device))
+    return _load(config, device, jit(config, device), planner)
 
 
-def _load_on_best_device(config: EngineConfig, jit: Jit) -> LoadedModel:
+def _load_on_best_device(config: EngineConfig, jit: Jit, planner: Planner) -> LoadedModel:
     """Tries the back ends in the registry's order, with the CPU as the last resort."""
     unused = []  # devices that the machine has, and that the user therefore expected to be used
     for device_class in _accelerators():
         try:
             device = device_class.probe()
-            loaded = _load(config, device, jit(config, device), least_context=USEFUL_CONTEXT)
+            loaded = _load(config, device, jit(config, device), planner, least_context=USEFUL_CONTEXT)
             break
         except GorgonError as error:
             if not isinstance(error, DeviceAbsent):
                 unused.append((device_class.kind, error))
     else:
         # If the fault was the model's, it comes up again here, before any device is blamed for it.
-        loaded = load_model(replace(config, device=CPU), jit)
+        loaded = load_model(replace(config, device=CPU), jit, planner)
         if unused:
             reasons = " and ".join(_cause(error) for _, error in unused)
             loaded = replace(loaded, note=f"{loaded.note}, since {reasons}")
@@ -65,7 +68,7 @@ def _accelerators() -> list[type[Device]]:
     return [find_device(backend) for backend in BACKENDS if backend != CPU]
 
 
-def _load_bundle(config: EngineConfig) -> LoadedModel:
+def _load_bundle(config: EngineConfig, planner: Planner) -> LoadedModel:
     """A bundle runs only on the back end that it was compiled for."""
     folder = expand_home(config.model)
     files = open_bundle(folder)
@@ -85,7 +88,7 @@ def _load_bundle(config: EngineConfig) -> LoadedModel:
             f"the bundle {folder} needs a {device_class.kind}, but {_cause(error)}; "
             f"compile it with `--target {find_device(CPU).compile_target}`"
         ) from error
-    loaded = _load(config, device, files)
+    loaded = _load(config, device, files, planner)
     if backend == CPU and config.device == "auto" and any(other.is_installed() for other in _accelerators()):
         return replace(loaded, note=f"{loaded.note}, since the bundle is compiled for CPUs")
     return loaded
@@ -114,9 +117,11 @@ def _check_settings_fit(config: EngineConfig, bundle: ModelFiles) -> None:
     check_draft(config.speculation, config.draft)
 
 
-def _load(config: EngineConfig, device: Device, files: ModelFiles, least_context: int = 1) -> LoadedModel:
+def _load(
+    config: EngineConfig, device: Device, files: ModelFiles, planner: Planner, least_context: int = 1
+) -> LoadedModel:
     """`least_context` applies only if the user has chosen neither the context nor the memory."""
-    memory = plan_memory(files.manifest, config.context_window_size, device.memory_policy(config.max_memory))
+    memory = planner(config, device, files.manifest)
     if memory.shortened and memory.context < least_context and not config.max_memory:
         raise GorgonError(
             f"{device.name} has room for only {memory.context} tokens; set context_window_size to accept that"

@@ -61,7 +61,7 @@ class Options:
         known = [*(option.name for option in fields(cls)), "heads_top_k"]
         if unknown := sorted(values.keys() - set(known)):
             raise GorgonError(f"there is no option {unknown[0]!r}; the options are {', '.join(known)}")
-        _resolve_numbers(values, vocabulary)
+        resolve_numbers(values, vocabulary)
         if values.get("acceptance", "exact") not in ("exact", "typical"):
             raise GorgonError(f"acceptance is {values['acceptance']!r}; give 'exact' or 'typical'")
         if values.get("ignore_eos", False) not in (True, False):
@@ -75,7 +75,7 @@ class Options:
         return cls(**values)
 
 
-def _resolve_numbers(values: dict[str, Any], vocabulary: int) -> None:
+def resolve_numbers(values: dict[str, Any], vocabulary: int) -> None:
     """Checks the numeric options in place, and gives each the one form that the library understands."""
     if values.get("logprobs") is True:
         values["logprobs"] = 0

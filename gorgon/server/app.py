@@ -8,45 +8,42 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from gorgon.engine import Engine
 from gorgon.server.apis import api_routes
 from gorgon.server.errors import HttpError
 from gorgon.server.guards import check_caller
 from gorgon.server.listing import model_entry, model_list
+from gorgon.server.log import RequestLog
 from gorgon.server.metrics import Metrics
 from gorgon.server.model_route import Services
-from gorgon.server.models import LoadedModel, Models
+from gorgon.server.models import Models
 from gorgon.server.page import page_routes
 from gorgon.server.settings import Settings
 
 
-def create_app(engine: Engine, settings: Settings) -> FastAPI:
+def create_app(models: Models, settings: Settings) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from elsewhere
-    metrics = Metrics(engine)
-    name = settings.model_name or engine.name
-    model = model_entry(name, int(time.time()), engine, settings.request_defaults)
+    metrics = Metrics(models)
+    started = int(time.time())
 
     async def admit(request: Request) -> None:
         check_caller(request, settings)
 
     guarded = [Depends(admit)]
-    app.router.routes += api_routes(Services(settings, Models(LoadedModel(name, engine)), metrics))
+    app.router.routes += api_routes(Services(settings, models, metrics))
     app.router.routes += page_routes()
 
     @app.get("/v1/models", dependencies=guarded)
     @app.get("/models", dependencies=guarded)
     async def list_models() -> dict[str, Any]:
-        return model_list([model])
+        return model_list([model_entry(model, started, settings.request_defaults) for model in models.all])
 
     @app.get("/v1/models/{name:path}", dependencies=guarded)
     async def describe_model(name: str) -> dict[str, Any]:
-        if name != model["id"]:
-            raise HttpError(404, f"there is no model {name[:100]!r}; ask for {model['id']!r}", "model_not_found")
-        return model
+        return model_entry(models.named(name), started, settings.request_defaults)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
-        if engine.closed:
+        if models.only and not models.only.loaded:
             raise HttpError(503, "the engine has stopped; restart the server")
         return {"status": "ok"}
 
@@ -69,5 +66,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
 
     if settings.allowed_origins:
         origins = settings.allowed_origins
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        methods = ["GET", "POST", "DELETE"]
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=methods, allow_headers=["*"])
+    app.add_middleware(RequestLog)
     return app

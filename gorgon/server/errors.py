@@ -18,6 +18,10 @@ _HEADERS = {
 }
 
 
+class HungUp(Exception):
+    """The client has closed the connection, so there is nobody to answer."""
+
+
 class HttpError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
@@ -41,7 +45,7 @@ class HttpError(Exception):
             case InvalidField():
                 return cls(400, str(error), param=error.param)
             case GorgonError() if engine_closed:
-                return cls(503, "the server stopped before the answer was finished; send the request again")
+                return server_stopped()
             case GorgonError():
                 return cls(400, str(error))
         logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
@@ -54,3 +58,7 @@ class HttpError(Exception):
     def response(self, body: dict[str, Any] | None = None) -> Response:
         """`body` is for a protocol whose errors have another shape."""
         return Response(json.dumps(body or self.body()), self.status, _HEADERS.get(self.status), "application/json")
+
+
+def server_stopped() -> HttpError:
+    return HttpError(503, "the server stopped before the answer was finished; send the request again")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from gorgon.engine import Engine
 from gorgon.protocol.exchange import Json
+from gorgon.server.served import ServedModel
 
 # What a request gets if neither the server nor the checkpoint says otherwise.
 _NEUTRAL = {
@@ -25,18 +25,21 @@ def model_list(entries: list[Json]) -> Json:
     return {"object": "list", "data": entries} | page
 
 
-def model_entry(name: str, created: int, engine: Engine, request_defaults: Mapping[str, Any]) -> Json:
-    defaults = {**_NEUTRAL, **engine.tokenizer.generation_defaults, **request_defaults}
-    return {
-        "id": name,
+def model_entry(model: ServedModel, created: int, request_defaults: Mapping[str, Any]) -> Json:
+    """The context and the defaults are known from the model's first load on."""
+    entry = {
+        "id": model.name,
         "object": "model",
         "created": created,
         "owned_by": "gorgon",
         "type": "model",
-        "display_name": name,
+        "display_name": model.name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "lifecycle": "active",
-        "loaded": True,
-        "max_model_len": engine.context_window_size,
-        "defaults": {option: defaults[option] for option in _NEUTRAL if defaults[option] is not None},
+        "loaded": model.loaded,
     }
+    if model.generation_defaults is None:
+        return entry
+    defaults = {**_NEUTRAL, **model.generation_defaults, **request_defaults}
+    shown = {option: defaults[option] for option in _NEUTRAL if defaults[option] is not None}
+    return entry | {"max_model_len": model.context, "defaults": shown}

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Nothing is recorded per token: a request counts when it ends, the engine when it is scraped."""
+"""Prometheus metrics. Nothing is recorded per token: a request counts when it ends, the engines when scraped."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gorgon.engine import Engine
 from gorgon.protocol.exchange import Exchange
+from gorgon.server.models import Models
+from gorgon.server.served import Totals
 
 _REQUEST_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1)
@@ -26,10 +27,10 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, models: Models) -> None:
         registry = CollectorRegistry()
         self.registry = registry
-        registry.register(_EngineCollector(engine))
+        registry.register(_ModelCollector(models))
         ProcessCollector(registry=registry)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
@@ -63,17 +64,33 @@ class Metrics:
                 self._per_token.observe(1 / output.tokens_per_second)
 
 
-class _EngineCollector(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+class _ModelCollector(Collector):
+    """Adds up all models. The counters include the engines that have been unloaded, so they never go back."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        statistics = self._engine.statistics()
+        yield from self._gauges()
+        yield from self._totals()
+        loaded = GaugeMetricFamily("gorgon_model_loaded", "1 if the model is loaded.", labels=["model"])
+        loads = CounterMetricFamily("gorgon_model_loads", "Times that the model was loaded.", labels=["model"])
+        for model in self._models.all:
+            loaded.add_metric([model.name], model.loaded)
+            loads.add_metric([model.name], model.loads)
+        yield from (loaded, loads)
+
+    def _gauges(self) -> Iterator[Metric]:
+        statistics = [model.engine.statistics() for model in self._models.all if model.engine and model.loaded]
         for field, (name, meaning) in _GAUGES.items():
-            yield GaugeMetricFamily(f"gorgon_{name}", meaning, getattr(statistics, field))
+            yield GaugeMetricFamily(f"gorgon_{name}", meaning, sum(getattr(each, field) for each in statistics))
+        yield GaugeMetricFamily("gorgon_requests_awaiting_model", "For a load, or for room.", self._models.waiting)
+
+    def _totals(self) -> Iterator[Metric]:
+        totals = sum((model.totals() for model in self._models.all), Totals())
         for field, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"gorgon_{field}", meaning, getattr(statistics, field))
+            yield CounterMetricFamily(f"gorgon_{field}", meaning, totals.counts.get(field, 0))
         stages = CounterMetricFamily("gorgon_decode_seconds", "In steps that only decode.", labels=["stage"])
-        for stage, seconds in self._engine.stage_seconds.items():
+        for stage, seconds in totals.stage_seconds.items():
             stages.add_metric([stage], seconds)
         yield stages

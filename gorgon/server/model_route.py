@@ -14,8 +14,9 @@ from gorgon.engine import Engine
 from gorgon.protocol.exchange import Exchange, Json
 from gorgon.protocol.fields import request_object
 from gorgon.server.dialects import Dialect
-from gorgon.server.errors import HttpError
+from gorgon.server.errors import HttpError, HungUp
 from gorgon.server.guards import check_caller, parse_body, read_body
+from gorgon.server.log import Outcome
 from gorgon.server.metrics import Metrics
 from gorgon.server.models import LoadedModel, Models
 from gorgon.server.settings import Settings
@@ -71,20 +72,29 @@ class ModelRoute:
         services = self._services
         started = time.perf_counter()
         call = Call(scope, receive, send)
+        outcome = Outcome.of(scope)
         status = HUNG_UP
         try:
             request = Request(scope, receive)
             check_caller(request, services.settings)
             body = await read_body(request, services.settings.max_body)
             fields = await services.prepare(lambda: request_object(parse_body(body)))
-            async with services.models.use(fields.get("model")) as model:
+            chosen = services.models.choose(fields.get("model"))
+            outcome.model = chosen.name
+            asked = time.perf_counter()
+            async with services.models.use(chosen, receive) as model:  # after the body, only a hang-up can come
+                outcome.waited = time.perf_counter() - asked
                 call.model = model
                 status = await self._answer(call, model, fields)
+        except HungUp:
+            pass
         except Exception as error:
             failure = HttpError.of(error, engine_closed=call.model is not None and call.model.engine.closed)
             status = failure.status
             await self._dialect.error_response(failure)(scope, receive, send)
         finally:
+            outcome.status = status
+            outcome.exchange = call.exchange
             services.metrics.record(scope["path"], status, time.perf_counter() - started, call.exchange)
 
     async def _answer(self, call: Call, model: LoadedModel, fields: Mapping[str, Any]) -> int:

@@ -1,19 +1,21 @@
 """The server's process: its socket, and its end."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
 import socket
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import uvicorn
 
-from gorgon.engine import Engine
 from gorgon.errors import GorgonError
 from gorgon.server.app import create_app
 from gorgon.server.guards import is_loopback
+from gorgon.server.log import unblocked_stderr
+from gorgon.server.models import Models
+from gorgon.server.offers import Offer
 from gorgon.server.settings import Settings
 
 _logger = logging.getLogger(__name__)
@@ -21,13 +23,39 @@ _FAREWELL_SECONDS = 3  # after the drain, for the errors to reach their clients
 _KEEP_ALIVE_SECONDS = 75  # above clients' own idle limits, so that they never reuse a connection as it closes
 
 
-def serve(model: str, settings: Settings, engine_options: Mapping[str, Any]) -> None:
+def serve(find_offers: Callable[[], Sequence[Offer]], settings: Settings) -> None:
     """Runs until SIGTERM or Ctrl-C."""
-    # The port first, so that one in use is reported before a long load.
-    with _listen(settings) as listener, Engine(model, max_queue=settings.max_queue, **engine_options) as engine:
-        engine.prepare([0], lambda event: None, settings.request_defaults)  # bad defaults would fail every request
+    # The port first, so that one in use is reported before a download or a long load.
+    with _listen(settings) as listener:
+        models = Models(find_offers(), settings)
+        with unblocked_stderr(), contextlib.closing(models):
+            server = _Server(models, settings)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(
+                    number, server.handle_exit
+                )  # uvicorn raises it again at the end, which would skip `close`
+            _announce(models, settings, listener.getsockname()[1])
+            server.run([listener])
+    if models.is_loading:
+        os._exit(0)  # Python would wait for a download's threads. The caches hold nothing half made.
+
+
+def _announce(models: Models, settings: Settings, port: int) -> None:
+    if settings.api_key is None and not is_loopback(settings.host):
+        _logger.warning("anyone who can reach this port can use the model; set --api-key", extra={"label": "warning"})
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    engine = models.only.engine if models.only else None
+    if engine:
+        _logger.info("Running on %s", engine.device_note)
+    _logger.info("Serving %s at http://%s:%d", ", ".join(model.name for model in models.all), host, port)
+    if engine and engine.drafter_note:
+        _logger.info("Drafting with %s", engine.drafter_note)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, models: Models, settings: Settings) -> None:
         config = uvicorn.Config(
-            create_app(engine, settings),
+            create_app(models, settings),
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -37,31 +65,13 @@ def serve(model: str, settings: Settings, engine_options: Mapping[str, Any]) -> 
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=int(settings.drain_seconds) + _FAREWELL_SECONDS,
         )
-        server = _Server(config, engine, settings.drain_seconds)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, server.handle_exit)  # uvicorn raises it again at the end, which would skip `close`
-        if settings.api_key is None and not is_loopback(settings.host):
-            _logger.warning(
-                "anyone who can reach this port can use the model; set --api-key", extra={"label": "warning"}
-            )
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        address = f"http://{host}:{listener.getsockname()[1]}"
-        _logger.info("Running on %s", engine.device_note)
-        _logger.info("Serving %s at %s", settings.model_name or engine.name, address)
-        if engine.drafter_note:
-            _logger.info("Drafting with %s", engine.drafter_note)
-        server.run([listener])
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: Engine, drain_seconds: float) -> None:
         super().__init__(config)
-        self._engine = engine
-        self._drain_seconds = drain_seconds
+        self._models = models
+        self._drain_seconds = settings.drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn stops accepting and waits for the requests. Those that outlast the drain end with an error."""
-        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._engine.close)
+        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._models.close)
         try:
             await super().shutdown(sockets)
         finally:

@@ -13,7 +13,6 @@ DRAIN_SECONDS = 30.0
 class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
-    model_name: str | None = None
     api_key: str | None = None
     allowed_origins: Sequence[str] = ()
     max_body: int = MAX_BODY

@@ -34,7 +34,7 @@ def user(text="Hi"):
 
 class Server:
     def __init__(self, process, log, key):
-        self.process, self._key = process, key
+        self.process, self.log, self._key = process, log, key
 
         def address():
             assert process.poll() is None, log.read_text()

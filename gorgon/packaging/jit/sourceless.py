@@ -27,7 +27,7 @@ def converted_files(config: EngineConfig, target: Target, cache: Cache) -> Model
         return None
     check_settings(config.quantization, config.speculation, config.kv_cache)
     check_draft(config.speculation, config.draft)
-    loads = _loads_of(config, cache)
+    loads = loads_of(config, cache)
     fitting = [load for load in loads if _has_the_weights(load, config, target) and _has_the_drafter(load, config)]
     for load in sorted(fitting, key=lambda load: _distance(load, config, target)):
         if load.has_its_weights(cache) and (files := _files(load, config, target, cache)):
@@ -37,7 +37,7 @@ def converted_files(config: EngineConfig, target: Target, cache: Cache) -> Model
     return None
 
 
-def _loads_of(config: EngineConfig, cache: Cache) -> list[Load]:
+def loads_of(config: EngineConfig, cache: Cache) -> list[Load]:
     """Returns the loads of the named model. A link or a folder that is gone may have led to several in turn."""
     loads = [load for load in read_loads(cache) if _is_named(load.sources["model"], config.model)]
     for role, name in (("model", config.model), ("adapter", config.adapter)):

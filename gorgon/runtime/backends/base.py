@@ -1,5 +1,6 @@
 """What a back end implements: a `Device` to load a model on, and the loaded `Library`."""
 
+import contextlib
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -88,6 +89,7 @@ class Library(ABC):
     isa: str  # the variant in use
     state: StateView
     threads: int | None = None  # of its pool, if it computes on the CPU
+    turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()  # held for each step
 
     @abstractmethod
     def __getitem__(self, name: str) -> HostArray:

@@ -86,6 +86,10 @@ class Stepper:
 
     def start(self, batch: Batch) -> Step:
         """Makes all of a step's calls. A step without trees is queued behind the last one, finished or not."""
+        with self.library.turn:
+            return self._start(batch)
+
+    def _start(self, batch: Batch) -> Step:
         sizer = self._sizer.for_step(batch)
         hints = self._hints_of_trees(batch, sizer)
         if hints and self._unfinished:
