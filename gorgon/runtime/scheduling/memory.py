@@ -167,7 +167,8 @@ def _fit_context(footprint: Footprint, room: int) -> int:
     if most == longest or most <= _AGENT_TOKENS:
         return most
     # A context that took all the room would leave none for the windows and snapshots from which a chat resumes.
-    resuming = footprint.side_blocks(most, room) | {"pages": 0}
+    resuming = footprint.side_blocks(most, room)
+    resuming["pages"] = 0
     return max(fitting(room - footprint.pool_bytes(resuming)), _AGENT_TOKENS)
 
 
