@@ -106,6 +106,7 @@ static gorgon_status run(Answer *answer, gorgon_delta_callback callback, void *u
         if (answer->text.failed) return gorgon_out_of_memory();
         count_step(answer, &delta);
         bool wanted = !callback || callback(&delta, user_data);
+        TRY(gorgon_check_process(answer->session->model)); /* the callback may have forked */
         if (!wanted) return gorgon_cancelled();
         if (delta.finish) return GORGON_OK;
     }
@@ -116,6 +117,7 @@ gorgon_status gorgon_answer(gorgon_session *session, const Prompt *prompt, const
     gorgon_model *model = session->model;
     Slot *slot = session->slot;
     Answer answer = {.session = session, .options = options, .began = began};
+    TRY(gorgon_check_process(model)); /* a request's callback may have forked after an earlier choice */
     TRY(open_stream(&answer, prompt));
     gorgon_lock(model->turn);
     gorgon_slot_begin(&model->slots, slot, prompt->tokens.ids, (int32_t)prompt->tokens.count);
@@ -127,10 +129,12 @@ gorgon_status gorgon_answer(gorgon_session *session, const Prompt *prompt, const
 
     gorgon_status status = run(&answer, callback, user_data);
 
-    gorgon_lock(model->turn);
-    if (status == GORGON_ERROR_RESOURCES || status == GORGON_ERROR_INTERNAL) gorgon_slot_clear(&model->slots, slot);
-    slot->answering = false;
-    gorgon_unlock(model->turn);
+    if (gorgon_check_process(model) == GORGON_OK) {
+        gorgon_lock(model->turn);
+        if (status == GORGON_ERROR_RESOURCES || status == GORGON_ERROR_INTERNAL) gorgon_slot_clear(&model->slots, slot);
+        slot->answering = false;
+        gorgon_unlock(model->turn);
+    }
     gorgon_text_stream_close(answer.stream);
     gorgon_buffer_free(&answer.text);
     return status;

@@ -78,6 +78,7 @@ gorgon_status gorgon_learned_start(const Bundle *bundle, const Tensors *tensors)
 
 static gorgon_status check_model(const gorgon_model *model) {
     if (!model) return gorgon_null_argument("model");
+    TRY(gorgon_check_process(model));
     if (model->stepper.policy.learned) return GORGON_OK;
     return gorgon_fail(GORGON_ERROR_ARGUMENT,
                        "the model runs without the learned drafter; leave speculation automatic, with a newer bundle");

@@ -78,6 +78,7 @@ gorgon_status gorgon_open(const char *bundle_folder, const gorgon_model_options 
     gorgon_model *model = calloc(1, sizeof *model);
     if (!model) return gorgon_out_of_memory();
     atomic_init(&model->references, 1);
+    model->process = gorgon_process_id();
     gorgon_status status = load(model, bundle_folder, &options);
     if (status == GORGON_OK) {
         *result = model;
@@ -87,8 +88,14 @@ gorgon_status gorgon_open(const char *bundle_folder, const gorgon_model_options 
     return status;
 }
 
+gorgon_status gorgon_check_process(const gorgon_model *model) {
+    if (model->process == gorgon_process_id()) return GORGON_OK;
+    return gorgon_fail(GORGON_ERROR_ARGUMENT, "the model's threads did not survive a fork; open it in each process");
+}
+
 void gorgon_close(gorgon_model *model) {
-    if (!model || atomic_fetch_sub(&model->references, 1) > 1) return;
+    if (!model || gorgon_check_process(model) != GORGON_OK) return;
+    if (atomic_fetch_sub(&model->references, 1) > 1) return;
     gorgon_library_close(&model->library);
     gorgon_slots_close(&model->slots);
     gorgon_tensors_close(&model->tensors);

@@ -8,6 +8,7 @@
 
 struct gorgon_model {
     atomic_int references; /* the caller's handle, and each session */
+    int64_t process;       /* which has its threads */
     Bundle bundle;
     Library library;
     Tensors tensors;
@@ -18,5 +19,8 @@ struct gorgon_model {
     Slots slots;
     Stepper stepper;
 };
+
+/* Fails in a forked child, where the model's threads are gone and its locks may be held for ever. */
+gorgon_status gorgon_check_process(const gorgon_model *model);
 
 #endif

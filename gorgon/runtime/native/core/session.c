@@ -11,6 +11,7 @@ gorgon_status gorgon_session_open(gorgon_model *model, gorgon_session **result) 
     if (!result) return gorgon_null_argument("session");
     *result = NULL;
     if (!model) return gorgon_null_argument("model");
+    TRY(gorgon_check_process(model));
     gorgon_session *session = calloc(1, sizeof *session);
     if (!session) return gorgon_out_of_memory();
     session->statistics_lock = gorgon_lock_create();
@@ -34,7 +35,7 @@ gorgon_status gorgon_session_open(gorgon_model *model, gorgon_session **result) 
 }
 
 void gorgon_session_close(gorgon_session *session) {
-    if (!session) return;
+    if (!session || gorgon_check_process(session->model) != GORGON_OK) return;
     gorgon_model *model = session->model;
     if (session->slot) {
         gorgon_lock(model->turn);
@@ -55,6 +56,7 @@ void gorgon_session_report(gorgon_session *session, const gorgon_statistics *sta
 
 gorgon_status gorgon_get_statistics(const gorgon_session *session, gorgon_statistics *result) {
     if (!session) return gorgon_null_argument("session");
+    TRY(gorgon_check_process(session->model));
     gorgon_lock(session->statistics_lock);
     gorgon_statistics statistics = session->statistics;
     gorgon_unlock(session->statistics_lock);
@@ -64,6 +66,7 @@ gorgon_status gorgon_get_statistics(const gorgon_session *session, gorgon_statis
 
 gorgon_status gorgon_session_enter(gorgon_session *session) {
     if (!session) return gorgon_null_argument("session");
+    TRY(gorgon_check_process(session->model));
     int idle = SESSION_IDLE;
     if (!atomic_compare_exchange_strong(&session->activity, &idle, SESSION_RUNNING)) {
         return gorgon_fail(GORGON_ERROR_BUSY, "the session is in another call; wait for that, or open another session");

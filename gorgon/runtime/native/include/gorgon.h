@@ -6,7 +6,8 @@
  * A struct that starts with `size` may gain fields at its end. Zero it, then set `size` to its sizeof. In one
  * that a callback is given, read only the fields that its `size` covers.
  *
- * A model may be used from any number of threads. A session serves one call at a time, on the calling thread. */
+ * A model may be used from any number of threads. A session serves one call at a time, on the calling thread.
+ * Neither survives fork: in the child, calls that use them fail, and those that close them only set the last error. */
 #ifndef GORGON_H
 #define GORGON_H
 

@@ -47,6 +47,7 @@ void gorgon_lock_destroy(Lock *lock);
 void gorgon_lock(Lock *lock);
 void gorgon_unlock(Lock *lock);
 
+int64_t gorgon_process_id(void);
 /* Returns a monotonic time. */
 double gorgon_seconds(void);
 /* Returns random bits for seeds and identifiers, not for secrets. */

@@ -146,6 +146,8 @@ AnyFunction gorgon_find_function(void *code, const char *name) { return (AnyFunc
 
 void gorgon_unload_code(void *code) { dlclose(code); }
 
+int64_t gorgon_process_id(void) { return getpid(); }
+
 uint64_t gorgon_random(void) {
     uint64_t bits = 0;
 #if defined(__APPLE__) || defined(__ANDROID__)

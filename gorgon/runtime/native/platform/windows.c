@@ -150,6 +150,8 @@ AnyFunction gorgon_find_function(void *code, const char *name) { return (AnyFunc
 
 void gorgon_unload_code(void *code) { FreeLibrary(code); }
 
+int64_t gorgon_process_id(void) { return GetCurrentProcessId(); }
+
 uint64_t gorgon_random(void) {
     unsigned int low = 0;
     unsigned int high = 0;
