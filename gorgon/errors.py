@@ -9,6 +9,10 @@ class DiskFull(GorgonError):
     """A disk has no room left, or the user's quota on it is spent."""
 
 
+class FileOverwritten(GorgonError):
+    """A file of a running model was written into. The engine has stopped."""
+
+
 class QueueFull(GorgonError):
     """The engine has `max_queue` requests waiting. The same request may succeed later."""
 

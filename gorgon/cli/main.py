@@ -24,6 +24,7 @@ from gorgon.cli import (
 from gorgon.cli.log import show_log
 from gorgon.cli.output import guarding_output, tell
 from gorgon.errors import GorgonError
+from gorgon.support.bus_errors import catch_bus_errors
 
 _RUN = "Run a model"
 _SHIP = "Compile and ship"
@@ -72,6 +73,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     show_log()
+    catch_bus_errors()
     try:
         with guarding_output():
             app(prog_name="gorgon")

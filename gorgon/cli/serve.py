@@ -1,12 +1,17 @@
 """`gorgon serve`."""
 
+import functools
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from gorgon.cli.flags import with_shared_flags
+from gorgon.cli.flags import MODEL_PANEL, with_shared_flags
 from gorgon.errors import GorgonError
 from gorgon.server.settings import DRAIN_SECONDS, MAX_BODY, MAX_QUEUE, Settings
+
+_network = functools.partial(Option, rich_help_panel="Network")
+_limit = functools.partial(Option, rich_help_panel="Limits")
+_of_a_model = functools.partial(Option, rich_help_panel=MODEL_PANEL)
 
 
 @with_shared_flags
@@ -19,23 +24,23 @@ def serve(
             "Several are loaded as requests name them, within --max-memory.",
         ),
     ],
-    host: Annotated[str, Option(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, _network(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
+    port: Annotated[int, _network(min=0, max=65535, help="0 takes a free one.")] = 8000,
     model_name: Annotated[
-        list[str] | None, Option(help="The name that clients see; once for each model, in their order.")
+        list[str] | None, _of_a_model(help="The name that clients see; once for each model, in their order.")
     ] = None,
     model_option: Annotated[
         list[str] | None,
-        Option(metavar="NAME:OPTION=VALUE", help="An option of one model, such as small:draft=DIR; may be repeated."),
+        _of_a_model(metavar="NAME:OPTION=VALUE", help="For one model, such as small:draft=DIR; may be repeated."),
     ] = None,
-    api_key: Annotated[str | None, Option(envvar="GORGON_API_KEY", help="Clients must send it.")] = None,
+    api_key: Annotated[str | None, _network(envvar="GORGON_API_KEY", help="Clients must send it.")] = None,
     allow_origin: Annotated[
-        list[str] | None, Option(help="A web origin that may call the server, or *; may be repeated.")
+        list[str] | None, _network(help="A web origin that may call the server, or *; may be repeated.")
     ] = None,
-    max_queue: Annotated[int, Option(min=1, help="Requests that may wait; more get 429.")] = MAX_QUEUE,
-    max_body: Annotated[int, Option(min=1, help="Bytes in a request; more get 413.")] = MAX_BODY,
+    max_queue: Annotated[int, _limit(min=1, help="Requests that may wait; more get 429.")] = MAX_QUEUE,
+    max_body: Annotated[int, _limit(min=1, help="Bytes in a request; more get 413.")] = MAX_BODY,
     drain_seconds: Annotated[
-        float, Option(min=0, max=86400, help="How long requests may run on after SIGTERM.")
+        float, _limit(min=0, max=86400, help="How long requests may run on after SIGTERM.")
     ] = DRAIN_SECONDS,
     *,
     engine_options: dict[str, Any],

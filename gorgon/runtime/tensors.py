@@ -5,6 +5,7 @@ import math
 import mmap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -28,14 +29,23 @@ def map_weights(paths: Iterable[Path]) -> dict[str, np.ndarray]:
     """Maps the files into memory, and returns their tensors by name as read-only arrays."""
     weights = {}
     for path in paths:
-        layout = TensorFile(path).entries
         with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        ask_for_huge_pages(memory)
-        for name, stored in layout.items():
-            values = np.frombuffer(memory, stored.dtype, math.prod(stored.shape), stored.offset)
-            weights[name] = values.reshape(stored.shape)
+            weights |= tensors_in(path, map_file(file))
     return weights
+
+
+def map_file(file: BinaryIO) -> mmap.mmap:
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    ask_for_huge_pages(memory)
+    return memory
+
+
+def tensors_in(path: Path, memory: mmap.mmap) -> dict[str, np.ndarray]:
+    """Returns the tensors of the file at `path` as views of its mapping."""
+    return {
+        name: np.frombuffer(memory, stored.dtype, math.prod(stored.shape), stored.offset).reshape(stored.shape)
+        for name, stored in TensorFile(path).entries.items()
+    }
 
 
 def checked_weight(spec: TensorSpec, weights: Mapping[str, np.ndarray]) -> np.ndarray:

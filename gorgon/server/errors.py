@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
-from gorgon.errors import GorgonError, PromptTooLong, QueueFull
+from gorgon.errors import FileOverwritten, GorgonError, PromptTooLong, QueueFull
 from gorgon.protocol.fields import InvalidField
 from gorgon.protocol.responses.store import NotStored
 
@@ -18,8 +18,8 @@ _HEADERS = {
 }
 
 
-class HungUp(Exception):
-    """The client has closed the connection, so there is nobody to answer."""
+class HungUp(BaseException):
+    """The client has gone, or has stopped reading. Like a cancellation, this ends a request without an answer."""
 
 
 class HttpError(Exception):
@@ -44,6 +44,9 @@ class HttpError(Exception):
                 return cls(404, str(error), param=error.param)
             case InvalidField():
                 return cls(400, str(error), param=error.param)
+            case FileOverwritten():
+                logging.getLogger(__name__).error("%s", error, extra={"label": "error"})
+                return cls(503, str(error), "model_overwritten")
             case GorgonError() if engine_closed:
                 return server_stopped()
             case GorgonError():

@@ -56,6 +56,7 @@ class Models:
         self._turns = Turns()
         self._queue: list[_Ticket] = []  # oldest first
         self._rooms: dict[ServedModel, concurrent.futures.Future[None]] = {}  # what each sized model's thread awaits
+        self._in_the_way: list[ServedModel] = []  # of a request that waits for room
         self._clock = itertools.count(1)
         self._closed = False
         if model := self.only:
@@ -112,6 +113,10 @@ class Models:
                     model.last_used = next(self._clock)
             self._dispatch()
 
+    def is_awaited(self, model: ServedModel) -> bool:
+        """Returns whether a request waits for the model's memory."""
+        return model in self._in_the_way
+
     def close(self) -> None:
         """Ends every request with an error, and closes the engines. A load that is under way is not waited for."""
         self._closed = True
@@ -149,6 +154,7 @@ class Models:
                 self._load(model)
             elif (model.loaded or model.state is State.SIZED) and self._find_room(model, shortages):
                 self._admit(model)
+        self._in_the_way = [other for shortage in shortages.values() for other in shortage.in_the_way]
 
     def _find_room(self, model: ServedModel, shortages: dict[str, Shortage]) -> bool:
         """Returns whether the model may have its memory now. If it is first in line, it starts to make room.

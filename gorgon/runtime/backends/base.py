@@ -106,6 +106,9 @@ class Library(ABC):
         """Does as `call`, but untimed. An asynchronous device may hold it back, to start it with the calls after it."""
         self.call(entry_point, sequences, level)
 
+    def check_files(self) -> None:  # noqa: B027 - a device with its own memory has copied them
+        """Raises `FileOverwritten` if the files that it runs from have changed."""
+
     def flush(self) -> None:  # noqa: B027 - only an asynchronous device holds calls back
         """Starts the calls that were held back."""
 

@@ -86,6 +86,7 @@ class Stepper:
 
     def start(self, batch: Batch) -> Step:
         """Makes all of a step's calls. A step without trees is queued behind the last one, finished or not."""
+        self.library.check_files()
         with self.library.turn:
             return self._start(batch)
 

@@ -190,3 +190,23 @@ def test_cores_memory_and_features_are_those_that_python_finds(probe, tmp_path, 
 def test_default_threads_follow_the_affinity(probe, tmp_path):
     one_core = {min(os.sched_getaffinity(0))}
     assert run("taskset", "-c", *one_core, probe, cwd=tmp_path).split()[0] == "1"
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "model.so", "text.bin"])
+@pytest.mark.parametrize("answering", [False, True])
+def test_chat_says_that_a_file_was_overwritten(installed, copied, name, answering):
+    flags = ["--raw", "--token-ids", "--threads", "2", "--max-tokens", "400"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [installed / "bin" / "gorgon-chat", copied, *flags]
+    with subprocess.Popen(command, bufsize=0, **pipes) as process:
+        process.stdin.write(b"a\n")
+        if answering:
+            process.stdout.read(1)
+            process.send_signal(signal.SIGSTOP)  # in the middle of its answer
+        else:
+            process.stdout.readline()
+        os.truncate(copied / name, 0)  # as cp begins
+        process.send_signal(signal.SIGCONT)
+        _, message = process.communicate(b"b\n", timeout=60)
+    assert process.returncode == 1
+    assert message.decode() == f"error: {copied / name} was overwritten while the model was running; start again\n"

@@ -1,10 +1,13 @@
 """A model's shared library, loaded with its tensors and its thread pool."""
 
+import contextlib
 import ctypes
 import itertools
 import mmap
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,11 +18,13 @@ from gorgon.formats.backends import CPU
 from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import POOLED, SIZES, Role, TensorSpec
 from gorgon.runtime.backends.base import KernelTime, Library
-from gorgon.runtime.tensors import ask_for_huge_pages, checked_weight, map_weights, tensor_bytes
+from gorgon.runtime.backends.cpu.mapped import MappedWeights
+from gorgon.runtime.tensors import ask_for_huge_pages, checked_weight, tensor_bytes
 from gorgon.support.host import available_cores, cpu_features
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python 3.11's mmap has no name for it
 _loaded_inodes: dict[Path, dict[int, int]] = {}  # for each path, the files that it has named, numbered in order
+_loaded_copies: dict[str, ctypes.CDLL] = {}  # of bundles' libraries, by their SHA-256
 
 
 class CpuLibrary(Library):
@@ -33,7 +38,8 @@ class CpuLibrary(Library):
         self._code = _load_code(files)
         self._entry_points = {name: self._find_entry_point(name) for name in self.manifest.entries}
 
-        weights = map_weights(files.weights)
+        self._weight_files = [MappedWeights(path, self.manifest.files.get(path.name)) for path in files.weights]
+        weights = {name: tensor for file in self._weight_files for name, tensor in file.tensors.items()}
         self._tensors = {spec.name: _provide(spec, weights, blocks) for spec in self.manifest.tensors}
         self.bind_state()
         # Every entry point takes a table of the tensors' addresses, and the sizes of the call.
@@ -52,8 +58,14 @@ class CpuLibrary(Library):
     def call(self, entry_point: str, sequences: int, level: int = 0) -> None:
         self._sizes[:] = (sequences, self.state.row_count[0], self.state.output_count[0], level)
         status = self._code.gorgon_pool_run(self._thread_pool, self._entry_points[entry_point], *self._arguments)
+        if any(file.blanked for file in self._weight_files):
+            self.check_files()
         if status:
             raise RuntimeError(f"the library's {entry_point} returned {status}")
+
+    def check_files(self) -> None:
+        for file in self._weight_files:
+            file.check()
 
     def time_kernels(self, on: bool) -> list[KernelTime]:
         table = self._code.gorgon_pool_profile(self._thread_pool, False)
@@ -73,6 +85,7 @@ class CpuLibrary(Library):
         self._thread_pool = None
         self.unbind_state()
         self._tensors.clear()
+        self._weight_files.clear()
 
     def _find_entry_point(self, name: str) -> ctypes.c_void_p:
         function = getattr(self._code, self.manifest.symbol(self.isa, name))
@@ -105,7 +118,7 @@ def _load_code(files: ModelFiles) -> ctypes.CDLL:
     if not files.library.exists():
         raise GorgonError(f"{files.library.parent} is for an app on {files.manifest.platform}; use a desktop bundle")
     try:
-        code = ctypes.CDLL(_spelling(files.library.absolute()))
+        code = _load_copy(files) or ctypes.CDLL(_spelling(files.library.absolute()))
     except OSError as error:
         raise GorgonError(f"cannot load {files.library}: {error}; compile it again on this platform") from error
     code.gorgon_pool_create.restype = ctypes.c_void_p
@@ -114,6 +127,20 @@ def _load_code(files: ModelFiles) -> ctypes.CDLL:
     code.gorgon_pool_profile.argtypes = [ctypes.c_void_p, ctypes.c_int32]
     code.gorgon_pool_profile.restype = ctypes.POINTER(KernelTime)
     return code
+
+
+def _load_copy(files: ModelFiles) -> ctypes.CDLL | None:
+    """Loads a private copy of a bundle's library, since a write into a loaded one crashes the process.
+
+    Returns None for a library of the JIT cache, and where no temporary folder can hold code.
+    """
+    digest = files.manifest.files.get(files.library.name)
+    if digest is None:
+        return None
+    if digest not in _loaded_copies:
+        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="gorgon-") as folder:
+            _loaded_copies[digest] = ctypes.CDLL(shutil.copy(files.library, folder))
+    return _loaded_copies.get(digest)
 
 
 def _spelling(path: Path) -> str:

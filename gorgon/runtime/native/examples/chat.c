@@ -1,4 +1,7 @@
 /* gorgon-chat: a terminal chat, and an example of the C API. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
 #include <errno.h>
 #include <gorgon.h>
 #include <signal.h>
@@ -10,6 +13,8 @@
 #include <io.h>
 #include <windows.h>
 #else
+#include <stdatomic.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #endif
 
@@ -53,6 +58,62 @@ static void die(const char *what, const char *detail) {
     fprintf(stderr, "error: %s%s\n", what, detail);
     exit(1);
 }
+
+#ifdef _WIN32 /* which lets nobody write into a mapped file */
+static void watch_bundle(void) {}
+static void exit_if_overwritten(void) {}
+#else
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+/* The runtime maps these files, so writing into one, as cp does, gives nonsense or a signal. */
+static const char *const MAPPED[] = {"weights.safetensors", "draft.safetensors", "model.so", "text.bin"};
+enum { MAPPED_COUNT = sizeof MAPPED / sizeof *MAPPED, PATH_BYTES = 4096 };
+static struct {
+    char path[PATH_BYTES];
+    struct stat status;
+} watched[MAPPED_COUNT];
+
+/* A file that was moved into the place of the first does no harm. */
+static bool was_overwritten(const char *path, const struct stat *then) {
+    struct stat now;
+    if (stat(path, &now) || now.st_ino != then->st_ino) return false;
+    return now.st_size != then->st_size || memcmp(&now.st_mtim, &then->st_mtim, sizeof now.st_mtim);
+}
+
+/* Safe in a signal handler. Of several threads that fault at once, the first speaks. */
+static void exit_if_overwritten(void) {
+    static atomic_flag said = ATOMIC_FLAG_INIT;
+    for (size_t index = 0; index < MAPPED_COUNT; index++) {
+        const char *path = watched[index].path;
+        if (!was_overwritten(path, &watched[index].status)) continue;
+        while (atomic_flag_test_and_set(&said)) pause();
+        const char *parts[] = {"error: ", path, " was overwritten while the model was running; start again\n"};
+        for (size_t part = 0; part < sizeof parts / sizeof *parts; part++) {
+            if (write(STDERR_FILENO, parts[part], strlen(parts[part])) < 0) break;
+        }
+        _Exit(1);
+    }
+}
+
+static void explain_fault(int signal_number) {
+    exit_if_overwritten();
+    signal(signal_number, SIG_DFL);
+    raise(signal_number);
+}
+
+/* Signals belong to the program, so the runtime leaves this to it. */
+static void watch_bundle(void) {
+    for (size_t index = 0; index < MAPPED_COUNT; index++) {
+        snprintf(watched[index].path, sizeof watched[index].path, "%s/%s", flags.bundle, MAPPED[index]);
+        stat(watched[index].path, &watched[index].status);
+    }
+    signal(SIGBUS, explain_fault);
+    signal(SIGSEGV, explain_fault);
+    signal(SIGILL, explain_fault);
+}
+#endif
 
 static void *resize(void *memory, size_t size) {
     memory = realloc(memory, size);
@@ -150,6 +211,7 @@ static bool show(const gorgon_delta *delta, void *answer) {
 
 /* An interrupted answer stays in the history as far as it was shown. */
 static gorgon_status ask(const char *question, const gorgon_options *options) {
+    exit_if_overwritten();
     Text answer = {0};
     remember("user", question);
     answering = true;
@@ -226,6 +288,7 @@ int main(int count, char **arguments) {
     }
     gorgon_options options = answer_options(model);
     signal(SIGINT, interrupt);
+    watch_bundle();
     if (flags.system) remember("system", flags.system);
     gorgon_status status = GORGON_OK;
     if (flags.prompt) {
