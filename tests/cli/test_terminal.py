@@ -196,11 +196,12 @@ def test_ctrl_c_stops_an_answer_and_a_paste_during_it_waits(model, roomy_folder,
         terminal.type(f"two{ENTER}")
         terminal.expect("[a-p]{20}")
         terminal.paste(CODE)
+        terminal.type(f"{ALT_ENTER}last")
         assert "größe" not in terminal.expect("was cut")  # it is not echoed into the answer
-        terminal.expect("/exit")
+        terminal.expect("last")
         terminal.enter()
         messages = saved(terminal, tmp_path)["messages"]
-    assert [message["content"] for message in messages[::2]] == ["one", "two", CODE]
+    assert [message["content"] for message in messages[::2]] == ["one", "two", f"{CODE}\nlast"]
     assert 20 <= len(messages[1]["content"]) < 30000
 
 

@@ -67,7 +67,10 @@ def _holding_keys() -> Iterator[None]:
     import tty
 
     before = termios.tcgetattr(sys.stdin)
-    tty.setcbreak(sys.stdin, termios.TCSANOW)
+    held = termios.tcgetattr(sys.stdin)
+    held[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON)
+    held[tty.IFLAG] &= ~termios.ICRNL  # which would double a pasted CRLF, and hide Alt-Enter
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, held)
     try:
         yield
     finally:
