@@ -60,6 +60,8 @@ def replay(events):
     output = []
     item = None
     for event in middle:
+        if event["type"] == "response.in_progress":  # repeated during a long wait
+            continue
         assert event["output_index"] == len(output)
         subject, action = event["type"].split(".")[1:]
         if (subject, action) == ("output_item", "added"):

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from gorgon.errors import PromptTooLong
 from gorgon.protocol.chat import chat_prompt
 from gorgon.protocol.exchange import EngineInterface, Json, refuse_if_hopeless
+from gorgon.protocol.fields import InvalidField
 from gorgon.protocol.request import ChatRequest
 from gorgon.protocol.responses.items import AnyItem, Item, LoadedTools, Reference
 from gorgon.protocol.responses.messages import chat_messages, is_unreadable
@@ -18,6 +19,8 @@ from gorgon.protocol.responses.requests import ResponseRequest
 from gorgon.protocol.responses.store import NotStored, ResponseStore, Turn
 from gorgon.protocol.responses.tools import Toolbox
 
+MAX_RECALLED_BYTES = 4 << 20  # or a small request could refer to a large item thousands of times
+
 _ITEM: TypeAdapter[Item] = TypeAdapter(AnyItem)
 _ANSWER_SHARE = 4  # truncation frees at most one part in so many of the context for the answer
 
@@ -25,11 +28,14 @@ _ANSWER_SHARE = 4  # truncation frees at most one part in so many of the context
 class Conversation:
     def __init__(self, request: ResponseRequest, store: ResponseStore) -> None:
         self._request = request
+        self._store = store
+        self._recalled_bytes = 0
         self._previous = None
         if request.previous_response_id:
             self._previous = store.get(request.previous_response_id, "previous_response_id").turn
+            self._recall(self._previous.chain_size, "previous_response_id")
         history = self._previous.conversation() if self._previous else {}
-        new = [_resolved(item, store, f"input[{index}]") for index, item in enumerate(request.input)]
+        new = [self._resolved(item, f"input[{index}]") for index, item in enumerate(request.input)]
         self.unreadable_ids = [item.id or "" for item in new if is_unreadable(item)]
         self._inputs = _serialised(new, taken=history) if request.store else {}
         self._items = [_ITEM.validate_json(item) for item in history.values()] + new
@@ -45,22 +51,28 @@ class Conversation:
         """Returns the turn that ends with these output items."""
         return Turn(self._previous, self._inputs, _serialised(map(_ITEM.validate_python, output), taken={}))
 
+    def _resolved(self, item: Item, path: str) -> Item:
+        """Returns the stored item for a reference, or for a thought that was sent back without its text."""
+        is_reference = isinstance(item, Reference)
+        if item.id is None or not (is_reference or is_unreadable(item)):
+            return item
+        if stored := self._store.item(item.id):
+            self._recall(len(stored), path)
+            return _ITEM.validate_json(stored)
+        if is_reference:
+            raise NotStored(path, "Item", item.id)
+        return item
+
+    def _recall(self, size: int, param: str) -> None:
+        self._recalled_bytes += size
+        if self._recalled_bytes > MAX_RECALLED_BYTES:
+            cause = f"the request refers to over {MAX_RECALLED_BYTES >> 20} MiB of stored items"
+            raise InvalidField(param, f"{cause}; send only the latest turns, as input")
+
 
 def count_input_tokens(store: ResponseStore, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> Json:
     chat = Conversation(ResponseRequest.parse(fields), store).inner(engine, defaults)
     return {"object": "response.input_tokens", "input_tokens": _prompt_length(engine, chat, defaults)}
-
-
-def _resolved(item: Item, store: ResponseStore, path: str) -> Item:
-    """Returns the stored item for a reference, or for a thought that was sent back without its text."""
-    is_reference = isinstance(item, Reference)
-    if item.id is None or not (is_reference or is_unreadable(item)):
-        return item
-    if stored := store.item(item.id):
-        return _ITEM.validate_json(stored)
-    if is_reference:
-        raise NotStored(path, "Item", item.id)
-    return item
 
 
 def _serialised(items: Iterable[Item], taken: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -7,20 +7,15 @@ from pydantic import ConfigDict, Field, SerializeAsAny, StrictBool, StrictInt, S
 
 from gorgon.protocol.exchange import Json
 from gorgon.protocol.fields import Fields, InvalidField, request_object
-from gorgon.protocol.openai.requests import Sampling
-from gorgon.protocol.request import MAX_TOP_LOGPROBS, ChatRequest, Effort, Message, effort_variables
+from gorgon.protocol.openai.requests import Sampling, TopCount
+from gorgon.protocol.request import ChatRequest, Effort, Message, effort_variables
 from gorgon.protocol.responses.items import AnyItem
 from gorgon.protocol.responses.objects import by_type
 from gorgon.protocol.responses.tools import AllowedTools, AnyTool, ChosenTool, Toolbox, is_offered
 
-# Accepted and dropped: they steer OpenAI's billing, caches and hosted tools, or are hints of style.
-_IGNORED = frozenset(
-    {
-        *("user", "safety_identifier", "service_tier", "access_programs", "storage_routing", "client_metadata"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-        *("stream_options", "max_tool_calls", "image", "personality"),
-    }
-)
+MAX_OBJECTS = 16384  # items, parts and tools in all; each takes kilobytes once it is parsed
+_OBJECT_LISTS = ("input", "content", "summary", "output", "tools")
+
 # Features that Gorgon lacks, each with what to do instead. False or empty, they are accepted.
 _LACKING = {
     "background": "stream the response instead",
@@ -63,6 +58,15 @@ class ReasoningOptions(Fields):
 
 class ResponseRequest(Sampling):
     model_config = ConfigDict(extra="forbid")
+    # These steer OpenAI's billing, caches and hosted tools, or are hints of style.
+    ignored = frozenset(
+        {
+            *("user", "safety_identifier", "service_tier", "access_programs", "storage_routing", "client_metadata"),
+            *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+            *("stream_options", "max_tool_calls", "image", "personality"),
+            *_LACKING,
+        }
+    )
 
     model: StrictStr | None = None
     input: list[AnyItem] = Field(default_factory=list)
@@ -73,7 +77,7 @@ class ResponseRequest(Sampling):
     include: list[StrictStr] = Field(default_factory=list)
     metadata: dict[str, StrictStr] = Field(default_factory=dict)
     max_output_tokens: StrictInt | None = Field(None, ge=1)
-    top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: TopCount = 0
     truncation: Literal["auto", "disabled"] = "disabled"
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -84,11 +88,12 @@ class ResponseRequest(Sampling):
 
     @classmethod
     def parse(cls, fields: Any) -> Self:
-        given = request_object(fields)
         for name, cure in _LACKING.items():
-            if given.get(name):
+            if request_object(fields).get(name):
                 raise InvalidField(name, f"{name} is not supported; {cure}")
-        return super().parse({name: given[name] for name in given if name not in _IGNORED and name not in _LACKING})
+        if (count := _count_objects(fields)) > MAX_OBJECTS:
+            raise InvalidField("input", f"the request has {count} items, parts and tools; give at most {MAX_OBJECTS}")
+        return super().parse(fields)
 
     @field_validator("input", mode="before")
     @classmethod
@@ -160,6 +165,11 @@ class ResponseRequest(Sampling):
             details = _dump(self.text.format)
             options["response_format"] = {"type": details.pop("type")} | ({"json_schema": details} if details else {})
         return {name: value for name, value in options.items() if value is not None}
+
+
+def _count_objects(holder: Any) -> int:
+    lists = [holder.get(name) for name in _OBJECT_LISTS] if isinstance(holder, dict) else []
+    return sum(1 + _count_objects(entry) for entries in lists if isinstance(entries, list) for entry in entries)
 
 
 def _dump(fields: Fields) -> Json:

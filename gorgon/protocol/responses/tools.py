@@ -57,7 +57,7 @@ class CustomTool(Fields):
             if grammar.syntax == "regex":
                 text["pattern"] = f"^(?:{grammar.definition})$"
         parameters = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-        return Function(name=self.name, description="\n".join(lines).lstrip(), parameters=parameters)
+        return Function(name=self.name, description="\n".join(lines).lstrip(), parameters=parameters, strict=False)
 
 
 class ToolSearch(Fields):
@@ -67,7 +67,7 @@ class ToolSearch(Fields):
     parameters: dict[str, Any] | None = None
 
     def function(self) -> Function:
-        return Function(name=TOOL_SEARCH, description=self.description, parameters=self.parameters)
+        return Function(name=TOOL_SEARCH, description=self.description, parameters=self.parameters, strict=False)
 
 
 class HostedTool(Fields):

@@ -229,6 +229,7 @@ def part(kind):
         ({"input": [{"role": "user"}]}, "input[0].content", "missing"),
         ({"input": [{"type": ["message"]}]}, "input[0].type", "string"),
         ({"input": ["Hi"]}, "input[0]", "object"),
+        ({"input": user([{"type": "input_text", "text": ""}] * 128) * 128}, "input", "16384"),
         ({"input": []}, "input", "no message"),
         ({"input": None}, "input", "no message"),
         ({"text": {"format": {"type": "json_schema", "json_schema": {}}}}, "text.format.schema", "missing"),

@@ -27,7 +27,7 @@ class Capital(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def granite():
-    with serving(GRANITE, "--speculation", "lookup", "--draft-rows", 4) as server:
+    with serving(GRANITE) as server:
         yield server
 
 

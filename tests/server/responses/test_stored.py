@@ -55,6 +55,17 @@ def test_a_chain_survives_the_deletion_of_its_start(scripted):
     assert "One" in scripted.script.prompts[-1]
 
 
+def test_a_request_cannot_recall_without_bound(scripted):
+    scripted.script.say("Hello")
+    fields = {"input": [*user("a" * (3 << 19)), *user()], "truncation": "auto"}
+    previous = create(scripted, **fields)["id"]
+    large = scripted.client.responses.input_items.list(previous, order="asc", limit=1).data[0]
+    assert refusal(scripted, input=[{"id": large.id}] * 10_000)["param"] == "input[2]"
+    for _ in range(2):
+        previous = create(scripted, **fields, previous_response_id=previous)["id"]
+    assert "4 MiB" in refusal(scripted, previous_response_id=previous)["message"]
+
+
 def test_input_items_are_listed_in_pages(scripted):
     scripted.script.say("<think>Hm</think>Wait" + call("get_weather", city="Oslo"), "Done")
     twins = [{"role": role, "content": "Hi", "id": "same"} for role in ("developer", "assistant", "user")]
