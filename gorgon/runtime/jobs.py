@@ -9,6 +9,7 @@ import numpy as np
 
 from gorgon.formats.state import SCORING
 from gorgon.runtime.backends.base import Library
+from gorgon.runtime.backlog import Backlog
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
 from gorgon.runtime.scheduling.sequence import Sequence
@@ -35,6 +36,7 @@ class Job(Sequence, ABC):
         self.length_limit = len(tokens)  # of the prompt and the answer together
         self.done = False
         self.cancelled = False  # the only attribute that another thread may set
+        self.backlog: Backlog | None = None  # of its request, if that is to pause for a slow reader
         self.listed_pages = (0, 0)  # the ends of its page table and its window table, as far as its slot has them
         self.wants_logprobs = False  # of the tokens that are sampled
         self.constraint: Constraint | None = None

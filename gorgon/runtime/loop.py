@@ -10,16 +10,21 @@ import contextlib
 import itertools
 import os
 import threading
+from collections import Counter
 from typing import cast
 
 from gorgon.errors import GorgonError, QueueFull
+from gorgon.runtime.backlog import Backlog
 from gorgon.runtime.jobs import Job
 from gorgon.runtime.results import Statistics
+from gorgon.runtime.scheduling.group import SequenceGroup
 from gorgon.runtime.scheduling.scheduler import Scheduler
+from gorgon.runtime.scheduling.sequence import NONE
 from gorgon.runtime.speculation.policy import Batch
 from gorgon.runtime.speculation.stepper import Step, Stepper
 
 _UNKNOWN = -1  # holds the place of a job's last token while the device computes it; the scheduler never reads that one
+_QUEUE_SHARE = 4  # the choices of one request count for at most one place in this many
 
 
 class Loop:
@@ -31,8 +36,9 @@ class Loop:
         self.closed = False
         self._max_queue = max_queue
         self._changed = threading.Condition()  # guards `closed` and the arrivals
-        self._arrivals: list[Job] = []  # submitted, and not yet seen by the loop's thread
+        self._arrivals: list[tuple[Job, ...]] = []  # submitted, and not yet seen by the loop's thread
         self._jobs: list[Job] = []  # in the scheduler
+        self._backlogs: dict[SequenceGroup, Backlog] = {}  # of the requests that may pause
         self._undelivered: Step | None = None  # the scheduler has recorded it, but the callers have not heard of it
         self._request_numbers = itertools.count()  # for the trace
         self._process = os.getpid()
@@ -40,16 +46,17 @@ class Loop:
         self._thread.start()
 
     def submit(self, *jobs: Job) -> None:
-        """Queues all of the jobs, or raises and queues none."""
+        """Queues all of the jobs as one request, or raises and queues none."""
         if os.getpid() != self._process:
             raise GorgonError("the engine's threads did not survive a fork; open an engine in each process")
         with self._changed:
             if self.closed:
                 raise GorgonError("the engine is closed; open a new one")
-            if self._max_queue and self._waiting >= self._max_queue:
+            if self._queue_is_full():
                 raise QueueFull(f"{self._max_queue} requests are waiting already; try again later")
-            self._arrivals += jobs
-            self._changed.notify()
+            if jobs:
+                self._arrivals.append(jobs)
+                self._changed.notify()
 
     def statistics(self) -> Statistics:
         allocator = self.scheduler.allocator
@@ -76,7 +83,19 @@ class Loop:
 
     @property
     def _waiting(self) -> int:
-        return len(self._arrivals) + len(self.scheduler.waiting)
+        return sum(map(len, self._arrivals)) + len(self.scheduler.waiting)
+
+    def _queue_is_full(self) -> bool:
+        if not self._max_queue or self._waiting < self._max_queue:
+            return False
+        jobs = itertools.chain(list(self._jobs), *self._arrivals)
+        choices = Counter(job.backlog or job for job in jobs if job.slot == NONE and not job.done)
+        most = max(self._max_queue // _QUEUE_SHARE, 1)
+        return sum(min(count, most) for count in choices.values()) >= self._max_queue
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
 
     def _run(self) -> None:
         ending: Exception = GorgonError("the engine was closed before the request finished")
@@ -88,19 +107,28 @@ class Loop:
             ending = error
         with self._changed:
             self.closed = True
-        for job in self._jobs + self._arrivals:
+        for job in itertools.chain(self._jobs, *self._arrivals):
             _fail(job, ending)
         self.stepper.close()
 
     def _await_work(self) -> bool:
-        """Sleeps until there is a job, and hands new ones to the scheduler. Returns False once the loop is closed."""
+        """Sleeps until a job can run, and hands new ones to the scheduler. Returns False once the loop is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._arrivals or self._undelivered or self.closed)
-            for job in self._arrivals:
-                self._jobs.append(job)
-                self.scheduler.add(job)
+            self._changed.wait_for(self._has_work)
+            for jobs in self._arrivals:
+                self._jobs += jobs
+                group = self.scheduler.add(*jobs)
+                if backlog := jobs[0].backlog:
+                    backlog.wake = self._wake
+                    self._backlogs[group] = backlog
             self._arrivals = []
             return not self.closed
+
+    def _has_work(self) -> bool:
+        """Tells the scheduler which requests are paused, and returns whether anything is left to do."""
+        for group, backlog in self._backlogs.items():
+            group.paused = backlog.paused
+        return bool(self.scheduler.has_work or self._arrivals or self._undelivered or self.closed)
 
     def _step(self, batch: Batch) -> None:
         library = self.stepper.library
@@ -144,7 +172,8 @@ class Loop:
                 _fail(job, error)
 
     def _retire_ended_jobs(self) -> None:
-        for job in [job for job in self._jobs if job.done or job.cancelled]:
+        ended = [job for job in self._jobs if job.done or job.cancelled]
+        for job in ended:
             self._jobs.remove(job)
             self.scheduler.remove(job)
             if self.stepper.trace:
@@ -157,6 +186,8 @@ class Loop:
                     finished=job.done,
                 )
             job.done = True  # so that a step that is under way sends it nothing
+        if ended:
+            self._backlogs = {group: each for group, each in self._backlogs.items() if group.running or group.waiting}
 
 
 def _fail(job: Job, error: Exception) -> None:

@@ -150,8 +150,10 @@ def test_a_sequence_is_preempted_while_its_last_token_is_unknown(tiny_folder, pl
     options = {"max_tokens": 100, "ignore_eos": True, **SAMPLED}
     with asynchronous(Engine, tiny_folder, "f32", "off", max_memory=budget_for(plain, 7)) as engine:
         scheduler, last_tokens = engine.internals.scheduler, []
-        remove = scheduler.remove
-        monkeypatch.setattr(scheduler, "remove", lambda job: last_tokens.append(job.tokens[-1]) or remove(job))
+        detach = scheduler.allocator.detach
+        monkeypatch.setattr(
+            scheduler.allocator, "detach", lambda job: last_tokens.append(job.tokens[-1]) or detach(job)
+        )
         outputs = engine.generate_many(prompts, **options)
     assert min(last_tokens) < 0
     assert list(map(heard, outputs)) == list(map(heard, plain.generate_many(prompts, **options)))

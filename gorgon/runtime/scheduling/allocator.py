@@ -34,9 +34,14 @@ class Allocator:
         # Recurrent states to copy, as (source, target). The loop makes the copies, in order, before the next step.
         self.copies: list[tuple[int, int]] = []
 
+    @property
+    def has_state(self) -> bool:
+        """Whether one more sequence can have a recurrent state, if it needs one."""
+        return not self.states or self.states.available > 0
+
     def attach(self, sequence: Sequence, rows: int) -> bool:
         """Starts a sequence after its longest cached prefix. Returns False, holding nothing, if it does not fit."""
-        if self.states and not self.states.available:
+        if not self.has_state:
             return False
         if len(sequence.tokens) >= LONG_CHAT_TOKENS:
             for pool in self.pools.values():
@@ -70,12 +75,12 @@ class Allocator:
 
     def reserve(self, sequence: Sequence, rows: int) -> bool:
         """Allocates pages for all its tokens and window pages for the next `rows`. Returns False if either runs out."""
-        pages = self._pages_for(len(sequence.tokens)) - len(sequence.pages)
+        pages = self.pages_for(len(sequence.tokens)) - len(sequence.pages)
         if pages > self.pages.available:
             return False
         if self.window_pages:
             end = sequence.computed + min(sequence.pending, rows)
-            window_pages = self._pages_for(end) - sequence.window_start - len(sequence.window_pages)
+            window_pages = self.pages_for(end) - sequence.window_start - len(sequence.window_pages)
             if window_pages > self.window_pages.available:
                 return False
             sequence.window_pages += [self.window_pages.allocate() for _ in range(window_pages)]
@@ -103,11 +108,15 @@ class Allocator:
         """Returns whether `other` is about to compute a page that `sequence` could then share."""
         ours = sequence.keys(self.page_size)
         theirs = other.keys(self.page_size)
-        _, reusable = self._match_prefix(sequence)
-        index = max(other.computed // self.page_size, reusable)
+        index = max(other.computed, self.cached_tokens(sequence)) // self.page_size
         return index < min(len(ours), len(theirs)) and ours[index] == theirs[index]
 
-    def _pages_for(self, tokens: int) -> int:
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """Returns how many of its tokens a sequence would reuse if it started now."""
+        _, reusable = self._match_prefix(sequence)
+        return reusable * self.page_size
+
+    def pages_for(self, tokens: int) -> int:
         """A draft tree may reach into the page after the text's last."""
         return -(-tokens // self.page_size) + 1
 

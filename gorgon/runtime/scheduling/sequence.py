@@ -19,6 +19,8 @@ class Sequence:
     drafted: int = 0  # the tokens that a draft model has read, whose K/V lie in the same pages
     decoding: bool = False  # its prefill is over: its last token was sampled in this slot
     horizon: int | None = None  # the most tokens that it may have after the next step
+    reached: int = 0  # the most tokens that it had computed, or found cached, before its present slot
+    protected_until: int = 0  # the last step in which no other request may displace it
 
     pages: list[int] = field(default_factory=list)  # its block table
     window_pages: list[int] = field(default_factory=list)  # the same for sliding-window layers, from `window_start`
