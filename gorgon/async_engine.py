@@ -10,6 +10,7 @@ import numpy as np
 
 from gorgon.engine import Engine, Prompt, each_request
 from gorgon.protocol.async_api import AsyncChat, AsyncCompletions, AsyncStream, Doorbell
+from gorgon.runtime.backlog import Backlog
 from gorgon.runtime.jobs import Generation
 from gorgon.runtime.results import Delta, Output, Statistics
 
@@ -91,7 +92,7 @@ class _RequestGroup:
     def __init__(self, engine: Engine, streams: bool) -> None:
         self.jobs: list[Generation] = []
         self._engine = engine
-        self._streams = streams  # the caller is woken for every delta, not only for the last
+        self._backlog = Backlog() if streams else None  # a stream is woken for every delta, not only for the last
         self._events: deque[tuple[int, Delta | Exception]] = deque()
         self._wake: Callable[[], None] = lambda: None
 
@@ -99,17 +100,23 @@ class _RequestGroup:
         index = len(self.jobs)
 
         def sink(event: Delta | Exception) -> None:
+            if self._backlog and isinstance(event, Delta):
+                self._backlog.add(event)
             self._events.append((index, event))
-            if self._streams or isinstance(event, Exception) or event.finish_reason:
+            if self._backlog or isinstance(event, Exception) or event.finish_reason:
                 self._wake()
 
-        self.jobs.append(self._engine.prepare(prompt, sink, options))
+        job = self._engine.prepare(prompt, sink, options)
+        job.backlog = self._backlog
+        self.jobs.append(job)
 
     def cancel(self) -> None:
         jobs = self.jobs
         self.jobs = []  # their sinks refer to this object
         for job in jobs:
             job.cancelled = True
+        if self._backlog:
+            self._backlog.discard()
         if jobs:
             self._wake()
 
@@ -126,6 +133,8 @@ class _RequestGroup:
                     index, event = self._events.popleft()
                     if isinstance(event, Exception):
                         raise event
+                    if self._backlog:
+                        self._backlog.take(event)
                     if event.finish_reason:
                         running -= 1
                     yield index, event

@@ -17,6 +17,7 @@ from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import LEARNING
 from gorgon.protocol.fitting import with_calls_shown
 from gorgon.runtime.backends.base import Device, Library
+from gorgon.runtime.backlog import Backlog
 from gorgon.runtime.config import NO_DRAFT, EngineConfig
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.loading import LoadedModel, load_model
@@ -197,17 +198,27 @@ class Engine:
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
         """Yields a delta per step. Closing or dropping the iterator cancels the request."""
         events: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
-        job = self.prepare(prompt, events.put, options)  # here, so that a bad request fails at the call
+        backlog = Backlog()
+
+        def sink(event: Delta | Exception) -> None:
+            if isinstance(event, Delta):
+                backlog.add(event)
+            events.put(event)
+
+        job = self.prepare(prompt, sink, options)  # here, so that a bad request fails at the call
+        job.backlog = backlog
 
         def deltas() -> Generator[Delta, None, None]:
             running = self._run([job], events)
             try:
                 for delta in running:
+                    backlog.take(delta)
                     yield delta
                     if delta.finish_reason:
                         return
             finally:
                 running.close()
+                backlog.discard()
 
         return deltas()
 
@@ -289,7 +300,10 @@ class Engine:
         """Returns the ids as a list, provided that the context has `room` for that many more."""
         if not isinstance(token_ids, Iterable) or isinstance(token_ids, Mapping | bytes):
             raise GorgonError(f"the prompt is a {type(token_ids).__name__}; give text, token ids or a list of messages")
-        tokens = [check_number("a token id", token, int, 0, self.manifest.vocabulary - 1) for token in token_ids]
+        tokens = list(token_ids)
+        highest = self.manifest.vocabulary - 1
+        if not all(type(token) is int and 0 <= token <= highest for token in tokens):  # the usual case is much faster
+            tokens = [check_number("a token id", token, int, 0, highest) for token in tokens]
         if not tokens:
             raise GorgonError("the prompt is empty; give at least one token")
         if len(tokens) + room > self.context_window_size:

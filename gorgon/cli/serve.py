@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from gorgon.cli.flags import MODEL_PANEL, with_shared_flags
 from gorgon.errors import GorgonError
-from gorgon.server.settings import DRAIN_SECONDS, MAX_BODY, MAX_QUEUE, Settings
+from gorgon.server.settings import DRAIN_SECONDS, MAX_BODY, MAX_QUEUE, SEND_TIMEOUT, Settings
 
 _network = functools.partial(Option, rich_help_panel="Network")
 _limit = functools.partial(Option, rich_help_panel="Limits")
@@ -42,6 +42,9 @@ def serve(
     drain_seconds: Annotated[
         float, _limit(min=0, max=86400, help="How long requests may run on after SIGTERM.")
     ] = DRAIN_SECONDS,
+    send_timeout: Annotated[
+        float, Option(min=0.1, max=86400, help="Seconds after which a client that does not read is dropped.")
+    ] = SEND_TIMEOUT,
     *,
     engine_options: dict[str, Any],
     request_options: dict[str, Any],
@@ -60,6 +63,7 @@ def serve(
         max_body=max_body,
         max_queue=max_queue,
         drain_seconds=drain_seconds,
+        send_timeout=send_timeout,
         request_defaults=request_options,
     )
     run.serve(lambda: read_offers(models, model_name or (), engine_options, model_option or ()), settings)

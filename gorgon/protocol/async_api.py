@@ -98,7 +98,7 @@ class _Endpoint(Generic[_Whole, _Chunk]):
             return stream
         async with stream:
             await anext(stream, None)  # has no chunks, and ends with the answer
-        return self._whole.model_validate(exchange.response())
+        return await asyncio.to_thread(lambda: self._whole.model_validate(exchange.response()))
 
 
 class AsyncChatCompletions(_Endpoint[ChatCompletion, ChatCompletionChunk]):

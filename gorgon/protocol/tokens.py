@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
+from gorgon.protocol.pieces import LazyList
 from gorgon.runtime.results import Delta, TokenLogprobs
 from gorgon.runtime.text.text_stream import TextStream
 from gorgon.runtime.text.tokenizer import Tokenizer
@@ -14,7 +15,7 @@ from gorgon.runtime.text.tokenizer import Tokenizer
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Token:
     id: int
     text: str  # the characters that it completes
@@ -59,8 +60,8 @@ class TokenLog:
         return released
 
 
-def token_sources(tokens: Sequence[Token]) -> list[dict[str, str]]:
-    return [{"text": token.text, "source": token.source} for token in tokens]
+def token_sources(tokens: Sequence[Token]) -> Sequence[dict[str, str]]:
+    return LazyList(lambda token: {"text": token.text, "source": token.source}, tokens)
 
 
 def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, Any]:
@@ -68,12 +69,12 @@ def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, An
         spelling = list(tokenizer.token_bytes(token_id, first))
         return {"token": _name(tokenizer, token_id, first), "logprob": _finite(logprob), "bytes": spelling}
 
-    content = []
-    for token in tokens:
-        if token.logprobs:
-            top = [entry(rival, logprob, token.first) for rival, logprob in token.logprobs.top]
-            content.append(entry(token.id, token.logprobs.logprob, token.first) | {"top_logprobs": top})
-    return {"content": content}
+    def with_rivals(token: Token) -> dict[str, Any]:
+        logprobs = cast(TokenLogprobs, token.logprobs)
+        top = [entry(rival, logprob, token.first) for rival, logprob in logprobs.top]
+        return entry(token.id, logprobs.logprob, token.first) | {"top_logprobs": top}
+
+    return {"content": LazyList(with_rivals, [token for token in tokens if token.logprobs])}
 
 
 def completion_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, Any]:
@@ -90,7 +91,7 @@ def completion_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[s
     return {
         "tokens": [_name(tokenizer, token.id, token.first) for token in tokens],
         "token_logprobs": [_finite(token.logprobs.logprob) if token.logprobs else None for token in tokens],
-        "top_logprobs": [top(token) for token in tokens],
+        "top_logprobs": LazyList(top, tokens),
         "text_offset": [token.offset for token in tokens],
     }
 

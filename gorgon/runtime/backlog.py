@@ -1,6 +1,5 @@
 """Back-pressure: a request's jobs pause while their caller is far behind in reading."""
 
-import sys
 from collections.abc import Callable
 
 from gorgon.runtime.results import Delta
@@ -26,7 +25,7 @@ class Backlog:
 
     def add(self, delta: Delta) -> bool:
         """Counts a delta that was queued for the reader. Returns whether the reader should hurry."""
-        self._added += _size(delta)
+        self._added += delta_bytes(delta)
         unread = self._added - self._taken
         if unread >= LIMIT:
             self._resume_at = self._added - LIMIT // 2
@@ -35,19 +34,19 @@ class Backlog:
     def take(self, delta: Delta) -> None:
         """Counts a delta that was read."""
         before = self._taken
-        self._taken += _size(delta)
+        self._taken += delta_bytes(delta)
         if before < self._resume_at <= self._taken:
             self.wake()
 
-    def close(self) -> None:
+    def discard(self) -> None:
         """Ends any pause, so that the loop sees the jobs' cancellation. Any thread may call this."""
         was_paused = self.paused
-        self._added = -sys.maxsize
         self._resume_at = 0
         if was_paused:
             self.wake()
 
 
-def _size(delta: Delta) -> int:
+def delta_bytes(delta: Delta) -> int:
+    """Estimates a delta's memory, which also tells how long it takes to serialise."""
     alternatives = len(delta.logprobs[0].top) if delta.logprobs else 0
     return len(delta.token_ids) * (_TOKEN_BYTES + alternatives * _ALTERNATIVE_BYTES)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-import pydantic_core
 from fastapi import Response
 
 from gorgon.protocol.exchange import Exchange, Json
+from gorgon.protocol.pieces import to_json
 from gorgon.server.errors import HttpError
 
 
@@ -35,4 +35,4 @@ class Dialect:
 
     def _event(self, chunk: Json) -> bytes:
         name = b"event: %b\n" % chunk["type"].encode() if self.names_events else b""
-        return b"%bdata: %b\n\n" % (name, pydantic_core.to_json(chunk))
+        return b"%bdata: %b\n\n" % (name, to_json(chunk))

@@ -1,21 +1,23 @@
 """The routes that generate."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import pydantic_core
 from fastapi import Response
 from starlette.types import Send
 
 from gorgon.protocol.async_api import Doorbell
 from gorgon.protocol.exchange import Exchange
+from gorgon.protocol.pieces import json_pieces
 from gorgon.server.dialects import Dialect
 from gorgon.server.errors import HttpError
 from gorgon.server.model_route import HUNG_UP, Call, Handler, ModelRoute, Services
 from gorgon.server.models import LoadedModel
 
 _WRITE_INTERVAL = 0.02  # seconds; each write takes a core from the model, so quicker steps share one
+_WRITE_BYTES = 1 << 18  # of a whole response; one that is longer goes out in several writes, with no declared length
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -45,24 +47,27 @@ class GenerationRoute(ModelRoute):
                 exchange.advance()  # first, so that the metrics count the tokens of an abandoned answer
                 if hang_up.done():
                     return HUNG_UP
+            return await _send_whole(call, exchange, hang_up)
         finally:
             hang_up.cancel()
             exchange.cancel()
-        body = await asyncio.to_thread(lambda: pydantic_core.to_json(exchange.response()))
-        await Response(body, media_type="application/json")(call.scope, call.receive, call.send)
-        return 200
 
     async def _stream(
         self, model: LoadedModel, exchange: Exchange, doorbell: Doorbell, hang_up: asyncio.Future[Any], send: Send
     ) -> int:
+        """While the client does not read, `send` waits. Deltas then pile up, until the exchange pauses its jobs."""
         dialect = self._dialect
+
+        def next_events() -> bytes:
+            return dialect.events(exchange.advance())
+
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while True:
                 await doorbell.wait()
                 if hang_up.done():
                     return HUNG_UP
-                events = dialect.events(exchange.advance())
+                events = await asyncio.to_thread(next_events) if exchange.behind else next_events()
                 if exchange.finished:
                     await send({"type": "http.response.body", "body": events + dialect.end_of_stream})
                     return 200
@@ -72,3 +77,30 @@ class GenerationRoute(ModelRoute):
             failure = HttpError.of(error, model.engine.closed)
             await send({"type": "http.response.body", "body": dialect.events(dialect.error_chunks(failure, exchange))})
             return failure.status
+
+
+async def _send_whole(call: Call, exchange: Exchange, hang_up: asyncio.Future[Any]) -> int:
+    """Encodes the response on a thread, no faster than the client reads it."""
+    writes = _writes(exchange)
+    body, more = await asyncio.to_thread(next, writes)
+    if not more:
+        await Response(body, media_type="application/json")(call.scope, call.receive, call.send)
+        return 200
+    await call.send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+    while not hang_up.done():
+        await call.send({"type": "http.response.body", "body": body, "more_body": more})
+        if not more:
+            return 200
+        body, more = await asyncio.to_thread(next, writes)
+    return HUNG_UP
+
+
+def _writes(exchange: Exchange) -> Iterator[tuple[bytes, bool]]:
+    """Yields the bytes of each write of a whole response, and whether another follows."""
+    body = bytearray()
+    for piece in json_pieces(exchange.response()):
+        if len(body) >= _WRITE_BYTES:
+            yield bytes(body), True
+            body.clear()
+        body += piece
+    yield bytes(body), False

@@ -3,18 +3,22 @@
 import asyncio
 import ipaddress
 import secrets
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+import numpy as np
 import pydantic_core
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from gorgon.server.errors import HttpError
-from gorgon.server.settings import Settings
+from gorgon.server.settings import MAX_BODY, Settings
 
 MAX_NESTING = 64
 _BODY_SECONDS = 60
+_BYTES_PER_VALUE = 64  # of the limit on a body's size, for each value that it may hold
+_TOKEN_FIELDS = ("prompt", "tokens")
 
 
 def is_loopback(host: str) -> bool:
@@ -68,18 +72,49 @@ async def read_body(request: Request, limit: int) -> bytearray:
     return body
 
 
-def parse_body(body: bytearray) -> Any:
-    """Parses JSON that is nested at most `MAX_NESTING` deep."""
+def parse_body(body: bytearray, max_body: int) -> Any:
+    """Parses JSON that is nested at most `MAX_NESTING` deep, and has no more values than `max_body` allows.
+
+    Parsing and validating hold the GIL, and take a hundred bytes or more for each value, however short it is.
+    """
+    most = max(max_body, MAX_BODY) // _BYTES_PER_VALUE
+    too_many = HttpError(413, f"the body has over {most} values; send fewer, or raise --max-body", "body_too_large")
     too_deep = HttpError(400, f"the body is nested more than {MAX_NESTING} deep; flatten it")
+    if len(body) > most and _fewest_values(body) > most:
+        raise too_many
     try:
         value = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         invalid = HttpError(400, f"the body is not valid JSON ({error}); correct it")
         raise (too_deep if "recursion limit" in str(error) else invalid) from None
+    token_lists = set(map(id, _token_lists(value)))
+    values = 1
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
+        containers = [item for item in level if isinstance(item, dict | list) and id(item) not in token_lists]
         if not containers:
             return value
+        values += sum(map(len, containers))
+        if values > most:
+            raise too_many
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     raise too_deep
+
+
+def _fewest_values(body: bytearray) -> int:
+    """Returns a lower bound on the values in JSON, from its strings, keys and brackets, without parsing it."""
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    quotes = text == ord('"')
+    syntax = text[~np.logical_xor.accumulate(quotes)].tobytes()  # of each string, only the closing quote is left
+    keys = syntax.count(b":")
+    return max(keys, syntax.count(b'"') - keys + syntax.count(b"[") + syntax.count(b"{"))
+
+
+def _token_lists(fields: Any) -> Iterator[list[int]]:
+    """Yields a request's lists of token ids, which are cheap enough not to count."""
+    for name in _TOKEN_FIELDS if isinstance(fields, dict) else ():
+        given = fields.get(name)
+        is_batch = isinstance(given, list) and given and isinstance(given[0], list)
+        for ids in given if is_batch else [given]:
+            if isinstance(ids, list) and all(type(token) is int for token in ids):
+                yield ids

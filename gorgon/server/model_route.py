@@ -80,7 +80,7 @@ class ModelRoute:
             request = Request(scope, receive)
             check_caller(request, services.settings)
             body = await read_body(request, services.settings.max_body)
-            fields = await services.prepare(lambda: request_object(parse_body(body)))
+            fields = await services.prepare(lambda: request_object(parse_body(body, services.settings.max_body)))
             chosen = services.models.choose(fields.get("model"))
             outcome.model = chosen.name
             asked = time.perf_counter()

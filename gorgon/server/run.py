@@ -12,6 +12,7 @@ import uvicorn
 
 from gorgon.errors import GorgonError
 from gorgon.server.app import create_app
+from gorgon.server.connections import http_protocol
 from gorgon.server.guards import is_loopback
 from gorgon.server.log import unblocked_stderr
 from gorgon.server.models import Models
@@ -56,6 +57,7 @@ class _Server(uvicorn.Server):
     def __init__(self, models: Models, settings: Settings) -> None:
         config = uvicorn.Config(
             create_app(models, settings),
+            http=http_protocol(settings.send_timeout),
             log_level="warning",
             access_log=False,
             lifespan="off",

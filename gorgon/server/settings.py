@@ -7,6 +7,7 @@ from typing import Any
 MAX_BODY = 4 << 20
 MAX_QUEUE = 256
 DRAIN_SECONDS = 30.0
+SEND_TIMEOUT = 600.0  # seconds, as long as OpenAI's client waits for a server
 
 
 @dataclass(frozen=True)
@@ -18,4 +19,5 @@ class Settings:
     max_body: int = MAX_BODY
     max_queue: int = MAX_QUEUE
     drain_seconds: float = DRAIN_SECONDS
+    send_timeout: float = SEND_TIMEOUT
     request_defaults: Mapping[str, Any] = field(default_factory=dict)

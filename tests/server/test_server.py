@@ -121,10 +121,9 @@ def test_a_hang_up_frees_the_slot_and_the_pages(guarded, stream):
 
 def test_a_full_queue_answers_429(guarded):
     with ExitStack() as connections:
-        connections.enter_context(guarded.open_request(LONG | {"n": 64}))
-        wait_until(lambda: guarded.metric("gorgon_requests_running") == 64)
-        connections.enter_context(guarded.open_request(LONG | {"n": 2}))
-        wait_until(lambda: guarded.metric("gorgon_requests_waiting") == 2)
+        for _ in range(3):  # the choices of each count as one
+            connections.enter_context(guarded.open_request(LONG | {"n": 64}))
+        wait_until(lambda: [guarded.metric(f"gorgon_requests_{name}") for name in ("running", "waiting")] == [64, 128])
         with pytest.raises(openai.RateLimitError) as refusal:
             guarded.client.completions.create(model="m", stream=True, **SHORT)
         assert refusal.value.response.headers["retry-after"] == "1"

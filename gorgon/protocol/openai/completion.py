@@ -1,9 +1,11 @@
 """The exchange behind /v1/completions."""
 
+from array import array
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from itertools import chain, islice, zip_longest
 from typing import Any
 
+from gorgon.protocol.answer import LogprobTable
 from gorgon.protocol.exchange import EngineInterface, Exchange, Json, refuse_if_hopeless
 from gorgon.protocol.fields import InvalidField
 from gorgon.protocol.fill_in import FillIn
@@ -14,6 +16,8 @@ from gorgon.runtime.jobs import PromptScoring, Sink
 from gorgon.runtime.results import Delta, TokenLogprobs
 from gorgon.runtime.text.tokenizer import Tokenizer
 
+_ECHO_CHUNK = 2048  # tokens of a prompt in one chunk of a stream; each alternative counts as one
+
 
 class CompletionExchange(Exchange):
     def __init__(self, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> None:
@@ -21,7 +25,7 @@ class CompletionExchange(Exchange):
         super().__init__(engine, {**defaults, **request.options()}, request.n, request.stream)
         self.request = request
         self._envelope = Envelope(request, "cmpl-", "text_completion", "text_completion")
-        self._echoes: dict[int, _Echo] = {}  # by choice, until they are sent
+        self._echoes: dict[int, Iterator[Token]] = {}  # by choice, what has yet to be sent
         self._logs: list[TokenLog] = []
         self._only_echoes = request.echo and self._options.get("max_tokens") == 0
         if self._only_echoes:
@@ -57,16 +61,27 @@ class CompletionExchange(Exchange):
             sink = self._new_sink()
             sink = echo.hold(sink) if echo else sink
             job = self.engine.prepare(prompt, sink, self._choice_options(number))
-            prompt = list(job.tokens)
+            prompt = job.tokens
             if echo:
                 if number == 0:
                     self._jobs += echo.read(prompt)
-                self._echoes[index] = echo
+                    if request.logprobs is not None:
+                        self._keep_logprobs(len(prompt), request.logprobs)
+                self._echoes[index] = echo.tokens()
             if self._only_echoes:
                 sink(Delta("", [], "length", prompt_tokens=len(prompt)))
             else:
                 self._jobs.append(job)
-            self._logs.append(TokenLog(tokenizer, prompt, len(echo.text) if echo else 0))
+            self._logs.append(TokenLog(tokenizer, prompt, echo.length if echo else 0))
+
+    def _preface(self, index: int) -> list[Json]:
+        if index not in self._echoes:
+            return []
+        tokens = list(islice(self._echoes[index], _ECHO_CHUNK // (1 + (self.request.logprobs or 0))))
+        if not tokens:
+            del self._echoes[index]
+            return []
+        return self._envelope.chunks(self, [self._part(index, _text(tokens), tokens, None)])
 
     def _chunks(self, index: int, delta: Delta) -> list[Json]:
         part = self._choice(index, delta)
@@ -74,28 +89,30 @@ class CompletionExchange(Exchange):
         return self._envelope.chunks(self, [part] if part["text"] or delta.finish_reason or has_tokens else [])
 
     def _choice(self, index: int, delta: Delta) -> Json:
-        request = self.request
-        echo = self._echoes.pop(index, None)
-        text = echo.text + delta.text if echo else delta.text
-        choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": delta.finish_reason}
-        if request.logprobs is not None or request.token_sources:
-            tokens = (echo.tokens if echo else []) + self._logs[index].take(delta)
-            if request.logprobs is not None:
-                choice["logprobs"] = completion_logprobs(self.engine.tokenizer, tokens)
-            if request.token_sources:
-                choice["token_sources"] = token_sources(tokens)
-        return choice
+        tokens = list(self._echoes.pop(index, ()))
+        text = _text(tokens) + delta.text if tokens else delta.text
+        if self.request.logprobs is not None or self.request.token_sources:
+            tokens += self._logs[index].take(delta)
+        return self._part(index, text, tokens, delta.finish_reason)
+
+    def _part(self, index: int, text: str, tokens: list[Token], finish_reason: str | None) -> Json:
+        part: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": finish_reason}
+        if self.request.logprobs is not None:
+            part["logprobs"] = completion_logprobs(self.engine.tokenizer, tokens)
+        if self.request.token_sources:
+            part["token_sources"] = token_sources(tokens)
+        return part
 
 
 class _Echo:
     """A prompt that precedes its answers. If it is to be scored, their deltas wait until it is."""
 
     def __init__(self, tokenizer: Tokenizer, top: int | None) -> None:
-        self.text = ""
-        self.tokens: list[Token] = []
+        self.length = 0  # of its text
         self._tokenizer = tokenizer
         self._top = top
-        self._scored = 0
+        self._ids = array("i")
+        self._scores = LogprobTable()
         self._waiting: dict[Sink, list[Delta | Exception]] = {}
 
     def hold(self, sink: Sink) -> Sink:
@@ -108,19 +125,27 @@ class _Echo:
 
     def read(self, prompt: list[int]) -> list[PromptScoring]:
         """Returns the job that scores the prompt, if one is needed."""
-        log = TokenLog(self._tokenizer)
-        self.tokens = [log.add(token, "prompt", None) for token in prompt]
-        self.text = "".join(token.text for token in self.tokens)
+        self._ids.extend(prompt)
+        self.length = sum(len(token.text) for token in self.tokens())
         return [] if self._top is None else [PromptScoring(list(prompt), self._take, self._top)]
+
+    def tokens(self) -> Iterator[Token]:
+        """Yields the prompt's tokens, with the scores that have come by the time of the first."""
+        log = TokenLog(self._tokenizer)
+        for token, logprobs in zip_longest(self._ids, chain([None], self._scores.rows())):
+            yield log.add(token, "prompt", logprobs)
 
     def _take(self, event: list[TokenLogprobs] | Exception | None) -> None:
         if isinstance(event, list):
-            for logprobs in event:
-                self._scored += 1
-                self.tokens[self._scored] = replace(self.tokens[self._scored], logprobs=logprobs)
+            self._scores.extend(event)
             return
         waiting = self._waiting
         self._waiting = {}
         for sink, held in waiting.items():
             for delta in held if event is None else [event]:
                 sink(delta)
+            held.clear()
+
+
+def _text(tokens: list[Token]) -> str:
+    return "".join(token.text for token in tokens)

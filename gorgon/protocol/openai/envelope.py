@@ -1,7 +1,8 @@
 """What Chat Completions and Completions put around their choices."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import starmap
 
 from gorgon.protocol.exchange import Exchange, Json
 from gorgon.protocol.openai.requests import Request
@@ -25,11 +26,11 @@ class Envelope:
         return chunks
 
     def response(self, exchange: Exchange, choice: Callable[[int, Output], Json]) -> Json:
-        choices = [choice(index, output) for index, output in sorted(exchange.outputs.items())]
+        choices = starmap(choice, sorted(exchange.outputs.items()))  # so that only one is in memory at a time
         totals = {"usage": _usage(exchange), "timings": timings(exchange.outputs[0])}
         return self._around(exchange, self._response_object, choices) | totals
 
-    def _around(self, exchange: Exchange, kind: str, choices: list[Json]) -> Json:
+    def _around(self, exchange: Exchange, kind: str, choices: Iterable[Json]) -> Json:
         envelope = {"id": self._id, "object": kind, "created": exchange.created, "model": exchange.model}
         return envelope | {"choices": choices} | ({"usage": None} if self._includes_usage else {})
 
