@@ -22,6 +22,10 @@ class Dialect:
         """Returns what ends a stream that has failed."""
         return [self.error_body(error)]
 
+    def keep_alive_chunks(self, exchange: Exchange) -> list[Json]:
+        """Returns what tells a client that a quiet stream is alive. Chat Completions has nothing of the kind."""
+        return []
+
     def error_response(self, error: HttpError) -> Response:
         return error.response(self.error_body(error))
 

@@ -1,6 +1,7 @@
 """The routes that generate."""
 
 import asyncio
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from gorgon.server.models import LoadedModel
 
 _WRITE_INTERVAL = 0.02  # seconds; each write takes a core from the model, so quicker steps share one
 _WRITE_BYTES = 1 << 18  # of a whole response; one that is longer goes out in several writes, with no declared length
+_KEEP_ALIVE_SECONDS = 15.0  # of silence in a stream; agents give up on one that a queue or a prefill keeps quiet
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -62,6 +64,8 @@ class GenerationRoute(ModelRoute):
             return dialect.events(exchange.advance())
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        last_write = time.monotonic()
+        clock = asyncio.ensure_future(_ring_regularly(doorbell))
         try:
             while True:
                 await doorbell.wait()
@@ -71,12 +75,23 @@ class GenerationRoute(ModelRoute):
                 if exchange.finished:
                     await send({"type": "http.response.body", "body": events + dialect.end_of_stream})
                     return 200
+                if not events and time.monotonic() - last_write >= _KEEP_ALIVE_SECONDS / 2:
+                    events = dialect.events(dialect.keep_alive_chunks(exchange))
                 if events:
+                    last_write = time.monotonic()
                     await send({"type": "http.response.body", "body": events, "more_body": True})
         except Exception as error:
             failure = HttpError.of(error, model.engine.closed)
             await send({"type": "http.response.body", "body": dialect.events(dialect.error_chunks(failure, exchange))})
             return failure.status
+        finally:
+            clock.cancel()
+
+
+async def _ring_regularly(doorbell: Doorbell) -> None:
+    while True:
+        await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+        doorbell.ring()
 
 
 async def _send_whole(call: Call, exchange: Exchange, hang_up: asyncio.Future[Any]) -> int:

@@ -3,7 +3,7 @@
 from starlette.routing import Route
 
 from gorgon.protocol.anthropic.messages import MessagesExchange, count_tokens
-from gorgon.protocol.exchange import Json
+from gorgon.protocol.exchange import Exchange, Json
 from gorgon.server.dialects import Dialect
 from gorgon.server.errors import HttpError
 from gorgon.server.generation import GenerationRoute
@@ -35,6 +35,9 @@ class _AnthropicDialect(Dialect):
         if details["param"] == "thread":
             body["details"] = _NO_THREADS
         return {"type": "error", "error": body}
+
+    def keep_alive_chunks(self, exchange: Exchange) -> list[Json]:
+        return [{"type": "ping"}]
 
 
 def routes(services: Services) -> list[Route]:
