@@ -26,10 +26,13 @@ _Writer = TypeVar("_Writer", bound=ItemWriter)
 class ResponseExchange(ChatExchange):
     """A response is written the same way whether or not it is streamed, so the two cannot differ."""
 
+    max_logprobs = 100_000  # its last events repeat them all, and each is encoded at once
+
     def __init__(self, store: ResponseStore, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> None:
         request = ResponseRequest.parse(fields)
         self._conversation = Conversation(request, store)
         super().__init__(engine, self._conversation.inner(engine, defaults), defaults)
+        self._keeps_logprobs = True
         self._request = request
         self._store = store
         self._id = new_id("resp")
@@ -60,6 +63,12 @@ class ResponseExchange(ChatExchange):
         if not self._result:
             self._chunks(0, self.outputs[0])
         return self._result
+
+    def keep_alive(self) -> list[Json]:
+        """Repeats that the response is in progress, for as long as its output is empty."""
+        if not (self._output or self._writer):
+            self._stream.add("response.in_progress", response=self._snapshot("in_progress"))
+        return self._stream.take()
 
     def fail(self, error: Json) -> list[Json]:
         """Returns the events that end a stream with an error, which has OpenAI's `message`, `code` and `param`."""

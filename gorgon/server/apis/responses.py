@@ -28,6 +28,9 @@ class ResponsesDialect(Dialect):
     def error_chunks(self, error: HttpError, exchange: Exchange) -> list[Json]:
         return cast(ResponseExchange, exchange).fail(error.body()["error"])
 
+    def keep_alive_chunks(self, exchange: Exchange) -> list[Json]:
+        return cast(ResponseExchange, exchange).keep_alive()
+
 
 class _Page(Fields):
     after: str | None = None
