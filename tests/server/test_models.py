@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -122,6 +123,21 @@ def test_clients_that_hang_up_while_they_wait_cost_no_model_its_place(tight, tri
     tight.wait_until_idle()
     assert (loads(tight, "ant"), loads(tight, "bee")) == before and loaded(tight) == ["ant"]
     assert text(tight, "bee") == trio.answers["bee"]
+
+
+def test_a_client_that_stops_reading_keeps_its_model_only_until_another_is_wanted(trio):
+    body = ENDLESS | {"model": "ant", "stream": True, "logprobs": 20, "n": 8}
+    with trio.serving(*trio.room_for_one(), program=("tests.server.impatient",)) as server, server.open_request(body):
+
+        def has_paused():
+            steps = server.metric("gorgon_steps_total")
+            time.sleep(1)
+            return 0 < steps == server.metric("gorgon_steps_total")
+
+        wait_until(has_paused)
+        assert server.metric("gorgon_requests_total") == 0
+        assert text(server, "bee") == trio.answers["bee"]
+        assert server.metric("gorgon_requests_total", status="499") == 1
 
 
 def test_unloading_gives_the_memory_back_and_the_counters_stay(tight):

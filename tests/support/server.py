@@ -52,7 +52,12 @@ class Server:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def wait_until_idle(self):
-        names = ("gorgon_requests_running", "gorgon_requests_waiting", "gorgon_pages_used")
+        names = (
+            "gorgon_requests_running",
+            "gorgon_requests_waiting",
+            "gorgon_requests_awaiting_model",
+            "gorgon_pages_used",
+        )
         wait_until(lambda: not any(map(self.metric, names)))
 
     def open_request(self, body, path="/v1/completions"):

@@ -32,8 +32,8 @@ class Trio:
         return "--max-memory", self.footprint.fixed + self.footprint.sequence(tokens)
 
     @contextmanager
-    def serving(self, *flags, names=NAMES[:2]):
-        with serving(*(self.folders[name] for name in names), *TINY_FLAGS, *flags) as server:
+    def serving(self, *flags, names=NAMES[:2], **options):
+        with serving(*(self.folders[name] for name in names), *TINY_FLAGS, *flags, **options) as server:
             yield server
 
 
