@@ -9,6 +9,7 @@ from gorgon.protocol.fitting import template_input
 from gorgon.protocol.reading import Reading
 from gorgon.protocol.reasoning import ReasoningReader
 from gorgon.protocol.request import ChatRequest
+from gorgon.protocol.tools.enforceable import enforceable_functions
 from gorgon.protocol.tools.formats import tool_support
 from gorgon.protocol.tools.grammar import tool_grammar
 from gorgon.protocol.tools.reader import CallReader
@@ -36,6 +37,7 @@ class ChatExchange(Exchange):
         prompt = chat_prompt(tokenizer, request, defaults)
         refuse_if_hopeless(engine, prompt.text)
         if functions:
+            functions = enforceable_functions(functions)
             call_format = tool_support(tokenizer, request.tools).format
             grammar = tool_grammar(
                 tokenizer,
@@ -46,7 +48,7 @@ class ChatExchange(Exchange):
                 answer_format=answer_format,
                 in_thought=prompt.in_thought,
             )
-            self._options["response_format"] = {"type": "grammar", "grammar": grammar}
+            self._options["response_format"] = {"type": "grammar", "grammar": grammar, "strict": False}
             stop = self._options.get("stop", ())
             self._readers = [
                 CallReader(tokenizer, call_format, functions, stop, prompt.in_thought, bool(answer_format))

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from gorgon.errors import PromptTooLong
 from gorgon.protocol.answer import Answer
 from gorgon.protocol.fields import InvalidField
+from gorgon.protocol.response_format import engine_format
 from gorgon.runtime.backlog import Backlog, delta_bytes
 from gorgon.runtime.jobs import Job, Sink
 from gorgon.runtime.results import Delta, Output
@@ -61,6 +62,8 @@ class Exchange:
         self._options = dict(options)
         if self._options.get("response_format", {}).get("type") == "text":  # has overridden any default
             del self._options["response_format"]
+        if "response_format" in self._options:
+            self._options["response_format"] = engine_format(self._options["response_format"])
         if "temperature" not in engine.tokenizer.generation_defaults:
             self._options.setdefault("temperature", 1.0)
         self._choices = choices

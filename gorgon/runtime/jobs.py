@@ -208,6 +208,8 @@ class Generation(Job):
             self._cached_tokens = self.reused
         text, count, finish_reason = self._detokenize(sampled)
         self.done = finish_reason is not None
+        if self.done and self.constraint:
+            self.constraint.close()
         delta = Delta(
             text=text,
             token_ids=sampled[:count],

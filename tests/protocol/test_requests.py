@@ -255,7 +255,11 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "'g'"),
         (CHAT, {"tools": [TOOL], "tool_choice": {"type": "function"}}, "tool_choice.function is missing"),
         (CHAT, {"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
-        (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"properties": 1}}}]}, "a schema in tools cannot"),
+        (
+            CHAT,
+            {"tools": [{"function": {"name": "f", "parameters": {"properties": 1}, "strict": True}}]},
+            "of f cannot",
+        ),
         (CHAT, {"tools": [TOOL], "response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "needs"),
         (CHAT, {"tools": [TOOL], "grammar": 'root ::= "a"'}, "tools combine only"),
         (COMPLETIONS, {"prompt": []}, "empty"),

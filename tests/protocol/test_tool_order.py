@@ -252,9 +252,9 @@ def test_unusual_schemas_are_served(scripted, name):
 @pytest.mark.parametrize(
     "schema", [{"type": "tree"}, {"properties": []}, {"$ref": "#/$defs/missing"}, {"anyOf": 1}, {"enum": []}, 7]
 )
-def test_a_bad_schema_is_refused_in_one_line(model, schema):
-    tools = [{"function": {"name": "f", "parameters": holding(schema, required=["it"])}}]
-    with pytest.raises(GorgonError, match="a schema in tools cannot be enforced") as error:
+def test_a_bad_strict_schema_is_refused_in_one_line(model, schema):
+    tools = [{"function": {"name": "f", "parameters": holding(schema, required=["it"]), "strict": True}}]
+    with pytest.raises(GorgonError, match="the schema of f cannot be enforced") as error:
         Chat(model).completions.create(messages=user(), tools=tools)
     assert "\n" not in str(error.value)
 

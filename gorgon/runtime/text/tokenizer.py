@@ -165,9 +165,12 @@ class Tokenizer:
         token_id = int(token_id)
         key = (token_id, first)
         if key not in self._pieces:
-            token = self._backend.id_to_token(token_id) if self.has_text(token_id) else None
-            self._pieces[key] = b"" if token is None else self._spell(token, first)
+            self._pieces[key] = self._spell(token_id, first)
         return self._pieces[key]
+
+    def vocabulary_bytes(self) -> list[bytes]:
+        """Returns the `token_bytes` of every id, without keeping them."""
+        return [self._spell(token_id, first=False) for token_id in range(self.size)]
 
     def _render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         return self._guard.render(self._required_template(), *fit_chat(self.probe(variables), chat, variables))
@@ -184,7 +187,10 @@ class Tokenizer:
             )
         return self._template
 
-    def _spell(self, token: str, first: bool) -> bytes:
+    def _spell(self, token_id: int, first: bool) -> bytes:
+        token = self._backend.id_to_token(token_id) if self.has_text(token_id) else None
+        if token is None:
+            return b""
         decoder = self._backend.decoder
         decode = decoder.decode if decoder is not None else " ".join
         # Decoders strip the leading space of a text, so any other token is decoded behind a letter.

@@ -1,0 +1,79 @@
+"""Gives each function the schema that its calls are held to. Only a strict function can be refused."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from gorgon.protocol.fields import InvalidField
+from gorgon.protocol.request import Function
+from gorgon.protocol.response_format import excess_of
+from gorgon.runtime.text.relaxing import grammar_error, relaxed, schema_error
+from gorgon.runtime.text.subschemas import MAX_SCHEMA_SIZE, SchemaGraph
+
+MAX_TOOLS_SIZE = 2 * MAX_SCHEMA_SIZE  # of all of a request's tools together
+_CACHED_LISTS = 16  # an agent sends the same tools in every turn
+_DECLARE_MORE_KEYS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
+
+
+def enforceable_functions(functions: Sequence[Function]) -> list[Function]:
+    """Returns the functions with the `parameters` that a grammar can enforce. Those must not be changed."""
+    given = tuple((function.name, _text(function), function.strict) for function in functions)
+    schemas = _enforceable_schemas(given)
+    return [each.model_copy(update={"parameters": schema}) for each, schema in zip(functions, schemas, strict=True)]
+
+
+def argument_schema(function: Function) -> dict[str, Any]:
+    """Returns the schema of a function's arguments, which are an object with no keys but the function's own."""
+    schema = {"type": "object", **(function.parameters or {"properties": {}})}
+    if schema["type"] != "object" and function.strict:
+        raise InvalidField("tools", f"the parameters of {function.name} are no object; give them the type 'object'")
+    schema["type"] = "object"
+    is_open = schema.get("additionalProperties") is not None or any(map(schema.get, _DECLARE_MORE_KEYS))
+    if isinstance(schema.get("properties"), Mapping) and not is_open:
+        required = schema["required"] if isinstance(schema.get("required"), list) else []
+        undeclared = {name: {} for name in required if isinstance(name, str) and name not in schema["properties"]}
+        schema |= {"properties": schema["properties"] | undeclared, "additionalProperties": False}
+    return schema
+
+
+def _text(function: Function) -> str:
+    try:
+        return json.dumps(argument_schema(function))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidField("tools", f"the schema of {function.name} is not plain JSON ({error}); correct it") from error
+
+
+@lru_cache(_CACHED_LISTS)
+def _enforceable_schemas(functions: tuple[tuple[str, str, bool], ...]) -> list[dict[str, Any]]:
+    """Takes each function's name, schema and `strict`. Where all together are too much, the largest give way."""
+    schemas = [json.loads(text) for _, text, _ in functions]
+    sizes = [SchemaGraph(schema).size for schema in schemas]
+    room = MAX_TOOLS_SIZE
+    lenient = []
+    for number, (name, text, is_strict) in enumerate(functions):
+        if not is_strict:
+            lenient.append(number)
+            continue
+        room -= sizes[number]
+        cause = "the strict tools are too large together" if room < 0 else excess_of(schemas[number])
+        if cause := cause or schema_error(text, lenient=False):
+            raise InvalidField("tools", f"the schema of {name} cannot be enforced: {cause}; correct it, or drop strict")
+
+    results = list(schemas)
+    max_size = MAX_SCHEMA_SIZE
+    while True:
+        if sum(min(sizes[number], max_size) for number in lenient) <= room:
+            for number in lenient:
+                # The type stays whatever else goes, as a call's reader expects an object.
+                results[number] = relaxed(schemas[number], lenient=True, max_size=max_size) | {"type": "object"}
+            if not (max_size and lenient) or len(results) == 1 or _fit_one_grammar(results):
+                return results
+            max_size = min(max_size, max(sizes[number] for number in lenient))
+        max_size = max_size * 2 // 3
+
+
+def _fit_one_grammar(schemas: Sequence[Mapping[str, Any]]) -> bool:
+    """llguidance's limits hold for a whole grammar, so schemas that pass alone may fail together."""
+    choices = (f"%json {json.dumps({**schema, 'x-guidance': {'lenient': True}})}" for schema in schemas)
+    return not grammar_error("start: " + " | ".join(choices))
