@@ -1,19 +1,19 @@
 """Fitting on each path that takes messages, with tools that a template cannot show, and on llama.cpp's templates."""
 
 import pytest
+import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from gorgon.protocol.chat import chat_prompt
 from gorgon.protocol.request import ChatRequest, Message, Tool
 from gorgon.runtime.text.tokenizer import Tokenizer
-from tests.runtime.text.test_text import sentencepiece_folder
-from tests.support import tiny
 from tests.support.chats import TOOLS, chat, random_words, texts_of
 from tests.support.real_templates import byte_tokenizer, real_tokenizer, template_paths
 from tests.support.scripted_server import TEMPLATE
 
 # As Gemma 2's does, it knows only the user and the assistant, in turns.
-STRICT = """{% for m in messages %}{{ raise_exception('No') if m.role != ('user' if loop.index is odd else 'assistant') }}
+STRICT = """{% for m in messages %}
+{{- raise_exception('No') if m.role != ('user' if loop.index is odd else 'assistant') }}
 {{- m.role }}:{{ m.content }}|{% endfor %}"""
 
 
@@ -45,14 +45,16 @@ def test_tools_that_the_template_fails_on_are_described_in_words(tmp_path):
 
 
 def test_a_continuation_keeps_its_leading_space(plain, tmp_path, monkeypatch):
-    tokenizer = Tokenizer(sentencepiece_folder(tmp_path))
-    monkeypatch.setattr(plain, "tokenizer", tokenizer)
-    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    [space] = PreTrainedTokenizerFast.from_pretrained(tmp_path).convert_tokens_to_ids(["<0x20>"])
+    """A SentencePiece decoder drops the space that starts a text, which is right only for a new turn."""
+    [space] = byte_tokenizer(TEMPLATE, tmp_path).encode(" ")
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    backend.decoder = tokenizers.decoders.Sequence([backend.decoder, tokenizers.decoders.Strip(" ", left=1)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    monkeypatch.setattr(plain, "tokenizer", Tokenizer(tmp_path))
+    fields = {"messages": chat("U1 A1"), "logit_bias": {space: 100}, "max_tokens": 1}
     for continues, expected in ((True, " "), (False, "")):
-        prompt = prompt_of(tokenizer, messages, continue_final_message=continues)
-        job = plain.prepare(prompt, print, {})
-        assert job._detokenize([space])[0] == expected
+        answer = plain.chat.completions.create(**fields, continue_final_message=continues)
+        assert answer.choices[0].message.content == expected
 
 
 def test_a_continuation_is_the_raw_prompts_completion(plain):
@@ -63,10 +65,11 @@ def test_a_continuation_is_the_raw_prompts_completion(plain):
 
 
 def test_a_stop_that_is_a_special_token_ends_the_answer(plain):
-    options = {"logit_bias": {tiny.BOS: 100}, "max_tokens": 4}
+    [start] = plain.tokenizer.encode_rendered("<s>")
+    options = {"logit_bias": {start: 100}, "max_tokens": 4}
     assert plain.generate("Hi", **options).finish_reason == "length"
     output = plain.generate("Hi", stop="<s>", **options)
-    assert (output.text, output.token_ids, output.finish_reason) == ("", [tiny.BOS], "stop")
+    assert (output.text, output.token_ids, output.finish_reason) == ("", [start], "stop")
     [choice] = plain.chat.completions.create(messages=chat("U1"), stop=["<s>"], **options).choices
     assert (choice.message.content, choice.finish_reason) == ("", "stop")
 

@@ -104,7 +104,8 @@ def _checked_calls(calls: Any, index: int) -> list[dict[str, Any]]:
     for call in calls if isinstance(calls, list | tuple) else [None]:
         match call:
             case {"function": {"name": str()} as function} | ({"name": str()} as function):
-                checked.append({**call, "function": {**function, "arguments": function.get("arguments", {})}})
+                arguments = map_strings(function.get("arguments", {}), str)  # so that they can be written as JSON
+                checked.append({**call, "function": {**function, "arguments": arguments}})
             case _:
                 raise GorgonError(
                     f"messages[{index}] has malformed tool_calls; give a list of {{'name': ..., 'arguments': ...}}"
@@ -127,6 +128,29 @@ def _content_text(content: Any, index: int) -> str:
             case _:
                 raise GorgonError(f"messages[{index}] has a malformed part; give {{'type': 'text', 'text': '...'}}")
     return "\n".join(filter(None, texts))
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a deep copy of plain data with `change` applied to its strings. Anything else is refused."""
+    try:
+        return _map_strings(value, change)
+    except RecursionError as error:
+        raise GorgonError("the messages or template variables are nested too deeply; flatten them") from error
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    # A template could call an object's methods, and the sandbox does not know which are harmless.
+    raise GorgonError(
+        f"a chat template cannot be given a {type(value).__name__}; use strings, numbers, lists and dicts"
+    )
 
 
 def _by_name(templates: Any, origin: str) -> dict[str, str]:

@@ -3,14 +3,14 @@
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from gorgon.errors import GorgonError
-from gorgon.runtime.text.chat_template import ChatTemplate
+from gorgon.runtime.text.chat_template import ChatTemplate, map_strings
 
 _LONG_TEXT = 1 << 14  # characters; from here on, tokenising takes long enough to hold up the loop's thread
 _SECRET_BITS = 96  # too many for a message to guess
@@ -43,10 +43,7 @@ class ControlTokenGuard:
 
     def render(self, template: ChatTemplate, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """Returns the template's text for a chat, with the messages' own control-token text masked."""
-        try:
-            masked = _map_strings([chat, variables], self.mask)
-        except RecursionError as error:
-            raise GorgonError("the messages or template variables are nested too deeply; flatten them") from error
+        masked = map_strings([chat, variables], self.mask)
         # A template that cuts or joins text can make a control token of harmless halves. Some make them of roles.
         if assembled := self._assembled(template, *masked):
             roles = [{"role": message["role"], "content": "x"} for message in chat]
@@ -92,7 +89,7 @@ class ControlTokenGuard:
 
         if template not in self._renamed:
             self._renamed[template] = template.rewritten(rename)
-        text = self._renamed[template].render(*_map_strings([chat, variables], rename))
+        text = self._renamed[template].render(*map_strings([chat, variables], rename))
         return Counter(match[1] for match in self._control.finditer(text))
 
     def _mask_of(self, match: re.Match[str]) -> str:
@@ -122,21 +119,6 @@ class ControlTokenGuard:
             aliases.append(tokenizers.AddedToken(self._alias(token_id), **flags))
         plain.add_tokens(aliases)
         return plain, {plain.token_to_id(self._alias(token_id)): token_id for token_id in self._tokens}
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    # A template could call an object's methods, and the sandbox does not know which are harmless.
-    raise GorgonError(
-        f"a chat template cannot be given a {type(value).__name__}; use strings, numbers, lists and dicts"
-    )
 
 
 def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -15,7 +15,7 @@ from tests.support.chats import TOOLS, chat, random_words, texts_of
 from tests.support.real_templates import byte_tokenizer
 
 TEXT = "{{ m.content }}"
-CALLS = "{% for c in m.tool_calls %}({{ c.function.arguments.k }}){% endfor %}"
+CALLS = "{% for c in m.tool_calls %}({{ c.function.arguments.values() | join }}){% endfor %}"
 PARTS = "{% for part in m.content %}{{ part.text }}{% endfor %}"
 THINKS = "{% if m.FIELD %}[{{ m.FIELD }}]{% endif %}" + TEXT + CALLS
 
@@ -51,7 +51,7 @@ TEMPLATES = {
         drops="m.role in ('system', 'developer')",
     ),
     "alternates": template(refuses=LATE_SYSTEM, before=ALTERNATES),
-    "needs a question": template(before="{{ raise_exception('No') if 'user' not in messages | map(attribute='role') }}"),
+    "needs a question": template(refuses="'user' not in messages | map(attribute='role')"),
     "no empty answer": template(refuses="not m.content and not m.tool_calls"),
     "no results": template(drops="m.role == 'tool'"),
     "results follow calls": template(
@@ -68,7 +68,7 @@ TEMPLATES = {
     "prints arguments": template(each_call("{{ a }}")),
     "encodes arguments": template(each_call("{{ a | tojson }}")),
     "walks arguments": template(each_call("{% for key, value in a | items %}{{ key }}={{ value }}{% endfor %}")),
-    "names results": template("{{ m.name + '=' if m.role == 'tool' and not loop.first and loop.previtem.tool_calls }}" + TEXT + CALLS),
+    "names results": template("{{ m.name + '=' if m.role == 'tool' }}" + TEXT + CALLS),
     "needs tools": template(before="{% for tool in tools %}{{ tool.function.name }}{% endfor %}"),
     "needs functions": template(before="{{ '' + functions }}{{ datetime[:0] }}"),
     "queues": template(before="{% set queue = [] %}{{ queue.append('q|') or queue.pop(0) }}"),
@@ -129,7 +129,7 @@ def response(text):
         ("alternates", "U1 A1 C1 R1", "user:U1|assistant:A1(C1)|tool:R1|"),
         ("needs a question", "S1 A1", "system:S1|user:Hello.|assistant:A1|"),
         ("no results", "U1 R1", f"user:U1|user:{response('R1')}|"),
-        ("results follow calls", "U1 A1 R1 C2 R2", f"user:U1|assistant:A1|user:{response('R1')}|assistant:(C2)|tool:R2|"),
+        ("results follow calls", "A1 R1 C2 R2", f"assistant:A1|user:{response('R1')}|assistant:(C2)|tool:R2|"),
         ("calls or text", "U1 A1+C1 R1", "user:U1|assistant:A1|assistant:(C1)|tool:R1|"),
         ("calls or text, in turns", "U1 A1+C1 R1", "user:U1|assistant:A1|user:Continue.|assistant:(C1)|tool:R1|"),
         ("calls beside null", "U1 A1+C1 R1", "user:U1|assistant:A1|assistant:(C1)|tool:R1|"),
@@ -202,6 +202,11 @@ def test_a_template_that_drops_the_system_message_only_with_tools(render):
     assert render(source, chat("S1 U1"), tools=TOOLS) == "user:S1\n\nU1|>"
 
 
+def test_a_template_that_lists_tools_only_before_a_question(render):
+    source = template("{{ tools[0].function.description + ' ' if tools and m.role == 'user' }}" + TEXT)
+    assert render(source, chat("S1"), tools=TOOLS) == "user:Gets S1|>"
+
+
 def test_tools_reach_a_template_under_its_own_name_and_through_a_generator(render):
     assert render("needs functions", chat("U1"), tools=TOOLS).startswith(json.dumps(TOOLS, indent=2))
     source = template(before="{{ tools | map(attribute='type') | tojson }}")
@@ -232,7 +237,7 @@ def test_arguments_given_as_a_string(render, name, arguments, expected):
 
 
 def test_ids_change_only_for_a_template_that_insists(render):
-    ids = "{% for c in m.tool_calls %}{{ c.function.arguments.k }}#{{ c.id }}#{% endfor %}"
+    ids = "{% for c in m.tool_calls %}{{ c.function.arguments.values() | join }}#{{ c.id }}#{% endfor %}"
     ids += "{{ '#' + m.tool_call_id + '#' if m.tool_call_id }}" + TEXT
     nine = "m.role == 'tool' and m.tool_call_id | length != 9"
     linked = chat("U1 C1+C2 R2 R1")
@@ -251,7 +256,7 @@ SENT_BACK = [
     {"thinking": "T1"},
     {"reasoning_text": "T1"},
     {"reasoning_content": "", "reasoning": "T1", "reasoning_details": [{"type": "reasoning.text", "text": "T1"}]},
-    {"reasoning_details": [{"type": "reasoning.encrypted", "data": "x"}, {"type": "reasoning.summary", "summary": "T1"}]},
+    {"reasoning_details": [{"type": "reasoning.encrypted"}, {"type": "reasoning.summary", "summary": "T1"}]},
     {"thinking_blocks": [{"type": "thinking", "thinking": "T1", "signature": "x"}]},
     {"content": [{"type": "redacted_thinking", "data": "x"}, {"type": "thinking", "thinking": "T1"}, "A1"]},
     {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "T1"}]}, {"type": "text", "text": "A1"}]},

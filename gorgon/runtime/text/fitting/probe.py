@@ -25,7 +25,8 @@ from gorgon.runtime.text.past_thoughts import THOUGHT
 
 _FUNCTION = "probed_function"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
-_TOOLS = [{"type": "function", "function": {"name": _FUNCTION, "description": "Probe", "parameters": _PARAMETERS}}]
+_PURPOSE = "Probed purpose"
+_TOOLS = [{"type": "function", "function": {"name": _FUNCTION, "description": _PURPOSE, "parameters": _PARAMETERS}}]
 _FIRST_MARK = 731_000_000  # Marks are digits, which pass unchanged through tojson, trim and upper. Nine suit an id.
 _THOUGHT_FIELDS = (THOUGHT, "reasoning", "thought", "tool_plan", THOUGHT_PART)
 # Most templates show a thought only in some places.
@@ -41,10 +42,10 @@ class Probe:
         self._answers: dict[str, bool] = {}
 
     def accepts(self, *sketches: str) -> bool:
-        """Whether the template renders each of the chats whole."""
+        """Whether the template renders each of the chats whole, and with the tools if it lists any."""
         for sketch in sketches:
             if sketch not in self._answers:
-                self._answers[sketch] = self._shows(self.form or Form(), sketch)
+                self._answers[sketch] = self._shows(self.form or Form(), sketch, *self._tool_marks)
         return all(self._answers[sketch] for sketch in sketches)
 
     def completed(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -72,6 +73,10 @@ class Probe:
         return self._first_shown(thought_forms, *_THOUGHT_SKETCHES) or form
 
     @cached_property
+    def _tool_marks(self) -> list[str]:
+        return [_PURPOSE] if self._shows(self.form or Form(), "user", _PURPOSE) else []
+
+    @cached_property
     def _needs_variables(self) -> bool:
         chats = (form.apply(_Sketch("user").chat) for form in _content_forms(Form(), "user"))
         return all(self._render(chat, self._variables) is None for chat in chats)
@@ -79,11 +84,12 @@ class Probe:
     def _first_shown(self, forms: Iterable[Form], *sketches: str) -> Form | None:
         return next((form for form in forms if any(self._shows(form, sketch) for sketch in sketches)), None)
 
-    def _shows(self, form: Form, words: str) -> bool:
+    def _shows(self, form: Form, words: str, *more_marks: str) -> bool:
         sketch = _Sketch(words)
+        marks = (*sketch.marks, *more_marks)
         text = self._render(form.apply(sketch.chat), self.completed(self._variables))
         # A template that expects a string prints anything else as Python would, with single quotes.
-        return text is not None and all(mark in text and f"': '{mark}'" not in text for mark in sketch.marks)
+        return text is not None and all(mark in text and f"': '{mark}'" not in text for mark in marks)
 
     def _render(self, chat: Chat, variables: Mapping[str, Any]) -> str | None:
         try:

@@ -9,7 +9,7 @@ from gorgon.runtime.text.past_thoughts import THOUGHT
 
 _Message = dict[str, Any]
 
-_DEVELOPER = ("developer user", "system developer user", "user assistant developer user")
+_DEVELOPER = ("developer user", "system developer user", "user developer user", "user assistant developer user")
 _LATE_SYSTEM = ("user system user", "user assistant system user", "system user assistant user system")
 # Turns that are merged if a template does not accept them in a row, and the sketches that tell.
 _MERGED = {
