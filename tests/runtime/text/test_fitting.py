@@ -272,7 +272,11 @@ def test_a_past_thought_reaches_the_template_under_any_name(render, field):
     for fields in SENT_BACK:
         messages = [*chat("U1"), {"role": "assistant", "content": "A1", **fields}, *chat("U2")]
         assert render(source, messages) == "user:U1|assistant:[T1]A1|user:U2|>"
-        assert render("anything", messages) == "user:U1|assistant:A1|user:U2|>"
+
+
+@pytest.mark.parametrize("body", [TEXT, "{{ m.content if m.content is string else m.content | tojson }}"])
+def test_a_template_that_only_dumps_parts_gets_no_thought(render, body):
+    assert render(template(body), [{"role": "assistant", "content": "A1", "thinking": "T1"}]) == "assistant:A1|>"
 
 
 def test_thoughts_survive_merging(render):

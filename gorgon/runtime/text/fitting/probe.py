@@ -10,6 +10,7 @@ role, `call`, `calls` (two of them) or `result`. These may follow it after a plu
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
@@ -28,6 +29,8 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _PURPOSE = "Probed purpose"
 _TOOLS = [{"type": "function", "function": {"name": _FUNCTION, "description": _PURPOSE, "parameters": _PARAMETERS}}]
 _FIRST_MARK = 731_000_000  # Marks are digits, which pass unchanged through tojson, trim and upper. Nine suit an id.
+# A template that expects a string dumps anything else: as Python would, or, in the case of a part, as JSON.
+_DUMPED = re.compile(r"""(?:': '|"thinking": ?")\d{9}""")
 _THOUGHT_FIELDS = (THOUGHT, "reasoning", "thought", "tool_plan", THOUGHT_PART)
 # Most templates show a thought only in some places.
 _THOUGHT_SKETCHES = ("user assistant+thought", "user assistant+thought user", "user call+thought result")
@@ -88,8 +91,7 @@ class Probe:
         sketch = _Sketch(words)
         marks = (*sketch.marks, *more_marks)
         text = self._render(form.apply(sketch.chat), self.completed(self._variables))
-        # A template that expects a string prints anything else as Python would, with single quotes.
-        return text is not None and all(mark in text and f"': '{mark}'" not in text for mark in marks)
+        return text is not None and all(mark in text for mark in marks) and not _DUMPED.search(text)
 
     def _render(self, chat: Chat, variables: Mapping[str, Any]) -> str | None:
         try:
