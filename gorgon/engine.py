@@ -241,6 +241,7 @@ class Engine:
 
     def prepare(self, prompt: Prompt | ChatPrompt, sink: Sink, options: Mapping[str, Any]) -> Generation:
         """Checks and tokenises a request, for `submit`. `sink` gets each delta, or an error, on the loop's thread."""
+        self._loop.owner.check()
         limits = self.manifest.limits
         defaults = self.tokenizer.generation_defaults
         resolved = Options.resolve(options, defaults, self._token_limit, limits, self._suppressed)
@@ -285,6 +286,7 @@ class Engine:
             self._loop.submit(*jobs)
             while not isinstance(event := events.get(), Exception):
                 yield event
+                self._loop.owner.check()
             raise event
         finally:
             for job in jobs:

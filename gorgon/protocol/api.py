@@ -9,6 +9,7 @@ from gorgon.protocol.exchange import EngineInterface, Exchange, Json
 from gorgon.protocol.openai.chat import ChatCompletionExchange
 from gorgon.protocol.openai.completion import CompletionExchange
 from gorgon.protocol.openai.objects import ChatCompletion, ChatCompletionChunk, Completion, Response
+from gorgon.support.fork import Owner
 
 _Whole = TypeVar("_Whole")
 _Chunk = TypeVar("_Chunk")
@@ -28,6 +29,7 @@ class Stream(Generic[_Chunk]):
 
     def __init__(self, exchange: Exchange, chunk_type: type[Response]) -> None:
         self._cancel = weakref.finalize(self, exchange.cancel)
+        self._owner = Owner()
         self._woken = threading.Event()
         self._chunks = _chunks(exchange, chunk_type, self._woken)
         exchange.start(self._woken.set)
@@ -38,6 +40,7 @@ class Stream(Generic[_Chunk]):
     def __next__(self) -> _Chunk:
         if not self._cancel.alive:
             raise StopIteration
+        self._owner.check()
         return next(self._chunks)
 
     def __enter__(self) -> Self:
@@ -49,7 +52,8 @@ class Stream(Generic[_Chunk]):
     def close(self) -> None:
         """Cancels the request. Any thread may call this; one that is reading sees the stream end."""
         self._cancel()
-        self._woken.set()
+        if self._owner.is_here:
+            self._woken.set()
 
 
 class _Endpoint(Generic[_Whole, _Chunk]):

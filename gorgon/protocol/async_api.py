@@ -10,6 +10,7 @@ from gorgon.protocol.exchange import EngineInterface, Exchange
 from gorgon.protocol.openai.chat import ChatCompletionExchange
 from gorgon.protocol.openai.completion import CompletionExchange
 from gorgon.protocol.openai.objects import ChatCompletion, ChatCompletionChunk, Completion, Response
+from gorgon.support.fork import Owner
 
 _Whole = TypeVar("_Whole")
 _Chunk = TypeVar("_Chunk")
@@ -46,6 +47,7 @@ class AsyncStream(Generic[_Chunk]):
 
     def __init__(self, pieces: AsyncGenerator[_Chunk, None], cancel: Callable[[], None]) -> None:
         self._pieces = pieces
+        self._owner = Owner()
         self._cancel = weakref.finalize(self, cancel)
 
     def __aiter__(self) -> Self:
@@ -54,6 +56,7 @@ class AsyncStream(Generic[_Chunk]):
     async def __anext__(self) -> _Chunk:
         if not self._cancel.alive:
             raise StopAsyncIteration
+        self._owner.check()
         return await anext(self._pieces)
 
     async def __aenter__(self) -> Self:

@@ -8,7 +8,6 @@ step without trees gives each job one token, which the device keeps, so the next
 
 import contextlib
 import itertools
-import os
 import threading
 from collections import Counter
 from typing import cast
@@ -22,6 +21,7 @@ from gorgon.runtime.scheduling.scheduler import Scheduler
 from gorgon.runtime.scheduling.sequence import NONE
 from gorgon.runtime.speculation.policy import Batch
 from gorgon.runtime.speculation.stepper import Step, Stepper
+from gorgon.support.fork import Owner
 
 _UNKNOWN = -1  # holds the place of a job's last token while the device computes it; the scheduler never reads that one
 _QUEUE_SHARE = 4  # the choices of one request count for at most one place in this many
@@ -34,6 +34,7 @@ class Loop:
         self.scheduler = scheduler
         self.stepper = stepper
         self.closed = False
+        self.owner = Owner()
         self._max_queue = max_queue
         self._changed = threading.Condition()  # guards `closed` and the arrivals
         self._arrivals: list[tuple[Job, ...]] = []  # submitted, and not yet seen by the loop's thread
@@ -41,14 +42,12 @@ class Loop:
         self._backlogs: dict[SequenceGroup, Backlog] = {}  # of the requests that may pause
         self._undelivered: Step | None = None  # the scheduler has recorded it, but the callers have not heard of it
         self._request_numbers = itertools.count()  # for the trace
-        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="gorgon-loop", daemon=True)
         self._thread.start()
 
     def submit(self, *jobs: Job) -> None:
         """Queues all of the jobs as one request, or raises and queues none."""
-        if os.getpid() != self._process:
-            raise GorgonError("the engine's threads did not survive a fork; open an engine in each process")
+        self.owner.check()
         with self._changed:
             if self.closed:
                 raise GorgonError("the engine is closed; open a new one")
@@ -75,6 +74,9 @@ class Loop:
 
     def close(self) -> None:
         """Ends every job with an error, and waits for the loop's thread unless that is the caller."""
+        if not self.owner.is_here:  # a forked child has nothing to end
+            self.closed = True
+            return
         with self._changed:
             self.closed = True
             self._changed.notify()
@@ -94,8 +96,9 @@ class Loop:
         return sum(min(count, most) for count in choices.values()) >= self._max_queue
 
     def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify()
+        if self.owner.is_here:
+            with self._changed:
+                self._changed.notify()
 
     def _run(self) -> None:
         ending: Exception = GorgonError("the engine was closed before the request finished")
