@@ -15,9 +15,10 @@ from gorgon.protocol.tools import schema as tool_schema
 from gorgon.protocol.tools.order import Members, any_order, can_count, counted_any_order, repeated
 from gorgon.protocol.tools.schema import Document, OnlyInOrder, Parts, Schema
 from gorgon.runtime.text.grammar import JSON_STYLE
+from gorgon.runtime.text.matcher import on_deep_stack
 
-# llguidance fails mid-answer beyond 2,000 parser items in one place. A key takes up to two, and in a union the keys
-# of all branches are open at once.
+# These rules cost more than `%json`, in size and at every step. A key takes up to two parser items, and in a union the
+# keys of all branches are open at once.
 _MOST_KEYS = 900
 _KEYS_PER_BRANCH = 6  # a branch of a union takes about as many items for itself as this many keys
 # Combinations multiply. These bound the time that one schema takes.
@@ -253,7 +254,7 @@ def _error(expression: str) -> str:
     """Why llguidance refuses the expression; empty if it does not."""
     from llguidance import LLMatcher
 
-    return LLMatcher.validate_grammar(f"start: {expression}")
+    return on_deep_stack(LLMatcher.validate_grammar, f"start: {expression}")
 
 
 _cached_error = lru_cache(_CACHED_CHECKS)(_error)

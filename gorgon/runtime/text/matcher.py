@@ -4,8 +4,11 @@ A matcher's copies share its lexer, which grows as they run. Once the lexer has 
 """
 
 import random
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -26,6 +29,12 @@ _NARROW_FUEL = 50_000_000
 _NARROW_ROW_ITEMS = 1_000_000
 _PROBE_TOKENS = 32
 _DEAD_END = "NoExtensionBias"  # llguidance's error where a grammar allows no token
+# The compiler takes about 4 kB of stack for each subschema or rule on a path, and an overflow ends the process.
+_STACK_BYTES = 128 << 20
+_SHALLOW_GRAMMAR = 1000  # characters, which cannot nest deeply enough to need it
+_stack_size_lock = threading.Lock()
+
+_Result = TypeVar("_Result")
 
 
 class UnenforceableFormat(GorgonError):
@@ -91,7 +100,21 @@ def new_matcher(
         max_lexer_states=_LEXER_STATES,
         verbose_errors=False,
     )
-    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    return on_deep_stack(lambda text: LLMatcher(tokenizer, text, log_level=0, limits=limits), grammar)
+
+
+def on_deep_stack(compile_grammar: Callable[[str], _Result], grammar: str) -> _Result:
+    """Calls llguidance's compiler on a thread whose stack is large enough."""
+    if len(grammar) <= _SHALLOW_GRAMMAR:
+        return compile_grammar(grammar)
+    with ThreadPoolExecutor(1, "gorgon-grammar") as executor:
+        with _stack_size_lock:  # the size is the process's, and holds for any thread that starts meanwhile
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = executor.submit(compile_grammar, grammar)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def error_of(matcher: "LLMatcher") -> str:

@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-# llguidance recurses once for each key and reference, and its time is quadratic in an object's keys. At this size it
-# stays within a thread's stack, a few seconds and 100 MB.
+# llguidance's time and memory are quadratic in an object's keys. At this size they are a few seconds and under 100 MB.
 MAX_SCHEMA_SIZE = 3000
 _CHARACTERS_PER_UNIT = 200  # of size, for enums and patterns
 _COSTLY_TEXT = re.compile(r'": |\\[pP]')  # a key or a Unicode class, each of which costs as much as a subschema
@@ -89,7 +88,8 @@ class SchemaGraph:
             else:
                 subschema.keywords[keyword] = self._with_subschemas(keyword, value, subschema.scope)
         # llguidance refuses a recursive reference with a sibling, and the usual one only repeats the type.
-        if subschema.target and subschema.target.source.get("type") == source.get("type") and subschema.number:
+        referred = subschema.target and subschema.target.source
+        if referred and "$ref" not in referred and referred.get("type") == source.get("type"):
             subschema.keywords.pop("type", None)
 
     def _with_subschemas(self, keyword: str, value: Any, scope: Mapping[str, Any]) -> Any:
@@ -151,14 +151,16 @@ def _translated(source: Mapping[str, Any]) -> dict[str, Any]:
         keywords["enum"] = []
     if re.fullmatch(r"uuid\d", str(keywords.get("format"))):  # pydantic's
         keywords["format"] = "uuid"
-    if isinstance(required := keywords.get("required"), list):
-        declared = keywords.get("properties")
-        is_closed = keywords.get("additionalProperties") is False and "patternProperties" not in keywords
-        names = [name for name in required if isinstance(name, str)]
-        keywords["required"] = (
-            [name for name in names if name in declared] if is_closed and isinstance(declared, Mapping) else names
-        )
+    if isinstance(keywords.get("required"), list):
+        keywords["required"] = [name for name in keywords["required"] if _may_come(name, keywords)]
     return keywords
+
+
+def _may_come(name: Any, keywords: Mapping[str, Any]) -> bool:
+    """Returns whether an object may have the key. One that it requires and forbids is left from an older version."""
+    declared = keywords.get("properties")
+    is_closed = keywords.get("additionalProperties") is False and "patternProperties" not in keywords
+    return isinstance(name, str) and not (is_closed and isinstance(declared, Mapping) and name not in declared)
 
 
 def _size(keyword: str, value: Any, siblings: Mapping[str, Any]) -> int:
