@@ -101,7 +101,8 @@ def check_messages(messages: Any) -> Chat:
 
 def _checked_calls(calls: Any, index: int) -> list[dict[str, Any]]:
     checked = []
-    for call in calls if isinstance(calls, list | tuple) else [None]:
+    call: Any
+    for call in calls if isinstance(calls, list | tuple) else [calls]:
         match call:
             case {"function": {"name": str()} as function} | ({"name": str()} as function):
                 arguments = map_strings(function.get("arguments", {}), str)  # so that they can be written as JSON

@@ -321,7 +321,7 @@ def test_what_cannot_be_continued(render, source, words, cause):
 
 @pytest.mark.parametrize("name", ["anything", "joins arguments"])
 @pytest.mark.parametrize(
-    "calls", ["get", [5], [{"function": {}}], {"name": "get"}, [{"name": "get", "arguments": {"k": object()}}]]
+    "calls", ["get", [5], [{"function": {}}], {"name": 5}, [{"name": "get", "arguments": {"k": object()}}]]
 )
 def test_malformed_calls_are_refused(render, name, calls):
     with pytest.raises(GorgonError, match=r"malformed tool_calls|use strings, numbers"):
