@@ -27,7 +27,7 @@ def ask_for_huge_pages(memory: mmap.mmap) -> None:
 
 def map_weights(paths: Iterable[Path]) -> dict[str, np.ndarray]:
     """Maps the files into memory, and returns their tensors by name as read-only arrays."""
-    weights = {}
+    weights: dict[str, np.ndarray] = {}
     for path in paths:
         with path.open("rb") as file:
             weights |= tensors_in(path, map_file(file))

@@ -44,7 +44,7 @@ def create_app(models: Models, settings: Settings) -> FastAPI:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
         if models.only and not models.only.loaded:
-            raise HttpError(503, "the engine has stopped; restart the server")
+            raise HttpError(503, "the engine has stopped; send a request to load it again, or restart the server")
         return {"status": "ok"}
 
     @app.get("/metrics", dependencies=guarded)

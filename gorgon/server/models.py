@@ -246,10 +246,8 @@ class Models:
             library = engine.internals.library
             if library.threads and 2 * library.threads > available_cores():
                 library.turn = self._turns
-        try:
-            engine.prepare(
-                [0], lambda event: None, self._settings.request_defaults
-            )  # bad ones would fail every request
+        try:  # bad defaults would fail every request
+            engine.prepare([0], lambda event: None, self._settings.request_defaults)
         except BaseException:
             engine.close()
             raise

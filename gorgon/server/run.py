@@ -31,10 +31,9 @@ def serve(find_offers: Callable[[], Sequence[Offer]], settings: Settings) -> Non
         models = Models(find_offers(), settings)
         with unblocked_stderr(), contextlib.closing(models):
             server = _Server(models, settings)
+            # uvicorn raises the signal again at its end, which by default would skip `close`.
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(
-                    number, server.handle_exit
-                )  # uvicorn raises it again at the end, which would skip `close`
+                signal.signal(number, server.handle_exit)
             _announce(models, settings, listener.getsockname()[1])
             server.run([listener])
     if models.is_loading:

@@ -197,9 +197,8 @@ def soak(server, engines, rounds, requests):
     assert len(traffic.sent) == 9 * len(APIS)
     answered = statuses() - before
     assert answered.keys() <= {"200", "400", "404", "499"} and answered["499"] > rounds * requests // 20
-    wait_until(
-        lambda: held()[0] <= threads + 2 and held()[1] <= descriptors
-    )  # asyncio adds its workers as it needs them
+    threads += 2  # asyncio adds its workers as it needs them
+    wait_until(lambda: held()[0] <= threads and held()[1] <= descriptors)
     assert server.metric("process_resident_memory_bytes") - memory < 12e6
 
 
