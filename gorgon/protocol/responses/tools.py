@@ -56,7 +56,12 @@ class CustomTool(Fields):
             lines.append(f"It must match this {grammar.syntax} grammar:\n{grammar.definition}")
             if grammar.syntax == "regex":
                 text["pattern"] = f"^(?:{grammar.definition})$"
-        parameters = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
+        parameters = {
+            "type": "object",
+            "properties": {CUSTOM_ARGUMENT: text},
+            "required": [CUSTOM_ARGUMENT],
+            "additionalProperties": False,
+        }
         return Function(name=self.name, description="\n".join(lines).lstrip(), parameters=parameters, strict=False)
 
 

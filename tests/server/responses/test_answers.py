@@ -1,6 +1,7 @@
 """Text, thoughts, formats and failures, as responses and as streams."""
 
 import json
+from bisect import bisect_left
 
 import pytest
 
@@ -181,7 +182,8 @@ def test_truncation_drops_the_fewest_old_turns(server, plain):
         return server.client.responses.input_tokens.count(input=items, **fields).input_tokens
 
     assert refusal(server, input=chat(0))["code"] == "context_length_exceeded"
-    longest = next(length for first in range(100) if (length := count(chat(first))) <= plain.context_window_size - 5)
+    first = bisect_left(range(100), True, key=lambda first: count(chat(first)) <= plain.context_window_size - 5)
+    longest = count(chat(first))
     assert create(server, input=chat(0), truncation="auto", max_output_tokens=5)["usage"]["input_tokens"] == longest
     assert count(chat(99), truncation="auto") == count(chat(99))
     assert refusal(server, input="A" * 99_999, truncation="auto")["code"] == "context_length_exceeded"

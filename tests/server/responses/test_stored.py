@@ -84,6 +84,24 @@ def test_input_items_are_listed_in_pages(scripted):
         assert (answer.status_code, answer.json()["error"]["param"]) == (400, name)
 
 
+def test_every_kind_of_item_is_listed_in_openais_shape(scripted):
+    scripted.script.say("Hello")
+    tools = [WEATHER, {"type": "namespace", "name": "files", "tools": [{"type": "custom", "name": "edit"}]}]
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": tools},
+        {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]},
+        {"type": "tool_search_call", "call_id": "a", "arguments": {"query": "edit"}},
+        {"type": "tool_search_output", "call_id": "a", "tools": tools},
+        {"type": "custom_tool_call", "call_id": "b", "namespace": "files", "name": "edit", "input": "x"},
+        {"type": "custom_tool_call_output", "call_id": "b", "output": [{"type": "input_text", "text": "Done"}]},
+        {"type": "function_call_output", "name": "timer", "output": "Time is up"},
+    ]
+    listed = scripted.http.get(f"/v1/responses/{create(scripted, input=items)['id']}/input_items?order=asc")
+    page = ResponseItemList.model_validate_json(listed.text, strict=True, extra="forbid")
+    assert [item.type for item in page.data] == [item["type"] for item in items]
+    assert "Time is up" in scripted.script.prompts[0]
+
+
 def test_a_stored_response_is_not_streamed_again(scripted):
     scripted.script.say("Hello")
     with pytest.raises(openai.BadRequestError, match="streamed again"):
