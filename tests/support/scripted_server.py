@@ -71,6 +71,9 @@ class _Forced:
         self._grammar = grammar
         self._allowed = True
 
+    def close(self):
+        self._grammar = None
+
     def forced_tokens(self):
         return []
 
