@@ -26,7 +26,7 @@ _Writer = TypeVar("_Writer", bound=ItemWriter)
 class ResponseExchange(ChatExchange):
     """A response is written the same way whether or not it is streamed, so the two cannot differ."""
 
-    max_logprobs = 100_000  # its last events repeat them all, and each is encoded at once
+    max_logprobs = 40_000  # its last events repeat them all, and each is encoded at once
 
     def __init__(self, store: ResponseStore, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> None:
         request = ResponseRequest.parse(fields)
