@@ -54,6 +54,7 @@ class Internals:
     library: Library
     scheduler: Scheduler
     stepper: Stepper
+    grammars: Grammars
 
 
 class Engine:
@@ -161,7 +162,7 @@ class Engine:
 
     @property
     def internals(self) -> Internals:
-        return Internals(self._library, self._loop.scheduler, self._loop.stepper)
+        return Internals(self._library, self._loop.scheduler, self._loop.stepper, self._grammars)
 
     def statistics(self) -> Statistics:
         return self._loop.statistics()

@@ -248,6 +248,8 @@ class Models:
                 library.turn = self._turns
         try:  # bad defaults would fail every request
             engine.prepare([0], lambda event: None, self._settings.request_defaults)
+            with contextlib.suppress(GorgonError):  # a request that needs a grammar is told
+                engine.internals.grammars.token_trie()  # later, it would hold the GIL against running requests
         except BaseException:
             engine.close()
             raise
