@@ -1,29 +1,47 @@
-"""The chat page."""
+"""Serves the chat page's files."""
 
-import base64
-import hashlib
-import re
 from pathlib import Path
 
 from fastapi import Request, Response
-from fastapi.responses import HTMLResponse
 from starlette.routing import Route
+
+_FOLDER = Path(__file__).parent
+# Not from `mimetypes`, which follows Windows' registry, where a script is often text/plain.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".mjs": "text/javascript"}
+_CONTENT_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src data:",  # the tab's icon
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # With these two, `innerHTML` and every other way of turning text into markup throws.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_CONTENT_POLICY),
+    "x-content-type-options": "nosniff",
+    "x-dns-prefetch-control": "off",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-cache",  # so that an upgrade never mixes the modules of two releases
+}
 
 
 def page_routes() -> list[Route]:
-    page = Path(__file__).with_name("chat.html").read_text(encoding="utf-8")
-    headers = {"content-security-policy": _content_policy(page)}
-
-    async def chat_page(request: Request) -> Response:
-        return HTMLResponse(page, headers=headers)
-
-    return [Route("/", chat_page)]
+    files = {"/": _FOLDER / "index.html"}
+    for path in (_FOLDER / "static").rglob("*"):
+        if path.suffix in _MEDIA_TYPES:
+            files[f"/{path.relative_to(_FOLDER).as_posix()}"] = path
+    return [_file_route(address, path) for address, path in files.items()]
 
 
-def _content_policy(page: str) -> str:
-    """Returns a policy that lets the page run its own script and style, and reach only this server."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    return "; ".join(rules)
+def _file_route(address: str, path: Path) -> Route:
+    content = path.read_bytes()
+
+    async def send_file(request: Request) -> Response:
+        return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+
+    return Route(address, send_file)
