@@ -18,7 +18,7 @@ from gorgon.protocol.exchange import Exchange
 
 _logger = logging.getLogger(__name__)
 _OUTCOME = "gorgon.outcome"  # its key in a request's scope
-_POLLED_PATHS = ("/health", "/metrics")  # logged only if they fail
+_ROUTINE_PATHS = ("/health", "/metrics", "/static/")  # logged only if they fail
 _LONGEST_ROUTE = 100  # characters
 _BACKLOG_BYTES = 1 << 20  # that may wait for a slow reader of stderr
 _LAST_LINES_SECONDS = 1  # for which the end of the process waits for that reader
@@ -56,7 +56,7 @@ class RequestLog:
         try:
             await self._app(scope, receive, send_and_note)
         finally:
-            if outcome.status != 200 or scope["path"] not in _POLLED_PATHS:
+            if outcome.status != 200 or not scope["path"].startswith(_ROUTINE_PATHS):
                 _logger.info("%s", _line(scope, outcome, time.perf_counter() - began))
 
 

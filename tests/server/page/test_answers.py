@@ -187,6 +187,7 @@ def test_hostile_text_becomes_no_markup_script_or_request(context, visit, script
     context.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
     tab = visit(scripted.url)
     tab.ask(hostile)
+    expect(tab.status).to_contain_text("tokens/step")
     tab.wait_until_saved()
     tab.reload()
     tab.page.get_by_text("Thoughts").click()
