@@ -11,7 +11,9 @@ from pathlib import Path
 import openai
 import pytest
 
-from gorgon.runtime.scheduling.memory import budget_share
+from gorgon.formats.manifest import Manifest
+from gorgon.runtime.scheduling.memory import Footprint, budget_share
+from tests.release.support import RELEASES, runnable_variants, x86_64_linux
 from tests.support import tiny
 from tests.support.server import TINY_FLAGS, serving, wait_until
 from tests.support.several import GREEDY, NAMES, loaded
@@ -190,3 +192,18 @@ def test_one_checkpoint_under_two_names_with_options_of_their_own(trio):
     with trio.serving(*flags, names=("ant", "ant")) as server:
         assert text(server, "org/a:Q4") == text(server, "b") == trio.answers["ant"]
         assert [model.max_model_len for model in server.client.models.list()] == [128, tiny.LONG_CONTEXT]
+
+
+@x86_64_linux
+def test_on_an_emulated_gpu_an_idle_model_counts_with_all_that_it_has_reserved(monkeypatch):
+    if "avx2" not in runnable_variants():
+        pytest.skip("the emulated GPU needs AVX2")
+    bundle = RELEASES[0] / "bundles" / "cuda_emulated"
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(RELEASES[0] / "driver"))
+    footprint = Footprint.of(Manifest.read(bundle))
+    budget = 3 * (footprint.fixed + footprint.sequence(512)) - 1  # two shares fit, and three do not
+    flags = [flag for name in NAMES for flag in ("--model-name", name)]
+    flags += ["--device", "cuda", "--context-window-size", 512, "--max-memory", budget]
+    with serving(bundle, bundle, bundle, *flags) as server:
+        assert len({text(server, name) for name in (*NAMES, "ant")}) == 1
+        assert loaded(server) == ["ant", "cat"] and loads(server, "ant") == 2
