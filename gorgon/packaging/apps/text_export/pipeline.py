@@ -143,7 +143,8 @@ def _write_added_tokens(table: Table, source: TokenizerSource) -> None:
         text = spelling(token, _STAND_IN).replace(_STAND_IN.encode(), _alias(row))
         rows[token.normalized][text] = token_id, _strip_flags(token) | Added.ALIAS
         table.add(Section.CONTROLS, table.string(token.content), token_id)
-    for token_id, token in sorted(controls, key=lambda control: control[0]):
+    guarded = controls if source.has_chat else []  # without a chat, only stop strings need the control tokens
+    for token_id, token in sorted(guarded, key=lambda control: control[0]):
         for piece in source.respelling(token_id, token.content) or [NONE]:
             table.add(Section.RESPELLINGS, token_id, piece)
     for normalized, section in ((False, Section.ADDED), (True, Section.ADDED_NORMAL)):
