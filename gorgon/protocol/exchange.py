@@ -194,11 +194,13 @@ def refuse_if_hopeless(engine: EngineInterface, prompt: str | list[int]) -> None
     """
     if len(prompt) <= _HUGE_PROMPT:
         return
+    tokenizer = engine.tokenizer
     context = engine.context_window_size
     count = 0
     for start in range(0, len(prompt), _HUGE_PROMPT):
         piece = prompt[start : start + _HUGE_PROMPT]
-        count += len(engine.tokenizer.encode(piece) if isinstance(piece, str) else piece)
+        # A mask has many more tokens than the text that it hides.
+        count += len(tokenizer.encode(tokenizer.unmasked(piece)) if isinstance(piece, str) else piece)
         if count > 2 * context:  # the margin covers what slicing adds
             estimate = count * len(prompt) // (start + len(piece))
             raise PromptTooLong(

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, cast
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, GetCoreSchemaHandler, ValidationError, model_validator
 
 from gorgon.errors import GorgonError
 from gorgon.support.files import one_line
+
+_MAX_FIELDS = 1024
 
 
 class InvalidField(GorgonError):
@@ -15,6 +17,16 @@ class InvalidField(GorgonError):
     def __init__(self, param: str | None, message: str) -> None:
         super().__init__(message)
         self.param = param
+
+
+def _fail_fast(schema: Any) -> None:
+    """Makes each list and dict in a schema stop at its first invalid item. Describing thousands would hold the GIL."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _fail_fast(part)
 
 
 class Fields(BaseModel):
@@ -35,6 +47,12 @@ class Fields(BaseModel):
         except ValidationError as error:
             raise _first_fault(error, fields) from None
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _fail_fast(schema)
+        return schema
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
@@ -42,6 +60,8 @@ class Fields(BaseModel):
             given = given.model_dump()
         if not isinstance(given, Mapping):
             raise ValueError("give an object")
+        if len(given) > _MAX_FIELDS:  # each unknown one would get an error of its own
+            raise InvalidField(None, f"an object in the request has {len(given)} fields; give at most {_MAX_FIELDS}")
         return {name: value for name, value in given.items() if value is not None}
 
 

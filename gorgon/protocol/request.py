@@ -13,6 +13,7 @@ MAX_TOP_LOGPROBS = 20
 # Every token is compared with the stop strings, on the loop's thread.
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+_MAX_ARGUMENT_MARKS = 1 << 18  # commas and opening brackets, of which each may become an object when it is parsed
 
 FunctionName = Annotated[StrictStr, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Stops = Annotated[list[Annotated[StrictStr, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
@@ -66,6 +67,13 @@ class ChatRequest:
     separates_reasoning: bool = True  # or else a thought stays in the content, tags and all
     choices: int = 1
     stream: bool = False
+
+    def __post_init__(self) -> None:
+        arguments = (call.function.arguments for message in self.messages for call in message.tool_calls)
+        marks = sum(text.count(mark) for text in arguments if isinstance(text, str) for mark in ",[{")
+        if marks > _MAX_ARGUMENT_MARKS:
+            cause = f"the arguments of past tool calls have {marks} commas and brackets"
+            raise InvalidField("messages", f"{cause}; send at most {_MAX_ARGUMENT_MARKS}")
 
     def callable_functions(self) -> list[Function]:
         """Returns the functions that the model may call."""

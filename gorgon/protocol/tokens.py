@@ -97,8 +97,9 @@ def completion_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[s
 
 
 def _name(tokenizer: Tokenizer, token_id: int, first: bool) -> str:
-    if tokenizer.has_text(token_id):
-        return tokenizer.token_bytes(token_id, first).decode("utf-8", "backslashreplace")
+    spelling = tokenizer.token_bytes(token_id, first)
+    if spelling or tokenizer.has_text(token_id):  # the first is cached, and the second is not
+        return spelling.decode("utf-8", "backslashreplace")
     return tokenizer.added_tokens.get(token_id, "")
 
 

@@ -14,6 +14,7 @@ from gorgon.protocol.openai.requests import CompletionRequest
 from gorgon.protocol.tokens import Token, TokenLog, completion_logprobs, token_sources
 from gorgon.runtime.jobs import PromptScoring, Sink
 from gorgon.runtime.results import Delta, TokenLogprobs
+from gorgon.runtime.text.text_stream import TextStream
 from gorgon.runtime.text.tokenizer import Tokenizer
 
 _ECHO_CHUNK = 2048  # tokens of a prompt in one chunk of a stream; each alternative counts as one
@@ -126,7 +127,7 @@ class _Echo:
     def read(self, prompt: list[int]) -> list[PromptScoring]:
         """Returns the job that scores the prompt, if one is needed."""
         self._ids.extend(prompt)
-        self.length = sum(len(token.text) for token in self.tokens())
+        self.length = sum(map(len, map(TextStream(self._tokenizer, ()).push, prompt)))
         return [] if self._top is None else [PromptScoring(list(prompt), self._take, self._top)]
 
     def tokens(self) -> Iterator[Token]:

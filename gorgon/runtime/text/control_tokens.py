@@ -1,5 +1,7 @@
 """Only a chat template may put control tokens in a prompt; a message's text stays text."""
 
+import itertools
+import os
 import re
 import secrets
 from collections import Counter
@@ -15,6 +17,7 @@ from gorgon.runtime.text.chat_template import ChatTemplate, map_strings
 _LONG_TEXT = 1 << 14  # characters; from here on, tokenising takes long enough to hold up the loop's thread
 _SECRET_BITS = 96  # too many for a message to guess
 _ID_DIGITS = 10  # of a token id in a mask, enough for 32 bits
+_MAX_MASKS = 1 << 16  # in a chat; each is about 40 characters, and a template copies the text several times
 
 
 class ControlTokenGuard:
@@ -31,8 +34,7 @@ class ControlTokenGuard:
         self._ids = {token.content: token_id for token_id, token in tokens.items()}
         # A mask is this number and the token's id. Digits pass unchanged through tojson, trim and upper.
         self._secret = str(secrets.randbits(_SECRET_BITS) | 1 << _SECRET_BITS)
-        longest_first = sorted(self._ids, key=len, reverse=True)
-        controls = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter matches nothing
+        controls = _longest_of(sorted(self._ids)) if self._ids else "(?!)"  # the latter matches nothing
         # A template's error may quote a mask, so what would give a control token has secrets of its own.
         self._voucher = secrets.token_hex(16)
         self._alias_secret = secrets.randbits(_SECRET_BITS)
@@ -43,7 +45,14 @@ class ControlTokenGuard:
 
     def render(self, template: ChatTemplate, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """Returns the template's text for a chat, with the messages' own control-token text masked."""
-        masked = map_strings([chat, variables], self.mask)
+        masks = itertools.count(1)
+
+        def counted_mask(match: re.Match[str]) -> str:
+            if next(masks) > _MAX_MASKS:
+                raise GorgonError(f"the messages spell out special tokens over {_MAX_MASKS} times; send fewer")
+            return self._mask_of(match)
+
+        masked = map_strings([chat, variables], lambda text: self._control.sub(counted_mask, text))
         # A template that cuts or joins text can make a control token of harmless halves. Some make them of roles.
         if assembled := self._assembled(template, *masked):
             roles = [{"role": message["role"], "content": "x"} for message in chat]
@@ -119,6 +128,18 @@ class ControlTokenGuard:
             aliases.append(tokenizers.AddedToken(self._alias(token_id), **flags))
         plain.add_tokens(aliases)
         return plain, {plain.token_to_id(self._alias(token_id)): token_id for token_id in self._tokens}
+
+
+def _longest_of(texts: list[str]) -> str:
+    """Returns a pattern for the longest of the sorted texts that matches.
+
+    It is shaped as their prefix tree. With a flat list, `re` would try each at every "<", and hold the GIL for seconds.
+    """
+    shared = os.path.commonprefix(texts)  # noqa: RUF071 - these are not paths
+    rests = [text[len(shared) :] for text in texts]
+    branches = [_longest_of(list(group)) for first, group in itertools.groupby(rests, lambda rest: rest[:1]) if first]
+    ending = f"(?:{'|'.join(branches)}){'' if rests[0] else '?'}" if branches else ""
+    return re.escape(shared) + ending
 
 
 def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
