@@ -55,13 +55,14 @@ def prompts() -> Iterator[Prompt]:
 
 
 @contextmanager
-def gorgon_server(model: str, *flags: object) -> Iterator[str]:
+def gorgon_process(model: str, *flags: object) -> Iterator[tuple[str, int]]:
+    """Yields the server's URL and its process id."""
     command = [sys.executable, "-m", "gorgon", "serve", model, "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr or ():
                 if address := re.search(r"^Serving .* at (\S+)$", line):
-                    yield address[1]
+                    yield address[1], process.pid
                     return
                 print(line, end="", file=sys.stderr)
             sys.exit("gorgon serve did not start")
@@ -151,7 +152,7 @@ def idle_time() -> list[str]:
 def tables(settings: Settings) -> Iterator[Table]:
     model = settings.model
     gguf = settings.peer.gguf(model, "q8")
-    with gorgon_server(model, "--quantization", "q8", "--threads", settings.threads) as url:
+    with gorgon_process(model, "--quantization", "q8", "--threads", settings.threads) as (url, _):
         with settings.peer.server(gguf, slots=_CLIENTS) as theirs:
             speeds, waits = throughput(url, theirs.url, settings.rounds(2))
         yield Table("server", VERSUS, [speeds.row(f"server with {_CLIENTS} clients", model, "q8")])

@@ -36,6 +36,7 @@ SECTIONS = {
     "kv-cache": "kv_cache:tables",
     "busy": "conditions:busy",
     "server": "serving:tables",
+    "fairness": "fairness:tables",
     "scoring": "scoring:tables",
     "editing": "editing:tables",
     "load": "start_up:tables",
