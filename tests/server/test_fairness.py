@@ -216,7 +216,7 @@ def test_a_request_that_cannot_be_bounded_is_refused(roomy, name):
 
 def test_an_answer_ends_when_it_has_too_many_logprobs(roomy):
     response = roomy.http.post("/v1/responses", json={"input": "Hi", "top_logprobs": 20})
-    assert response.status_code == 400 and "100,000 log-probabilities" in response.json()["error"]["message"]
+    assert response.status_code == 400 and "40,000 log-probabilities" in response.json()["error"]["message"]
     roomy.wait_until_idle()
 
 
