@@ -3,79 +3,88 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gorgon.protocol.answer_grammar import answer_grammar
+from gorgon.protocol.answer_plan import AnswerPlan
 from gorgon.protocol.exchange import EngineInterface, Exchange, refuse_if_hopeless
 from gorgon.protocol.fields import InvalidField
 from gorgon.protocol.fitting import template_input
+from gorgon.protocol.reader import AnswerReader
 from gorgon.protocol.reading import Reading
-from gorgon.protocol.reasoning import ReasoningReader
 from gorgon.protocol.request import ChatRequest
 from gorgon.protocol.tools.enforceable import enforceable_functions
-from gorgon.protocol.tools.formats import tool_support
-from gorgon.protocol.tools.grammar import tool_grammar
-from gorgon.protocol.tools.reader import CallReader
+from gorgon.protocol.tools.support import tool_support
 from gorgon.runtime.results import Delta
-from gorgon.runtime.text.chat_prompt import ChatPrompt
-from gorgon.runtime.text.grammar import UnenforceableFormat
+from gorgon.runtime.text.chat_prompt import ChatPrompt, Place
+from gorgon.runtime.text.grammar import JSON_TYPES, UnenforceableFormat
 from gorgon.runtime.text.tokenizer import Tokenizer
+from gorgon.runtime.text.turn_layout import turn_layout
 
 
 def chat_prompt(tokenizer: Tokenizer, request: ChatRequest, defaults: Mapping[str, Any]) -> ChatPrompt:
     """Returns the prompt that the request is answered from."""
-    tools = request.tools if request.callable_functions() else []
-    messages, variables = template_input(tokenizer, tool_support(tokenizer, tools), request.messages, tools)
+    functions = request.callable_functions()
+    tools = request.tools if functions else []
+    messages, variables = template_input(tokenizer, tool_support(tokenizer, functions), request.messages, tools)
     variables = {**request.template_variables, **variables}
     return ChatPrompt(tokenizer, messages, variables, _is_bound(request, defaults), request.continue_final_message)
 
 
 class ChatExchange(Exchange):
     def __init__(self, engine: EngineInterface, request: ChatRequest, defaults: Mapping[str, Any]) -> None:
-        tokenizer = engine.tokenizer
         super().__init__(engine, {**defaults, **request.options}, request.choices, request.stream)
-        self._readers: list[CallReader] = []
-        functions = request.callable_functions()
-        answer_format = self._options.get("response_format")
-        prompt = chat_prompt(tokenizer, request, defaults)
+        prompt = chat_prompt(engine.tokenizer, request, defaults)
         refuse_if_hopeless(engine, prompt.text)
-        if functions:
-            functions = enforceable_functions(functions)
-            call_format = tool_support(tokenizer, request.tools).format
-            grammar = tool_grammar(
-                tokenizer,
-                call_format,
-                functions,
-                required=request.tool_choice == "required",
-                parallel=request.parallel_tool_calls,
-                answer_format=answer_format,
-                in_thought=prompt.in_thought,
-            )
-            self._options["response_format"] = {"type": "grammar", "grammar": grammar, "strict": False}
-            stop = self._options.get("stop", ())
-            self._readers = [
-                CallReader(tokenizer, call_format, functions, stop, prompt.in_thought, bool(answer_format))
-                for _ in range(request.choices)
-            ]
+        plan = _plan(engine.tokenizer, request, prompt.place, self._options.get("response_format"))
+        if plan.functions or _is_framed_json(plan):
+            self._options["response_format"] = {"type": "grammar", "grammar": answer_grammar(plan), "strict": False}
         try:
             for number in range(request.choices):
                 self._jobs.append(engine.prepare(prompt, self._new_sink(), self._choice_options(number)))
         except UnenforceableFormat as error:
-            if not functions:
+            if not plan.functions:
                 raise
-            place = "tools or response_format" if answer_format else "tools"
+            place = "tools or response_format" if plan.answer_format else "tools"
             raise InvalidField("tools", f"a schema in {place} cannot be enforced: {error.cause}; correct it") from error
-        may_reason = request.separates_reasoning and not _is_bound(request, defaults)
-        self._reasoning = [ReasoningReader(prompt.in_thought) for _ in range(request.choices) if may_reason]
+        stop = self._options.get("stop", ())
+        prefill = prompt.tokens if prompt.continues else ()
+        self._readers = [AnswerReader(plan, stop, request.separates_reasoning, prefill) for _ in range(request.choices)]
 
     def _read(self, index: int, delta: Delta) -> Reading:
         """Returns what is new in a choice. It takes each of a stream's deltas in turn, or else the whole output."""
-        text, calls = self._readers[index].take(delta) if self._readers else (delta.text, [])
-        reasoning = ""
-        if self._reasoning:
-            reasoning, text = self._reasoning[index].take(text, ended=bool(delta.finish_reason))
-        called = delta.finish_reason == "stop" and self._readers and self._readers[index].has_whole_calls
-        return Reading(reasoning, text, calls, "tool_calls" if called else delta.finish_reason)
+        return self._readers[index].take(delta)
+
+
+def _plan(tokenizer: Tokenizer, request: ChatRequest, place: Place, answer_format: Any) -> AnswerPlan:
+    if answer_format and place is Place.CONTENT:
+        raise InvalidField(
+            "response_format", "a response format cannot hold content that has begun; drop one of the two"
+        )
+    functions = request.callable_functions()
+    return AnswerPlan(
+        tokenizer,
+        turn_layout(tokenizer),
+        place,
+        call_format=tool_support(tokenizer, functions).format if functions else None,
+        functions=enforceable_functions(functions),
+        must_call=request.tool_choice == "required",
+        parallel=request.parallel_tool_calls,
+        answer_format=answer_format,
+    )
+
+
+def _is_framed_json(plan: AnswerPlan) -> bool:
+    """Returns whether the answer is JSON that a thought or a marker may come before."""
+    is_json = plan.answer_format is not None and plan.answer_format.get("type") in JSON_TYPES
+    return is_json and bool(plan.place is not Place.REPLY or plan.layout.content_start)
 
 
 def _is_bound(request: ChatRequest, defaults: Mapping[str, Any]) -> bool:
-    """Whether a grammar holds the answer from its first token."""
-    answer_format = {**defaults, **request.options}.get("response_format")
-    return request.tool_choice == "required" or bool(answer_format and answer_format.get("type") != "text")
+    """Returns whether a grammar holds the answer from its first token, and so leaves no room for a thought."""
+    kind = ({**defaults, **request.options}.get("response_format") or {}).get("type", "text")
+    if kind not in ("text", *JSON_TYPES):
+        return True
+    variables = request.template_variables
+    wants_thought = (
+        variables.get("enable_thinking", variables.get("reasoning_effort")) or request.continue_final_message
+    )
+    return (request.tool_choice == "required" or kind != "text") and not wants_thought

@@ -10,7 +10,8 @@ from typing import Any
 
 from gorgon.errors import GorgonError
 from gorgon.protocol.request import Message, Tool
-from gorgon.protocol.tools.formats import ToolSupport, tool_support
+from gorgon.protocol.tools.formats import ToolSupport
+from gorgon.protocol.tools.support import tool_support
 from gorgon.runtime.text.chat_template import Chat, check_messages
 from gorgon.runtime.text.fitting.calls import decoded_arguments, name_results, result_as_text
 from gorgon.runtime.text.tokenizer import Tokenizer

@@ -32,12 +32,33 @@ class ScriptedModel:
 
     def __init__(self, family, tiny_folder, folder):
         self.family, self.reference = family, family.save(tiny_folder, folder)
-        self.tokenizer, self._random = Tokenizer(folder), random.Random(0)
-        self._grammars = Grammars(self.tokenizer, self.tokenizer.size)
+        self._use(Tokenizer(folder))
+
+    @classmethod
+    def of(cls, tokenizer):
+        """Returns a model with any tokenizer whose `</s>` is the tiny one's."""
+        model = cls.__new__(cls)
+        model._use(tokenizer)
+        model.context_window_size = 100_000
+        return model
+
+    def _use(self, tokenizer):
+        self.tokenizer, self._random = tokenizer, random.Random(0)
+        self._grammars = Grammars(tokenizer, tokenizer.size)
+
+    def encode(self, text):
+        return self.tokenizer.encode(text)
+
+    def spelled(self, tokens):
+        """Returns the text of the tokens, special ones included."""
+        added = self.tokenizer.added_tokens
+        return b"".join(added[t].encode() if t in added else self.tokenizer.token_bytes(t) for t in tokens).decode(
+            errors="replace"
+        )
 
     def answer(self, text, **fields):
         """The content, the calls and the finish reason, which streaming must not change."""
-        self._script = self.reference.encode(text)
+        self._script = self.encode(text)
         create, fields = Chat(self).completions.create, {"messages": user(), "tools": TOOLS, **fields}
         [whole] = create(**fields).choices
         calls = [(call.function.name, call.function.arguments) for call in whole.message.tool_calls or ()]
@@ -56,10 +77,10 @@ class ScriptedModel:
     def submit(self, job):
         tokens, text = list(self._script), TextStream(self.tokenizer, ())
         masks = np.zeros((1, 16), np.int32)
-        for token in tokens if self._constraint else ():
+        for index, token in enumerate(tokens if self._constraint else ()):
             self._constraint.fill_masks([0], [-1], masks)
             if not masks[0, token // 32] >> token % 32 & 1:
-                raise Forbidden
+                raise Forbidden(self.spelled(tokens[:index]))
             self._constraint.advance([token])
         while tokens:
             run = [tokens.pop(0) for _ in range(min(len(tokens), self._random.randint(1, 5)))]

@@ -11,12 +11,17 @@ import pydantic
 import pytest
 
 from gorgon import GorgonError
+from gorgon.protocol.answer_grammar import answer_grammar
+from gorgon.protocol.answer_plan import AnswerPlan
 from gorgon.protocol.api import Chat
 from gorgon.protocol.request import Function
-from gorgon.protocol.tools.formats import HERMES, QWEN_3_5, tool_support
-from gorgon.protocol.tools.grammar import tool_grammar
+from gorgon.protocol.tools.enforceable import enforceable_functions
+from gorgon.protocol.tools.formats import ID, NAME
 from gorgon.protocol.tools.parameters import parameters_of
+from gorgon.protocol.tools.support import tool_support
+from gorgon.runtime.text.chat_prompt import Place
 from gorgon.runtime.text.grammar import Grammars
+from gorgon.runtime.text.turn_layout import TurnLayout
 from tests.protocol.random_schemas import RandomSchemas
 from tests.protocol.scripted import Forbidden, ScriptedModel
 from tests.protocol.templates import FAMILIES
@@ -49,21 +54,24 @@ def model(request, scripted):
     return scripted(request.param)
 
 
+def tags_of(parameters):
+    return parameters_of(*enforceable_functions([Function(name="f", parameters=parameters)])) or {}
+
+
 def script(model, parameters, pairs):
     """The call of `f` with these (name, value) pairs, as the model writes it."""
-    form = tool_support(model.tokenizer, []).format
-    tags = parameters_of(Function(name="f", parameters=parameters)) if form.tags else None
-    if tags is None:
-        form = HERMES if form.tags else form
+    form = tool_support(model.tokenizer, [Function(name="f", parameters=parameters)]).format
+    if not form.tags:
         members = (json.dumps({name: value}, ensure_ascii=False)[1:-1] for name, value in pairs)
         body = "{" + ", ".join(members) + "}"
     else:
+        tags = tags_of(parameters)
         body = ""
         for name, value in pairs:
             is_bare = name in tags and tags[name].bare and isinstance(value, str)
             body += f"<parameter={name}>\n{value if is_bare else json.dumps(value, ensure_ascii=False)}\n</parameter>\n"
-    call = form.before_name + "f" + form.before_arguments + body + form.after_arguments
-    return form.marker + form.opening + call + form.closing + "</s>"
+    call = form.heads[0].replace(NAME, "f").replace(ID, "x") + body + form.tails[-1]
+    return form.markers[0] + form.opening + call + form.closing + "</s>"
 
 
 def call(model, parameters, arguments, strict=False):
@@ -260,8 +268,17 @@ def test_a_bad_strict_schema_is_refused_in_one_line(model, schema):
 
 
 def grammar(tokenizer, form, parameters):
-    functions = [Function(name="f", parameters=parameters)]
-    return {"type": "grammar", "grammar": tool_grammar(tokenizer, form, functions, True, False, None, False)}
+    functions = enforceable_functions([Function(name="f", parameters=parameters)])
+    plan = AnswerPlan(tokenizer, TurnLayout(), Place.REPLY, form, functions, must_call=True, parallel=False)
+    return {"type": "grammar", "grammar": answer_grammar(plan)}
+
+
+def is_json(value):
+    try:
+        json.loads(value)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def is_served(model, parameters):
@@ -282,12 +299,16 @@ def test_random_arguments_arrive_exactly_if_they_are_valid(model, seed):
         if not is_served(model, parameters):
             continue
         validator = jsonschema.Draft202012Validator(parameters)
-        tags = parameters_of(Function(name="f", parameters=parameters)) or {}
+        tags = tags_of(parameters)
         for _ in range(4):
             value = schemas.value(parameters)
             for arguments in (value, schemas.changed(value)):
                 if any(tag.bare and not isinstance(arguments.get(name, ""), str) for name, tag in tags.items()):
                     continue  # in a tag, it would be a string
+                if any(
+                    tag.bare and tag.kinds != {"string"} and is_json(arguments.get(name)) for name, tag in tags.items()
+                ):
+                    continue  # and this string would be another value
                 verdicts.append(validator.is_valid(arguments))
                 expected = json.dumps(arguments, ensure_ascii=False) if verdicts[-1] else None
                 assert call(model, parameters, arguments) == expected, (parameters, arguments)
@@ -320,8 +341,8 @@ def test_masks_survive_wrong_drafts_and_the_last_name_is_forced(model):
     assert any("start" in text for text in forced[len(forced) // 2 :])
 
 
-@pytest.mark.parametrize("form", [HERMES, QWEN_3_5], ids=["json", "tags"])
-def test_the_tiny_model_calls_in_many_orders_with_any_drafts(plain, form):
+def test_the_tiny_model_calls_in_many_orders_with_any_drafts(plain, model):
+    form = tool_support(model.tokenizer, []).format
     flag = {"type": "boolean"}
     inner = {"type": "object", "properties": {"x": flag, "y": flag}, "additionalProperties": False}
     parameters = {"properties": {"a": flag, "b": inner, "c": flag}, "required": ["a", "b", "c"]}

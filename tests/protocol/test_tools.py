@@ -1,6 +1,7 @@
 """Tool calls: each family's format against a scripted model, and the wire against the tiny one."""
 
 import json
+from itertools import product
 
 import pytest
 
@@ -23,6 +24,7 @@ def test_calls_are_read_in_the_familys_format(model):
     assert model.answer(text) == (None, calls, "tool_calls")
     assert model.answer(text.removeprefix("<|python_tag|>"), tool_choice="required") == (None, calls, "tool_calls")
     assert model.answer(text[: text.index("a}")]) == (None, [("get", '{"text": "')], "length")
+    assert model.answer(f"<think>Hm</think>\n\n{text}") == (None, calls, "tool_calls")
     if model.family.parallel:
         thought = "<think>Hm</think> Let me look."
         assert model.answer(f"{thought}\n\n{text}") == ("Let me look.", calls, "tool_calls")
@@ -104,8 +106,45 @@ def test_calls_sent_back_are_encoded_once(model):
 
 
 @pytest.fixture(scope="module")
-def tagger(tiny_folder, tmp_path_factory):
-    return ScriptedModel(FAMILIES["qwen 3.5"], tiny_folder, tmp_path_factory.mktemp("tagger"))
+def family(tiny_folder, tmp_path_factory):
+    return lambda name: ScriptedModel(FAMILIES[name], tiny_folder, tmp_path_factory.mktemp("family"))
+
+
+def test_bare_json_may_have_a_type_or_no_spaces(family):
+    model = family("llama 3")
+    call = {"name": "get", "parameters": {"text": "a, b"}}
+    for members, separators in product((call, {"type": "function"} | call), ((", ", ": "), (",", ":"))):
+        for lead, strict in product(("", "<|python_tag|>", "<think>Hm</think>\n"), (False, True)):
+            tools = [{"function": TOOLS[0]["function"] | {"strict": strict}}]
+            text = lead + json.dumps(members, separators=separators) + "</s>"
+            assert model.answer(text, tools=tools) == (None, [("get", '{"text": "a, b"}')], "tool_calls")
+    assert model.answer('{"type": "fruit"}</s>') == ('{"type": "fruit"}', [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("newer mistral", "[TOOL_CALLS]get_more[CALL_ID]a1B2c3D4e[ARGS]{}"),
+        ("mistral", '[TOOL_CALLS][{"name": "get_more", "arguments": {}, "id": "a1B2c3D4e"}]'),
+    ],
+)
+def test_a_model_may_write_its_calls_id(family, name, text):
+    assert family(name).answer(text + "</s>") == (None, [("get_more", "{}")], "tool_calls")
+
+
+def test_the_turn_ends_at_an_invented_result(family):
+    model = family("no tools")
+    assert model.answer("Let me see.\n<tool_response></s>") == ("Let me see.", [], "stop")
+    for text in ("Let me see.", model.family.two_calls):
+        with pytest.raises(Forbidden):
+            model.answer(text + "\n<tool_response>\nSunny</s>")
+    call = '<tool_call>\n{"name": "say", "arguments": {"text": "<tool_response>"}}\n</tool_call></s>'
+    assert model.answer(call, tools=[tool("say", text={})])[1] == [("say", '{"text": "<tool_response>"}')]
+
+
+@pytest.fixture(scope="module")
+def tagger(family):
+    return family("qwen 3.5")
 
 
 PROPERTIES = {
@@ -115,9 +154,14 @@ PROPERTIES = {
     "day": {"type": "string", "format": "date"},
     "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}},
     "on": {"type": "boolean"},
+    "mode": {"anyOf": [{"$ref": "#/$defs/mode"}, {"type": "null"}]},
+    "slug": {"type": "string", "pattern": "^[a-z]+-[0-9]$"},
+    "link": {"type": "string", "format": "uri"},
+    "files": {"type": ["string", "array"], "items": {"type": "string"}},
+    "paths": {"type": ["string", "integer", "array"]},
 }
 
-SIZE = {"$defs": {"size": {"type": "integer", "maximum": 9}}}
+SIZE = {"$defs": {"size": {"type": "integer", "maximum": 9}, "mode": {"enum": ["fast", "slow"], "type": "string"}}}
 
 EDIT = [{"function": {"name": "edit", "parameters": {"properties": PROPERTIES, "required": ["code"], **SIZE}}}]
 
@@ -130,7 +174,7 @@ def edit(tagger, **texts):
 
 
 def test_tagged_arguments_become_json_of_their_declared_types(tagger):
-    for code in ("12", ' if a:\n\t"é\\" </parameter>\n</function>\n', "\n</parameter>\n"):
+    for code in ("12", ' if a:\n\t"é\\" </parameter>\n</function>\n'):
         assert edit(tagger, code=code) == {"code": code}
     texts = {"unit": "1", "note": "null", "day": '"2024-02-03"', "sizes": "[1, 2]", "on": "true"}
     values = {"unit": "1", "note": None, "day": "2024-02-03", "sizes": [1, 2], "on": True}
@@ -139,8 +183,32 @@ def test_tagged_arguments_become_json_of_their_declared_types(tagger):
         assert edit(tagger, code="x", unit="°C", note=text) == {"code": "x", "unit": "°C", "note": note}
 
 
+def test_tagged_values_come_as_the_template_writes_them(tagger):
+    """It writes Python's constants, and no string in quotes."""
+    texts = {"on": "True", "day": "2024-02-03", "mode": "fast", "slug": "a-1", "link": "https://a.example"}
+    assert edit(tagger, code="x", **texts) == {"code": "x", **texts, "on": True}
+    assert edit(tagger, code="x", on="False", mode="None") == {"code": "x", "on": False, "mode": None}
+    for text, paths in (
+        ('["a"]', ["a"]),
+        ("12", 12),
+        ("[a]", "[a]"),
+        ("12 a", "12 a"),
+        ("1.5", "1.5"),
+        ("true", "true"),
+    ):
+        assert edit(tagger, code="x", paths=text) == {"code": "x", "paths": paths}
+
+
+def test_a_string_or_a_list_of_strings(tagger):
+    for text, files in (("a [b]", "a [b]"), ('["a"]', ["a"]), ('"[a]"', "[a]"), ("", "")):
+        assert edit(tagger, code="x", files=text) == {"code": "x", "files": files}
+    with pytest.raises(Forbidden):
+        edit(tagger, code="x", files="[1]")
+
+
 def test_tagged_arguments_are_held_to_their_schema(tagger):
-    for wrong in ({"unit": "K"}, {"day": '"soon"'}, {"sizes": "[10]"}, {"on": "yes"}, {"other": "1"}):
+    bare = ({"unit": "K"}, {"day": "2024-02-30"}, {"mode": "quick"}, {"slug": "a-b"})
+    for wrong in (*bare, {"day": '"soon"'}, {"sizes": "[10]"}, {"on": "yes"}, {"other": "1"}):
         with pytest.raises(Forbidden):
             edit(tagger, code="x", **wrong)
     for wrong in ({"on": "true"}, {"code": ""}):

@@ -1,62 +1,141 @@
-"""How model families write tool calls, and which way a chat template knows."""
+"""The shape of a model's tool calls. `derivation` fills it in from a chat template."""
 
 import json
 import re
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from gorgon.errors import GorgonError
-from gorgon.protocol.request import Tool
-from gorgon.protocol.tools.parameters import parameters_of, spell_parameters
-from gorgon.runtime.text.tokenizer import Tokenizer
+from gorgon.protocol.tools.notation import JSON, Notation
+
+# Placeholders in a format's text. They are noncharacters, which no template writes.
+NAME = "\ufdd0"
+ID = "\ufdd1"
+INDEX = "\ufdd2"  # the call's number
+KEY = "\ufdd3"
+STRAY = "\ufdd4"  # where a special token may come that the template never writes
+PLACEHOLDER = re.compile("([\ufdd0-\ufdd4])")
+
+# What the model may write for them. Clients get ids of Gorgon's own.
+PATTERNS = {ID: r"[A-Za-z0-9_.:-]{1,64}", INDEX: r"[0-9]{1,6}"}
+
+MARKUP = "markup"  # the kind of a string that holds one of `MARKUP_CHARACTERS`; other kinds are JSON Schema's types
+MARKUP_CHARACTERS = "\n<&"
+_KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+def kind_of(value: Any) -> str:
+    return _KINDS.get(type(value), "null")
+
+
+@dataclass(frozen=True)
+class Tag:
+    """The text around one argument's value. It holds KEY."""
+
+    before: str
+    after: str
+
+    def of(self, key: str) -> "Tag":
+        return Tag(self.before.replace(KEY, key), self.after.replace(KEY, key))
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments that are written one by one, such as `<parameter=KEY>value</parameter>` or `KEY=value`."""
+
+    by_kind: tuple[tuple[str, Tag], ...]
+    notations: tuple[tuple[str, Notation], ...]  # in which the template writes each kind
+    separator: str
+
+    @property
+    def start(self) -> str:
+        """The text before each key."""
+        return self.by_kind[0][1].before.partition(KEY)[0]
+
+    @property
+    def quote(self) -> str:
+        """What surrounds a string. Without a quote, it is bare."""
+        return dict(self.notations)["string"].quote
+
+    def spell(self, arguments: Mapping[str, Any]) -> str:
+        tags = dict(self.by_kind)
+        spelled = []
+        for key, value in arguments.items():
+            is_markup = MARKUP in tags and isinstance(value, str) and not set(value).isdisjoint(MARKUP_CHARACTERS)
+            tag = tags[MARKUP if is_markup else kind_of(value)].of(key)
+            spelled.append(tag.before + dict(self.notations)[kind_of(value)].spell(value) + tag.after)
+        return self.separator.join(spelled)
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls are written as: marker, opening, call, separator, call, ..., closing.
+    """Calls are written as: lead, marker, opening, call, separator, call, ..., closing.
 
-    A call is: before_name, the name, before_arguments, a JSON object or `tags`, after_arguments.
+    A call is a head, the arguments and a tail. In each tuple, the first spelling is the template's own, and the others
+    are what models write too.
     """
 
-    marker: str  # where text ends and calls begin
+    markers: tuple[str, ...]  # that begin calls at the start of a reply
+    later_markers: tuple[str, ...]  # that begin them after content
     opening: str
-    before_name: str
-    before_arguments: str
-    after_arguments: str
+    heads: tuple[str, ...]
+    tails: tuple[str, ...]
     separator: str | None  # None where a turn holds one call
     closing: str = ""
-    # A marker that also occurs in prose counts only at the start of an answer, or after this token there.
-    only_after: str | None = None
-    other_markers: tuple[str, ...] = ()  # that the models write, whatever their template asks for
-    tags: bool = False  # see `parameters`
+    lead: str = ""  # space
+    notation: Notation = JSON
+    tags: Tags | None = None  # else the arguments are one object
+    first_index: int = 0
+    invented_result: str = ""  # ends the turn, should the model go on to write a call's result itself
 
     @property
-    def markers(self) -> tuple[str, ...]:
-        return (self.marker, *self.other_markers)
+    def looks_like_json(self) -> bool:
+        return bool(re.match(r"\{|\[\s*(\{|$)", self.markers[0]))
 
-    def spell(self, calls: Sequence[tuple[str, Any]], trusted: Callable[[str], str] = str) -> str:
-        """Writes (name, arguments) pairs. The format's own text goes through `trusted`."""
-        before, middle, after = map(trusted, (self.before_name, self.before_arguments, self.after_arguments))
-        write = spell_parameters if self.tags else partial(json.dumps, ensure_ascii=False)
-        spelled = [before + name + middle + write(values) + after for name, values in calls]
-        return trusted(self.marker + self.opening) + trusted(self.separator or "").join(spelled) + trusted(self.closing)
+    @cached_property
+    def call_ends(self) -> tuple[str, ...]:
+        """The texts that may follow a call's arguments, as far as they are fixed."""
+        sequels = [self.closing.rstrip()] + ([] if self.separator is None else [self.separator])
+        return tuple(PLACEHOLDER.split(tail + sequel)[0] for tail in self.tails for sequel in sequels)
+
+    @cached_property
+    def texts(self) -> tuple[str, ...]:
+        """All the format's own text."""
+        tags = (
+            [tag.before + KEY + tag.after for _, tag in self.tags.by_kind] + [self.tags.separator] if self.tags else []
+        )
+        single = (self.opening, self.separator or "", self.closing, self.notation.quote, self.invented_result)
+        return (*self.markers, *self.later_markers, *self.heads, *self.tails, *single, *tags)
+
+    def spell(
+        self, calls: Sequence[tuple[str, Any]], trusted: Callable[[str], str] = str, ids: Sequence[str] = ()
+    ) -> str:
+        """Writes (name, arguments) pairs. The format's own text around the arguments goes through `trusted`."""
+        spelled = []
+        for index, (name, arguments) in enumerate(calls):
+            call_id = ids[index] if ids else f"call{index:05}"
+            fields = str.maketrans({NAME: name, ID: call_id, INDEX: str(self.first_index + index), STRAY: ""})
+            head, tail = (trusted(texts[0]).translate(fields) for texts in (self.heads, self.tails))
+            spelled.append(head + self._spell_arguments(arguments) + tail)
+        separator = trusted(self.separator or "")
+        return trusted(self.markers[0] + self.opening) + separator.join(spelled) + trusted(self.closing)
+
+    def _spell_arguments(self, arguments: Any) -> str:
+        if not isinstance(arguments, dict):  # such as a call that was cut short
+            return json.dumps(arguments, ensure_ascii=False)
+        return (self.tags or self.notation).spell(arguments)
 
 
-_NAME = '{"name": "'
-_ARGUMENTS = '", "arguments": '
-HERMES = CallFormat("<tool_call>", "\n", _NAME, _ARGUMENTS, "}\n</tool_call>", "\n<tool_call>\n")  # Qwen, Granite 4
-LLAMA_3 = CallFormat(_NAME, "", "", '", "parameters": ', "}", None, only_after="<|python_tag|>")
-MISTRAL_LIST = CallFormat("[TOOL_CALLS]", "[", _NAME, _ARGUMENTS, "}", ", ", "]")
-MISTRAL_SPACED_LIST = CallFormat("[TOOL_CALLS]", " [", _NAME, _ARGUMENTS, "}", ", ", "]")
-MISTRAL_TOKENS = CallFormat("[TOOL_CALLS]", "", "", "[ARGS]", "", "[TOOL_CALLS]")
-GRANITE_3 = CallFormat("<|tool_call|>", "[", _NAME, _ARGUMENTS, "}", ", ", "]", other_markers=("<tool_call>",))
-QWEN_3_5 = CallFormat(
-    "<tool_call>", "\n", "<function=", ">\n", "</function>\n</tool_call>", HERMES.separator, tags=True
+# The format that Gorgon describes to a model whose template has none.
+HERMES = CallFormat(
+    markers=("<tool_call>",),
+    later_markers=("<tool_call>",),
+    opening='\n{"name": "',
+    heads=(NAME + '", "arguments": ',),
+    tails=("}\n</tool_call>",),
+    separator='\n<tool_call>\n{"name": "',
 )
-_FORMATS = (HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL_TOKENS, GRANITE_3, QWEN_3_5)
 
 
 @dataclass(frozen=True)
@@ -66,45 +145,3 @@ class ToolSupport:
     format: CallFormat
     lists_tools: bool
     writes_calls: bool
-    has_system_role: bool
-
-
-_found: weakref.WeakKeyDictionary[Tokenizer, ToolSupport] = weakref.WeakKeyDictionary()
-
-
-def tool_support(tokenizer: Tokenizer, tools: Sequence[Tool]) -> ToolSupport:
-    if tokenizer not in _found:
-        _found[tokenizer] = _probe(tokenizer)
-    support = _found[tokenizer]
-    if support.format.tags and any(parameters_of(tool.function) is None for tool in tools):
-        return replace(support, format=HERMES, lists_tools=False, writes_calls=False)
-    return support
-
-
-def _probe(tokenizer: Tokenizer) -> ToolSupport:
-    """Renders a small chat, since a template's source says little about what it does."""
-
-    def render(*messages: dict[str, Any], **variables: Any) -> str:
-        try:
-            return tokenizer.render_chat(messages, **variables)
-        except GorgonError:
-            return ""
-
-    name = "probed_function"
-    arguments = {"key": "value"}
-    call_id = "probed123"
-    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": []}
-    tools = [{"type": "function", "function": {"name": name, "description": "Probe", "parameters": parameters}}]
-    question = {"role": "user", "content": "Hello"}
-    support = partial(ToolSupport, has_system_role=name in render({"role": "system", "content": name}, question))
-    if name in (listing := render(question, tools=tools)):
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        result = {"role": "tool", "tool_call_id": call_id, "name": name, "content": "Done"}
-        history = render(question, {"role": "assistant", "tool_calls": [call]}, result, tools=tools)
-        history = re.sub(rf', "id": "{call_id}"|\[CALL_ID\]{call_id}', "", history)  # ids are ours to give
-        for call_format in _FORMATS:
-            if call_format.spell([(name, arguments)]) in history:
-                return support(call_format, lists_tools=True, writes_calls=True)
-        if GRANITE_3.marker in listing:
-            return support(GRANITE_3, lists_tools=True, writes_calls=False)
-    return support(HERMES, lists_tools=False, writes_calls=False)

@@ -1,44 +1,70 @@
-"""Arguments as Qwen 3.5 and Qwen3-Coder write them: each in a `<parameter=NAME>` tag, and strings without quotes."""
+"""A function's parameters one by one, for formats that write a tag for each and strings without quotes."""
 
 import json
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from gorgon.protocol.request import Function
+from gorgon.protocol.tools import schema as tool_schema
+from gorgon.protocol.tools.formats import kind_of
+from gorgon.protocol.tools.schema import DEFINITIONS, NOTES, Document, OnlyInOrder, Parts, Schema
+from gorgon.protocol.tools.strings import is_enforceable, shuns_quotes
 
-BEFORE_NAME = "<parameter="
-BEFORE_VALUE = ">\n"
-AFTER_VALUE = "\n</parameter>\n"
+KINDS = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
-NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
-DEFINITIONS = {"$defs", "definitions"}
+_NUMBER_KEYWORDS = {"const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_CONTAINER_KEYWORDS = {
+    *("items", "prefixItems", "minItems", "maxItems"),
+    *("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
+}
+_MOST_BRANCHES = 1000  # nested unions multiply
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
-
-
-@dataclass(frozen=True)
-class BareString:
-    shortest: int = 0
-    longest: int | None = None
-    choices: tuple[str, ...] = ()
-    nullable: bool = False
 
 
 @dataclass(frozen=True)
 class ToolParameter:
     required: bool
+    strict: bool
     schema: Mapping[str, Any]  # with the definitions that it may refer to
-    bare: BareString | None  # else the value is JSON, which a grammar can hold to any schema
 
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """The kinds of value that it may have."""
+        return KINDS if self._branches is None else frozenset().union(*map(_kinds, self._branches))
 
-def spell_parameters(arguments: Mapping[str, str]) -> str:
-    return "".join(BEFORE_NAME + name + BEFORE_VALUE + value + AFTER_VALUE for name, value in arguments.items())
+    @cached_property
+    def bare(self) -> list[Parts]:
+        """The branches of its schema for a string without quotes. With none, a string is JSON like any other value."""
+        strings = [parts for parts in self._branches or () if "string" in _kinds(parts)]
+        # A bare text that reads as a number or a boolean is taken for one, so any such value must be allowed.
+        is_ambiguous = self._restricts({"integer", "boolean"}, _NUMBER_KEYWORDS)
+        return [] if is_ambiguous or (self.strict and not all(map(is_enforceable, strings))) else strings
+
+    @cached_property
+    def openers(self) -> str:
+        """The characters with which a bare string never starts. They open a value in JSON, which may be a string."""
+        if self._restricts({"array", "object"}, _CONTAINER_KEYWORDS):
+            return '"[{'
+        return '"' if all(map(shuns_quotes, self.bare)) else ""
+
+    def _restricts(self, kinds: set[str], keywords: set[str]) -> bool:
+        return any(part.keys() & keywords for parts in self._branches or () if _kinds(parts) & kinds for part in parts)
+
+    @cached_property
+    def _branches(self) -> list[Parts] | None:
+        with suppress(OnlyInOrder, RecursionError):
+            branches = list(islice(_flattened(Document(self.schema), [self.schema]), _MOST_BRANCHES + 1))
+            return branches if len(branches) <= _MOST_BRANCHES else None
+        return None
 
 
 def parameters_of(function: Function) -> dict[str, ToolParameter] | None:
-    """None if the schema says more than a list of named parameters can."""
+    """Returns None if the schema says more than a list of named parameters can."""
     schema = function.parameters or {"properties": {}}
     properties = schema.get("properties")
     required = schema.get("required", [])
@@ -54,28 +80,30 @@ def parameters_of(function: Function) -> dict[str, ToolParameter] | None:
         return None
     if not all(isinstance(name, str) and name in properties for name in required):
         return None
-    definitions = {key: schema[key] for key in schema.keys() & DEFINITIONS}
-    return {name: ToolParameter(name in required, own | definitions, _bare(own)) for name, own in properties.items()}
+    definitions = {key: schema[key] for key in sorted(schema.keys() & DEFINITIONS)}
+    return {
+        name: ToolParameter(name in required, function.strict, own | definitions) for name, own in properties.items()
+    }
 
 
-def _bare(schema: Mapping[str, Any]) -> BareString | None:
-    rules = {key: value for key, value in schema.items() if key not in NOTES}
-    nullable = False
-    match rules:
-        case {"anyOf": [dict(string), {"type": "null"}]} if len(rules) == 1:
-            rules = {key: value for key, value in string.items() if key not in NOTES}
-            nullable = True
-        case {"type": ["string", "null"]}:
-            rules = rules | {"type": "string"}
-            nullable = True
-    match rules:
-        case {"enum": [_, *_] as choices} if rules.keys() <= {"type", "enum"} and not nullable:
-            is_text = all(isinstance(choice, str) and choice.isprintable() for choice in choices)
-            return BareString(choices=tuple(choices)) if is_text and rules.get("type", "string") == "string" else None
-        case {"type": "string"} if rules.keys() <= {"type", "minLength", "maxLength"}:
-            shortest = rules.get("minLength", 0)
-            longest = rules.get("maxLength")
-            is_valid = type(shortest) is int and type(rules.get("maxLength", 0)) is int
-            if is_valid and (not nullable or shortest <= len("null") <= rules.get("maxLength", math.inf)):
-                return BareString(shortest, longest, nullable=nullable)
-    return None
+def _flattened(document: Document, schemas: Sequence[Schema]) -> Iterator[Parts]:
+    if (parts := document.parts(schemas)) is None:
+        return
+    if (branches := tool_schema.branches(parts)) is None:
+        yield parts
+    for branch in branches or ():
+        yield from _flattened(document, branch)
+
+
+def _kinds(parts: Parts) -> frozenset[str]:
+    kinds = KINDS
+    for part in parts:
+        types = part.get("type", KINDS)
+        kinds &= _with_integers({types} if isinstance(types, str) else set(types))
+        if "const" in part or "enum" in part:
+            kinds &= _with_integers(set(map(kind_of, [part["const"]] if "const" in part else part["enum"])))
+    return kinds
+
+
+def _with_integers(kinds: set[str]) -> set[str]:
+    return kinds | {"integer"} if "number" in kinds else kinds

@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from gorgon.protocol.tools.parameters import DEFINITIONS, NOTES
-
 Schema = Mapping[str, Any] | bool
 Parts = Sequence[Mapping[str, Any]]
 
+NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+DEFINITIONS = {"$defs", "definitions"}
 _SCALAR_TYPES = ["null", "boolean", "number", "string"]
 _SCALAR_KEYWORDS = {
     *("type", "const", "enum", "minLength", "maxLength", "pattern", "format"),

@@ -1,20 +1,28 @@
-"""A chat as the model reads it, and whether its answer starts inside a reasoning model's thought."""
+"""A chat as the model reads it, and the place in the assistant's turn at which its answer starts."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
+from gorgon.runtime.text.chat_template import check_messages
 from gorgon.runtime.text.tokenizer import Tokenizer
+from gorgon.runtime.text.turn_layout import turn_layout
 
-THOUGHT_START = "<think>"
-THOUGHT_END = "</think>"
+
+class Place(Enum):
+    START = auto()  # a thought may come first
+    THOUGHT = auto()
+    REPLY = auto()  # content or calls come, and no thought
+    CONTENT = auto()  # the content has begun
 
 
 class ChatPrompt:
     """A chat that is rendered at once, and tokenised on first use.
 
     A `bound` answer is held to a response format from its first token, so the model could never close a thought.
-    Thinking is then turned off, unless the variables insist on it.
+    Thinking is then turned off, unless the variables insist on it. An answer that `continues` goes on from the last
+    message.
     """
 
     def __init__(
@@ -26,16 +34,55 @@ class ChatPrompt:
         continues: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self.continues = continues  # the answer goes on from the last message
+        self._bound = bound
+        self._prefill_place: Place | None = None
+        self.continues = continues
         if bound:
             variables = {"enable_thinking": False, **variables}
         self.text = tokenizer.render_chat(messages, **{**variables, "continue_final_message": continues})
-        opened = self.text.rstrip().endswith(THOUGHT_START)
-        if opened and bound and not variables["enable_thinking"]:  # the template has no such switch
-            self.text = f"{self.text.rstrip()}\n\n{THOUGHT_END}\n\n"
-        # An end tag that is a special token never shows in the answer's text.
-        self.in_thought = opened and not bound and THOUGHT_END in tokenizer.decode(tokenizer.encode(THOUGHT_END))
+        if continues:
+            self._continue(check_messages(messages), variables)
+        if bound and self._is_in_thought() and not variables["enable_thinking"]:  # the template has no such switch
+            space = "\n\n" if self.text[-1].isspace() else ""
+            self.text = self.text.rstrip() + space + turn_layout(tokenizer).thought_end + space
 
     @cached_property
     def tokens(self) -> list[int]:
         return self._tokenizer.encode_rendered(self.text)
+
+    @cached_property
+    def place(self) -> Place:
+        if self._prefill_place is Place.CONTENT:
+            return Place.CONTENT
+        if self._bound:
+            return Place.REPLY
+        return Place.THOUGHT if self._is_in_thought() else self._prefill_place or Place.START
+
+    def _is_in_thought(self) -> bool:
+        if self._prefill_place:
+            return self._prefill_place is Place.THOUGHT
+        return self.text.rstrip().endswith(turn_layout(self._tokenizer).thought_start)
+
+    def _continue(self, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> None:
+        """Writes a prefill's thought after the generation prompt, since templates would close it or drop it."""
+        layout = turn_layout(self._tokenizer)
+        *earlier, last = chat
+        content = last["content"]
+        thought = last.get("reasoning_content")
+        if not content and thought and isinstance(thought, str):
+            content = layout.thought_start + thought
+        if not (earlier and content.lstrip().startswith(layout.thought_start)):
+            self._prefill_place = Place.CONTENT if content or not earlier else None
+            if not self._prefill_place:  # nothing has been written, so the answer starts as any other does
+                self.text = self._tokenizer.render_chat(earlier, **variables)
+            return
+        thought, end, reply = content.lstrip().removeprefix(layout.thought_start).partition(layout.thought_end)
+        prompt = self._tokenizer.render_chat(earlier, **{**variables, "enable_thinking": True})
+        if prompt.rstrip().endswith(layout.thought_start):
+            thought = thought.lstrip() if prompt[-1].isspace() else thought
+        else:
+            prompt += layout.thought_start
+        start = layout.content_start if reply.strip() else ""
+        untrusted = self._tokenizer.untrusted
+        self.text = prompt + untrusted(thought) + end + start + untrusted(reply.removeprefix(start))
+        self._prefill_place = Place.CONTENT if reply.strip() else Place.REPLY if end else Place.THOUGHT
