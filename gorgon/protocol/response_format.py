@@ -21,7 +21,8 @@ def engine_format(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns the format as the engine takes it, where one is strict unless it says otherwise."""
     kind = response_format.get("type")
     if kind in JSON_TYPES and not strictness(response_format):
-        return {**response_format, "strict": False}
+        # Each choice looks its grammar up by the schema's text, which is short once relaxed.
+        return {"type": kind, "schema": json_schema({**response_format, "strict": False}), "strict": False}
     excess = None
     if kind in JSON_TYPES:
         excess = excess_of(json_schema(response_format))

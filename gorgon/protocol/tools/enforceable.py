@@ -1,7 +1,7 @@
 """Gives each function the schema that its calls are held to. Only a strict function can be refused."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +20,7 @@ def enforceable_functions(functions: Sequence[Function]) -> list[Function]:
     """Returns the functions with the `parameters` that a grammar can enforce. Those must not be changed."""
     given = tuple((function.name, _text(function), function.strict) for function in functions)
     schemas = _enforceable_schemas(given)
-    return [each.model_copy(update={"parameters": schema}) for each, schema in zip(functions, schemas, strict=True)]
+    return [function.model_copy(update={"parameters": schemas[function.name]}) for function in functions]
 
 
 def argument_schema(function: Function) -> dict[str, Any]:
@@ -45,35 +45,41 @@ def _text(function: Function) -> str:
 
 
 @lru_cache(_CACHED_LISTS)
-def _enforceable_schemas(functions: tuple[tuple[str, str, bool], ...]) -> list[dict[str, Any]]:
-    """Takes each function's name, schema and `strict`. Where all together are too much, the largest give way."""
-    schemas = [json.loads(text) for _, text, _ in functions]
-    sizes = [SchemaGraph(schema).size for schema in schemas]
+def _enforceable_schemas(functions: tuple[tuple[str, str, bool], ...]) -> dict[str, dict[str, Any]]:
+    """Takes each function's name, schema and `strict`, and returns the schemas by name."""
+    strict = {}
     room = MAX_TOOLS_SIZE
-    lenient = []
-    for number, (name, text, is_strict) in enumerate(functions):
-        if not is_strict:
-            lenient.append(number)
-            continue
-        room -= sizes[number]
-        cause = "the strict tools are too large together" if room < 0 else excess_of(schemas[number])
-        if cause := cause or schema_error(text, lenient=False):
-            raise InvalidField("tools", f"the schema of {name} cannot be enforced: {cause}; correct it, or drop strict")
+    for name, text, is_strict in functions:
+        if is_strict:
+            strict[name] = json.loads(text)
+            room -= SchemaGraph(strict[name]).size
+            excess = "the strict tools are too large together" if room < 0 else excess_of(strict[name])
+            if cause := excess or schema_error(text, lenient=False):
+                message = f"the schema of {name} cannot be enforced: {cause}; correct it, or drop strict"
+                raise InvalidField("tools", message)
+    others = {name: json.loads(text) for name, text, is_strict in functions if not is_strict}
+    return _with_relaxed(strict, others, room) if others else strict
 
-    results = list(schemas)
+
+def _with_relaxed(
+    strict: dict[str, dict[str, Any]], others: Mapping[str, Mapping[str, Any]], room: int
+) -> dict[str, dict[str, Any]]:
+    """Adds the schemas that are not strict. Where all together are too much, the largest give way."""
+    sizes = [SchemaGraph(schema, any_order=True).size for schema in others.values()]
     max_size = MAX_SCHEMA_SIZE
     while True:
-        if sum(min(sizes[number], max_size) for number in lenient) <= room:
-            for number in lenient:
-                # The type stays whatever else goes, as a call's reader expects an object.
-                results[number] = relaxed(schemas[number], lenient=True, max_size=max_size) | {"type": "object"}
-            if not (max_size and lenient) or len(results) == 1 or _fit_one_grammar(results):
-                return results
-            max_size = min(max_size, max(sizes[number] for number in lenient))
-        max_size = max_size * 2 // 3
+        if sum(min(size, max_size) for size in sizes) <= room:
+            # The type stays whatever else goes, as a call's reader expects an object.
+            schemas = strict | {
+                name: relaxed(schema, any_order=True, max_size=max_size) | {"type": "object"}
+                for name, schema in others.items()
+            }
+            if not max_size or len(schemas) == 1 or _fit_one_grammar(schemas.values()):
+                return schemas
+        max_size = min(max_size, max(sizes)) * 2 // 3
 
 
-def _fit_one_grammar(schemas: Sequence[Mapping[str, Any]]) -> bool:
+def _fit_one_grammar(schemas: Iterable[Mapping[str, Any]]) -> bool:
     """llguidance's limits hold for a whole grammar, so schemas that pass alone may fail together."""
     choices = (f"%json {json.dumps({**schema, 'x-guidance': {'lenient': True}})}" for schema in schemas)
     return not grammar_error("start: " + " | ".join(choices))

@@ -94,7 +94,7 @@ class Constraint:
 
     def forced_tokens(self) -> list[int]:
         """Returns the tokens that the grammar leaves no choice about, for jump-forward decoding."""
-        return self._trie.originals(self._matcher.compute_ff_tokens())
+        return [] if self._is_narrow else self._trie.originals(self._matcher.compute_ff_tokens())
 
     def advance(self, tokens: Sequence[int]) -> None:
         text = list(takewhile(lambda token: token not in self._trie.ends, tokens))

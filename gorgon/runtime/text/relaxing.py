@@ -24,12 +24,12 @@ _CACHED_TRIALS = 4096
 _LONGEST_CACHED = 1000  # characters, which bounds the cache's memory
 
 
-def relaxed(schema: Mapping[str, Any], lenient: bool = False, max_size: int = MAX_SCHEMA_SIZE) -> dict[str, Any]:
+def relaxed(schema: Mapping[str, Any], any_order: bool = False, max_size: int = MAX_SCHEMA_SIZE) -> dict[str, Any]:
     """Returns a schema that llguidance can enforce, and that allows every value which this one allows.
 
-    `lenient` is llguidance's option of that name, with which the result will be used.
+    Rules that take keys in `any_order` are larger. They count keys themselves, and so run llguidance as `lenient`.
     """
-    graph = SchemaGraph(schema, max_size)
+    graph = SchemaGraph(schema, max_size, any_order)
     allowance = _BISECTED_CHARACTERS
 
     def is_enforceable() -> bool:
@@ -38,11 +38,11 @@ def relaxed(schema: Mapping[str, Any], lenient: bool = False, max_size: int = MA
             return False
         text = graph.text()
         allowance -= len(text) + _CHARACTERS_PER_TRIAL
-        return not schema_error(text, lenient)
+        return not schema_error(text, lenient=any_order)
 
     if not is_enforceable():
         for subschema in graph.subschemas:
-            _drop_faults([subschema], lambda: _is_sound_alone(subschema, lenient))  # noqa: B023
+            _drop_faults([subschema], lambda: _is_sound_alone(subschema, lenient=any_order))  # noqa: B023
         _drop_faults(graph.subschemas, is_enforceable)
     return json.loads(graph.text())
 

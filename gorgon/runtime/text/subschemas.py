@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 # llguidance's time and memory are quadratic in an object's keys. At this size they are a few seconds and under 100 MB.
 MAX_SCHEMA_SIZE = 3000
+_UNORDERED_OBJECT_SIZE = 6  # what the rules for a free order add to each object
 _CHARACTERS_PER_UNIT = 200  # of size, for enums and patterns
 _COSTLY_TEXT = re.compile(r'": |\\[pP]')  # a key or a Unicode class, each of which costs as much as a subschema
 
@@ -53,11 +54,13 @@ class Subschema:
 class SchemaGraph:
     """The subschemas that the root reaches, breadth first. A keyword that would pass `max_size` is left out."""
 
-    def __init__(self, root: Mapping[str, Any], max_size: int = MAX_SCHEMA_SIZE) -> None:
+    def __init__(self, root: Mapping[str, Any], max_size: int = MAX_SCHEMA_SIZE, any_order: bool = False) -> None:
+        """With `any_order`, the size is that of a grammar in which keys come in any order."""
         self.subschemas = [Subschema(0, root, root)]
         self.size = 0
         self.is_whole = True
         self._max_size = max_size
+        self._any_order = any_order
         self._named = _named_schemas(root)
         self._definitions: dict[int, Subschema] = {}  # by the identity of their source
         for subschema in self.subschemas:  # which grows meanwhile
@@ -77,6 +80,8 @@ class SchemaGraph:
             if keyword == "$ref" and target is None:
                 continue
             size = _size(keyword, value, source)
+            if self._any_order and keyword == "properties":
+                size += _UNORDERED_OBJECT_SIZE
             if self.size + size > self._max_size:
                 self.is_whole = False
                 subschema.dropped.add(keyword)
