@@ -7,6 +7,7 @@ is dropped, each value that was valid stays valid.
 import json
 import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,6 +15,7 @@ from urllib.parse import unquote
 MAX_SCHEMA_SIZE = 3000
 _UNORDERED_OBJECT_SIZE = 6  # what the rules for a free order add to each object
 _CHARACTERS_PER_UNIT = 200  # of size, for enums and patterns
+_FORCED_CHARACTERS_PER_UNIT = 20  # each forced byte is a state of the lexer
 _COSTLY_TEXT = re.compile(r'": |\\[pP]')  # a key or a Unicode class, each of which costs as much as a subschema
 
 # Where two keywords cannot both be kept, the earlier one is.
@@ -60,7 +62,7 @@ class SchemaGraph:
         self.size = 0
         self.is_whole = True
         self._max_size = max_size
-        self._any_order = any_order
+        self._object_size = _UNORDERED_OBJECT_SIZE if any_order else 0
         self._named = _named_schemas(root)
         self._definitions: dict[int, Subschema] = {}  # by the identity of their source
         for subschema in self.subschemas:  # which grows meanwhile
@@ -74,14 +76,12 @@ class SchemaGraph:
         return json.dumps(root, default=Subschema.kept)
 
     def _read(self, subschema: Subschema) -> None:
-        source = _translated(subschema.source)
+        source = self._with_fewer_properties(_translated(subschema.source))
         for keyword, value in source.items():
             target = self._resolve(value, subschema.scope) if keyword == "$ref" else None
             if keyword == "$ref" and target is None:
                 continue
-            size = _size(keyword, value, source)
-            if self._any_order and keyword == "properties":
-                size += _UNORDERED_OBJECT_SIZE
+            size = _size(keyword, value, source) + (self._object_size if keyword == "properties" else 0)
             if self.size + size > self._max_size:
                 self.is_whole = False
                 subschema.dropped.add(keyword)
@@ -96,6 +96,15 @@ class SchemaGraph:
         referred = subschema.target and subschema.target.source
         if referred and "$ref" not in referred and referred.get("type") == source.get("type"):
             subschema.keywords.pop("type", None)
+
+    def _with_fewer_properties(self, source: dict[str, Any]) -> dict[str, Any]:
+        """An object that is too large keeps its first properties, in half of the room, and is open to any others."""
+        properties = source.get("properties")
+        room = max(self._max_size - self.size - self._object_size, 0)
+        if not isinstance(properties, Mapping) or len(properties) <= room:
+            return source
+        self.is_whole = False
+        return source | {"properties": dict(islice(properties.items(), room // 2)), "additionalProperties": True}
 
     def _with_subschemas(self, keyword: str, value: Any, scope: Mapping[str, Any]) -> Any:
         if keyword in _HOLD_A_MAP and isinstance(value, Mapping):
@@ -182,6 +191,8 @@ def _size(keyword: str, value: Any, siblings: Mapping[str, Any]) -> int:
         return max(len(value) - declared, 0) + _text_size(" ".join(value))
     if keyword in ("minProperties", "maxProperties") and siblings.get("additionalProperties") is False:
         return declared**2 // 4  # it writes the object out once for each key
+    if keyword == "const" and isinstance(value, str):
+        return len(value) // _FORCED_CHARACTERS_PER_UNIT
     return _text_size(json.dumps(value))
 
 
