@@ -29,6 +29,13 @@ def chat_prompt(tokenizer: Tokenizer, request: ChatRequest, defaults: Mapping[st
     return ChatPrompt(tokenizer, messages, variables, _is_bound(request, defaults), request.continue_final_message)
 
 
+def prompt_length(engine: EngineInterface, request: ChatRequest, defaults: Mapping[str, Any]) -> int:
+    """Counts the tokens of the request's prompt, unless it is far longer than the context."""
+    prompt = chat_prompt(engine.tokenizer, request, defaults)
+    refuse_if_hopeless(engine, prompt.text)
+    return len(prompt.tokens)
+
+
 class ChatExchange(Exchange):
     def __init__(self, engine: EngineInterface, request: ChatRequest, defaults: Mapping[str, Any]) -> None:
         super().__init__(engine, {**defaults, **request.options}, request.choices, request.stream)

@@ -7,8 +7,8 @@ from typing import Any
 import pydantic_core
 
 from gorgon.protocol.anthropic.requests import MessagesRequest
-from gorgon.protocol.chat import ChatExchange, chat_prompt
-from gorgon.protocol.exchange import EngineInterface, Json, refuse_if_hopeless
+from gorgon.protocol.chat import ChatExchange, prompt_length
+from gorgon.protocol.exchange import EngineInterface, Json
 from gorgon.protocol.reading import Reading
 from gorgon.runtime.results import Delta
 
@@ -117,6 +117,4 @@ def _tool_use(name: str | None, arguments: Any) -> Json:
 
 
 def count_tokens(engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> Json:
-    prompt = chat_prompt(engine.tokenizer, MessagesRequest.parse(fields).inner(), defaults)
-    refuse_if_hopeless(engine, prompt.text)
-    return {"input_tokens": len(prompt.tokens)}
+    return {"input_tokens": prompt_length(engine, MessagesRequest.parse(fields).inner(), defaults)}

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from gorgon.errors import PromptTooLong
-from gorgon.protocol.chat import chat_prompt
-from gorgon.protocol.exchange import EngineInterface, Json, refuse_if_hopeless
+from gorgon.protocol.chat import prompt_length
+from gorgon.protocol.exchange import EngineInterface, Json
 from gorgon.protocol.fields import InvalidField
 from gorgon.protocol.request import ChatRequest
 from gorgon.protocol.responses.items import AnyItem, Item, LoadedTools, Reference
@@ -72,7 +72,7 @@ class Conversation:
 
 def count_input_tokens(store: ResponseStore, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> Json:
     chat = Conversation(ResponseRequest.parse(fields), store).inner(engine, defaults)
-    return {"object": "response.input_tokens", "input_tokens": _prompt_length(engine, chat, defaults)}
+    return {"object": "response.input_tokens", "input_tokens": prompt_length(engine, chat, defaults)}
 
 
 def _serialised(items: Iterable[Item], taken: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -83,12 +83,6 @@ def _serialised(items: Iterable[Item], taken: Mapping[str, bytes]) -> dict[str, 
         item_id = item.id if item.id and is_free else new_id(item.id_prefix)
         serialised[item_id] = item.model_copy(update={"id": item_id}).model_dump_json(exclude_none=True).encode()
     return serialised
-
-
-def _prompt_length(engine: EngineInterface, chat: ChatRequest, defaults: Mapping[str, Any]) -> int:
-    prompt = chat_prompt(engine.tokenizer, chat, defaults)
-    refuse_if_hopeless(engine, prompt.text)
-    return len(prompt.tokens)
 
 
 def _truncated(engine: EngineInterface, chat: ChatRequest, defaults: Mapping[str, Any]) -> ChatRequest:
@@ -103,7 +97,7 @@ def _truncated(engine: EngineInterface, chat: ChatRequest, defaults: Mapping[str
 
     def fits(start: int) -> bool:
         try:
-            return _prompt_length(engine, starting_at(start), defaults) <= room
+            return prompt_length(engine, starting_at(start), defaults) <= room
         except PromptTooLong:
             return False
 
