@@ -6,7 +6,7 @@ from gorgon.protocol.answer_plan import AnswerPlan
 from gorgon.protocol.fields import InvalidField
 from gorgon.protocol.tools.argument_rules import argument_rules
 from gorgon.protocol.tools.formats import CallFormat
-from gorgon.protocol.tools.json_rules import json_rule
+from gorgon.protocol.tools.json_rules import json_rule, quoted
 from gorgon.protocol.tools.literals import ANY, either
 from gorgon.runtime.text.chat_prompt import Place
 from gorgon.runtime.text.grammar import JSON_STYLE, JSON_TYPES, json_schema
@@ -51,7 +51,7 @@ def _closed_start(plan: AnswerPlan, reply: str) -> list[str]:
     """Defines `start` and `reply` where no free text can come first."""
     opened = f"{plan.literals.exactly(plan.layout.thought_start)} thought"
     start = {Place.START: f"{_GAP} {opened} | direct", Place.THOUGHT: "thought"}.get(plan.place, "direct")
-    lead = plan.literals.exactly(plan.call_format.lead if plan.call_format else "")
+    lead = quoted(plan.call_format.lead if plan.call_format else "")  # one lexeme, as a gap may start alike
     return [f"start: {start}", f"direct: ({lead})? {reply}", f"reply: {_GAP} direct"]
 
 

@@ -83,6 +83,7 @@ SHAPES = {
     "name after the arguments": Shape(say(f"{{'with': {ARGUMENTS}, 'run': {NAME}}} | tojson"), "<do>", "\n", "</do>"),
     "indented": Shape(say(f"{{'run': {NAME}, 'with': {ARGUMENTS}}} | tojson(indent=2)"), "Steps:\n", "\n"),
     "compact": Shape(say(NAME, "' '", f"{ARGUMENTS} | tojson(separators=(',', ':'))"), "<do>", ";", "</do>"),
+    "ASCII": Shape(say("'<do '", NAME, "'>'", f"{ARGUMENTS} | tojson(ensure_ascii=true)")),
     "bare JSON": Shape(
         say(f"{{'name': {NAME}, 'parameters': {ARGUMENTS}}} | tojson"), separator=None, keeps_content=False
     ),

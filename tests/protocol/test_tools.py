@@ -216,6 +216,26 @@ def test_tagged_arguments_are_held_to_their_schema(tagger):
             edit(tagger, **wrong)
 
 
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string", "minLength": 5, "maxLength": 2}, None, None),
+        ({"enum": []}, None, None),
+        ({"type": "string", "pattern": "^(?!a)b$"}, "b", "b"),
+        ({"type": "string", "minLength": 3, "maxLength": 100_000}, "a\nb", "a\nb"),
+        ({"enum": ["a", 1]}, '"a"', "a"),
+        ({"const": 'a"'}, 'a"', 'a"'),
+        ({}, "[urgent] fix", "[urgent] fix"),
+        ({}, '{"a": 1}', {"a": 1}),
+    ],
+)
+def test_odd_parameters_are_served_in_tags(tagger, schema, text, value):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"it": schema}}}}]
+    tag = "" if text is None else f"<parameter=it>\n{text}\n</parameter>\n"
+    _, [(_, arguments)], _ = tagger.answer(tagged_call("f", tag) + "</s>", tools=tools)
+    assert json.loads(arguments) == ({} if text is None else {"it": value})
+
+
 def test_a_schema_that_tags_cannot_hold_is_called_in_json(tagger):
     tools = [{"function": {"name": "get", "parameters": {"additionalProperties": {"type": "integer"}}}}]
     text = '<tool_call>\n{"name": "get", "arguments": {"a": 1}}\n</tool_call></s>'

@@ -14,7 +14,7 @@ from gorgon.protocol.tools import strings
 from gorgon.protocol.tools.formats import KEY, MARKUP, Tag, Tags
 from gorgon.protocol.tools.json_rules import UnorderedJson, json_rule, plain_rule, quoted
 from gorgon.protocol.tools.literals import ANY, Literals, either
-from gorgon.protocol.tools.notation import BARE_KEY, CONSTANTS, ESCAPING_QUOTES, JSON, Notation
+from gorgon.protocol.tools.notation import BARE_KEY, ESCAPING_QUOTES, JSON, PYTHON_CONSTANTS, Notation
 from gorgon.protocol.tools.order import Members, any_order
 from gorgon.protocol.tools.parameters import ToolParameter, parameters_of
 from gorgon.protocol.tools.schema import DEFINITIONS, OnlyInOrder, Parts
@@ -52,13 +52,18 @@ def _rules(rule: str, text: str, strict: bool, notation: Notation, tags: Tags | 
                 return [f"{rule}: {arguments}", *values.rules]
     if tags:
         return _TagRules(tags, literals, None).define(rule, parameters, ordered=True)
-    style = JSON_STYLE | {"item_separator": notation.comma, "key_separator": notation.colon}
-    if notation.padding:
-        style = {"whitespace_pattern": notation.padding.removesuffix("?")}
-    return [f"{rule}: {json_rule(schema, lenient=not strict, style=style)}"]
+    return [f"{rule}: {json_rule(schema, lenient=not strict, style=_style(notation))}"]
 
 
 _cached_rules = lru_cache(_CACHED_FUNCTIONS)(_rules)
+
+
+def _style(notation: Notation) -> dict[str, Any]:
+    """Returns llguidance's options for JSON that is spaced and escaped as in the notation."""
+    style = JSON_STYLE | {"item_separator": notation.comma, "key_separator": notation.colon}
+    if notation.padding:
+        style = {"whitespace_pattern": notation.padding.removesuffix("?")}
+    return style | {"json_allow_general_unicode_escapes": notation.ensure_ascii}
 
 
 class _NotatedValues(UnorderedJson):
@@ -82,11 +87,14 @@ class _NotatedValues(UnorderedJson):
 
     def _scalar(self, rule: str, schema: Mapping[str, Any]) -> str | None:
         plain = plain_rule(schema)
+        if plain and self._notation.ensure_ascii:
+            plain = json_rule(schema, lenient=True, style=_style(replace(JSON, ensure_ascii=True)))
         if plain is None or self._notation.is_json:
             return plain
-        ways = [plain, *(quoted(text) for text in _constants(schema) if text not in CONSTANTS.values())]
-        if self._notation.quote != '"' and plain_rule({"allOf": [schema, {"type": "string"}]}):
-            ways += self._strings(rule, schema["allOf"])
+        parts = schema["allOf"]
+        ways = [plain, *(quoted(text) for text in strings.constants(parts) if text in PYTHON_CONSTANTS)]
+        if self._notation.quote != '"' and strings.admits(parts, type="string"):
+            ways += self._strings(rule, parts)
         return " | ".join(ways)
 
     def _strings(self, rule: str, parts: Parts) -> list[str]:
@@ -111,12 +119,6 @@ class _NotatedValues(UnorderedJson):
 
 def _space(punctuation: str) -> str:
     return " " if punctuation.endswith(" ") else " ?"
-
-
-def _constants(schema: Mapping[str, Any]) -> list[str]:
-    """Returns each spelling of true, false and null that the schema allows."""
-    allowed = {text for text in set(CONSTANTS.values()) if plain_rule(_narrowed(schema, const=json.loads(text)))}
-    return [text for text, meaning in CONSTANTS.items() if meaning in allowed]
 
 
 def _narrowed(schema: Mapping[str, Any], **keywords: Any) -> dict[str, Any]:
@@ -159,7 +161,7 @@ class _TagRules:
             kinds_by_tag[tags["integer" if kind == "string" and not self._tags.quote else kind]].add(kind)
         ways = []
         if is_bare:
-            constants = _constants(parameter.schema) if kinds_by_tag[tags["string"]] - {"string"} else []
+            constants = parameter.constants(kinds_by_tag[tags["string"]])
             ways += self._bare(f"{rule}_bare", parameter, constants, tags["string"], tags.get(MARKUP))
         for tag, kinds in kinds_by_tag.items():
             if kinds and (values := self._notated(parameter, kinds)):
@@ -171,8 +173,7 @@ class _TagRules:
     def _notated(self, parameter: ToolParameter, kinds: Collection[str]) -> list[str]:
         schema = parameter.schema if kinds == parameter.kinds else _narrowed(parameter.schema, type=sorted(kinds))
         value = self._values.value(schema) if self._values else json_rule(schema, lenient=not parameter.strict)
-        constants = _constants(schema) if value and not {"boolean", "null"}.isdisjoint(kinds) else []
-        return [value, *map(quoted, constants)] if value else []
+        return [value, *map(quoted, parameter.constants(kinds))] if value else []
 
     def _bare(
         self, rule: str, parameter: ToolParameter, constants: list[str], tag: Tag, markup: Tag | None

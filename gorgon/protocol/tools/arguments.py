@@ -139,7 +139,7 @@ class _TaggedArguments:
             self._unread = self._unread.removeprefix(text)
             self._read = self._read_end
             return True
-        if not is_whole and _may_begin(text, self._other_kinds):
+        if not is_whole and (_may_begin(text, self._other_kinds) or (self._openers and not text)):
             return False
         self._json += '"'
         self._read = self._read_string
@@ -175,7 +175,7 @@ class _TaggedArguments:
 def _may_begin(text: str, kinds: Collection[str]) -> bool:
     """Returns whether a value of one of the kinds may start with the text."""
     if not (text and kinds):
-        return not text
+        return bool(kinds)
     if _NUMBER_START.fullmatch(text):
         return "number" in kinds or "integer" in kinds
     return _OPENED_KINDS.get(text[0]) in kinds or any(each.startswith(text) for each in CONSTANTS)

@@ -109,7 +109,9 @@ class _Derivation:
         if not all(map(tuple.__contains__, zip(JSON_CONSTANTS, PYTHON_CONSTANTS, strict=True), constants)):
             raise _NoFormat
         quote, key_quote, comma, colon = found.group("quote", "key_quote", "comma", "colon")
-        return Notation(quote, key_quote, comma, colon, constants, _INDENTATION if found["padding"] else "")
+        padding = _INDENTATION if found["padding"] else ""
+        ensure_ascii = "\\u00e9" in self._render({KEYS[0]: ["é"]})
+        return Notation(quote, key_quote, comma, colon, constants, padding, ensure_ascii)
 
     def _split_call(self) -> tuple[str, str, str, Tags | None]:
         """Returns a call's text before its one argument, that argument and the text after it; and any tags."""

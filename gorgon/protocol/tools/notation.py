@@ -27,6 +27,7 @@ class Notation:
     colon: str = ": "
     constants: tuple[str, ...] = JSON_CONSTANTS
     padding: str = ""  # a regular expression for the space around punctuation, where that is free
+    ensure_ascii: bool = False  # as in `json.dumps`
 
     @property
     def is_json(self) -> bool:
@@ -39,22 +40,21 @@ class Notation:
         if isinstance(value, list):
             return "[" + self.comma.join(map(self.spell, value)) + "]"
         if isinstance(value, str):
-            return _quoted(value, self.quote)
+            return self._quoted(value, self.quote)
         text = json.dumps(value)
         return self.constants[JSON_CONSTANTS.index(text)] if text in JSON_CONSTANTS else text
 
     def spell_key(self, key: str) -> str:
-        return key if not self.key_quote and _WORD.fullmatch(key) else _quoted(key, self.key_quote or '"')
+        return key if not self.key_quote and _WORD.fullmatch(key) else self._quoted(key, self.key_quote or '"')
+
+    def _quoted(self, text: str, quote: str) -> str:
+        if quote == "'":
+            return repr(text)
+        return json.dumps(text, ensure_ascii=self.ensure_ascii) if quote == '"' else quote + text + quote
 
 
 JSON = Notation()
 PYTHON = Notation(quote="'", key_quote="'", constants=PYTHON_CONSTANTS)
-
-
-def _quoted(text: str, quote: str) -> str:
-    if quote == "'":
-        return repr(text)
-    return json.dumps(text, ensure_ascii=False) if quote == '"' else quote + text + quote
 
 
 def escaped(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +12,9 @@ from typing import Any
 from gorgon.protocol.request import Function
 from gorgon.protocol.tools import schema as tool_schema
 from gorgon.protocol.tools.formats import kind_of
+from gorgon.protocol.tools.notation import CONSTANTS
 from gorgon.protocol.tools.schema import DEFINITIONS, NOTES, Document, OnlyInOrder, Parts, Schema
-from gorgon.protocol.tools.strings import is_enforceable, shuns_quotes
+from gorgon.protocol.tools.strings import admits, constants, is_enforceable, shuns_quotes
 
 KINDS = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
@@ -40,7 +41,7 @@ class ToolParameter:
     @cached_property
     def bare(self) -> list[Parts]:
         """The branches of its schema for a string without quotes. With none, a string is JSON like any other value."""
-        strings = [parts for parts in self._branches or () if "string" in _kinds(parts)]
+        strings = [parts for parts in self._branches or () if admits(parts, type="string")]
         # A bare text that reads as a number or a boolean is taken for one, so any such value must be allowed.
         is_ambiguous = self._restricts({"integer", "boolean"}, _NUMBER_KEYWORDS)
         return [] if is_ambiguous or (self.strict and not all(map(is_enforceable, strings))) else strings
@@ -51,6 +52,12 @@ class ToolParameter:
         if self._restricts({"array", "object"}, _CONTAINER_KEYWORDS):
             return '"[{'
         return '"' if all(map(shuns_quotes, self.bare)) else ""
+
+    def constants(self, kinds: Collection[str]) -> list[str]:
+        """Returns each spelling of the booleans and the null that it may be, as far as they are of these kinds."""
+        branches = [parts for parts in self._branches or () if _kinds(parts) & {"boolean", "null"}]
+        found = dict.fromkeys(text for parts in branches for text in constants(parts))
+        return [text for text in found if ("null" if CONSTANTS[text] == "null" else "boolean") in kinds]
 
     def _restricts(self, kinds: set[str], keywords: set[str]) -> bool:
         return any(part.keys() & keywords for parts in self._branches or () if _kinds(parts) & kinds for part in parts)

@@ -1,9 +1,12 @@
-"""Lark terminals for a schema's strings where they are not written as JSON, so that `%json` cannot hold them."""
+"""A schema's strings and constants where they are not written as JSON, so that `%json` cannot hold them."""
 
+import json
 from contextlib import suppress
+from typing import Any
 
 from gorgon.protocol.tools.json_rules import pattern_search, plain_rule
-from gorgon.protocol.tools.schema import OnlyInOrder, Parts
+from gorgon.protocol.tools.notation import CONSTANTS, JSON_CONSTANTS
+from gorgon.protocol.tools.schema import OnlyInOrder, Parts, scalar_schema
 
 _DATE = r"[0-9]{4}-(02-(0[1-9]|[12][0-9])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|(0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01]))"
 _MINUTE = r"([01][0-9]|2[0-3]):[0-5][0-9]"
@@ -16,6 +19,20 @@ _FORMATS = {
 }
 
 
+def admits(parts: Parts, **keywords: Any) -> bool:
+    """Returns whether a value that is no array or object can satisfy both the parts and the keywords."""
+    schema = scalar_schema([*parts, keywords])
+    with suppress(OnlyInOrder):
+        return bool(schema and plain_rule(schema))
+    return False
+
+
+def constants(parts: Parts) -> list[str]:
+    """Returns each spelling of true, false and null that the parts allow."""
+    allowed = [text for text in JSON_CONSTANTS if admits(parts, const=json.loads(text))]
+    return [text for text, meaning in CONSTANTS.items() if meaning in allowed]
+
+
 def choices(parts: Parts) -> list[str] | None:
     """Returns the strings that a `const` or an `enum` leaves, or None if there is neither."""
     lists = [[part["const"]] if "const" in part else part["enum"] for part in parts if part.keys() & {"const", "enum"}]
@@ -24,7 +41,7 @@ def choices(parts: Parts) -> list[str] | None:
     strings = [choice for choice in lists[0] if isinstance(choice, str)]
     if len(parts) == 1 and parts[0].keys() in ({"enum"}, {"type", "enum"}):  # the usual case needs no check
         return strings
-    return [choice for choice in strings if plain_rule({"allOf": [*parts, {"const": choice}]})]
+    return [choice for choice in strings if admits(parts, const=choice)]
 
 
 def lengths(parts: Parts) -> str:
