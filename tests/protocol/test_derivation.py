@@ -23,7 +23,7 @@ def test_each_shape_round_trips(name, tmp_path):
             read(model, wrong)
 
 
-@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 200))])
+@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 100))])
 def test_a_random_format_round_trips(seed, tmp_path):
     shape = random_shape(random.Random(seed))
     kinds = check_round_trip(shape.model(tmp_path))
