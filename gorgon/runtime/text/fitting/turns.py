@@ -47,6 +47,8 @@ def fit_turns(probe: Probe, chat: Chat) -> Chat:
     rest = _alternated(probe, _merged_runs(probe, rest, fold=not probe.accepts(*_LATE_SYSTEM)))
     if rest and all(message["role"] != "user" for message in rest) and not probe.accepts("assistant"):
         rest = [_GREETING, *rest]
+    if rest and _kind(rest[-1]) == "call" and not probe.accepts("user call") and probe.accepts("user call user"):
+        rest = [*rest, _PROMPTING]
     if opening and rest and rest[-1]["role"] != "user" and not probe.accepts("system user assistant"):
         return _in_last_question(opening, rest)
     return opening + rest
