@@ -1,5 +1,7 @@
 """Fitting on each path that takes messages, with tools that a template cannot show, and on llama.cpp's templates."""
 
+import re
+
 import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -102,7 +104,9 @@ def test_no_real_template_loses_a_system_message_or_any_other(real_tokenizers, t
     for name, (tokenizer, _) in real_tokenizers.items():
         for words in (*SYSTEM_CHATS, *random_words(40)):
             prompt = prompt_of(tokenizer, chat(words), tools).text
-            lost += [(name, words, text) for text in texts_of(words) if text not in prompt]
+            # gpt-oss takes the text beside a call for a thought, and forgets thoughts once it has answered.
+            kept = re.sub(r"A\w+\+", "", words) if name.startswith("openai-gpt-oss") else words
+            lost += [(name, words, text) for text in texts_of(kept) if text not in prompt]
             assert not tools or TOOLS[0]["function"]["description"] in prompt, name
     assert not lost
 
