@@ -15,7 +15,8 @@ from gorgon.protocol.tools.enforceable import enforceable_functions
 from gorgon.protocol.tools.support import tool_support
 from gorgon.runtime.results import Delta
 from gorgon.runtime.text.chat_prompt import ChatPrompt, Place
-from gorgon.runtime.text.grammar import JSON_TYPES, UnenforceableFormat
+from gorgon.runtime.text.grammar import JSON_TYPES
+from gorgon.runtime.text.matcher import UnenforceableFormat
 from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.runtime.text.turn_layout import turn_layout
 

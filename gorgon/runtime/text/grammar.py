@@ -12,15 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gorgon.errors import GorgonError
-from gorgon.runtime.text.matcher import CompiledGrammar, UnenforceableFormat, cause_of, error_of
+from gorgon.runtime.text.matcher import CompiledGrammar, cause_of, error_of
 from gorgon.runtime.text.relaxing import relaxed
 from gorgon.runtime.text.token_trie import MASK_BITS, TokenTrie
 from gorgon.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-__all__ = ["JSON_STYLE", "JSON_TYPES", "Constraint", "Grammars", "UnenforceableFormat", "json_schema", "strictness"]
 
 _logger = logging.getLogger(__name__)
 

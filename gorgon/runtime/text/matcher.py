@@ -123,4 +123,5 @@ def error_of(matcher: "LLMatcher") -> str:
 
 
 def cause_of(error: object) -> str:
+    """Returns the start of one of llguidance's errors, on one line."""
     return " ".join(str(error).split("<non-verbose/>")[0].split("<backtrace>")[0].split())[:300]
