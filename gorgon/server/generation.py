@@ -18,7 +18,9 @@ from gorgon.server.models import LoadedModel
 
 _WRITE_INTERVAL = 0.02  # seconds; each write takes a core from the model, so quicker steps share one
 _WRITE_BYTES = 1 << 18  # of a whole response; one that is longer goes out in several writes, with no declared length
-_KEEP_ALIVE_SECONDS = 15.0  # of silence in a stream; agents give up on one that a queue or a prefill keeps quiet
+# Agents give up on a stream that a queue or a prefill keeps quiet. It is checked this often, and gets a sign of life
+# if it has been quiet for half as long.
+_KEEP_ALIVE_SECONDS = 15.0
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

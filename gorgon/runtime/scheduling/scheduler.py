@@ -100,7 +100,7 @@ class Scheduler:
             self._start_if_overdue(active[0])
             self._displace(active)
         decodes = [(each, 1) for each in self.running if each.decoding and not self._group_of[each].paused]
-        if len(decodes) == len(self._group_of):
+        if len(decodes) == len(self._group_of):  # the usual step, which has nothing to share out
             chunks = []
         elif self._mode == "hybrid" or self._step - self._last_decode > PATIENCE:
             chunks = self._prefill_chunks(taken=len(decodes))
@@ -182,6 +182,7 @@ class Scheduler:
                 self._preempt(max(holders, key=lambda group: (group.paused, len(group.running), group.arrival)))
 
     def _start_if_overdue(self, oldest: SequenceGroup) -> None:
+        """Lets the oldest request displace any others, newest first, once it has been without a slot for too long."""
         if not oldest.running and self._step - oldest.since > PATIENCE:
             victims = [group for group in self._groups if not group.paused for _ in group.running]
             self._start_at_cost_of(oldest, victims)
@@ -200,14 +201,14 @@ class Scheduler:
             if not group.waiting or group.prefilling:
                 continue
             victims = []  # the last goes first
-            if has_most_pages and self._is_short(group) and self._fits_in(group, largest):
+            if has_most_pages and self._is_short(group) and self._is_no_larger(group, largest):
                 victims += [largest] * (len(largest.running) - self._is_protected(largest.running[0]))
             has_slot = self._free_slots and self.allocator.has_state
             if not has_slot and len(widest.running) > len(group.running) + 1 and widest not in victims:
                 victims.append(widest)
             self._start_at_cost_of(group, victims)
 
-    def _fits_in(self, group: SequenceGroup, holder: SequenceGroup) -> bool:
+    def _is_no_larger(self, group: SequenceGroup, holder: SequenceGroup) -> bool:
         return self.allocator.pages_for(len(group.waiting[0].tokens)) <= holder.pages
 
     def _is_protected(self, sequence: Sequence) -> bool:
