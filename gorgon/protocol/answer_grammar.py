@@ -43,7 +43,7 @@ def _bound_rules(plan: AnswerPlan) -> list[str]:
         answer = json_rule(schema, style=JSON_STYLE | own_style if isinstance(own_style, dict) else JSON_STYLE)
         replies.append(f"{start} ({answer}) ({exactly(plan.layout.content_end)})?")
     if plan.place is Place.CONTENT and plan.must_call:
-        replies = [f"{_GAP} {either(map(exactly, plan.later_markers or plan.markers))} calls"]
+        replies = [f"{_GAP} {either(map(exactly, plan.later_markers))} calls"]
     return _closed_start(plan, either(replies))
 
 

@@ -35,7 +35,11 @@ class AnswerPlan:
     @property
     def later_markers(self) -> tuple[str, ...]:
         """The texts that begin calls after content."""
-        return self.call_format.later_markers if self.call_format and not self.answer_format else ()
+        if not self.call_format or self.answer_format:
+            return ()
+        return self.call_format.later_markers or (
+            self.markers if self.must_call and self.place is Place.CONTENT else ()
+        )
 
     @cached_property
     def thought_markers(self) -> dict[str, str]:

@@ -81,6 +81,7 @@ _CHANNELS = ("<|lane|>", "<|say|>", "<|next|>")
 SHAPES = {
     "name as the key": Shape(say(f"{{{NAME}: {ARGUMENTS}}} | tojson"), "<|do|>[", ", ", "]", special=("<|do|>",)),
     "name after the arguments": Shape(say(f"{{'with': {ARGUMENTS}, 'run': {NAME}}} | tojson"), "<do>", "\n", "</do>"),
+    "one call, name last": Shape(say(f"{{'with': {ARGUMENTS}, 'run': {NAME}}} | tojson"), "<do>", None),
     "indented": Shape(say(f"{{'run': {NAME}, 'with': {ARGUMENTS}}} | tojson(indent=2)"), "Steps:\n", "\n"),
     "compact": Shape(say(NAME, "' '", f"{ARGUMENTS} | tojson(separators=(',', ':'))"), "<do>", ";", "</do>"),
     "ASCII": Shape(say("'<do '", NAME, "'>'", f"{ARGUMENTS} | tojson(ensure_ascii=true)")),

@@ -8,7 +8,8 @@ import pytest
 from gorgon.protocol.tools.support import tool_support
 from tests.protocol.invented import JSON, NAME, SHAPES, Shape, each_argument, random_shape, say
 from tests.protocol.round_trip import CALLS, assistant, check_round_trip, read, written
-from tests.protocol.scripted import Forbidden
+from tests.protocol.scripted import Forbidden, ScriptedModel
+from tests.support.real_templates import byte_tokenizer
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -23,7 +24,7 @@ def test_each_shape_round_trips(name, tmp_path):
             read(model, wrong)
 
 
-@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 100))])
+@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 200))])
 def test_a_random_format_round_trips(seed, tmp_path):
     shape = random_shape(random.Random(seed))
     kinds = check_round_trip(shape.model(tmp_path))
@@ -45,6 +46,13 @@ def test_a_format_that_fails_its_check_gives_way_to_the_described_one(call, tmp_
     assert not tool_support(model.tokenizer, []).writes_calls
     assert read(model, '<tool_call>\n{"name": "search_more", "arguments": {}}\n</tool_call>')[2] == [CALLS[1]]
     assert '{"name": "function_name"' in model.spelled(model.prompt_ids)
+
+
+def test_a_template_that_asks_for_the_usual_format_in_words_is_not_told_again(tmp_path):
+    request = '{% if tools %}Write <tool_call>{"name": ..., "arguments": ...}</tool_call>{% endif %}'
+    model = ScriptedModel.of(byte_tokenizer(request + Shape("").template(), tmp_path))
+    assert read(model, '<tool_call>\n{"name": "search_more", "arguments": {}}\n</tool_call>')[2] == [CALLS[1]]
+    assert model.spelled(model.prompt_ids).count("<tool_call>") == 1
 
 
 def test_a_header_may_name_its_channel_first(tmp_path):

@@ -173,6 +173,11 @@ def test_calls_and_json_follow_a_prefill(tmp_path):
         continued(model, {"content": '{"n"'}, ": 1}", **SCHEMA)
 
 
+def test_a_required_call_in_bare_json_follows_a_prefill(tmp_path):
+    call = '\n{"name": "get_more", "parameters": {}}'
+    assert continued(SHAPES["bare JSON"].model(tmp_path), {"content": "Wait."}, call, tool_choice="required")[2] is None
+
+
 def test_a_prefilled_thought_cannot_hold_control_tokens(tmp_path):
     model = SHAPES["tags of special tokens"].model(tmp_path)
     ids = {text: token for token, text in model.tokenizer.added_tokens.items()}

@@ -19,7 +19,7 @@ class CallReader:
         self._parameters = parameters
         self._unread = ""
         self._read: Callable[[], bool] = self._read_head  # the state; returns whether it gave way to another
-        self._before_head = call_format.opening
+        self._before_head: str | None = call_format.opening  # None once no call can follow
         self._arguments = Arguments(call_format, {})
         self._held = ""  # the arguments of a call whose name comes after them
         self._calls = 0  # whose name has been read
@@ -39,11 +39,11 @@ class CallReader:
         return list(self._changes.values())
 
     def _read_head(self) -> bool:
-        if not self._unread.startswith(self._before_head):
+        if self._before_head is None or not self._unread.startswith(self._before_head):
             return False
         if (name := self._match(self._format.heads, len(self._before_head))) is None:
             return False
-        self._before_head = self._format.separator or ""
+        self._before_head = self._format.separator
         self._arguments = Arguments(self._format, self._parameters.get(name, {}))
         self._is_named = False
         self._name(name)
