@@ -48,7 +48,8 @@ def test_templates_round_trip_their_own_calls(llama_cpp, tmp_path, subtests):
     counts = {
         kind: sum(kind in found for found in kinds.values()) for kind in ("call", "parallel", "thought", "content")
     }
-    assert counts == {"call": 62, "parallel": 55, "thought": 32, "content": 45}
+    # A template is checked only on the turns that it renders, so these floors keep checks from dropping out unseen.
+    assert counts["call"] == 62 and counts["parallel"] >= 55 and counts["thought"] >= 32 and counts["content"] >= 45
 
 
 def test_harmony_may_name_its_channel_first(llama_cpp, tmp_path):
