@@ -43,7 +43,7 @@ def serve(
         float, _limit(min=0, max=86400, help="How long requests may run on after SIGTERM.")
     ] = DRAIN_SECONDS,
     send_timeout: Annotated[
-        float, Option(min=0.1, max=86400, help="Seconds after which a client that does not read is dropped.")
+        float, _limit(min=0.1, max=86400, help="Seconds after which a client that does not read is dropped.")
     ] = SEND_TIMEOUT,
     *,
     engine_options: dict[str, Any],

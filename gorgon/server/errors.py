@@ -18,8 +18,8 @@ _HEADERS = {
 }
 
 
-class HungUp(BaseException):
-    """The client has gone, or has stopped reading. Like a cancellation, this ends a request without an answer."""
+class HungUp(Exception):
+    """The client has gone, so its request ends without an answer."""
 
 
 class HttpError(Exception):

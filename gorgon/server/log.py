@@ -35,7 +35,7 @@ class Outcome:
 
     @staticmethod
     def of(scope: Scope) -> "Outcome":
-        return scope[_OUTCOME]
+        return scope.setdefault(_OUTCOME, Outcome())
 
 
 class RequestLog:
@@ -46,8 +46,7 @@ class RequestLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.perf_counter()
-        outcome = Outcome()
-        scope[_OUTCOME] = outcome
+        outcome = Outcome.of(scope)
 
         async def send_and_note(message: Message) -> None:
             outcome.status = message.get("status", outcome.status)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import pydantic_core
 from fastapi import Request, Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from gorgon.engine import Engine
 from gorgon.protocol.exchange import Exchange, Json
@@ -19,12 +19,10 @@ from gorgon.server.guards import check_caller, parse_body, read_body
 from gorgon.server.log import Outcome
 from gorgon.server.metrics import Metrics
 from gorgon.server.models import LoadedModel, Models
-from gorgon.server.served import ServedModel
 from gorgon.server.settings import Settings
 
 HUNG_UP = 499  # nginx's status for a client that closed the connection
 _BATCH_SEQUENCES = 64  # as many as a library runs at once
-STALL_SECONDS = 30.0  # for which a client may read nothing while another request waits for its model's memory
 
 _Result = TypeVar("_Result")
 # Takes the engine, the request's fields and the server's defaults for request options.
@@ -87,15 +85,14 @@ class ModelRoute:
             async with services.models.use(chosen, receive) as model:  # after the body, only a hang-up can come
                 outcome.waited = time.perf_counter() - asked
                 call.model = model
-                if not services.models.only:
-                    call.send = _impatient(send, services.models, chosen)
                 status = await self._answer(call, model, fields)
         except HungUp:
             pass
         except Exception as error:
             failure = HttpError.of(error, engine_closed=call.model is not None and call.model.engine.closed)
             status = failure.status
-            await self._dialect.error_response(failure)(scope, receive, send)
+            if outcome.status is None:  # or else the response has begun, and only a closed connection can tell
+                await self._dialect.error_response(failure)(scope, receive, send)
         finally:
             outcome.status = status
             outcome.exchange = call.exchange
@@ -104,21 +101,6 @@ class ModelRoute:
     async def _answer(self, call: Call, model: LoadedModel, fields: Mapping[str, Any]) -> int:
         """Sends the answer, and returns its status."""
         raise NotImplementedError
-
-
-def _impatient(send: Send, models: Models, model: ServedModel) -> Send:
-    """Returns a `send` that gives up on a client which does not read, once its model keeps another from loading."""
-
-    async def send_or_give_up(message: Message) -> None:
-        while True:
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    return await send(message)  # which waits before it writes, so it can be tried again
-            except TimeoutError:
-                if models.is_awaited(model):
-                    raise HungUp from None
-
-    return send_or_give_up
 
 
 class QueryRoute(ModelRoute):

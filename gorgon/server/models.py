@@ -113,9 +113,10 @@ class Models:
                     model.last_used = next(self._clock)
             self._dispatch()
 
-    def is_awaited(self, model: ServedModel) -> bool:
-        """Returns whether a request waits for the model's memory."""
-        return model in self._in_the_way
+    def is_awaited(self, name: str | None) -> bool:
+        """Returns whether a request waits for this model's requests to end: for its memory, or to load it again."""
+        awaited = [*self._in_the_way, *(ticket.model for ticket in self._queue)]
+        return any(model.name == name for model in awaited)
 
     def close(self) -> None:
         """Ends every request with an error, and closes the engines. A load that is under way is not waited for."""

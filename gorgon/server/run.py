@@ -14,7 +14,7 @@ from gorgon.errors import GorgonError
 from gorgon.server.app import create_app
 from gorgon.server.connections import http_protocol
 from gorgon.server.guards import is_loopback
-from gorgon.server.log import unblocked_stderr
+from gorgon.server.log import Outcome, unblocked_stderr
 from gorgon.server.models import Models
 from gorgon.server.offers import Offer
 from gorgon.server.settings import Settings
@@ -56,7 +56,7 @@ class _Server(uvicorn.Server):
     def __init__(self, models: Models, settings: Settings) -> None:
         config = uvicorn.Config(
             create_app(models, settings),
-            http=http_protocol(settings.send_timeout),
+            http=http_protocol(settings.send_timeout, lambda scope: models.is_awaited(Outcome.of(scope).model)),
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -64,7 +64,7 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(settings.drain_seconds) + _FAREWELL_SECONDS,
+            timeout_graceful_shutdown=int(settings.drain_seconds) + 2 * _FAREWELL_SECONDS,
         )
         super().__init__(config)
         self._models = models
@@ -72,11 +72,21 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn stops accepting and waits for the requests. Those that outlast the drain end with an error."""
-        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._models.close)
+        loop = asyncio.get_running_loop()
+        deadlines = (
+            loop.call_later(self._drain_seconds, self._models.close),
+            loop.call_later(self._drain_seconds + _FAREWELL_SECONDS, self._drop_clients),
+        )
         try:
             await super().shutdown(sockets)
         finally:
-            deadline.cancel()
+            for deadline in deadlines:
+                deadline.cancel()
+
+    def _drop_clients(self) -> None:
+        """Ends the requests of clients that neither read nor write, which uvicorn would cancel with a traceback."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def _listen(settings: Settings) -> socket.socket:

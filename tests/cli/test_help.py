@@ -46,6 +46,7 @@ def test_commands_and_flags_are_grouped():
     assert groups["Options"] == ["--prompt", "--file", "--system", "--raw", "--help"]
     assert "--draft-rows" in groups["Speculation"]
     assert "--temperature" in groups["Sampling"]
+    assert panels("serve")["Options"] == ["--help"]
 
 
 @pytest.mark.parametrize("arguments", [["--version"], ["run", "--help"]], ids=" ".join)

@@ -1,8 +1,8 @@
 """The command line, with a server that soon gives up on a client which does not read."""
 
 from gorgon.cli.main import main
-from gorgon.server import model_route
+from gorgon.server import connections
 
 if __name__ == "__main__":
-    model_route.STALL_SECONDS = 0.2
+    connections.STALL_SECONDS = 0.2
     main()

@@ -7,8 +7,9 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 
-from tests.support.server import KEY, TINY_FLAGS, user, wait_until
+from tests.support.server import KEY, TINY_FLAGS, serving, user, wait_until
 
 
 def lines_after(server, send, count):
@@ -24,6 +25,8 @@ def test_a_request_gets_a_line_with_its_figures_and_none_of_its_text(guarded):
     def send():
         guarded.http.get("/health")
         guarded.http.get("/metrics")
+        guarded.http.get("/static/js/main.js").raise_for_status()
+        guarded.http.get("/static/js/absent.js")
         for stream in (False, True):
             guarded.http.post("/v1/chat/completions?key=secret", json=body | {"stream": stream})
         guarded.http.post("/v1/chat/completions", json=body | {"secret": 1})
@@ -32,6 +35,7 @@ def test_a_request_gets_a_line_with_its_figures_and_none_of_its_text(guarded):
 
     times = r"first_token=\d+\.\d{3}s model_wait=\d+\.\d{3}s total=\d+\.\d{3}s"
     patterns = [
+        r"GET /static/js/absent.js status=404 total=\S+",
         f"POST /v1/chat/completions status=200 model=org/name prompt=160 cached=0 answer=5 {times}",
         f"POST /v1/chat/completions status=200 model=org/name prompt=160 cached=128 answer=5 {times}",
         r"POST /v1/chat/completions status=400 model=org/name model_wait=\S+ total=\S+",
@@ -79,3 +83,14 @@ def test_what_a_slow_reader_cannot_take_is_dropped_and_counted():
         while (line := process.stderr.readline()) == f"{kept:099}\n":
             kept += 1
     assert line == f"note: {30_000 - kept} lines were dropped while stderr was not read\n" and 10_000 < kept < 12_000
+
+
+def test_a_response_that_fails_midway_is_cut_off_and_logged_once(tiny_folder):
+    with serving(tiny_folder, *TINY_FLAGS, program=("tests.server.failing_midway",)) as server:
+        with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+            server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1})
+        wait_until(lambda: "status=500" in server.log.read_text())
+        assert server.http.get("/health").status_code == 200
+        log = server.log.read_text()
+        assert log.count("Traceback") == 1 and "MemoryError" in log
+        server.log.write_text("")  # `serving` allows no traceback

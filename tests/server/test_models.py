@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import signal
-import time
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -130,16 +130,22 @@ def test_clients_that_hang_up_while_they_wait_cost_no_model_its_place(tight, tri
 def test_a_client_that_stops_reading_keeps_its_model_only_until_another_is_wanted(trio):
     body = ENDLESS | {"model": "ant", "stream": True, "logprobs": 20, "n": 8}
     with trio.serving(*trio.room_for_one(), program=("tests.server.impatient",)) as server, server.open_request(body):
-
-        def has_paused():
-            steps = server.metric("gorgon_steps_total")
-            time.sleep(1)
-            return 0 < steps == server.metric("gorgon_steps_total")
-
-        wait_until(has_paused)
+        server.wait_until_paused()
         assert server.metric("gorgon_requests_total") == 0
         assert text(server, "bee") == trio.answers["bee"]
         assert server.metric("gorgon_requests_total", status="499") == 1
+        assert "ERROR" not in server.log.read_text()
+
+
+def test_clients_that_neither_read_nor_write_do_not_spoil_the_end(trio):
+    body = ENDLESS | {"stream": True, "logprobs": 20, "n": 8}
+    with trio.serving("--drain-seconds", 0) as server, server.open_request(body):
+        with socket.create_connection(("127.0.0.1", server.port)) as unfinished:
+            unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            server.wait_until_paused()
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(60) == 0
+        assert "ERROR" not in server.log.read_text()
 
 
 def test_unloading_gives_the_memory_back_and_the_counters_stay(tight):

@@ -60,6 +60,14 @@ class Server:
         )
         wait_until(lambda: not any(map(self.metric, names)))
 
+    def wait_until_paused(self):
+        def has_paused():
+            steps = self.metric("gorgon_steps_total")
+            time.sleep(1)
+            return 0 < steps == self.metric("gorgon_steps_total")
+
+        wait_until(has_paused)
+
     def open_request(self, body, path="/v1/completions"):
         """Sends a request on a connection of its own, which the caller reads or closes."""
         data = json.dumps(body).encode()

@@ -11,7 +11,7 @@ import pytest
 
 from gorgon import Engine, GorgonError
 from tests.runtime.native.support import GREEDY, make_bundle
-from tests.support.server import serving
+from tests.support.server import serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -109,3 +109,38 @@ def test_a_server_names_the_cause_and_loads_the_bundle_again(original, bundle):
         shutil.copytree(original, bundle, dirs_exist_ok=True)
         assert server.http.post("/v1/completions", json=body | GREEDY).json()["choices"] == expected
         assert server.http.get("/health").status_code == 200 and OVERWRITTEN in server.log.read_text()
+
+
+def test_a_client_that_does_not_read_cannot_keep_a_stopped_engine_from_loading_again(original, bundle):
+    unread = {"prompt": "Hi", "ignore_eos": True, "stream": True, "logprobs": 20, "n": 8}
+    body = {"prompt": "Hi"} | GREEDY
+    with serving(bundle, "--threads", 1, program=("tests.server.impatient",)) as server, server.open_request(unread):
+        server.wait_until_paused()
+        os.truncate(bundle / WEIGHTS, 0)
+        assert OVERWRITTEN in server.http.post("/v1/completions", json=body).text
+        shutil.copy(original / WEIGHTS, bundle)
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert server.http.post("/v1/completions", json=body).status_code == 200
+
+
+TEMPORARY_FOLDERS = {
+    "usable": "",
+    "unwritable": "tempfile.tempdir += '/absent'",  # permissions would not stop root
+    "full": "resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))",
+    "refused by the loader": "shutil.copy = lambda file, folder: shutil.copyfile(os.devnull, folder + '/model.so')",
+}
+
+
+@pytest.mark.parametrize("kind", TEMPORARY_FOLDERS)
+def test_a_bundle_runs_whatever_the_temporary_folder_and_leaves_nothing_there(original, tmp_path, kind):
+    program = f"""
+        import os, resource, shutil, sys, tempfile
+        from gorgon import Engine
+        tempfile.tempdir = sys.argv[2]
+        {TEMPORARY_FOLDERS[kind]}
+        with Engine(sys.argv[1], threads=1) as engine:
+            print(len(engine.generate("Hi", max_tokens=2, ignore_eos=True).token_ids), os.listdir(sys.argv[2]))
+            print(sys.argv[1] + "/model.so" in open("/proc/self/maps").read())
+    """
+    result = python(program, original, tmp_path)
+    assert result.stdout == f"2 []\n{kind != 'usable'}\n", result.stderr

@@ -132,10 +132,11 @@ def _load_code(files: ModelFiles) -> ctypes.CDLL:
 def _load_copy(files: ModelFiles) -> ctypes.CDLL | None:
     """Loads a private copy of a bundle's library, since a write into a loaded one crashes the process.
 
-    Returns None for a library of the JIT cache, and where no temporary folder can hold code.
+    Returns None for a library of the JIT cache, where no temporary folder can hold code, and on Windows, which lets
+    nobody write into a loaded library or delete its copy.
     """
     digest = files.manifest.files.get(files.library.name)
-    if digest is None:
+    if digest is None or sys.platform == "win32":
         return None
     if digest not in _loaded_copies:
         with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="gorgon-") as folder:
