@@ -5,10 +5,14 @@ import shutil
 import pytest
 
 from gorgon import Engine, GorgonError
+from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.server.models import Models
 from gorgon.server.offers import read_offers
 from gorgon.server.settings import Settings
 from tests.release.support import RELEASES
+from tests.support.folders import snapshot
+from tests.support.gguf_models import llama, write
+from tests.support.hub import mock_hub
 
 
 @pytest.mark.parametrize(
@@ -52,3 +56,21 @@ def test_bundles_and_models_whose_source_is_gone_have_their_engines_names(trio, 
     shutil.rmtree(gone)
     sources = [str(gone), str(RELEASES[0] / "bundles" / "eagle3")]
     assert [offer.name for offer in read_offers(sources, [], options, [])] == ["gone", "predictable"]
+
+
+def test_a_gguf_on_the_hub_is_named_and_checked_by_its_header(trio, tmp_path, monkeypatch):
+    metadata, tensors = llama()
+    repos = {}
+    for name, changes in {"good": {}, "odd": {"general.architecture": "odd"}}.items():
+        (tmp_path / name).mkdir()
+        write(tmp_path / name / "model-F16.gguf", metadata | changes, tensors)
+        repos[f"org/{name}"] = snapshot(tmp_path / name)
+    ant = str(trio.folders["ant"])
+    with mock_hub(repos, tmp_path / "hub", monkeypatch):
+        offer, _ = read_offers(["org/good", ant], [], {}, ["ant:draft=org/good"])
+        with pytest.raises(GorgonError, match="architecture 'odd'"):
+            read_offers(["org/odd", ant], [], {}, [])
+        with pytest.raises(GorgonError, match="Q8_0"):
+            read_offers(["org/good:Q8_0", ant], [], {}, [])
+        assert list(tmp_path.glob("hub/*/blobs/*")) == []
+        assert offer.name == Checkpoint.open("org/good").name

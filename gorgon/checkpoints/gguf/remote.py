@@ -19,11 +19,21 @@ def check_remote(contents: Contents, shards: list[str]) -> None:
     text_files(header.metadata, header.path)
 
 
-def has_remote_template(contents: Contents, file: str) -> bool:
-    """Returns whether the model that this file belongs to has a chat template."""
+def check_remote_model(contents: Contents) -> None:
+    """Does as `check_remote`, outside a download."""
     with explaining(contents.name):
-        header = _read_model_header(contents, shard_names(file))
+        check_remote(contents, _shards(contents))
+
+
+def has_remote_template(contents: Contents) -> bool:
+    with explaining(contents.name):
+        header = _read_model_header(contents, _shards(contents))
     return bool(chat_templates(Fields(header.metadata, header.path)))
+
+
+def _shards(contents: Contents) -> list[str]:
+    assert contents.gguf
+    return shard_names(contents.gguf)
 
 
 def _read_model_header(contents: Contents, shards: list[str]) -> Header:

@@ -1,4 +1,4 @@
-"""Names a model and checks its sources without loading it. Of a checkpoint on the Hub, only small files are fetched."""
+"""Names a model and checks its sources without loading it. From the Hub, only small files and headers are read."""
 
 import os
 
@@ -9,6 +9,7 @@ from gorgon.checkpoints.sources import is_gone, spellings_of
 from gorgon.compiler.models import check_family
 from gorgon.packaging.jit.build import check_settings
 from gorgon.packaging.jit.loads import Load
+from gorgon.packaging.jit.preflight import undownloaded_gguf
 from gorgon.packaging.jit.recording import source_names
 from gorgon.packaging.jit.sourceless import loads_of
 from gorgon.runtime.config import NO_DRAFT, EngineConfig, check_draft
@@ -16,8 +17,11 @@ from gorgon.runtime.config import NO_DRAFT, EngineConfig, check_draft
 
 def model_name(model: str | os.PathLike[str]) -> str:
     """Returns the name that the model's engine will have."""
-    converted = _converted_load(EngineConfig(model=model))
-    return converted.title if converted else Checkpoint.open(model, weights=False).name
+    if converted := _converted_load(EngineConfig(model=model)):
+        return converted.title
+    if contents := undownloaded_gguf(model):
+        return str(contents.name)
+    return Checkpoint.open(model, weights=False).name
 
 
 def check_sources(config: EngineConfig) -> None:
@@ -26,9 +30,16 @@ def check_sources(config: EngineConfig) -> None:
     check_draft(config.speculation, config.draft)
     if _converted_load(config):
         return
-    checkpoint = Checkpoint.open(config.model, weights=False, adapter=config.adapter)
-    check_family(checkpoint.config, checkpoint.name)
-    if config.draft and config.draft != NO_DRAFT:
+    if contents := undownloaded_gguf(config.model):
+        from gorgon.checkpoints.gguf.remote import check_remote_model  # `gguf` is slow to import
+
+        check_remote_model(contents)
+        if config.adapter:  # which opens only on a base that is downloaded
+            locate(config.adapter, weights=False)
+    else:
+        checkpoint = Checkpoint.open(config.model, weights=False, adapter=config.adapter)
+        check_family(checkpoint.config, checkpoint.name)
+    if config.draft and config.draft != NO_DRAFT and not undownloaded_gguf(config.draft):
         locate(config.draft, weights=False)
 
 

@@ -1,10 +1,13 @@
 """Finds out what a model lacks before its first load spends a download and a compilation on it."""
 
+import os
+
 from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.hub.download import newest_contents
 from gorgon.checkpoints.hub.names import hub_name
-from gorgon.checkpoints.sources import is_gone, spellings_of
+from gorgon.checkpoints.hub.snapshots import Contents, cached_contents
+from gorgon.checkpoints.sources import spellings_of
 from gorgon.compiler.models import check_family
 from gorgon.formats.bundle import is_bundle
 from gorgon.packaging.jit.loads import read_loads
@@ -18,18 +21,25 @@ def lacks_chat_template(model: str, adapter: str | None) -> bool:
     """
     if is_bundle(model) or _has_run(model):
         return False
-    if (name := hub_name(model)) and is_gone(model):
-        contents = newest_contents(name)
-        if contents.gguf:
-            from gorgon.checkpoints.gguf.remote import has_remote_template  # `gguf` is slow to import
+    if contents := undownloaded_gguf(model):
+        from gorgon.checkpoints.gguf.remote import has_remote_template  # `gguf` is slow to import
 
-            # An adapter may bring a template, but opens only on a base that is downloaded.
-            return adapter is None and not has_remote_template(contents, contents.gguf)
+        # An adapter may bring a template, but opens only on a base that is downloaded.
+        return adapter is None and not has_remote_template(contents)
     checkpoint = Checkpoint.open(model, weights=False, adapter=adapter)
     # These faults come first, since raw text would not cure them.
     check_family(checkpoint.config, checkpoint.name)
     checkpoint.check_text()
     return not Tokenizer(checkpoint.text_folder).has_chat_template
+
+
+def undownloaded_gguf(model: str | os.PathLike[str]) -> Contents | None:
+    """Returns what the Hub has, if `model` names a GGUF file there which opening it would download whole."""
+    name = hub_name(model)
+    if name is None or ((cached := cached_contents(name)) and cached.has_files(weights=False)):
+        return None
+    contents = newest_contents(name)
+    return contents if contents.gguf else None
 
 
 def _has_run(model: str) -> bool:
