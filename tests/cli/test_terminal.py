@@ -6,7 +6,9 @@ import stat
 import termios
 
 import pytest
+from prompt_toolkit.history import FileHistory
 
+from gorgon.cli.terminal.editor import HISTORY_BYTES
 from tests.support.terminal import (
     ALT_ENTER,
     CTRL_C,
@@ -222,6 +224,19 @@ def test_history_outlasts_the_run_and_stdout_holds_only_answers(model, answer, h
             assert termios.tcgetattr(terminal.descriptor)[3] & termios.ECHO
             assert terminal.written.endswith(PASTE_OFF.encode())
         assert (tmp_path / "answers").read_text() == answer([user(CODE)]) + "\n"
+    assert stat.S_IMODE((home / "history").stat().st_mode) == 0o600
+
+
+def test_a_long_history_loses_its_oldest_entries_whole(model, answer, home):
+    entries = [f"{number}\n# {'x' * 1000}" for number in range(HISTORY_BYTES // 1000)] + ["Once upon "]
+    history = FileHistory(home / "history")
+    for entry in entries:
+        history.store_string(entry)
+    with on_terminal("run", *model, "--raw", GORGON_HOME=home) as terminal:
+        terminal.expect(">>>")
+        assert first_line(terminal.enter(UP)) == answer("Once upon ")
+    kept = list(history.load_history_strings())[::-1]
+    assert kept == entries[-len(kept) :] and len(entries) // 3 < len(kept) < len(entries) // 2
     assert stat.S_IMODE((home / "history").stat().st_mode) == 0o600
 
 

@@ -18,9 +18,13 @@ from prompt_toolkit.utils import is_dumb_terminal
 
 from gorgon.cli.flags import REQUEST_OPTIONS
 from gorgon.cli.terminal.commands import COMMANDS
+from gorgon.errors import GorgonError
 from gorgon.home import gorgon_home
+from gorgon.support.files import write_atomically
 
 HISTORY_FILE = "history"
+HISTORY_BYTES = 4 << 20  # a start that finds more keeps the newest half
+_ENTRY_START = b"\n# "  # in prompt_toolkit's format, where each line of the input itself starts with a plus
 
 
 @contextlib.contextmanager
@@ -107,6 +111,8 @@ class _PrivateHistory(FileHistory):
         self._path = path
 
     def load_history_strings(self) -> Iterable[str]:
+        with contextlib.suppress(OSError, GorgonError):
+            self._trim()
         try:
             return super().load_history_strings()
         except OSError:
@@ -117,6 +123,11 @@ class _PrivateHistory(FileHistory):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.touch(mode=0o600)
             super().store_string(string)
+
+    def _trim(self) -> None:
+        if self._path.stat().st_size > HISTORY_BYTES:
+            _, start, newest = self._path.read_bytes()[-HISTORY_BYTES // 2 :].partition(_ENTRY_START)
+            write_atomically(self._path.resolve(), start + newest, private=True)
 
 
 class _CommandCompleter(Completer):
