@@ -92,9 +92,11 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     return value
 
 
-def write_atomically(path: Path, data: bytes, private: bool = False) -> None:
-    """Replaces the file whole or not at all. Only its owner can read a `private` one."""
+def write_atomically(path: Path, data: bytes, private: bool = False, parents: bool = False) -> None:
+    """Replaces the file whole or not at all. Only its owner can read a `private` one. `parents` makes its folder."""
     try:
+        if parents:
+            path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
             partial = Path(folder) / path.name
             partial.touch(mode=0o600 if private else 0o666)

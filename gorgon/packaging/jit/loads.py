@@ -5,7 +5,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
@@ -14,6 +13,8 @@ from typing import Any
 from gorgon.cache import Cache
 from gorgon.checkpoints.derived import digest_of
 from gorgon.checkpoints.sources import Source, is_gone
+from gorgon.errors import GorgonError
+from gorgon.support.files import write_atomically
 
 LOAD_FORMAT_VERSION = 1
 
@@ -68,15 +69,9 @@ class Load:
 
     def write(self, cache: Cache) -> None:
         """A lost record costs only the means to run without the source, so it is no reason to stop a load."""
-        path = self.path(cache)
-        temporary = path.with_suffix(f".{os.urandom(6).hex()}.tmp")
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(exist_ok=True)
-            try:
-                temporary.write_text(json.dumps({"format_version": LOAD_FORMAT_VERSION, **asdict(self)}))
-                temporary.replace(path)
-            finally:
-                temporary.unlink(missing_ok=True)
+        record = json.dumps({"format_version": LOAD_FORMAT_VERSION, **asdict(self)})
+        with contextlib.suppress(GorgonError):
+            write_atomically(self.path(cache), record.encode(), parents=True)
 
 
 def entry_of(path: str) -> str:

@@ -10,7 +10,7 @@ from gorgon.packaging.apps.text_export.source import TokenizerSource
 from gorgon.packaging.apps.text_export.table import NotExportable, Table
 from gorgon.packaging.apps.text_export.verify import verify
 from gorgon.packaging.apps.text_export.vocabulary import write_vocabulary
-from gorgon.support.files import one_line
+from gorgon.support.files import write_atomically
 
 TEXT_TABLE = "text.bin"
 
@@ -38,19 +38,5 @@ def export_text(
             "run this model with the Python engine, or package another"
         ) from error
     path = Path(output_folder) / TEXT_TABLE
-    _write_whole(path, data)
+    write_atomically(path, data, parents=True)
     return path
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        cause = error.strerror or one_line(error)
-        raise GorgonError(f"cannot write {path}: {cause}; check the folder's permissions and free space") from error
