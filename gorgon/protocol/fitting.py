@@ -6,15 +6,16 @@
 import json
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gorgon.errors import GorgonError
-from gorgon.protocol.request import Message, Tool
 from gorgon.protocol.tools.formats import ToolSupport
-from gorgon.protocol.tools.support import tool_support
 from gorgon.runtime.text.chat_template import Chat, check_messages
 from gorgon.runtime.text.fitting.calls import decoded_arguments, name_results, result_as_text
 from gorgon.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # the engine imports this module, and pydantic is slow to import
+    from gorgon.protocol.request import Message, Tool
 
 _INSTRUCTIONS = """You can call these functions:
 {functions}
@@ -25,7 +26,7 @@ Its result comes back between <tool_response> and </tool_response>. If no functi
 
 
 def template_input(
-    tokenizer: Tokenizer, support: ToolSupport, messages: Sequence[Message], tools: Sequence[Tool]
+    tokenizer: Tokenizer, support: ToolSupport, messages: Sequence["Message"], tools: Sequence["Tool"]
 ) -> tuple[Chat, dict[str, Any]]:
     """Returns the messages and the variables for the template."""
     chat = check_messages([_plain(message) for message in messages])
@@ -45,11 +46,13 @@ def with_calls_shown(tokenizer: Tokenizer, messages: Any) -> Chat:
     """Returns a chat that comes without a request, with its calls as text if the template would drop them."""
     chat = check_messages(messages)
     if any("tool_calls" in message for message in chat) and not tokenizer.probe({}).accepts("user call result"):
+        from gorgon.protocol.tools.support import tool_support  # which needs pydantic
+
         return _with_calls_as_text(tokenizer, chat, tool_support(tokenizer, []))
     return chat
 
 
-def _plain(message: Message) -> dict[str, Any]:
+def _plain(message: "Message") -> dict[str, Any]:
     plain = {"role": "system" if message.role == "developer" else message.role, **(message.model_extra or {})}
     if message.content is not None:
         plain["content"] = message.content
