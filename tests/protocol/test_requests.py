@@ -244,6 +244,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"functions": [{"name": "f"}], "tools": [TOOL]}, "functions and tools compete"),
         (CHAT, {"dry_multiplier": 0.8}, "dry_multiplier is not supported"),
         (CHAT, {"logit_bias": [["word", 1]]}, "give pairs of a token id"),
+        (CHAT, {"logit_bias": [[7, "much"]]}, "logit_bias"),
         (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
         (CHAT, {"continue_final_message": True}, "assistant"),
         (CHAT, {"heads_top_k": [2]}, "draft heads"),

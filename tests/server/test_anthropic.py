@@ -143,6 +143,13 @@ def test_a_call_that_is_cut_short_is_no_reason_to_use_a_tool(scripted, client):
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
 
 
+def test_arguments_that_nest_without_end_are_no_server_error(scripted, client):
+    scripted.script.say(call("get_weather", city="?").replace('"?"', "[" * 400))
+    anything = WEATHER | {"input_schema": {"type": "object"}}
+    with pytest.raises(anthropic.BadRequestError, match="cannot be read"):
+        client.messages.create(**USUAL | {"tools": [anything], "max_tokens": 300})
+
+
 def test_thinking_is_off_unless_it_is_asked_for(scripted, client):
     scripted.script.say("Yes")
     for fields in ({}, {"thinking": {"type": "disabled"}}, {"thinking": THINKING}, {"thinking": {"type": "adaptive"}}):

@@ -6,6 +6,7 @@ from typing import Any
 
 import pydantic_core
 
+from gorgon.errors import GorgonError
 from gorgon.protocol.anthropic.requests import MessagesRequest
 from gorgon.protocol.chat import ChatExchange, prompt_length
 from gorgon.protocol.exchange import EngineInterface, Json
@@ -29,9 +30,7 @@ class MessagesExchange(ChatExchange):
             content.append({"type": "thinking", "thinking": reading.reasoning, "signature": _SIGNATURE})
         if reading.content:
             content.append({"type": "text", "text": reading.content})
-        for call in reading.calls:
-            # A call that was cut short keeps its finished arguments, as a client that joins a stream would have it.
-            content.append(_tool_use(call.name, pydantic_core.from_json(call.arguments or "{}", allow_partial=True)))
+        content += (_tool_use(call.name, _input(call.arguments)) for call in reading.calls)
         return self._message(content) | self._ending(reading, output)
 
     def _chunks(self, index: int, delta: Delta) -> list[Json]:
@@ -110,6 +109,14 @@ class _BlockEvents:
             self._add({"type": "signature_delta", "signature": _SIGNATURE})
         if self._open:
             self._events.append({"type": "content_block_stop", "index": self._index})
+
+
+def _input(arguments: str) -> Any:
+    """A call that was cut short keeps its finished arguments, as a client that joins a stream would have it."""
+    try:
+        return pydantic_core.from_json(arguments or "{}", allow_partial=True)
+    except ValueError as error:  # such as a model that opens brackets until max_tokens
+        raise GorgonError(f"the model wrote arguments that cannot be read ({error}); ask again") from error
 
 
 def _tool_use(name: str | None, arguments: Any) -> Json:
