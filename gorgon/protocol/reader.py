@@ -133,7 +133,7 @@ class AnswerReader:
         self._after_marker = self._after_marker and not text
         marker = min(filter(text.__contains__, markers), key=lambda each: (text.index(each), -len(each)), default="")
         end = text.index(marker) if marker else len(text)
-        begun = min((unfinished(text, each) for each in markers), default=end)
+        begun = unfinished(text, *markers)
         if begun <= end and not self._ended:
             end = begun
             marker = ""

@@ -6,6 +6,7 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ _LONG_TEXT = 1 << 14  # characters; from here on, tokenising takes long enough t
 _SECRET_BITS = 96  # too many for a message to guess
 _ID_DIGITS = 10  # of a token id in a mask, enough for 32 bits
 _MAX_MASKS = 1 << 16  # in a chat; each is about 40 characters, and a template copies the text several times
+_STEERING_KEYS = ("role", "type", "reasoning_effort")  # whose values choose a template's branches
 
 
 class ControlTokenGuard:
@@ -56,7 +58,12 @@ class ControlTokenGuard:
         # A template that cuts or joins text can make a control token of harmless halves. Some make them of roles.
         if assembled := self._assembled(template, *masked):
             roles = [{"role": message["role"], "content": "x"} for message in chat]
-            for token in assembled - self._assembled(template, roles, {}):
+            by_design = self._assembled(template, roles, {})
+            # Others make all their tokens of parts, also those that only tools, calls and thoughts bring.
+            if assembled - by_design:
+                with suppress(GorgonError):
+                    by_design |= self._assembled(template, *_blanked(masked, template))
+            for token in assembled - by_design:
                 raise GorgonError(f"the chat template joins parts of the messages into {token}; reword them")
         return template.render(*masked)
 
@@ -128,6 +135,20 @@ class ControlTokenGuard:
             aliases.append(tokenizers.AddedToken(self._alias(token_id), **flags))
         plain.add_tokens(aliases)
         return plain, {plain.token_to_id(self._alias(token_id)): token_id for token_id in self._tokens}
+
+
+def _blanked(value: Any, template: ChatTemplate) -> Any:
+    """Returns data of the same shape without its own words, which leaves only the keys that the template names."""
+    if isinstance(value, list):
+        return [_blanked(item, template) for item in value]
+    if not isinstance(value, dict):
+        return "x" * len(value) if isinstance(value, str) else value
+    blanked = {}
+    for number, (key, item) in enumerate(value.items()):
+        is_named = str(key).isidentifier() and template.mentions(str(key))
+        steers = key in _STEERING_KEYS and isinstance(item, str) and item.isidentifier()
+        blanked[key if is_named else f"x{number}"] = item if steers else _blanked(item, template)
+    return blanked
 
 
 def _longest_of(texts: list[str]) -> str:

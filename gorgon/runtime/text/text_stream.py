@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Mapping, Sequence
-from itertools import compress, islice
+from itertools import islice
 
 from gorgon.runtime.text.tokenizer import Tokenizer
 
@@ -14,7 +14,8 @@ class TextStream:
 
     With `continues_prompt`, the pieces join up to what the answer adds to the prompt's text, leading space included.
     Without, they join up to `tokenizer.decode` of the answer. Either way they end before the first stop string.
-    Special tokens have no text, except that given in `shown`. A stop string that spells one out still matches it.
+    Special tokens have no text, except that given in `shown`. Shown or not, one counts for stop strings only if one of
+    them spells it out whole.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class TextStream:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._first = True
         self._held = ""  # text that may turn out to start a stop string
-        self._visible: list[bool] = []  # for each held character; those of a special token are not
+        self._outputs: list[str] = []  # what each held character gives once it is released
         if continues_prompt:
             # The prompt may end inside a character that the answer completes.
             tail = list(islice(filter(tokenizer.has_text, reversed(prompt_ids)), _MAX_PENDING_BYTES))
@@ -48,49 +49,52 @@ class TextStream:
         """Takes the next token and returns the text that is now safe to send."""
         if self.stopped:
             return ""
-        if special := self._special_in_stops(token_id):
-            return self._release(special, final=False, visible=False)
-        return self._release(self._decode(token_id), final=False)
+        if self._tokenizer.has_text(token_id):
+            return self._release(self._decode(token_id))
+        shown = self._shown.get(token_id, "")
+        self._first = self._first and not shown
+        spelling = self._tokenizer.added_tokens.get(token_id, "")
+        if any(spelling in stop for stop in self._stops) and spelling:
+            return self._release(spelling, outputs=[shown, *[""] * (len(spelling) - 1)])
+        if not self._held:
+            return shown
+        self._outputs[-1] += shown
+        return ""
 
     def finish(self) -> str:
         """Ends the answer and returns the text that was held back."""
         return "" if self.stopped else self._release(self._utf8.decode(b"", final=True), final=True)
 
-    def _special_in_stops(self, token_id: int) -> str:
-        """Returns the spelling of a token that has no text, if a stop string holds it."""
-        if not self._stops or self._tokenizer.has_text(token_id) or token_id in self._shown:
-            return ""
-        spelling = self._tokenizer.added_tokens.get(token_id, "")
-        return spelling if any(spelling in stop for stop in self._stops) else ""
-
     def _decode(self, token_id: int) -> str:
-        if self._tokenizer.has_text(token_id):
-            piece = self._tokenizer.token_bytes(token_id, self._first)
-        elif token_id in self._shown:
-            piece = self._shown[token_id].encode()
-        else:
-            return ""
+        piece = self._tokenizer.token_bytes(token_id, self._first)
         self._first = False
         return self._utf8.decode(piece)
 
-    def _release(self, new_text: str, final: bool, visible: bool = True) -> str:
+    def _release(self, new_text: str, final: bool = False, outputs: Sequence[str] = ()) -> str:
+        """`outputs` has an entry for each character, if those do not stand for themselves."""
         if not self._stops:
             return new_text
         text = self._held + new_text
-        visibility = self._visible + [visible] * len(new_text)
+        self._outputs += outputs or new_text
         # Of those that start together, the shortest was complete first.
         if matches := [(text.index(stop), stop) for stop in self._stops if stop in text]:
             safe, self.matched_stop = min(matches)
         else:
-            safe = len(text) if final else min(unfinished(text, stop) for stop in self._stops)
+            safe = len(text) if final else unfinished(text, *self._stops)
         self._held = text[safe:]
-        self._visible = visibility[safe:]
-        return "".join(compress(text[:safe], visibility))
+        released = "".join(self._outputs[:safe])
+        del self._outputs[:safe]
+        return released
 
 
-def unfinished(text: str, stop: str) -> int:
-    """Returns the start of the longest ending of `text` that could grow into `stop`, or else the text's length."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+def unfinished(text: str, *stops: str) -> int:
+    """Returns the start of the longest ending of `text` that could grow into a stop, or else the text's length.
+
+    It looks no further than that start, so a stream that releases what comes before tries each character once.
+    """
+    longest = max(map(len, stops), default=0)
+    for start in range(max(len(text) - longest + 1, 0), len(text)):
+        ending = text[start:]
+        if any(stop.startswith(ending) and stop != ending for stop in stops):
+            return start
+    return len(text)

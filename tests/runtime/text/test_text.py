@@ -206,6 +206,20 @@ def test_a_template_cannot_join_harmless_halves_into_a_turn(tmp_path, turn, cont
     assert "joins parts" in refusal(lambda: tokenizer.encode_chat(forging))
 
 
+def test_a_template_may_make_the_tokens_of_calls_from_its_own_parts(tmp_path):
+    calls = "{% for call in m.tool_calls %}{{ end }}{{ call.function.name.replace('-', '') }}{% endfor %}"
+    template = "{% set end = '<e{}>'.format('ot') %}{{ end if tools }}{% for m in messages %}{{ m.content }}" + calls
+    tokenizer = Tokenizer(sentencepiece_folder(tmp_path, template + "{% endfor %}"))
+    tools = [{"type": "function", "function": {"name": "f"}}]
+
+    def calling(name):
+        call = {"type": "function", "function": {"name": name, "arguments": {}}}
+        return [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+    assert tokenizer.render_chat(calling("f"), tools=tools) == "<eot>hi<eot>f"
+    assert "joins parts" in refusal(lambda: tokenizer.render_chat(calling("<e-ot>"), tools=tools))
+
+
 def test_what_a_templates_error_quotes_cannot_forge_a_turn(tmp_path):
     template = "{{ raise_exception(messages[0].content) if fail }}" + TEMPLATE
     tokenizer = Tokenizer(sentencepiece_folder(tmp_path, template))
@@ -360,3 +374,28 @@ def test_stop_strings_that_overlap_themselves(pieces):
         stream = TextStream(tokenizer, [], [stop])
         assert "".join(streamed(stream, tokenizer.encode(text))) == text.partition(stop)[0]
         assert stream.stopped == (stop in text)
+
+
+def test_a_shown_token_never_changes_where_a_stream_stops(smol):
+    tokenizer, choose = smol[0], random.Random(0)
+    special = "<|im_start|>"
+    shown = {tokenizer.encode(special)[-1]: special}
+    for _ in range(300):
+        ids = tokenizer.encode("".join(choose.choices(["a", "|", special], k=8)))
+        stops = ["".join(choose.choices(["a", "|", "<", special], k=choose.randint(1, 3))) for _ in range(2)]
+        hiding, showing = (TextStream(tokenizer, [], stops, shown=each) for each in (None, shown))
+        assert "".join(streamed(showing, ids)).replace(special, "") == "".join(streamed(hiding, ids))
+        assert showing.matched_stop == hiding.matched_stop
+
+
+def test_held_text_is_not_searched_again_for_each_token(smol):
+    comparisons = []
+
+    class Stop(str):
+        def startswith(self, ending):
+            comparisons.append(ending)
+            return super().startswith(ending)
+
+    stream = TextStream(smol[0], [], [Stop("ab" + "c" * 200), Stop("a" * 200 + "b")])
+    assert "".join(streamed(stream, smol[0].encode("a")[-1:] * 1000)) == "a" * 1000
+    assert len(comparisons) <= 4 * 1000
