@@ -1,5 +1,6 @@
 """The grammar, in llguidance's Lark, that holds an answer to its plan: well-formed calls, or JSON after a thought."""
 
+import math
 from collections.abc import Collection
 
 from gorgon.protocol.answer_plan import AnswerPlan
@@ -15,14 +16,15 @@ _SPACE = r"/\s*/"
 _GAP = r"/\s{1,4}/?"  # next to a thought's markers; left free, space lets a small model pad for ever
 
 
-def answer_grammar(plan: AnswerPlan) -> str:
+def answer_grammar(plan: AnswerPlan, most_rules: float = math.inf) -> str:
+    """A function keeps its declared order if a free one takes more than `most_rules`."""
     is_bound = plan.must_call or plan.answer_format
     rules = [f"TEXT: {ANY}", f"SPACE: {_SPACE}", *(_bound_rules(plan) if is_bound else _free_rules(plan))]
     rules += _thought_rules(plan, may_end=not is_bound)
     # Special tokens that no format has are left to the model. The reader does not see them.
     rules.append(f"stray: {_any_special(plan, but=dict(plan.literals.special).values())}")
     if plan.call_format:
-        rules += _call_rules(plan, plan.call_format)
+        rules += _call_rules(plan, plan.call_format, most_rules)
     return "\n".join(rules)
 
 
@@ -92,7 +94,7 @@ def _thought_rules(plan: AnswerPlan, may_end: bool) -> list[str]:
     return [*rules, f"thought: (TEXT? {tokens})* {either(endings)}"]
 
 
-def _call_rules(plan: AnswerPlan, call_format: CallFormat) -> list[str]:
+def _call_rules(plan: AnswerPlan, call_format: CallFormat, most_rules: float) -> list[str]:
     exactly = plan.literals.exactly
     more = f"({exactly(call_format.separator)} call)*" if plan.parallel and call_format.separator is not None else ""
     closing = call_format.closing.rstrip()
@@ -108,7 +110,9 @@ def _call_rules(plan: AnswerPlan, call_format: CallFormat) -> list[str]:
             either(exactly(text, function.name) for text in texts) for texts in (call_format.heads, call_format.tails)
         )
         rules.append(f"call_{number}: {heads} arguments_{number} {tails}")
-        rules += argument_rules(f"arguments_{number}", function, call_format.notation, call_format.tags, plan.literals)
+        rules += argument_rules(
+            f"arguments_{number}", function, call_format.notation, call_format.tags, plan.literals, most_rules
+        )
     return rules
 
 

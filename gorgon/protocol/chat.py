@@ -1,5 +1,6 @@
 """Answers the inner request. Each chat protocol extends this exchange with its own spelling of the answer."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,11 @@ from gorgon.runtime.text.chat_prompt import ChatPrompt, Place
 from gorgon.runtime.text.grammar import JSON_TYPES
 from gorgon.runtime.text.matcher import UnenforceableFormat
 from gorgon.runtime.text.tokenizer import Tokenizer
-from gorgon.runtime.text.turn_layout import turn_layout
+from gorgon.runtime.text.turn_layout import can_think, turn_layout
+
+# For one function's free order. Schemas are relaxed until they fit one grammar in their declared order, but a free
+# order may need more symbols than llguidance has. Then the largest functions lose theirs, and last all do.
+_MOST_RULES = (math.inf, 100, 0)
 
 
 def chat_prompt(tokenizer: Tokenizer, request: ChatRequest, defaults: Mapping[str, Any]) -> ChatPrompt:
@@ -27,7 +32,8 @@ def chat_prompt(tokenizer: Tokenizer, request: ChatRequest, defaults: Mapping[st
     tools = request.tools if functions else []
     messages, variables = template_input(tokenizer, tool_support(tokenizer, functions), request.messages, tools)
     variables = {**request.template_variables, **variables}
-    return ChatPrompt(tokenizer, messages, variables, _is_bound(request, defaults), request.continue_final_message)
+    is_bound = _is_bound(tokenizer, request, defaults)
+    return ChatPrompt(tokenizer, messages, variables, is_bound, request.continue_final_message)
 
 
 def prompt_length(engine: EngineInterface, request: ChatRequest, defaults: Mapping[str, Any]) -> int:
@@ -43,23 +49,35 @@ class ChatExchange(Exchange):
         prompt = chat_prompt(engine.tokenizer, request, defaults)
         refuse_if_hopeless(engine, prompt.text)
         plan = _plan(engine.tokenizer, request, prompt.place, self._options.get("response_format"))
-        if plan.functions or _is_framed_json(plan):
-            self._options["response_format"] = {"type": "grammar", "grammar": answer_grammar(plan), "strict": False}
-        try:
-            for number in range(request.choices):
-                self._jobs.append(engine.prepare(prompt, self._new_sink(), self._choice_options(number)))
-        except UnenforceableFormat as error:
-            if not plan.functions:
-                raise
-            place = "tools or response_format" if plan.answer_format else "tools"
-            raise InvalidField("tools", f"a schema in {place} cannot be enforced: {error.cause}; correct it") from error
+        if plan.functions:
+            self._prepare_with_calls(prompt, plan)
+        else:
+            self._prepare(prompt, answer_grammar(plan) if _is_framed_json(plan) else None)
         stop = self._options.get("stop", ())
-        prefill = prompt.tokens if prompt.continues else ()
-        self._readers = [AnswerReader(plan, stop, request.separates_reasoning, prefill) for _ in range(request.choices)]
+        self._prefill = prompt.tokens if prompt.continues else ()
+        self._readers = [
+            AnswerReader(plan, stop, request.separates_reasoning, self._prefill) for _ in range(request.choices)
+        ]
 
     def _read(self, index: int, delta: Delta) -> Reading:
         """Returns what is new in a choice. It takes each of a stream's deltas in turn, or else the whole output."""
         return self._readers[index].take(delta)
+
+    def _prepare(self, prompt: ChatPrompt, grammar: str | None) -> None:
+        if grammar:
+            self._options["response_format"] = {"type": "grammar", "grammar": grammar, "strict": False}
+        self._answers.clear()  # of an attempt that failed
+        options = map(self._choice_options, range(self._choices))
+        self._jobs = [self.engine.prepare(prompt, self._new_sink(), each) for each in options]
+
+    def _prepare_with_calls(self, prompt: ChatPrompt, plan: AnswerPlan) -> None:
+        for most_rules in _MOST_RULES:
+            try:
+                return self._prepare(prompt, answer_grammar(plan, most_rules))
+            except UnenforceableFormat as error:
+                cause = error.cause
+        place = "tools or response_format" if plan.answer_format else "tools"
+        raise InvalidField("tools", f"a schema in {place} cannot be enforced: {cause}; correct it")
 
 
 def _plan(tokenizer: Tokenizer, request: ChatRequest, place: Place, answer_format: Any) -> AnswerPlan:
@@ -86,13 +104,12 @@ def _is_framed_json(plan: AnswerPlan) -> bool:
     return is_json and bool(plan.place is not Place.REPLY or plan.layout.content_start)
 
 
-def _is_bound(request: ChatRequest, defaults: Mapping[str, Any]) -> bool:
+def _is_bound(tokenizer: Tokenizer, request: ChatRequest, defaults: Mapping[str, Any]) -> bool:
     """Returns whether a grammar holds the answer from its first token, and so leaves no room for a thought."""
     kind = ({**defaults, **request.options}.get("response_format") or {}).get("type", "text")
     if kind not in ("text", *JSON_TYPES):
         return True
     variables = request.template_variables
-    wants_thought = (
-        variables.get("enable_thinking", variables.get("reasoning_effort")) or request.continue_final_message
-    )
-    return (request.tool_choice == "required" or kind != "text") and not wants_thought
+    # Clients send an effort to any model. One that strayed into a thought without knowing its end could never answer.
+    thinks = variables.get("enable_thinking", variables.get("reasoning_effort")) and can_think(tokenizer)
+    return (request.tool_choice == "required" or kind != "text") and not (thinks or request.continue_final_message)

@@ -7,7 +7,7 @@ from typing import Any
 
 from gorgon.protocol.fields import InvalidField
 from gorgon.runtime.text.grammar import JSON_TYPES, json_schema, strictness
-from gorgon.runtime.text.subschemas import MAX_SCHEMA_SIZE, SchemaGraph
+from gorgon.runtime.text.subschemas import MAX_REPEATS, MAX_SCHEMA_SIZE, SchemaGraph, least_repeats
 
 MAX_SCHEMA_CHARACTERS = 1_000_000
 MAX_GRAMMAR_CHARACTERS = 250_000  # of a regular expression too
@@ -51,4 +51,6 @@ def _excess_of_text(text: str) -> str | None:
         return f"it has more than {MAX_RULES:,} rules"
     if len(_UNICODE_CLASS.findall(text)) > MAX_UNICODE_CLASSES:
         return f"it has more than {MAX_UNICODE_CLASSES:,} Unicode classes, such as \\w"
+    if least_repeats(text) > MAX_REPEATS:
+        return f"it repeats a part more than {MAX_REPEATS:,} times"
     return None

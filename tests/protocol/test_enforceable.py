@@ -326,6 +326,13 @@ def test_a_huge_schema_loses_its_depths(model):
         assert not arrives(model, holding(wide), {"it": {"7": "7"}})
 
 
+@pytest.mark.parametrize("keywords", [{"pattern": "^(a{9999}){9999}$"}, {"minLength": 10**8}])
+def test_only_a_vast_repetition_is_lost(keywords):
+    modest = {"pattern": r"^\x{100001}?(\d{40}-){4}\d{40}$"}
+    assert relaxed({"type": "string", **keywords}) == {"type": "string"}
+    assert relaxed({"type": "string", **modest}) == {"type": "string", **modest}
+
+
 def sized(name, count, strict=False):
     properties = {f"p{number}": INTEGER for number in range(count)}
     parameters = {"properties": {"it": {"type": "object", "properties": properties, "required": list(properties)}}}
@@ -355,6 +362,15 @@ def test_tools_that_pass_the_lexers_limits_only_together_give_way(monkeypatch):
     *large, small = enums([*(choosing(number, 30) for number in range(10)), choosing(10, 2)])
     assert max(large) < 30
     assert small == 2
+
+
+def test_tools_whose_unions_multiply_lose_only_their_free_order(model):
+    def either(number):
+        return {"anyOf": [{"properties": {key: INTEGER}, "required": [key]} for key in (f"a{number}", f"b{number}")]}
+
+    multiplying = {"allOf": list(map(either, range(6)))}
+    others = [{"function": {"name": f"f{number}", "parameters": multiplying}} for number in range(40)]
+    assert as_call(model, {"properties": {"a": INTEGER, "b": INTEGER}}, {"b": 1, "a": 2}, others=others)
 
 
 @pytest.fixture
@@ -401,8 +417,11 @@ def test_an_agents_tools_are_compiled_for_its_first_turn_only(model, compilation
         ({"type": "regex", "regex": r"\w" * 2001}, "2,000 Unicode classes"),
         ({"type": "grammar", "grammar": "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(1001))}, "1,000 rules"),
         ({"type": "grammar", "grammar": "".join(f'r{n}: "a" r{n + 1}\n' for n in range(10_000))}, "1,000 rules"),
+        ({"type": "regex", "regex": "(b|(a{10000})){10000}"}, "100,000 times"),
+        ({"type": "grammar", "grammar": 'root ::= ("a"{1000,2000}){1000}'}, "100,000 times"),
+        ({"type": "json_object", "strict": True, "schema": {"items": {"const": 1}, "minItems": 10**8}}, "larger than"),
     ],
-    ids=["long", "classes", "gbnf", "lark"],
+    ids=["long", "classes", "gbnf", "lark", "repeats", "gbnf repeats", "items"],
 )
 def test_a_huge_grammar_is_refused_before_it_is_compiled(model, compilations, response_format, cause):
     with pytest.raises(GorgonError, match=cause):

@@ -8,9 +8,12 @@ import pytest
 
 from gorgon import GorgonError
 from gorgon.protocol.openai.chat import ChatCompletionExchange
+from gorgon.runtime.results import Delta
+from gorgon.runtime.text.tokenizer import Tokenizer
 from tests.protocol.invented import SHAPES
 from tests.protocol.scripted import TOOLS, Forbidden, ScriptedModel
 from tests.protocol.templates import FAMILIES
+from tests.runtime.text.test_text import sentencepiece_folder
 from tests.support.real_templates import byte_tokenizer
 from tests.support.server import user
 
@@ -183,3 +186,40 @@ def test_a_prefilled_thought_cannot_hold_control_tokens(tmp_path):
     ids = {text: token for token, text in model.tokenizer.added_tokens.items()}
     assert continued(model, {"content": "[MUSE]A <|do|>"}, "[/MUSE]B") == ("[MUSE]A <|do|>", None, "B")
     assert ids["[MUSE]"] in model.prompt_ids and ids["<|do|>"] not in model.prompt_ids
+
+
+def test_a_prefilled_thought_outlasts_a_template_that_strips_thoughts(tmp_path):
+    template = FAMILIES["qwen"].template.replace("m.content", "m.content.split('<think>')[0]")
+    model = ScriptedModel.of(byte_tokenizer(template, tmp_path))
+    assert continued(model, {"content": "<think>It"}, " is.</think>Yes.") == (" <think>It", " is.", "Yes.")
+    with pytest.raises(GorgonError, match="only an assistant's message"):
+        continued(model, {"role": "user", "content": "<think>It"}, "")
+
+
+@pytest.mark.parametrize("fields", [{"json_schema": {}, "tools": None}, {"tool_choice": "required"}])
+def test_an_effort_opens_no_thought_for_a_model_that_knows_none(tmp_path, fields):
+    model = ScriptedModel.of(byte_tokenizer(FAMILIES["qwen"].template, tmp_path))
+    answer = FAMILIES["qwen"].two_calls if "tool_choice" in fields else "{}"
+    assert any(model.answer(answer + "</s>", reasoning_effort="low", **fields)[:2])
+    with pytest.raises(Forbidden):
+        model.answer("<think>", reasoning_effort="low", **fields)
+
+
+@pytest.mark.parametrize("stop", ["]", "THINK", "]Yes", "m[/"])
+def test_a_stop_string_that_is_only_part_of_a_special_token_loses_no_text(tmp_path, stop):
+    family = FAMILIES["newer mistral"]
+    model = ScriptedModel.of(byte_tokenizer(family.template, tmp_path, (*family.special, "[THINK]", "[/THINK]")))
+    content, calls, _ = model.answer(f"[THINK]Hm[/THINK]Yes.{family.two_calls}</s>", stop=[stop])
+    assert (model.reasoning, content, len(calls)) == ("Hm", "Yes.", 2)
+
+
+def test_the_tokens_of_a_continuation_keep_its_leading_space(tmp_path):
+    model = ScriptedModel.of(Tokenizer(sentencepiece_folder(tmp_path)))
+    messages = [*user(), {"role": "assistant", "content": "Oh"}]
+    fields = {"messages": messages, "continue_final_message": True, "token_sources": True}
+    exchange = ChatCompletionExchange(model, fields, {})
+    ids = model.tokenizer.encode_rendered("hi")
+    model._sink(Delta(" hi", ids, "length", sources=["model"] * len(ids)))
+    exchange.advance()
+    [choice] = exchange.response()["choices"]
+    assert "".join(token["text"] for token in choice["token_sources"]) == choice["message"]["content"] == " hi"

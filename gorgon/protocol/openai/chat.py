@@ -20,7 +20,7 @@ class ChatCompletionExchange(ChatExchange):
         super().__init__(engine, request.inner(), defaults)
         self.request = request
         self._envelope = Envelope(request, "chatcmpl-", "chat.completion", "chat.completion.chunk")
-        self._logs = [TokenLog(engine.tokenizer) for _ in range(request.n)]
+        self._logs = [TokenLog(engine.tokenizer, self._prefill) for _ in range(request.n)]
         self._opened: set[int] = set()  # the choices whose first chunk, with the role, has been sent
 
     def response(self) -> Json:

@@ -27,20 +27,25 @@ _UNESCAPED = r"[^'\\]"
 
 
 def argument_rules(
-    rule: str, function: Function, notation: Notation, tags: Tags | None, literals: Literals
+    rule: str, function: Function, notation: Notation, tags: Tags | None, literals: Literals, most_rules: float
 ) -> list[str]:
-    """Defines `rule`. Arguments come in any order, unless the function is strict or its schema rules that out."""
+    """Defines `rule`. Arguments come in any order, unless the function is strict or that takes too many rules."""
     schema = json.dumps(function.parameters)
     build = _cached_rules if len(schema) <= _LONGEST_CACHED else _rules
-    return build(rule, schema, function.strict, notation, tags, literals)
+    arguments = (rule, schema, function.strict, notation, tags, literals)
+    rules = build(*arguments, ordered=False)
+    return rules if len(rules) <= most_rules else build(*arguments, ordered=True)
 
 
-def _rules(rule: str, text: str, strict: bool, notation: Notation, tags: Tags | None, literals: Literals) -> list[str]:
+def _rules(
+    rule: str, text: str, strict: bool, notation: Notation, tags: Tags | None, literals: Literals, ordered: bool
+) -> list[str]:
     schema = json.loads(text)
     if tags:
         parameters = parameters_of(Function(name="f", parameters=schema, strict=strict)) or {}
         notation = replace(notation, quote="'") if tags.quote == "'" else notation
-    if not strict or notation.quote not in ESCAPING_QUOTES:  # JSON, which can be held to an order, is near enough
+    # JSON, which can be held to an order, is near enough to any notation whose quotes escape.
+    if not (ordered or (strict and notation.quote in ESCAPING_QUOTES)):
         with suppress(OnlyInOrder, RecursionError):
             values = (
                 UnorderedJson(rule, schema) if notation == JSON else _NotatedValues(rule, schema, notation, literals)

@@ -5,7 +5,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-from gorgon.runtime.text.chat_template import check_messages
+from gorgon.runtime.text.chat_template import Chat, check_messages
+from gorgon.runtime.text.fitting.continuing import check_continuable
 from gorgon.runtime.text.tokenizer import Tokenizer
 from gorgon.runtime.text.turn_layout import turn_layout
 
@@ -39,9 +40,11 @@ class ChatPrompt:
         self.continues = continues
         if bound:
             variables = {"enable_thinking": False, **variables}
-        self.text = tokenizer.render_chat(messages, **{**variables, "continue_final_message": continues})
+        variables = {**variables, "continue_final_message": False}
         if continues:
-            self._continue(check_messages(messages), variables)
+            self.text, self._prefill_place = self._continued(check_messages(messages), variables)
+        else:
+            self.text = tokenizer.render_chat(messages, **variables)
         if bound and self._is_in_thought() and not variables["enable_thinking"]:  # the template has no such switch
             space = "\n\n" if self.text[-1].isspace() else ""
             self.text = self.text.rstrip() + space + turn_layout(tokenizer).thought_end + space
@@ -63,19 +66,22 @@ class ChatPrompt:
             return self._prefill_place is Place.THOUGHT
         return self.text.rstrip().endswith(turn_layout(self._tokenizer).thought_start)
 
-    def _continue(self, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> None:
-        """Writes a prefill's thought after the generation prompt, since templates would close it or drop it."""
+    def _continued(self, chat: Chat, variables: Mapping[str, Any]) -> tuple[str, Place | None]:
+        """Returns the prompt, and where its prefill ends.
+
+        A thought is written after the generation prompt, since templates would close it or drop it.
+        """
+        check_continuable(chat)
         layout = turn_layout(self._tokenizer)
         *earlier, last = chat
         content = last["content"]
         thought = last.get("reasoning_content")
         if not content and thought and isinstance(thought, str):
             content = layout.thought_start + thought
+        if earlier and not content:  # nothing has been written, so the answer starts as any other does
+            return self._tokenizer.render_chat(earlier, **variables), None
         if not (earlier and content.lstrip().startswith(layout.thought_start)):
-            self._prefill_place = Place.CONTENT if content or not earlier else None
-            if not self._prefill_place:  # nothing has been written, so the answer starts as any other does
-                self.text = self._tokenizer.render_chat(earlier, **variables)
-            return
+            return self._tokenizer.render_chat(chat, **{**variables, "continue_final_message": True}), Place.CONTENT
         thought, end, reply = content.lstrip().removeprefix(layout.thought_start).partition(layout.thought_end)
         prompt = self._tokenizer.render_chat(earlier, **{**variables, "enable_thinking": True})
         if prompt.rstrip().endswith(layout.thought_start):
@@ -84,5 +90,5 @@ class ChatPrompt:
             prompt += layout.thought_start
         start = layout.content_start if reply.strip() else ""
         untrusted = self._tokenizer.untrusted
-        self.text = prompt + untrusted(thought) + end + start + untrusted(reply.removeprefix(start))
-        self._prefill_place = Place.CONTENT if reply.strip() else Place.REPLY if end else Place.THOUGHT
+        prompt += untrusted(thought) + end + start + untrusted(reply.removeprefix(start))
+        return prompt, Place.CONTENT if reply.strip() else Place.REPLY if end else Place.THOUGHT

@@ -16,6 +16,8 @@ MAX_SCHEMA_SIZE = 3000
 _UNORDERED_OBJECT_SIZE = 6  # what the rules for a free order add to each object
 _CHARACTERS_PER_UNIT = 200  # of size, for enums and patterns
 _FORCED_CHARACTERS_PER_UNIT = 20  # each forced byte is a state of the lexer
+MAX_REPEATS = 100_000  # that a format may demand; llguidance works out all the text that they force at once
+_PATTERN_PIECE = re.compile(r"\\[xuUpP]\{\w*\}|\\.|\{(?P<count>\d{1,18})|[()]|[^\\{()]+")
 _COSTLY_TEXT = re.compile(r'": |\\[pP]')  # a key or a Unicode class, each of which costs as much as a subschema
 
 # Where two keywords cannot both be kept, the earlier one is.
@@ -193,7 +195,25 @@ def _size(keyword: str, value: Any, siblings: Mapping[str, Any]) -> int:
         return declared**2 // 4  # it writes the object out once for each key
     if keyword == "const" and isinstance(value, str):
         return len(value) // _FORCED_CHARACTERS_PER_UNIT
-    return _text_size(json.dumps(value))
+    if keyword in ("minItems", "minLength") and isinstance(value, int):
+        return max(value, 0) * MAX_SCHEMA_SIZE // MAX_REPEATS
+    repeats = least_repeats(value) if keyword == "pattern" and isinstance(value, str) else 0
+    return _text_size(json.dumps(value)) + repeats * MAX_SCHEMA_SIZE // MAX_REPEATS
+
+
+def least_repeats(pattern: str) -> int:
+    """Returns how often a regular expression demands its most repeated part. Counts around groups multiply."""
+    groups = [1]  # the largest count in each open group
+    last = 1  # the count in what a quantifier would apply to
+    for piece in _PATTERN_PIECE.finditer(pattern):
+        if piece[0] == "(":
+            groups.append(1)
+        if piece["count"]:
+            last = min(last * int(piece["count"]), 2 * MAX_REPEATS)
+        else:
+            last = groups.pop() if piece[0] == ")" and len(groups) > 1 else 1
+        groups[-1] = max(groups[-1], last)
+    return max(groups)
 
 
 def _text_size(text: str) -> int:

@@ -89,6 +89,9 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template is not None
 
+    def template_mentions(self, text: str) -> bool:
+        return self._template is not None and self._template.mentions(text)
+
     def to_json(self) -> str:
         """Returns the text of tokenizer.json, with the tokens that only the config declares."""
         return self._backend.to_str()
@@ -252,7 +255,7 @@ class Tokenizer:
         def is_control(token: tokenizers.AddedToken) -> bool:
             # Some families leave their turn markers unflagged.
             marker = _TURN_MARKER.fullmatch(token.content)
-            return token.special or bool(marker and self._template and self._template.mentions(token.content))
+            return token.special or bool(marker and self.template_mentions(token.content))
 
         controls = {token_id: token for token_id, token in self._added.items() if is_control(token)}
         return ControlTokenGuard(self._backend, controls)

@@ -38,6 +38,13 @@ def turn_layout(tokenizer: Tokenizer) -> TurnLayout:
     return _layouts[tokenizer]
 
 
+def can_think(tokenizer: Tokenizer) -> bool:
+    """Returns whether the template or the vocabulary knows the start of a thought, which is otherwise a guess."""
+    start = turn_layout(tokenizer).thought_start
+    is_guess = start == TurnLayout.thought_start and start not in tokenizer.added_tokens.values()
+    return not is_guess or tokenizer.template_mentions(start)
+
+
 def _derive(probe: TurnProbe) -> TurnLayout:
     plain = probe.turn(CONTENT)
     if CONTENT not in plain:
