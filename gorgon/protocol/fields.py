@@ -80,7 +80,9 @@ def _first_fault(error: ValidationError, fields: Mapping[str, Any]) -> InvalidFi
     path = ""
     value = cast(Any, fields)
     for step in fault["loc"]:
-        if isinstance(value, list | tuple) and step in range(len(value)):  # a validator may have made it a dict
+        if (
+            isinstance(value, list | tuple) and isinstance(step, int) and 0 <= step < len(value)
+        ):  # or it is a pair's key
             path = f"{path}[{step}]"
             value = value[step]
         elif isinstance(value, Mapping) and step in value:

@@ -1,10 +1,12 @@
 """Call formats and the markers of thoughts are derived from any template, with no code for it."""
 
+import json
 import random
 from dataclasses import replace
 
 import pytest
 
+from gorgon.protocol.tools.notation import Notation, ValueReader
 from gorgon.protocol.tools.support import tool_support
 from tests.protocol.invented import JSON, NAME, SHAPES, Shape, each_argument, random_shape, say
 from tests.protocol.round_trip import CALLS, assistant, check_round_trip, read, written
@@ -67,3 +69,10 @@ def test_a_template_is_probed_once(tmp_path, monkeypatch):
     read(model, "Hello")
     monkeypatch.setattr("gorgon.runtime.text.turn_probe.TurnProbe.__init__", None)
     assert read(model, "Hello") == (None, "Hello", [])
+
+
+@pytest.mark.parametrize("key", ["नाम", "ชื่อ", "e\u0301"])
+def test_a_bare_key_may_hold_combining_marks(key):
+    reader = ValueReader(Notation(quote="<q>", key_quote=""))
+    written_json, unread = reader.take(f"{{{key}:<q>a<q>}}")
+    assert (json.loads(written_json), unread) == ({key: "a"}, "")

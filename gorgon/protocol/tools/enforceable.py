@@ -32,8 +32,9 @@ def argument_schema(function: Function) -> dict[str, Any]:
     is_open = schema.get("additionalProperties") is not None or any(map(schema.get, _DECLARE_MORE_KEYS))
     if isinstance(schema.get("properties"), Mapping) and not is_open:
         required = schema["required"] if isinstance(schema.get("required"), list) else []
-        undeclared = {name: {} for name in required if isinstance(name, str) and name not in schema["properties"]}
-        schema |= {"properties": schema["properties"] | undeclared, "additionalProperties": False}
+        declared = schema["properties"]
+        undeclared: Any = {name: {} for name in required if isinstance(name, str) and name not in declared}
+        schema |= {"properties": declared | undeclared, "additionalProperties": False}
     return schema
 
 

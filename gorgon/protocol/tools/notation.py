@@ -13,7 +13,7 @@ CONSTANTS = dict(zip(JSON_CONSTANTS + PYTHON_CONSTANTS, JSON_CONSTANTS * 2, stri
 ESCAPING_QUOTES = ('"', "'")  # between any others, a string is written as it is
 BARE_KEY = r"[\w$@.+-]+"
 
-_WORD = re.compile(BARE_KEY)
+_WORD = re.compile(r"[\w$@.+\x80-\U0010ffff-]+")  # to llguidance, \w also holds marks and newer letters
 _UNESCAPED = {quote: re.compile(rf"[^\\{quote}]+") for quote in ESCAPING_QUOTES}
 _ESCAPE = re.compile(r"\\(x..|[^x])", re.DOTALL)
 _PUNCTUATION = {",": ", ", ":": ": "}
