@@ -60,6 +60,8 @@ class Internals:
 class Engine:
     """One model, loaded and ready. It may be called from several threads, whose requests then run as one batch."""
 
+    limits_formats = False  # a server sets it, so that compiling one client's format cannot hold up the others
+
     def __init__(
         self,
         model: str | os.PathLike[str],

@@ -39,6 +39,9 @@ def serve(
     ] = None,
     max_queue: Annotated[int, _limit(min=1, help="Requests that may wait; more get 429.")] = MAX_QUEUE,
     max_body: Annotated[int, _limit(min=1, help="Bytes in a request; more get 413.")] = MAX_BODY,
+    format_limits: Annotated[
+        bool, _limit(help="Refuse strict schemas and grammars so large that they would hold up other clients.")
+    ] = True,
     drain_seconds: Annotated[
         float, _limit(min=0, max=86400, help="How long requests may run on after SIGTERM.")
     ] = DRAIN_SECONDS,
@@ -62,6 +65,7 @@ def serve(
         allowed_origins=[origin.removesuffix("/") for origin in allow_origin or ()],
         max_body=max_body,
         max_queue=max_queue,
+        format_limits=format_limits,
         drain_seconds=drain_seconds,
         send_timeout=send_timeout,
         request_defaults=request_options,

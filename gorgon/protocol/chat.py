@@ -48,7 +48,7 @@ class ChatExchange(Exchange):
         super().__init__(engine, {**defaults, **request.options}, request.choices, request.stream)
         prompt = chat_prompt(engine.tokenizer, request, defaults)
         refuse_if_hopeless(engine, prompt.text)
-        plan = _plan(engine.tokenizer, request, prompt.place, self._options.get("response_format"))
+        plan = _plan(engine, request, prompt.place, self._options.get("response_format"))
         if plan.functions:
             self._prepare_with_calls(prompt, plan)
         else:
@@ -80,18 +80,19 @@ class ChatExchange(Exchange):
         raise InvalidField("tools", f"a schema in {place} cannot be enforced: {cause}; correct it")
 
 
-def _plan(tokenizer: Tokenizer, request: ChatRequest, place: Place, answer_format: Any) -> AnswerPlan:
+def _plan(engine: EngineInterface, request: ChatRequest, place: Place, answer_format: Any) -> AnswerPlan:
     if answer_format and place is Place.CONTENT:
         raise InvalidField(
             "response_format", "a response format cannot hold content that has begun; drop one of the two"
         )
+    tokenizer = engine.tokenizer
     functions = request.callable_functions()
     return AnswerPlan(
         tokenizer,
         turn_layout(tokenizer),
         place,
         call_format=tool_support(tokenizer, functions).format if functions else None,
-        functions=enforceable_functions(functions),
+        functions=enforceable_functions(functions, engine.limits_formats),
         must_call=request.tool_choice == "required",
         parallel=request.parallel_tool_calls,
         answer_format=answer_format,

@@ -28,6 +28,7 @@ class EngineInterface(Protocol):
     name: str
     tokenizer: Tokenizer
     context_window_size: int
+    limits_formats: bool
 
     def prepare(self, prompt: Any, sink: Sink, options: Mapping[str, Any]) -> Job: ...
 
@@ -63,7 +64,7 @@ class Exchange:
         if self._options.get("response_format", {}).get("type") == "text":  # has overridden any default
             del self._options["response_format"]
         if "response_format" in self._options:
-            self._options["response_format"] = engine_format(self._options["response_format"])
+            self._options["response_format"] = engine_format(self._options["response_format"], engine.limits_formats)
         if "temperature" not in engine.tokenizer.generation_defaults:
             self._options.setdefault("temperature", 1.0)
         self._choices = choices

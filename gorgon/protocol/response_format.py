@@ -13,23 +13,26 @@ MAX_SCHEMA_CHARACTERS = 1_000_000
 MAX_GRAMMAR_CHARACTERS = 250_000  # of a regular expression too
 MAX_RULES = 1000  # llguidance recurses from rule to rule, and converts GBNF in quadratic time
 MAX_UNICODE_CLASSES = 2000  # each takes about 7 kB
+TOO_LARGE_CURE = "simplify it, or start the server with --no-format-limits"
 _RULE_HEAD = re.compile(r"::=|^[ \t]*[?!]?[\w.-]+(?:::_)?[ \t]*[:\[]", re.MULTILINE)  # in GBNF or in Lark
 _UNICODE_CLASS = re.compile(r"\\[wWpP]")
 
 
-def engine_format(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
+def engine_format(response_format: Mapping[str, Any], limited: bool) -> Mapping[str, Any]:
     """Returns the format as the engine takes it, where one is strict unless it says otherwise."""
     kind = response_format.get("type")
     if kind in JSON_TYPES and not strictness(response_format):
         # Each choice looks its grammar up by the schema's text, which is short once relaxed.
         return {"type": kind, "schema": json_schema({**response_format, "strict": False}), "strict": False}
+    if not limited:
+        return response_format
     excess = None
     if kind in JSON_TYPES:
         excess = excess_of(json_schema(response_format))
     elif kind in ("regex", "grammar") and isinstance(response_format.get(kind), str):
         excess = _excess_of_text(response_format[kind])
     if excess:
-        raise InvalidField("response_format", f"response_format cannot be enforced: {excess}; simplify it")
+        raise InvalidField("response_format", f"response_format cannot be enforced: {excess}; {TOO_LARGE_CURE}")
     return response_format
 
 

@@ -247,6 +247,7 @@ class Models:
             library = engine.internals.library
             if library.threads and 2 * library.threads > available_cores():
                 library.turn = self._turns
+        engine.limits_formats = self._settings.format_limits
         try:  # bad defaults would fail every request
             engine.prepare([0], lambda event: None, self._settings.request_defaults)
             with contextlib.suppress(GorgonError):  # a request that needs a grammar is told

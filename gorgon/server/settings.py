@@ -18,6 +18,7 @@ class Settings:
     allowed_origins: Sequence[str] = ()
     max_body: int = MAX_BODY
     max_queue: int = MAX_QUEUE
+    format_limits: bool = True
     drain_seconds: float = DRAIN_SECONDS
     send_timeout: float = SEND_TIMEOUT
     request_defaults: Mapping[str, Any] = field(default_factory=dict)

@@ -29,6 +29,7 @@ class ScriptedModel:
     """An engine that writes a given text, in runs of random length, if the request's grammar allows it."""
 
     name, context_window_size, cancelled = "scripted", 4096, False
+    limits_formats = True  # as in a server
 
     def __init__(self, family, tiny_folder, folder):
         self.family, self.reference = family, family.save(tiny_folder, folder)

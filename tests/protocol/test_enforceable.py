@@ -347,6 +347,8 @@ def test_the_largest_tools_give_way_to_the_rest():
     assert others == [500, 50]
     with pytest.raises(GorgonError, match=r"the schema of c .* too large together"):
         enforceable.enforceable_functions([sized(name, 2100, strict=True) for name in "abc"])
+    mixed = [*(sized(name, 2100, strict=True) for name in "abc"), sized("d", 10)]
+    assert len(enforceable.enforceable_functions(mixed, limited=False)) == 4
 
 
 def test_tools_that_pass_the_lexers_limits_only_together_give_way(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.protocol.scripted import tool
 from tests.support.scripted_server import call
-from tests.support.server import user
+from tests.support.server import TINY_FLAGS, serving, user
 
 WEATHER = tool("get_weather", city={"type": "string"})
 
@@ -129,3 +129,14 @@ def test_a_partial_answer_is_continued(scripted):
     answer = scripted.client.chat.completions.create(model="any", messages=messages, extra_body=fields)
     assert answer.choices[0].message.content == " Paris."
     assert scripted.script.prompts[0].endswith("<s>assistant: It is")
+
+
+def test_only_a_server_that_limits_formats_refuses_one_for_its_size(server, plain, tiny_folder):
+    rules = range(1200)
+    grammar = "root ::= " + " | ".join(f"r{number}" for number in rules)
+    grammar += "".join(f'\nr{number} ::= "word {number}"' for number in rules)
+    with pytest.raises(openai.BadRequestError, match=r"more than 1,000 rules.*--no-format-limits"):
+        create(server, extra_body={"grammar": grammar})
+    assert plain.chat.completions.create(messages=user(), grammar=grammar).choices[0].message.content[:5] == "word "
+    with serving(tiny_folder, *TINY_FLAGS, "--no-format-limits") as unlimited:
+        assert create(unlimited, extra_body={"grammar": grammar}).message.content.startswith("word ")

@@ -7,19 +7,23 @@ from typing import Any
 
 from gorgon.protocol.fields import InvalidField
 from gorgon.protocol.request import Function
-from gorgon.protocol.response_format import excess_of
+from gorgon.protocol.response_format import TOO_LARGE_CURE, excess_of
 from gorgon.runtime.text.relaxing import grammar_error, relaxed, schema_error
 from gorgon.runtime.text.subschemas import MAX_SCHEMA_SIZE, SchemaGraph
 
 MAX_TOOLS_SIZE = 2 * MAX_SCHEMA_SIZE  # of all of a request's tools together
 _CACHED_LISTS = 16  # an agent sends the same tools in every turn
+_TOO_LARGE_TOGETHER = "the strict tools are too large together"
 _DECLARE_MORE_KEYS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
 
 
-def enforceable_functions(functions: Sequence[Function]) -> list[Function]:
-    """Returns the functions with the `parameters` that a grammar can enforce. Those must not be changed."""
+def enforceable_functions(functions: Sequence[Function], limited: bool = True) -> list[Function]:
+    """Returns the functions with the `parameters` that a grammar can enforce. Those must not be changed.
+
+    If `limited`, strict functions that are too large to compile beside other requests are refused.
+    """
     given = tuple((function.name, _text(function), function.strict) for function in functions)
-    schemas = _enforceable_schemas(given)
+    schemas = _enforceable_schemas(given, limited)
     return [function.model_copy(update={"parameters": schemas[function.name]}) for function in functions]
 
 
@@ -46,7 +50,7 @@ def _text(function: Function) -> str:
 
 
 @lru_cache(_CACHED_LISTS)
-def _enforceable_schemas(functions: tuple[tuple[str, str, bool], ...]) -> dict[str, dict[str, Any]]:
+def _enforceable_schemas(functions: tuple[tuple[str, str, bool], ...], limited: bool) -> dict[str, dict[str, Any]]:
     """Takes each function's name, schema and `strict`, and returns the schemas by name."""
     strict = {}
     room = MAX_TOOLS_SIZE
@@ -54,12 +58,13 @@ def _enforceable_schemas(functions: tuple[tuple[str, str, bool], ...]) -> dict[s
         if is_strict:
             strict[name] = json.loads(text)
             room -= SchemaGraph(strict[name]).size
-            excess = "the strict tools are too large together" if room < 0 else excess_of(strict[name])
-            if cause := excess or schema_error(text, lenient=False):
+            if limited and (excess := excess_of(strict[name]) if room >= 0 else _TOO_LARGE_TOGETHER):
+                raise InvalidField("tools", f"the schema of {name} cannot be enforced: {excess}; {TOO_LARGE_CURE}")
+            if cause := schema_error(text, lenient=False):
                 message = f"the schema of {name} cannot be enforced: {cause}; correct it, or drop strict"
                 raise InvalidField("tools", message)
     others = {name: json.loads(text) for name, text, is_strict in functions if not is_strict}
-    return _with_relaxed(strict, others, room) if others else strict
+    return _with_relaxed(strict, others, max(room, 0)) if others else strict
 
 
 def _with_relaxed(
