@@ -40,6 +40,11 @@ def _ids(count: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(range(20, 250), k=count)
 
 
+def _schema(number: int, properties: int) -> dict[str, Any]:
+    field = {"type": "string", "description": "Some words"}
+    return {"type": "object", "properties": {f"key_{number}_{index}": field for index in range(properties)}}
+
+
 def heavy_requests() -> list[Heavy]:
     hello = {"messages": [{"role": "user", "content": "Tell a long story."}]}
     choices = hello | {"n": 64, "ignore_eos": True, "max_tokens": 128}
@@ -47,6 +52,8 @@ def heavy_requests() -> list[Heavy]:
     echo = {"echo": True, "logprobs": 20, "max_tokens": 1}
     tiny = {"role": "user", "content": "a"}
     stops = [f"{number:x>1024}" for number in range(64)]
+    brief = hello | {"max_tokens": 16}
+    functions = [{"name": f"tool_{number}", "parameters": _schema(number, 1)} for number in range(128)]
     return [
         Heavy("a prompt of 8,000 tokens", _COMPLETIONS, {"prompt": _ids(8000), "max_tokens": 1}),
         Heavy("n=64, with 64 stop strings", _CHAT, choices | {"stop": stops}),
@@ -62,6 +69,11 @@ def heavy_requests() -> list[Heavy]:
         Heavy("4 MiB of empty lists", _CHAT, hello | {"metadata": [[]] * (MAX_BODY // 3 - 50)}),
         Heavy("21,000 tiny messages", _CHAT, {"messages": [tiny] * (_MOST_VALUES // 3)}),
         Heavy("65,000 invalid messages", _CHAT, {"messages": [{}] * _MOST_VALUES}),
+        Heavy("a schema of 35 kB, n=64", _CHAT, brief | {"n": 64, "json_schema": _schema(0, 600)}),
+        Heavy("a schema of 20,000 properties", _CHAT, brief | {"json_schema": _schema(0, 20_000)}),
+        Heavy("128 tools", _CHAT, brief | {"tools": [{"function": function} for function in functions]}),
+        Heavy("Responses, 16,000 tiny items", "/v1/responses", {"input": [tiny] * 16_000}),
+        Heavy("Messages, 21,000 tiny turns", "/v1/messages", {"messages": [tiny] * (_MOST_VALUES // 3)}),
     ]
 
 
