@@ -1,5 +1,6 @@
 """The store's bounds, against the memory that Python really holds."""
 
+import gc
 import random
 import tracemalloc
 
@@ -19,8 +20,12 @@ def stored(store, names):
 
 @pytest.fixture
 def held_bytes():
+    def measure():
+        gc.collect()  # which also empties Python's lists of freed objects
+        return tracemalloc.get_traced_memory()[0]
+
     tracemalloc.start()
-    yield lambda: tracemalloc.get_traced_memory()[0]
+    yield measure
     tracemalloc.stop()
 
 
@@ -46,7 +51,7 @@ def test_a_chain_takes_linear_memory_and_outlives_its_first_responses(held_bytes
     assert held_bytes() <= store.size < 3000 * turns
     for number in range(turns - 10, turns):
         store.delete(str(number))
-    assert store.size == 0 and held_bytes() < 200 * turns  # Python keeps some freed objects for reuse
+    assert store.size == 0 and held_bytes() < 200 * turns
 
 
 @pytest.mark.parametrize("largest", [1, 50_000])
@@ -60,7 +65,9 @@ def test_branching_chains_stay_within_the_bytes(held_bytes, largest):
         if recent and number % 7 == 0:
             store.delete(recent[0])
         assert store.size <= limit
-    assert limit / 4 < held_bytes() <= limit
+    with_store = held_bytes()
+    del store  # the difference leaves out what other threads of the test run have allocated
+    assert limit / 4 < with_store - held_bytes() <= limit
 
 
 def test_a_conversation_that_is_too_large_evicts_nothing():
