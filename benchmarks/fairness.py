@@ -1,7 +1,6 @@
 """What one heavy request costs the server's other clients. Memory is read from /proc, so this needs Linux."""
 
 import json
-import os
 import random
 import re
 import tempfile
@@ -16,14 +15,15 @@ import httpx
 from benchmarks.page import Table
 from benchmarks.serving import gorgon_process
 from benchmarks.settings import SMALLEST_MODEL, Settings
-from gorgon.runtime.scheduling.memory import Footprint, megabytes
+from gorgon.runtime.scheduling.memory import megabytes
 from gorgon.server.settings import MAX_BODY
 
 _CHAT = "/v1/chat/completions"
 _COMPLETIONS = "/v1/completions"
 _SHORT_TOKENS = 7  # no heavy prompt has this length, which finds the short requests in the trace
 _HEALTH_INTERVAL = 0.02  # seconds
-_MEMORY_INTERVAL = 0.005
+_MEMORY_INTERVAL = 0.02
+_SMALLEST_POOL_KB = 1 << 20
 _SHORT_INTERVAL = 0.5
 _UNREAD_SECONDS = 30
 _MOST_VALUES = 65_000  # just within the limit on a body's values
@@ -104,17 +104,22 @@ def _steps_of_short_requests(trace: Path) -> int:
     return max(sum(short["ts"] < end and start < ends[short["id"]] for start, end in steps) for short in shorts)
 
 
-def _watch(url: str, pid: int, heavy: Heavy, page_bytes: int) -> tuple[int, float, int, int]:
+def _resident_bytes(pid: int, of_pools: bool) -> int:
+    """Returns what is resident of the K/V pools, which are by far the largest mappings, or of all the others."""
+    mappings = re.findall(r"^Size: +(\d+).*?^Rss: +(\d+)", Path(f"/proc/{pid}/smaps").read_text(), re.M | re.S)
+    return 1024 * sum(int(resident) for size, resident in mappings if (int(size) >= _SMALLEST_POOL_KB) == of_pools)
+
+
+def _watch(url: str, pid: int, heavy: Heavy) -> tuple[int, float, int, int]:
     """Returns the request's status, the slowest /health, and the bytes that K/V and all else took meanwhile."""
     body = json.dumps(heavy.fields, separators=(",", ":")).encode()
     with httpx.Client(base_url=url, timeout=None, trust_env=False) as http, ThreadPoolExecutor(5) as pool:
 
         def memory() -> int:
-            return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            return _resident_bytes(pid, of_pools=False)
 
-        def pages() -> float:
-            counts = re.findall(r"^gorgon_pages_(?:used|cached)\S* (\S+)$", http.get("/metrics").text, re.MULTILINE)
-            return sum(map(float, counts))
+        def kv_memory() -> int:
+            return _resident_bytes(pid, of_pools=True)
 
         def health() -> float:
             return http.get("/health").raise_for_status().elapsed.total_seconds()
@@ -127,26 +132,25 @@ def _watch(url: str, pid: int, heavy: Heavy, page_bytes: int) -> tuple[int, floa
         warm_up = {"prompt": [_ids(64, -seed) for seed in range(1, 5)], "echo": True, "logprobs": 1, "max_tokens": 1}
         http.post(_COMPLETIONS, json=warm_up).raise_for_status()
         memory_before = memory()
-        pages_before = pages()
+        kv_before = kv_memory()
         status = pool.submit(_send, http, heavy, body)
         probes = (
             (health, _HEALTH_INTERVAL),
             (memory, _MEMORY_INTERVAL),
-            (pages, _SHORT_INTERVAL),
+            (kv_memory, _SHORT_INTERVAL),
             (short, _SHORT_INTERVAL),
         )
         watchers = [pool.submit(_highest, reading, interval, status) for reading, interval in probes]
-        slowest, most_memory, most_pages, _ = (watcher.result() for watcher in watchers)
-    kv_bytes = int(most_pages - pages_before) * page_bytes
-    return status.result(), slowest, kv_bytes, max(int(most_memory) - memory_before - kv_bytes, 0)
+        slowest, most_memory, most_kv, _ = (watcher.result() for watcher in watchers)
+    return status.result(), slowest, int(most_kv) - kv_before, int(most_memory) - memory_before
 
 
-def measure(model: str, threads: int, heavy: Heavy, page_bytes: int) -> list[str]:
+def measure(model: str, threads: int, heavy: Heavy) -> list[str]:
     """Returns the request's row. It gets a server of its own, which has no freed memory to reuse."""
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder) / "trace.json"
         with gorgon_process(model, "--quantization", "q8", "--threads", threads, "--trace", trace) as (url, pid):
-            status, slowest, kv_bytes, other_bytes = _watch(url, pid, heavy, page_bytes)
+            status, slowest, kv_bytes, other_bytes = _watch(url, pid, heavy)
         steps = _steps_of_short_requests(trace)
     memory = [f"{megabytes(size)} MB" for size in (other_bytes, kv_bytes)]
     return [heavy.name, str(status), f"{slowest * 1e3:,.0f} ms", str(steps), *memory]
@@ -154,8 +158,7 @@ def measure(model: str, threads: int, heavy: Heavy, page_bytes: int) -> list[str
 
 def tables(settings: Settings) -> Iterator[Table]:
     """The smallest model is the hardest for the server, as its tokens come fastest."""
-    with settings.engine(SMALLEST_MODEL, "q8", "auto") as engine:  # no server then has the compiler in its memory
-        page_bytes = Footprint.of(engine.manifest).block_bytes["pages"]
-    rows = [measure(SMALLEST_MODEL, settings.threads, heavy, page_bytes) for heavy in heavy_requests()]
+    settings.engine(SMALLEST_MODEL, "q8", "auto").close()  # no server then has the compiler in its memory
+    rows = [measure(SMALLEST_MODEL, settings.threads, heavy) for heavy in heavy_requests()]
     columns = ("request", "status", "slowest `/health`", "steps for a short request", "memory gained", "K/V besides")
     yield Table("fairness", columns, rows)
