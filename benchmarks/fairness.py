@@ -24,6 +24,7 @@ _SHORT_TOKENS = 7  # no heavy prompt has this length, which finds the short requ
 _HEALTH_INTERVAL = 0.02  # seconds
 _MEMORY_INTERVAL = 0.02
 _SMALLEST_POOL_KB = 1 << 20
+_MAPPING = re.compile(r"^(\w+)-.*?^Size: +(\d+).*?^Rss: +(\d+)", re.MULTILINE | re.DOTALL)  # in kB
 _SHORT_INTERVAL = 0.5
 _UNREAD_SECONDS = 30
 _MOST_VALUES = 65_000  # just within the limit on a body's values
@@ -106,8 +107,10 @@ def _steps_of_short_requests(trace: Path) -> int:
 
 def _resident_bytes(pid: int, of_pools: bool) -> int:
     """Returns what is resident of the K/V pools, which are by far the largest mappings, or of all the others."""
-    mappings = re.findall(r"^Size: +(\d+).*?^Rss: +(\d+)", Path(f"/proc/{pid}/smaps").read_text(), re.M | re.S)
-    return 1024 * sum(int(resident) for size, resident in mappings if (int(size) >= _SMALLEST_POOL_KB) == of_pools)
+    listed = _MAPPING.findall(Path(f"/proc/{pid}/smaps").read_text())
+    # A mapping that grows while the file is read is listed again.
+    mappings = {address: (int(size), int(resident)) for address, size, resident in listed}
+    return 1024 * sum(resident for size, resident in mappings.values() if (size >= _SMALLEST_POOL_KB) == of_pools)
 
 
 def _watch(url: str, pid: int, heavy: Heavy) -> tuple[int, float, int, int]:
