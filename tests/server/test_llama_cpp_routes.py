@@ -4,9 +4,11 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 from tokenizers import AddedToken, processors
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from gorgon.checkpoints.hub import locate
 from gorgon.protocol.fill_in import ContextFile, FillIn
 from gorgon.protocol.llama_cpp.text import tokenize
 from gorgon.runtime.text.tokenizer import Tokenizer
@@ -181,7 +183,15 @@ def test_these_routes_need_the_key(guarded):
 
 
 @pytest.mark.slow
-def test_granite_fills_in_code():
-    with serving("ibm-granite/granite-3.1-1b-a400m-instruct", "--temperature", 0) as server:
-        hole = {"input_prefix": "def add(a, b):\n    total = ", "input_suffix": "\n    return total\n"}
-        assert post(server, "/infill", **hole, n_predict=16)["content"].strip().startswith("a + b")
+def test_granite_fills_in_as_under_transformers():
+    """This checkpoint has the tokens, but rewrites the whole function, so only a reference can say what is right."""
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    prefix = "def add(a, b):\n    total = "
+    suffix = "\n    return total\n"
+    with serving(name, "--temperature", 0) as server:
+        filled = post(server, "/infill", input_prefix=prefix, input_suffix=suffix, n_predict=16, return_tokens=True)
+    folder = locate(name)
+    prompt = AutoTokenizer.from_pretrained(folder).encode(f"<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    [expected] = model.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False).tolist()
+    assert (filled["tokens_evaluated"], prompt + filled["tokens"]) == (len(prompt), expected)
