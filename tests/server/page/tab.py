@@ -73,6 +73,8 @@ class Tab:
 
     def show_chats(self):
         expect(self.page.locator("dialog[open]")).to_have_count(0)
+        # A dialog's `close` event comes up to a frame later, and may reopen the sidebar.
+        self.page.evaluate("new Promise(resolve => requestAnimationFrame(() => setTimeout(resolve)))")
         if not self.page.locator("#sidebar").is_visible():
             self.button("Chats").click()
 
