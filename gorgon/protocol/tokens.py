@@ -96,11 +96,16 @@ def completion_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[s
     }
 
 
-def _name(tokenizer: Tokenizer, token_id: int, first: bool) -> str:
+def token_spelling(tokenizer: Tokenizer, token_id: int, first: bool = False) -> bytes:
+    """Returns a token's UTF-8. Unlike an answer's text, this shows special tokens."""
     spelling = tokenizer.token_bytes(token_id, first)
     if spelling or tokenizer.has_text(token_id):  # the first is cached, and the second is not
-        return spelling.decode("utf-8", "backslashreplace")
-    return tokenizer.added_tokens.get(token_id, "")
+        return spelling
+    return tokenizer.added_tokens.get(token_id, "").encode()
+
+
+def _name(tokenizer: Tokenizer, token_id: int, first: bool) -> str:
+    return token_spelling(tokenizer, token_id, first).decode("utf-8", "backslashreplace")
 
 
 def _finite(logprob: float) -> float:

@@ -9,6 +9,7 @@ from gorgon.protocol.chat import chat_prompt
 from gorgon.protocol.exchange import EngineInterface, Json, refuse_if_hopeless
 from gorgon.protocol.fields import Fields, InvalidField, request_object
 from gorgon.protocol.openai.chat_request import ChatCompletionRequest
+from gorgon.protocol.tokens import token_spelling
 from gorgon.runtime.text.chat_prompt import ChatPrompt
 from gorgon.runtime.text.tokenizer import Tokenizer
 
@@ -58,7 +59,7 @@ def detokenize(engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]
         if not 0 <= token < tokenizer.size:
             path = f"tokens[{index}]"
             raise InvalidField(path, f"{path} is no token; give ids from 0 to {tokenizer.size - 1}")
-    spelled = b"".join(_spelling(tokenizer, token, first=index == 0) for index, token in enumerate(tokens))
+    spelled = b"".join(token_spelling(tokenizer, token, first=index == 0) for index, token in enumerate(tokens))
     text = spelled.decode("utf-8", "replace")
     return {"content": text, "prompt": text}
 
@@ -82,16 +83,9 @@ def _text_ids(engine: EngineInterface, fields: Mapping[str, Any]) -> list[int]:
     return [*opening, *ids, *closing]
 
 
-def _spelling(tokenizer: Tokenizer, token: int, first: bool = False) -> bytes:
-    """Unlike an answer's text, this shows special tokens."""
-    if tokenizer.has_text(token):
-        return tokenizer.token_bytes(token, first)
-    return tokenizer.added_tokens.get(token, "").encode()
-
-
 def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
     """Returns a token's text, or its bytes if they are only part of a character."""
-    spelling = _spelling(tokenizer, token)
+    spelling = token_spelling(tokenizer, token)
     try:
         return spelling.decode()
     except UnicodeDecodeError:
