@@ -56,6 +56,7 @@ _KEYS = {
         *("mamba_n_heads", "mamba_d_state", "mamba_n_groups", "mamba_d_conv", "mamba_expand"),
         *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
         *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval"),
+        *("conv_L_cache", "block_multiple_of", "block_ff_dim"),
     ),
     _optional(_SIZE): ("num_key_value_heads",),
     _COUNT: (
@@ -68,10 +69,10 @@ _KEYS = {
     _Rule(f"a whole number from 1 to {_MOST_LAYERS}", 1, _MOST_LAYERS, whole=True): ("num_hidden_layers", "n_layer"),
     replace(_SIZE, wanted='a positive whole number, or "auto"', others=("auto",)): ("time_step_rank", "mamba_d_head"),
     _optional(_WINDOW): ("sliding_window", "sliding_window_size", "context_window_size"),
-    _optional(replace(_COUNT, wanted="a list of layers' numbers", listed=True)): ("mlp_only_layers",),
+    _optional(replace(_COUNT, wanted="a list of layers' numbers", listed=True)): ("mlp_only_layers", "full_attn_idxs"),
     _POSITIVE: (
         *("low_freq_factor", "high_freq_factor", "expand", "query_pre_attn_scalar", "logits_scaling"),
-        *("embedding_multiplier", "attention_multiplier", "residual_multiplier"),
+        *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "block_ffn_dim_multiplier"),
     ),
     # A model without RoPE may leave these null. `Rope` refuses a null that it needs.
     _optional(_POSITIVE): (
@@ -79,7 +80,7 @@ _KEYS = {
         *("factor", "attention_factor"),
     ),
     replace(_POSITIVE, wanted="a list of positive numbers", listed=True): ("short_factor", "long_factor"),
-    _NOT_NEGATIVE: ("rms_norm_eps", "norm_epsilon", "layer_norm_eps", "layer_norm_epsilon"),
+    _NOT_NEGATIVE: ("rms_norm_eps", "norm_eps", "norm_epsilon", "layer_norm_eps", "layer_norm_epsilon"),
     _optional(_NOT_NEGATIVE): (
         *("attn_logit_softcapping", "final_logit_softcapping", "position_embedding_base"),
         *("beta_fast", "beta_slow", "mscale", "mscale_all_dim"),

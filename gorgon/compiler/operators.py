@@ -20,7 +20,7 @@ from gorgon.formats.kv import KV_FORMATS, KvFormat
 from gorgon.formats.manifest import SIZES
 from gorgon.formats.weights import WEIGHT_FORMATS, WeightFormat
 from gorgon.tir_kernels.ops.base import Operator
-from gorgon.tir_kernels.ops.rules import Rule
+from gorgon.tir_kernels.ops.rules import RULES, Rule
 
 Tensor: TypeAlias = Any  # a Relax variable
 STATE = "state"  # names the loop's state among a function's parameters and a call's results
@@ -153,7 +153,7 @@ def _decode(annotation: Any, value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
     if annotation is Rule:
-        kind = next(rule for rule in Rule.__subclasses__() if rule.name == value["name"])
+        kind = RULES[value["name"]]
     else:  # a dataclass, perhaps an optional one
         kind = next(iter(typing.get_args(annotation)), annotation)
     return kind(**{each.name: _decode(each.type, value[each.name]) for each in dataclasses.fields(kind)})

@@ -9,7 +9,7 @@ from gorgon.tir_kernels.dsl.arrays import Array, Register
 from gorgon.tir_kernels.dsl.expressions import Expr, Index
 from gorgon.tir_kernels.dsl.maths import exp, fma, silu
 from gorgon.tir_kernels.dsl.vector import splat, vectors
-from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, Rule, SelectiveUpdate
+from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, GatedConvolution, Rule, SelectiveUpdate
 from gorgon.tir_kernels.portable.records import Arrays
 
 _PARTIAL_SUMS = 4  # to hide the latency of a multiply-add
@@ -87,14 +87,18 @@ def _convolution_step(
 ) -> None:
     lanes = old.extent(1)
     history = [k.let(old.load((index, 0), lanes)) for index in range(rule.d_state)]
-    history.append(k.let(token.record["x"].load(tile.column, lanes)))
+    gated = isinstance(rule, GatedConvolution)
+    x = token.record["x"].load(tile.column, lanes)
+    history.append(k.let(x * token.record["B"].load(tile.column, lanes) if gated else x))
     for index, value in enumerate(history[1:]):
         new[index, 0] = value
-    if token.output:
+    if token.inputs and token.output:
         y = weights["bias"].load(tile.column, lanes) if rule.biased else splat(0.0, lanes)
         for tap, value in enumerate(history[-rule.taps :]):
             y = fma(value, weights["weight"].load(tap * rule.columns + tile.column, lanes), y)
-        token.output[tile.column] = silu(k, y) if rule.activated else y
+        if rule.activated:
+            y = silu(k, y)
+        token.output[tile.column] = y * token.inputs["C"].load(tile.column, lanes) if gated else y
 
 
 def _add_outer(

@@ -23,6 +23,8 @@ MAX_D_STATE = 512  # so that a CPU's stack of tiles fits any thread's stack
 RECORD_ALIGNMENT = 16  # floats, so that each field starts a vector
 L2_EPSILON = 1e-6  # under the root of the delta rule's L2 norm
 
+RULES: "dict[str, type[Rule]]" = {}  # by name, once they are defined
+
 
 @dataclass(frozen=True)
 class Rule(ABC):
@@ -33,6 +35,10 @@ class Rule(ABC):
     heads: int
     width: int
     d_state: int
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            RULES[cls.name] = cls
 
     @property
     def columns(self) -> int:
@@ -218,7 +224,7 @@ class CausalConvolution(Rule):
     """
 
     name = "causal_convolution"
-    update_inputs = ("x",)
+    update_inputs: ClassVar[tuple[str, ...]] = ("x",)
     taps: int  # at most d_state + 1
     biased: bool = True
     activated: bool = True  # by SiLU
@@ -236,7 +242,7 @@ class CausalConvolution(Rule):
 
     @property
     def update_fields(self) -> dict[str, int]:
-        return self.inputs
+        return dict.fromkeys(self.update_inputs, self.columns)
 
     def advance(self, state: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
         return self._history(state, token)[:, 1:]
@@ -250,3 +256,22 @@ class CausalConvolution(Rule):
 
     def _history(self, state: np.ndarray, token: Arrays) -> np.ndarray:
         return np.concatenate([state, token["x"].reshape(self.heads, 1, self.width)], axis=1)
+
+
+@dataclass(frozen=True)
+class GatedConvolution(CausalConvolution):
+    """LFM's short convolution, with a gate on either side: y = C * convolution(B * x)."""
+
+    name = "gated_convolution"
+    update_inputs = ("x", "B")
+    activated: bool = False
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        return dict.fromkeys(("x", "B", "C"), self.columns)
+
+    def output(self, old: np.ndarray, new: np.ndarray, token: Arrays, weights: Arrays) -> np.ndarray:
+        return super().output(old, new, token, weights) * token["C"].reshape(self.heads, self.width)
+
+    def _history(self, state: np.ndarray, token: Arrays) -> np.ndarray:
+        return super()._history(state, {"x": token["B"] * token["x"]})

@@ -60,7 +60,8 @@ def write_record(k: Builder, rule: Rule, inputs: Arrays, weights: Arrays, record
         case DeltaRule():
             _write_delta(k, rule, inputs, weights, record)
         case CausalConvolution():
-            copy(k, inputs["x"], record["x"], rule.columns)
+            for name in rule.update_inputs:
+                copy(k, inputs[name], record[name], rule.columns)
         case _:
             raise NotImplementedError(f"the rule {rule.name} has no record")
 
