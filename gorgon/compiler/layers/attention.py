@@ -10,7 +10,16 @@ from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.precision import MatrixRole
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import Recipe
-from gorgon.tir_kernels.ops.attention import CacheShape, CommitKv, GateHeads, PagedAttention, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.attention import (
+    CacheShape,
+    CommitKv,
+    GateHeads,
+    PagedAttention,
+    Projected,
+    QueryGrowth,
+    RopeAndStore,
+    RopeTable,
+)
 
 
 def head_size(config: Any) -> int:
@@ -68,10 +77,14 @@ class Attention:
     output: Linear
     cache: KvCache
     layer: int  # within the cache
-    norms: tuple[RmsNorm, RmsNorm] | None = None  # over each head of the queries, and of the keys
+    norms: tuple[RmsNorm, ...] | None = None  # over each head of the queries, and of any keys
     scale: float | None = None  # of the scores; by default one over the root of the head size
     cap: float | None = None  # soft-caps the scores
     gated: bool = False  # whether each query is followed by a sigmoid gate for its result
+    parts: Projected = "qkv"
+    norms_values: bool = False  # as `norms` do, but with no weight
+    rotates: bool = True  # whether the layer applies its cache's RoPE
+    growth: QueryGrowth | None = None
 
     @classmethod
     def declare(
@@ -84,13 +97,14 @@ class Attention:
         qkv_bias: bool,
         output_bias: bool,
         gated: bool = False,
+        parts: Projected = "qkv",
     ) -> "Attention":
         queries = cache.shape.query_width
         keys = cache.shape.kv_width
-        parts = {"q_proj": 2 * queries if gated else queries, "k_proj": keys, "v_proj": keys}
-        qkv = Linear.declare(store, parts, inputs, qkv_bias)
+        widths = {"q": 2 * queries if gated else queries, "k": keys, "v": keys}
+        qkv = Linear.declare(store, {f"{part}_proj": widths[part] for part in parts}, inputs, qkv_bias)
         output = Linear.declare(store, {"o_proj": outputs}, queries, output_bias)
-        return cls(qkv, output, cache, layer, gated=gated)
+        return cls(qkv, output, cache, layer, gated=gated, parts=parts)
 
     def remember(self, g: Graph, x: Tensor) -> None:
         """Only caches the rows' keys and values."""
@@ -107,15 +121,13 @@ class Attention:
         return self.output(g, attended)
 
     def _store(self, g: Graph, projected: Tensor) -> Tensor:
-        """Caches the keys and values, and returns the queries."""
+        """Caches any keys and values, and returns the queries."""
         cache = self.cache
         scale = cache.shape.head_size**-0.5 if self.scale is None else float(self.scale)
-        epsilon = None
-        norms = {}
-        if self.norms:
-            query_norm, key_norm = self.norms
-            epsilon = query_norm.epsilon
-            norms = {"query_norm": g.weight(query_norm.weight), "key_norm": g.weight(key_norm.weight)}
-        store = RopeAndStore(cache.shape, cache.rotated_pairs, scale, epsilon, self.gated)
-        cos_sin = cache.cos_sin(g)
+        epsilon = self.norms[0].epsilon if self.norms else None
+        weights = [g.weight(norm.weight) for norm in self.norms or ()]
+        norms = dict(zip(("query_norm", "key_norm"), weights, strict=False))
+        pairs = cache.rotated_pairs if self.rotates else 0
+        store = RopeAndStore(cache.shape, pairs, scale, epsilon, self.gated, self.parts, self.norms_values, self.growth)
+        cos_sin = cache.cos_sin(g) if pairs else None
         return g.call(store, layer=self.layer, projected=projected, cos_sin=cos_sin, pages=cache.pages(g), **norms)[0]

@@ -5,13 +5,13 @@ from tvm import tirx
 from gorgon.formats.state import PAGE, Place
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
-from gorgon.tir_kernels.cpu.kv_pages import HeadPages, declare_pages
+from gorgon.tir_kernels.cpu.kv_pages import HeadPages, KvCodec, declare_pages
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, select
 from gorgon.tir_kernels.dsl.maths import fma, inverse_rms, sum_of_squares
 from gorgon.tir_kernels.dsl.vector import LANES, iota, vectors
 from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore
-from gorgon.tir_kernels.portable.rope import COS, SIN
+from gorgon.tir_kernels.portable.rope import COS, SIN, query_scale
 
 
 def rope_and_store(k: CpuBuilder, op: RopeAndStore) -> None:
@@ -23,15 +23,15 @@ def rope_and_store(k: CpuBuilder, op: RopeAndStore) -> None:
     layer = k.scalar("layer")
     query_stride = 2 if op.gated else 1  # in heads
     first_key = query_stride * cache.heads
-    first_value = first_key + cache.kv_heads
-    projected = k.operand("projected").reshape(rows, first_value + cache.kv_heads, size)
+    first_value = first_key + (cache.kv_heads if op.parts == "qkv" else 0)
+    projected = k.operand("projected").reshape(rows, cache.projection_width(op.gated, op.parts) // size, size)
     cos_sin = k.operand("cos_sin") if op.pairs else None
-    query_norm = None if op.norm_epsilon is None else k.operand("query_norm")
-    key_norm = None if op.norm_epsilon is None else k.operand("key_norm")
-    codec = declare_pages(k, cache)
+    query_norm = k.operand("query_norm") if "query_norm" in op.inputs else None
+    key_norm = k.operand("key_norm") if "key_norm" in op.inputs else None
+    codec = declare_pages(k, cache) if op.stores else None
     queries = k.operand("queries").reshape(rows, cache.heads, size)
 
-    def prepare_head(row: Expr, head: Expr, norm: Array | None, target: Array, scale: float) -> None:
+    def prepare_head(row: Expr, head: Expr, norm: Array | None, target: Array, scale: Expr) -> None:
         source = projected.view(row, head)
         if norm and op.norm_epsilon is not None:
             source = _normed(k, source, norm, op.norm_epsilon)
@@ -42,31 +42,40 @@ def rope_and_store(k: CpuBuilder, op: RopeAndStore) -> None:
             target[rotated + start] = source.load(rotated + start, lanes) * scale
         _spread(k, target, cache.format.hadamard_size(size))
 
+    def store(codec: KvCodec, row: Expr, kv_head: Expr) -> None:
+        cell = k.let(s.row_place[row, Place.CELL])
+        with k.when(cell >= 0):
+            pages = HeadPages(k, codec, s.row_place[row, Place.SLOT], layer, kv_head)
+            key = k.scratch("float32", size)
+            prepare_head(row, first_key + kv_head, key_norm, key, scale=1.0)
+            codec.store_key(pages.keys(cell // PAGE), cell % PAGE, key)
+            value = projected.view(row, first_value + kv_head)
+            if op.norms_values and op.norm_epsilon is not None:
+                value = _normed(k, value, None, op.norm_epsilon)
+            codec.store_value(pages.values(cell // PAGE), cell % PAGE, value)
+
     with k.parallel(ceil_div(rows, PAGE) * cache.kv_heads) as task:
         kv_head = k.let(task % cache.kv_heads)
         first_row = k.let(task // cache.kv_heads * PAGE)
-        key = k.scratch("float32", size)
         with k.loop(first_row, tirx.min(rows, first_row + PAGE)) as row:
+            scale = query_scale(k, op, row)
             with k.loop(kv_head * cache.group, (kv_head + 1) * cache.group) as head:
-                prepare_head(row, head * query_stride, query_norm, queries.view(row, head), op.scale)
-            cell = k.let(s.row_place[row, Place.CELL])
-            with k.when(cell >= 0):
-                pages = HeadPages(k, codec, s.row_place[row, Place.SLOT], layer, kv_head)
-                prepare_head(row, first_key + kv_head, key_norm, key, scale=1.0)
-                codec.store_key(pages.keys(cell // PAGE), cell % PAGE, key)
-                codec.store_value(pages.values(cell // PAGE), cell % PAGE, projected.view(row, first_value + kv_head))
+                prepare_head(row, head * query_stride, query_norm, queries.view(row, head), scale)
+            if codec:
+                store(codec, row, kv_head)
 
 
-def _normed(k: CpuBuilder, head: Array, weight: Array, epsilon: float) -> Array:
+def _normed(k: CpuBuilder, head: Array, weight: Array | None, epsilon: float) -> Array:
     size = head.extent()
     factor = inverse_rms(k, sum_of_squares(k, head), size, epsilon)
     normed = k.scratch("float32", size)
     for start, lanes in vectors(k, size):
-        normed[start] = head.load(start, lanes) * factor * weight.load(start, lanes)
+        values = head.load(start, lanes) * factor
+        normed[start] = values * weight.load(start, lanes) if weight else values
     return normed
 
 
-def _rotate(k: CpuBuilder, head: Array, cos_sin: Array, target: Array, scale: float) -> None:
+def _rotate(k: CpuBuilder, head: Array, cos_sin: Array, target: Array, scale: Expr) -> None:
     pairs = cos_sin.extent(1)
     for start, lanes in vectors(k, pairs):
         cos = k.let(cos_sin.load((COS, start), lanes))

@@ -13,7 +13,7 @@ from gorgon.tir_kernels.dsl.expressions import Expr, constant, equal, select
 from gorgon.tir_kernels.dsl.maths import EXPONENT_BIAS, LOWEST, MANTISSA_BITS, fma, soft_cap
 from gorgon.tir_kernels.gpu.block_row import RUN
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
-from gorgon.tir_kernels.gpu.kv_pages import KEYS, VALUES, GpuKvCodec
+from gorgon.tir_kernels.gpu.kv_pages import KEYS, VALUES, GpuKvCodec, lane_elements
 from gorgon.tir_kernels.gpu.launches import Grid
 from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.maths import LOG2_E
@@ -41,7 +41,7 @@ def finish_attention(
         row = k.block_y
         head = k.let(k.block_x * _WARPS + k.warp)
         with k.when(row < rows, head < cache.heads):
-            elements = codec.lane_elements()
+            elements = lane_elements(k, codec.cache)
             place = k.state.row_place.view(row)
             span = splits.span(place)
             tail = _attend_to_tail(k, op, codec, place, span.first, queries.view(row, head), head // cache.group)
@@ -80,7 +80,9 @@ def _attend_to_tail(
     lane_cell = cell_at(lane_location)
     cells = [cell_at(k.shuffle(lane_location, index)) for index in range(TAIL)]
 
-    elements = [k.let(select(each < size, query[tirx.min(each, size - 1)], 0.0)) for each in codec.lane_elements()]
+    elements = [
+        k.let(select(each < size, query[tirx.min(each, size - 1)], 0.0)) for each in lane_elements(k, codec.cache)
+    ]
     keys = [codec.load(each.view(KEYS, 0)) for each in cells]
     values = [codec.load(each.view(VALUES, 0)) for each in cells]
     product = codec.scaled(lane_cell.view(KEYS, 0), k.warp_sums([_dot(k, elements, key) for key in keys]))

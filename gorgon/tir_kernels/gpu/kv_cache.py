@@ -10,12 +10,12 @@ from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, select
 from gorgon.tir_kernels.dsl.maths import fma, inverse_rms
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
-from gorgon.tir_kernels.gpu.kv_pages import KEYS, PAIR, VALUES
+from gorgon.tir_kernels.gpu.kv_pages import KEYS, PAIR, VALUES, lane_elements
 from gorgon.tir_kernels.gpu.launches import Grid
 from gorgon.tir_kernels.gpu.limits import WARP, block_threads
 from gorgon.tir_kernels.gpu.maths import sum_in_order
 from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore
-from gorgon.tir_kernels.portable.rope import COS, SIN
+from gorgon.tir_kernels.portable.rope import COS, SIN, query_scale
 
 _HEADS_PER_BLOCK = 4  # small blocks spread even one row over many multiprocessors
 
@@ -29,13 +29,13 @@ def rope_and_store(k: GpuBuilder, op: RopeAndStore) -> None:
     s = k.state
     cache = op.cache
     size = cache.head_size
-    heads = cache.heads + 2 * cache.kv_heads
+    heads = cache.heads + (2 * cache.kv_heads if op.stores else 0)
     gates = cache.heads if op.gated else 0
     rows = k.scalar("rows")
     layer = k.scalar("layer")
-    projected = k.operand("projected").reshape(rows, heads + gates, size)
+    projected = k.operand("projected").reshape(rows, cache.projection_width(op.gated, op.parts) // size, size)
     transform = _HeadTransform(k, op)
-    codec = k.kv_codec(cache)
+    codec = k.kv_codec(cache) if op.stores else None
     queries = k.operand("queries").reshape(rows, cache.heads, size)
 
     def grid(rows: int) -> Grid:
@@ -46,15 +46,17 @@ def rope_and_store(k: GpuBuilder, op: RopeAndStore) -> None:
         head = k.let(k.block_x * _HEADS_PER_BLOCK + k.warp)
         cell = k.register(0)
         page = k.register(0)
-        with k.when(row < rows):
-            cell.value = s.row_place[row, Place.CELL]
-            page.value = getattr(s, cache.table)[s.row_place[row, Place.SLOT], tirx.max(cell.value, 0) // PAGE]
+        if codec:
+            with k.when(row < rows):
+                cell.value = s.row_place[row, Place.CELL]
+                page.value = getattr(s, cache.table)[s.row_place[row, Place.SLOT], tirx.max(cell.value, 0) // PAGE]
         k.await_inputs()
         with k.when(row < rows, head < heads):
             is_query = k.let(head < cache.heads)
             is_value = k.let(head >= cache.heads + cache.kv_heads)
-            source = projected.view(row, select(is_query, head * (2 if op.gated else 1), head + gates))
-            elements = codec.lane_elements()
+            place = select(is_value, head - cache.kv_heads, head) if op.parts == "qk" else head
+            source = projected.view(row, select(is_query, head * (2 if op.gated else 1), place + gates))
+            elements = lane_elements(k, cache)
             values = transform.apply(source, row, elements, is_query, is_value)
             if (block := cache.format.hadamard_size(size)) > 1:
                 registers = [k.register(value) for value in values]
@@ -64,13 +66,15 @@ def rope_and_store(k: GpuBuilder, op: RopeAndStore) -> None:
                 values = [register.value for register in registers]
 
             with k.when(is_query):
+                scale = query_scale(k, op, row)
                 for element, value in zip(elements, values, strict=True):
                     with k.when(element < size):
-                        queries[row, head, element] = value * op.scale
-            with k.otherwise(), k.when(cell.value >= 0):
-                side = k.let(select(is_value, VALUES, KEYS))
-                kv_head = head - cache.heads - side * cache.kv_heads
-                codec.store(codec.pages.view(page.value, layer, kv_head, side, cell.value % PAGE), values)
+                        queries[row, head, element] = value * scale
+            if codec:
+                with k.otherwise(), k.when(cell.value >= 0):
+                    side = k.let(select(is_value, VALUES, KEYS))
+                    kv_head = head - cache.heads - side * cache.kv_heads
+                    codec.store(codec.pages.view(page.value, layer, kv_head, side, cell.value % PAGE), values)
 
 
 class _HeadTransform:
@@ -82,7 +86,7 @@ class _HeadTransform:
         self._cos_sin = k.operand("cos_sin") if op.pairs else None
         if op.norm_epsilon is not None:
             self._query_norm = k.operand("query_norm")
-            self._key_norm = k.operand("key_norm")
+            self._key_norm = k.operand("key_norm") if op.stores else self._query_norm
 
     def apply(self, head: Array, row: Expr, elements: list[Expr], is_query: Expr, is_value: Expr) -> list[Expr]:
         """Returns this lane's elements of the transformed head, with zeros past its end."""
@@ -113,6 +117,8 @@ class _HeadTransform:
                 partner = normed(k.let(select(is_first, pair + pairs, pair))) * select(is_first, -1.0, 1.0)
                 rotated = value * self._cos_sin[row, COS, pair] + partner * self._cos_sin[row, SIN, pair]
                 value = select(element < 2 * pairs, rotated, value)
+            if self._op.norms_values:
+                original = original * factor
             values.append(k.let(select(is_value, original, value)))
         return values
 

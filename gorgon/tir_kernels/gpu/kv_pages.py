@@ -44,6 +44,15 @@ def padded_head_size(cache: CacheShape) -> int:
     return round_up(cache.head_size, _HEAD_MULTIPLE)
 
 
+def lane_elements(k: "GpuBuilder", cache: CacheShape) -> list[Expr]:
+    """Returns the indices of the elements of a head that this lane holds. Some may lie past the head's end."""
+    return [k.let(PAIR * pair + half) for pair in _lane_pairs(k, cache) for half in range(PAIR)]
+
+
+def _lane_pairs(k: "GpuBuilder", cache: CacheShape) -> list[Expr]:
+    return [k.lane + first for first in range(0, padded_head_size(cache) // PAIR, WARP)]
+
+
 class GpuKvCodec(ABC):
     """Declares the operand `pages` as int32 [page][layer][K/V head][keys, values][cell][word].
 
@@ -57,13 +66,9 @@ class GpuKvCodec(ABC):
         self.cell_words = cell_words
         self.pages = k.operand("pages", "int32", (UNITS, cache.layers, cache.kv_heads, 2, PAGE, cell_words))
 
-    def lane_elements(self) -> list[Expr]:
-        """Returns the indices of the elements that this lane gives to `store`. Some may lie past the head's end."""
-        return [self._k.let(PAIR * pair + half) for pair in self._lane_pairs() for half in range(PAIR)]
-
     @abstractmethod
     def store(self, cell: Array, values: Sequence[Expr]) -> None:
-        """Encodes one float32 head, which a warp holds. The values past the head's end are zeros."""
+        """Encodes one float32 head, whose `lane_elements` a warp holds. The values past the head's end are zeros."""
 
     @abstractmethod
     def load(self, cell: Array) -> list[Expr]:
@@ -74,7 +79,7 @@ class GpuKvCodec(ABC):
         return number
 
     def _lane_pairs(self) -> list[Expr]:
-        return [self._k.lane + first for first in range(0, self._pairs, WARP)]
+        return _lane_pairs(self._k, self.cache)
 
     def _readable_pairs(self) -> list[Expr]:
         return [tirx.min(pair, self._pairs - 1) if self._pairs % WARP else pair for pair in self._lane_pairs()]

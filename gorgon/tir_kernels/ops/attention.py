@@ -4,6 +4,7 @@ A layer is `RopeAndStore` and then `PagedAttention`. After a step, `CommitKv` mo
 """
 
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -18,6 +19,18 @@ from gorgon.tir_kernels.ops.step import Step
 
 KEYS = 0
 VALUES = 1
+
+# What a layer's joint projection holds. With "qk" the keys' projection is the values' too. With "q" the layer stores
+# nothing, and attends over what another layer stored.
+Projected: TypeAlias = Literal["qkv", "qk", "q"]
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Llama 4's attention temperature: queries are scaled by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -50,14 +63,17 @@ class CacheShape:
         """Returns the cache as an operand: [page, layer, K/V head, keys or values, cell, element]."""
         return Operand((UNITS, self.layers, self.kv_heads, 2, PAGE, self.head_size), updated=updated, opaque=True)
 
-    def projection_width(self, gated: bool) -> int:
+    def projection_width(self, gated: bool, parts: Projected = "qkv") -> int:
         """Returns the width of the joint projection: the queries, each followed by any gate; the keys; the values."""
-        return (2 if gated else 1) * self.query_width + 2 * self.kv_width
+        return (2 if gated else 1) * self.query_width + (len(parts) - 1) * self.kv_width
 
-    def split_projection(self, projected: np.ndarray, gated: bool) -> Arrays:
+    def split_projection(self, projected: np.ndarray, gated: bool, parts: Projected = "qkv") -> Arrays:
         """Returns the queries, any gates, the keys and the values, each as [row, head, element]."""
         heads = projected.reshape(len(projected), -1, self.head_size)
-        front, keys, values = np.split(heads, [-2 * self.kv_heads, -self.kv_heads], axis=1)
+        first_key = (2 if gated else 1) * self.heads
+        front, keys, values = np.split(heads, [first_key, first_key + self.kv_heads], axis=1)
+        if parts == "qk":
+            values = keys
         if gated:
             return {"queries": front[:, 0::2], "gates": front[:, 1::2], "keys": keys, "values": values}
         return {"queries": front, "keys": keys, "values": values}
@@ -119,16 +135,25 @@ class RopeAndStore(Operator):
     scale: float  # of the queries, and so of the scores
     norm_epsilon: float | None = None
     gated: bool = False  # whether each query is followed by a gate, which `GateHeads` reads
+    parts: Projected = "qkv"
+    norms_values: bool = False  # whether each head of the values gets an RMSNorm too, which has no weight
+    growth: QueryGrowth | None = None
+
+    @property
+    def stores(self) -> bool:
+        return self.parts != "q"
 
     @property
     def inputs(self) -> Operands:
-        inputs = {"projected": rows_of(self.cache.projection_width(self.gated))}
+        inputs = {"projected": rows_of(self.cache.projection_width(self.gated, self.parts))}
         if self.pairs:
             inputs["cos_sin"] = Operand(("rows", 2, self.pairs))
         if self.norm_epsilon is not None:
             inputs["query_norm"] = Operand((self.cache.head_size,))
+        if self.norm_epsilon is not None and self.stores:
             inputs["key_norm"] = Operand((self.cache.head_size,))
-        inputs["pages"] = self.cache.pages(updated=True)
+        if self.stores:
+            inputs["pages"] = self.cache.pages(updated=True)
         return inputs
 
     @property
@@ -137,38 +162,42 @@ class RopeAndStore(Operator):
 
     @property
     def label(self) -> str:
-        return f"rope_and_store_{self.cache.heads}x{self.cache.head_size}"
+        name = "rope_and_store" if self.stores else "rope_queries"
+        return f"{name}_{self.cache.heads}x{self.cache.head_size}"
 
     def reference(
         self,
         step: Step,
         layer: int,
         projected: np.ndarray,
-        pages: np.ndarray,
+        pages: np.ndarray | None = None,
         cos_sin: np.ndarray | None = None,
         query_norm: np.ndarray | None = None,
         key_norm: np.ndarray | None = None,
     ) -> Arrays:
         cache = self.cache
-        parts = cache.split_projection(projected, self.gated)
-        queries = parts["queries"]
-        keys = parts["keys"]
-        if self.norm_epsilon is not None:
-            queries = rms_normed(queries, self.norm_epsilon) * query_norm
-            keys = rms_normed(keys, self.norm_epsilon) * key_norm
-        if cos_sin is not None:
-            queries = self._rotate(queries, cos_sin)
-            keys = self._rotate(keys, cos_sin)
-        queries = cache.format.spread(queries)
-        keys = cache.format.spread(keys)
+        parts = cache.split_projection(projected, self.gated, self.parts)
+        if pages is not None:
+            keys = self._prepare(parts["keys"], key_norm, cos_sin)
+            values = parts["values"]
+            if self.norms_values and self.norm_epsilon is not None:
+                values = rms_normed(values, self.norm_epsilon)
+            stored = cache.format.decode(cache.format.encode(np.stack([keys, values], axis=2).astype(np.float32)))
+            for row, cell in enumerate(step.row_place[: step.rows, Place.CELL]):
+                if cell >= 0:
+                    page, offset = cache.locate(step, row, cell)
+                    pages[page, layer, :, :, offset] = stored[row]
 
-        keys_and_values = np.stack([keys, parts["values"]], axis=2).astype(np.float32)
-        stored = cache.format.decode(cache.format.encode(keys_and_values))
-        for row, cell in enumerate(step.row_place[: step.rows, Place.CELL]):
-            if cell >= 0:
-                page, offset = cache.locate(step, row, cell)
-                pages[page, layer, :, :, offset] = stored[row]
-        return {"queries": self.scale * queries.reshape(step.rows, -1)}
+        queries = self.scale * self._prepare(parts["queries"], query_norm, cos_sin).reshape(step.rows, -1)
+        if self.growth:
+            periods = step.row_place[: step.rows, Place.POSITION, None] // self.growth.period
+            queries = queries * (1 + self.growth.beta * np.log1p(periods))
+        return {"queries": queries}
+
+    def _prepare(self, heads: np.ndarray, norm: np.ndarray | None, cos_sin: np.ndarray | None) -> np.ndarray:
+        if self.norm_epsilon is not None:
+            heads = rms_normed(heads, self.norm_epsilon) * norm
+        return self.cache.format.spread(heads if cos_sin is None else self._rotate(heads, cos_sin))
 
     def _rotate(self, heads: np.ndarray, cos_sin: np.ndarray) -> np.ndarray:
         low, high, rest = np.split(heads.astype(float), [self.pairs, 2 * self.pairs], axis=2)

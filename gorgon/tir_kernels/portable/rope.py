@@ -4,10 +4,10 @@ import math
 
 from gorgon.formats.state import Place
 from gorgon.tir_kernels.dsl.builder import Builder
-from gorgon.tir_kernels.dsl.expressions import cast, like, select
-from gorgon.tir_kernels.dsl.maths import fma, polynomial
+from gorgon.tir_kernels.dsl.expressions import Expr, cast, like, select
+from gorgon.tir_kernels.dsl.maths import fma, log, polynomial
 from gorgon.tir_kernels.dsl.vector import vectors
-from gorgon.tir_kernels.ops.attention import RopeTable
+from gorgon.tir_kernels.ops.attention import RopeAndStore, RopeTable
 
 COS = 0
 SIN = 1
@@ -34,6 +34,13 @@ def rope_table(k: Builder, op: RopeTable) -> None:
             cos_sin[row, SIN, start] = cast(
                 polynomial(square, _series(op.magnitude, lowest_power=1)) * angle, "float32"
             )
+
+
+def query_scale(k: Builder, op: RopeAndStore, row: Expr) -> Expr:
+    if not op.growth:
+        return op.scale
+    periods = k.state.row_place[row, Place.POSITION] // op.growth.period
+    return k.let((log(k, cast(periods + 1, "float32")) * op.growth.beta + 1.0) * op.scale)
 
 
 def _series(magnitude: float, lowest_power: int) -> list[float]:

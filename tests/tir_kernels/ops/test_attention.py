@@ -6,7 +6,15 @@ import pytest
 from gorgon.formats.kv import KV_FORMATS
 from gorgon.formats.state import PAGE, Capacity, Place
 from gorgon.formats.weights import WEIGHT_FORMATS
-from gorgon.tir_kernels.ops.attention import CacheShape, CommitKv, GateHeads, PagedAttention, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.attention import (
+    CacheShape,
+    CommitKv,
+    GateHeads,
+    PagedAttention,
+    QueryGrowth,
+    RopeAndStore,
+    RopeTable,
+)
 from gorgon.tir_kernels.ops.linear import Matmul
 from tests.support.numerics import normal
 from tests.support.programs import POOL_UNITS
@@ -70,7 +78,7 @@ class Cache:
     def store(self, layer, projected=None, cos_sin=None):
         rows = self._step.rows
         if projected is None:
-            projected = on_grid(self._rng, rows, self._shape.projection_width(self._op.gated))
+            projected = on_grid(self._rng, rows, self._shape.projection_width(self._op.gated, self._op.parts))
         if cos_sin is None:
             cos_sin = on_grid(self._rng, rows, 2, self._op.pairs)
         poisoned = np.isnan(projected).any()
@@ -88,7 +96,7 @@ class Cache:
         most = self._step.capacity.rows
         for start in range(0, length, most):
             rows = lay_out(self._step, [Entry(slot, start, min(most, length - start))])
-            width = self._shape.projection_width(self._op.gated)
+            width = self._shape.projection_width(self._op.gated, self._op.parts)
             self.store(layer, np.full((rows, width), np.nan, np.float32) if poisoned else None)
 
     def _give_back_pages(self, entries, layer):
@@ -119,6 +127,8 @@ SHAPES = [
     layer_case(CacheShape(LAYERS, 7, 1, 96, Q8), slow=True),
     layer_case(CacheShape(LAYERS, 2, 1, 128, Q8), slow=True),
     layer_case(CacheShape(LAYERS, 2, 1, 256, Q8), slow=True),
+    layer_case(CacheShape(LAYERS, 8, 1, 512, F16), slow=True),
+    layer_case(CacheShape(LAYERS, 2, 1, 512, Q8), slow=True),
 ]
 
 # With so many K/V heads a GPU has few splits, each of which gets several pages.
@@ -247,13 +257,28 @@ def test_a_scale_may_be_zero_subnormal_or_saturated(cache, op, step, peak, store
     assert cache.attend(layer=0)[0, -2:].tolist() == pytest.approx([stored, -stored])
 
 
-@on(layer_case(CacheShape(LAYERS, 6, 2, 20, F16), pairs=6, norm_epsilon=1e-2, gated=True))
+@on(
+    layer_case(CacheShape(LAYERS, 6, 2, 20, F16), pairs=6, norm_epsilon=1e-2, gated=True),
+    layer_case(CacheShape(LAYERS, 4, 2, 20, F16), norm_epsilon=1e-2, parts="qk", norms_values=True),
+)
 def test_heads_are_normed_and_gates_left_out(cache, step, rng):
     """A normed key is not on the grid, so an element may round to the next float16. That moves one score."""
     largest_term = 8  # of a score, with room to spare
     lay_out(step, random_entries(rng, [(2, 0, 9, 5), (0, 0, 1, 1)]))
     cache.store(layer=0)
     cache.attend(layer=0, atol=cache.error + FLOAT16_ERROR * largest_term * LARGEST)
+
+
+@on(
+    Case(
+        Chain(RopeAndStore(CacheShape(1, 6, 2, 24, Q8), 6, 0.25, 1e-2, parts="q", growth=QueryGrowth(0.3, 5)), layer=0),
+        capacity=CAPACITY,
+    )
+)
+def test_queries_alone_which_grow_with_their_position(run, op, step, rng):
+    rows = lay_out(step, random_entries(rng, [(2, 0, 9, 5), (0, 200, 1, 1)]))
+    norm = 1 + normal(rng, op.cache.head_size) / 4
+    run(projected=normal(rng, rows, op.cache.query_width), cos_sin=normal(rng, rows, 2, op.pairs), query_norm=norm)
 
 
 @on(*LONG)
