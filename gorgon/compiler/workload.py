@@ -7,6 +7,7 @@ from typing import Any
 from gorgon.compiler.operators import OperatorCall
 from gorgon.compiler.passes.rewriting import straight_line
 from gorgon.formats.weights import WeightFormat
+from gorgon.tir_kernels.ops.activations import is_gated
 from gorgon.tir_kernels.ops.attention import PagedAttention
 from gorgon.tir_kernels.ops.cost_prior import Workload
 from gorgon.tir_kernels.ops.experts import ExpertMatmul
@@ -29,9 +30,9 @@ def count_workload(function: Any) -> Workload:
                 totals["matmuls"] += 1
                 totals["dense_bytes"] += outputs * inputs * format.bytes_per_weight
                 totals[_multiply_adds(format)] += outputs * inputs
-            case ExpertMatmul(format, experts, top_k, hidden, width, down_format=down_format):
+            case ExpertMatmul(format, experts, top_k, hidden, width, activation, down_format=down_format):
                 weights = hidden * width
-                for each in (format, format, down_format):  # gate, up and down
+                for each in (format, format, down_format) if is_gated(activation) else (format, down_format):
                     totals["matmuls"] += 1
                     totals["expert_bytes"] += experts * weights * each.bytes_per_weight
                     totals["active_bytes"] += top_k * weights * each.bytes_per_weight

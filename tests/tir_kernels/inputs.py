@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from gorgon.formats.weights.base import interleave
+from gorgon.formats.weights import PANEL
+from gorgon.formats.weights.base import interleave, pad
+from gorgon.tir_kernels.ops.activations import is_gated
 from gorgon.tir_kernels.ops.experts import TopKGating
 from tests.support.numerics import normal
 
@@ -14,6 +16,17 @@ GATES = [
     TopKGating(60, 4, renormalize=False),
     TopKGating(300, 37, renormalize=True),
 ]
+OTHER_GATES = [
+    TopKGating(19, 3, renormalize=True, scale=0.5, has_expert_scales=True),
+    TopKGating(5, 2, renormalize=False, scale=2.5, sigmoid=True),
+    TopKGating(33, 4, renormalize=True, sigmoid=True, has_selection_bias=True, epsilon=1e-2),
+    TopKGating(6, 4, renormalize=True, sigmoid=True, groups=3, top_groups=2),
+    TopKGating(105, 7, renormalize=True, scale=2.5, sigmoid=True, has_selection_bias=True, groups=35, top_groups=4),
+]
+
+
+def gate_weights(rng, op):
+    return {name: normal(rng, op.experts) * 0.3 for name in op.inputs if name != "logits"}
 
 
 def odd_router_logits(rng, op):
@@ -30,6 +43,7 @@ def expert_inputs(rng, op, rows):
     deviation = 1.5 / op.hidden**0.5
     gates, ups = normal(rng, 2, op.experts, op.width, op.hidden) * deviation
     downs = normal(rng, op.experts, op.hidden, op.width) * deviation
+    join = interleave if is_gated(op.activation) else lambda gate, up: up
     costs = normal(rng, rows, op.experts)
     costs[: rows - rows // 15, 2] = -9
     costs[:, 1] = 9
@@ -37,10 +51,12 @@ def expert_inputs(rng, op, rows):
         "x": normal(rng, rows, op.hidden),
         "chosen": costs.argsort(axis=1)[:, : op.top_k].astype(np.int32),
         "weights": rng.random((rows, op.top_k), np.float32),
-        "gate_up": np.stack([op.format.encode(interleave(gate, up)) for gate, up in zip(gates, ups, strict=True)]),
+        "gate_up": np.stack([op.format.encode(join(gate, up)) for gate, up in zip(gates, ups, strict=True)]),
         "down": np.stack([op.down_format.encode(down) for down in downs]),
         "shared": normal(rng, rows, op.hidden),
         "logits": normal(rng, rows, op.experts + 1),
+        "gate_up_bias": np.stack([pad(join(*pair), PANEL) for pair in normal(rng, op.experts, 2, op.width)]),
+        "down_bias": np.stack([pad(bias, PANEL) for bias in normal(rng, op.experts, op.hidden)]),
     }
     return {name: inputs[name] for name in op.inputs}
 

@@ -1,6 +1,5 @@
 """Linear layers, norms, embeddings and MLPs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -14,29 +13,26 @@ from gorgon.errors import GorgonError
 from gorgon.formats.recipes import SQUARES_SUFFIX, Recipe
 from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
 from gorgon.support.arithmetic import round_up
-from gorgon.tir_kernels.ops.activations import Activation, is_gated
-from gorgon.tir_kernels.ops.linear import Dequantize, Embed, GatedActivation
+from gorgon.tir_kernels.ops.activations import Activation, activated_width
+from gorgon.tir_kernels.ops.linear import Activate, Dequantize, Embed
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, GatherOutputs, Rescale
 
 # By a config's name for it: the activation alone, and as a gate.
-_ACTIVATIONS: dict[str, tuple[Activation, Activation]] = {
+_ACTIVATIONS: dict[str, tuple[Activation, Activation | None]] = {
     "silu": ("silu", "swiglu"),
     "swish": ("silu", "swiglu"),
     "gelu": ("gelu", "geglu"),
     "gelu_new": ("gelu_tanh", "geglu_tanh"),
     "gelu_fast": ("gelu_tanh", "geglu_tanh"),
     "gelu_pytorch_tanh": ("gelu_tanh", "geglu_tanh"),
-}
-_RELAX_FUNCTIONS: dict[Activation, Callable[[Tensor], Any]] = {
-    "silu": relax.op.nn.silu,
-    "gelu": relax.op.nn.gelu,
-    "gelu_tanh": relax.op.nn.gelu_tanh,
+    "quick_gelu": ("quick_gelu", None),
+    "relu2": ("relu2", None),
 }
 
 
 @dataclass(frozen=True)
 class Linear:
-    """y = x @ weight.T + bias. A gated one yields its columns interleaved and padded, for `GatedActivation`."""
+    """y = x @ weight.T + bias. A gated one yields its columns interleaved and padded, for `Activate`."""
 
     weight: Recipe
     bias: Recipe | None = None
@@ -142,9 +138,10 @@ class Embedding:
 
 def activation_of(name: str, gated: bool) -> Activation:
     """Returns the activation that a config calls `name`."""
-    if name not in _ACTIVATIONS:
-        raise GorgonError(f"config.json asks for the activation {name!r}; Gorgon supports {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name][gated]
+    known = {key: form for key, forms in _ACTIVATIONS.items() if (form := forms[gated])}
+    if name not in known:
+        raise GorgonError(f"config.json asks for the activation {name!r}; Gorgon supports {', '.join(known)}")
+    return known[name]
 
 
 @dataclass(frozen=True)
@@ -155,10 +152,7 @@ class Mlp:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         x = self.up(g, x, MatrixRole.MLP_INPUT)
-        if is_gated(self.activation):
-            [x] = g.call(GatedActivation(self.activation, self.up.weight.shape[0] // 2), x=x)
-        else:
-            x = g.emit(_RELAX_FUNCTIONS[self.activation](x), self.activation)
+        [x] = g.call(Activate(self.activation, activated_width(self.up.weight.shape[0], self.activation)), x=x)
         return self.down(g, x, MatrixRole.MLP_OUTPUT)
 
 

@@ -1,5 +1,6 @@
 """A mixture of experts (MoE), in the place of an MLP."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gorgon.compiler.graph import Graph, Tensor
@@ -18,10 +19,63 @@ class ExpertNames:
     """What checkpoints call a layer's tensors. The defaults are those of transformers' own modules."""
 
     router: tuple[str, ...] = ("mlp.gate.weight",)
-    packed_gate_up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)
+    packed_gate_up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)  # without gates, the up matrices alone
     packed_down: tuple[str, ...] = ("mlp.experts.down_proj",)
-    # The gate, up and down matrices of experts that are saved one by one.
+    # The gate (if any), up and down matrices of experts that are saved one by one.
     separate: tuple[str, ...] = tuple(f"mlp.experts.{EXPERT}.{part}_proj.weight" for part in ("gate", "up", "down"))
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router departs from a plain softmax. `TopKGating` defines the terms."""
+
+    inputs: int | None = None  # the width that it reads, if not the experts' own
+    scale: float = 1.0
+    expert_scales: str | None = None  # names the vector
+    sigmoid: bool = False
+    # The rest apply to sigmoid scores only.
+    selection_bias: str | None = None  # names the vector
+    groups: int = 1
+    top_groups: int = 1
+    epsilon: float = TopKGating.epsilon
+
+    def gating(self, count: int, chosen: int, renormalize: bool, spare_columns: int) -> TopKGating:
+        if not (isinstance(count, int) and isinstance(chosen, int) and 1 <= chosen <= count):
+            raise GorgonError(f"config.json has num_experts_per_tok {chosen} of {count} experts; correct those sizes")
+        if not self._has_sound_groups(count, chosen):
+            raise GorgonError(
+                f"config.json picks {chosen} of {count} experts from topk_group {self.top_groups} "
+                f"of n_group {self.groups}; correct those sizes"
+            )
+        return TopKGating(
+            count,
+            chosen,
+            renormalize,
+            spare_columns,
+            scale=float(self.scale),
+            has_expert_scales=bool(self.expert_scales),
+            sigmoid=self.sigmoid,
+            has_selection_bias=bool(self.selection_bias),
+            groups=self.groups,
+            top_groups=self.top_groups,
+            epsilon=self.epsilon,
+        )
+
+    def vectors(self, store: WeightScope, count: int) -> dict[str, Recipe]:
+        """Returns the gating's weights, by its names for them."""
+        names = {"selection_bias": self.selection_bias, "expert_scales": self.expert_scales}
+        return {key: store.vector({name: count}) for key, name in names.items() if name}
+
+    def _has_sound_groups(self, count: int, chosen: int) -> bool:
+        groups = self.groups
+        top_groups = self.top_groups
+        if not (isinstance(groups, int) and isinstance(top_groups, int) and 1 <= top_groups <= groups):
+            return False
+        size, rest = divmod(count, groups)
+        return not rest and chosen <= top_groups * size and (size > 1 or top_groups == groups)  # two experts score one
+
+
+_SOFTMAX = Routing()
 
 
 @dataclass(frozen=True)
@@ -29,8 +83,7 @@ class Experts:
     router: Linear  # with one more output if that gates the shared expert
     gating: TopKGating
     matmul: ExpertMatmul
-    gate_up: Recipe
-    down: Recipe
+    weights: Mapping[str, Recipe]  # of the two operators, by their names for them
     shared: Block | None = None  # an expert that every row uses
 
     @classmethod
@@ -44,61 +97,54 @@ class Experts:
         hidden: int,
         width: int,
         activation: str,
+        gated: bool = True,
         renormalize: bool = True,
+        routing: Routing = _SOFTMAX,
         shared: Block | None = None,
         shared_gate: str | None = None,
     ) -> "Experts":
         """Each row uses `chosen` of `count` experts. `shared_gate` names the matrix whose sigmoid scales `shared`."""
-        if not (isinstance(count, int) and isinstance(chosen, int) and 1 <= chosen <= count):
-            raise GorgonError(f"config.json has num_experts_per_tok {chosen} of {count} experts; correct those sizes")
-        routes = [store.source((count, hidden), *names.router)]
+        gating = routing.gating(count, chosen, bool(renormalize), spare_columns=int(bool(shared_gate)))
+        router_inputs = routing.inputs or hidden
+        routes = [store.source((count, router_inputs), *names.router)]
         if shared_gate:
-            routes.append(store.source((1, hidden), shared_gate))
-        router = Linear(store.join("router", routes, hidden, role=MatrixRole.ROUTER))
-        gating = TopKGating(count, chosen, bool(renormalize), spare_columns=len(routes) - 1)
+            routes.append(store.source((1, router_inputs), shared_gate))
+        router = Linear(store.join("router", routes, router_inputs, role=MatrixRole.ROUTER))
 
-        gate, up, down = _expert_sources(store, names, count, hidden, width)
-        gate_up_recipe = store.join("experts.gate_up", [gate, up], hidden, gated=True, role=MatrixRole.EXPERT)
-        down_recipe = store.join("experts.down", [down], width, role=MatrixRole.EXPERT)
+        *up_sources, down_source = _expert_sources(store, names, count, hidden, width, gated)
+        gate_up = store.join("experts.gate_up", up_sources, hidden, gated, MatrixRole.EXPERT)
+        down = store.join("experts.down", [down_source], width, role=MatrixRole.EXPERT)
         matmul = ExpertMatmul(
-            WEIGHT_FORMATS[gate_up_recipe.format],
+            WEIGHT_FORMATS[gate_up.format],
             experts=count,
             top_k=chosen,
             hidden=hidden,
             width=width,
-            activation=activation_of(activation, gated=True),
+            activation=activation_of(activation, gated),
             has_shared=shared is not None,
             gates_shared=bool(shared_gate),
-            other_format=None if down_recipe.format == gate_up_recipe.format else WEIGHT_FORMATS[down_recipe.format],
+            other_format=None if down.format == gate_up.format else WEIGHT_FORMATS[down.format],
         )
-        return cls(
-            router, gating, matmul, replace(gate_up_recipe, experts=count), replace(down_recipe, experts=count), shared
-        )
+        stacks = {"gate_up": replace(gate_up, experts=count), "down": replace(down, experts=count)}
+        return cls(router, gating, matmul, stacks | routing.vectors(store, count), shared)
 
-    def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        logits = self.router(g, x)
-        chosen, weights = g.call(self.gating, logits=logits)
-        [result] = g.call(
-            self.matmul,
-            x=x,
-            chosen=chosen,
-            weights=weights,
-            gate_up=g.weight(self.gate_up),
-            down=g.weight(self.down),
-            shared=self.shared(g, x) if self.shared else None,
-            logits=logits,
-        )
-        return result
+    def __call__(self, g: Graph, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        """The router reads `router_input`, or else `x` as the experts do."""
+        logits = self.router(g, x if router_input is None else router_input)
+        tensors = {name: g.weight(recipe) for name, recipe in self.weights.items()}
+        chosen, weights = g.call(self.gating, logits=logits, **tensors)
+        shared = self.shared(g, x) if self.shared else None
+        return g.call(self.matmul, x=x, chosen=chosen, weights=weights, shared=shared, logits=logits, **tensors)[0]
 
 
-def _expert_sources(store: WeightScope, names: ExpertNames, count: int, hidden: int, width: int) -> list[Source]:
-    """Returns the gate, up and down matrices, from experts that are saved one by one or else stacked in one tensor."""
-    gate_up = replace(store.source((count, 2 * width, hidden), *names.packed_gate_up), stacked=True)
-    stacked = [
-        replace(gate_up, runs=((0, width),)),
-        replace(gate_up, runs=((width, 2 * width),)),
-        replace(store.source((count, hidden, width), *names.packed_down), stacked=True),
-    ]
+def _expert_sources(
+    store: WeightScope, names: ExpertNames, count: int, hidden: int, width: int, gated: bool
+) -> list[Source]:
+    """Returns the gate (if any), up and down matrices, from experts that are saved one by one or else stacked."""
+    gate_up = replace(store.source((count, 2 * width if gated else width, hidden), *names.packed_gate_up), stacked=True)
+    halves = [replace(gate_up, runs=((0, width),)), replace(gate_up, runs=((width, 2 * width),))]
+    down = replace(store.source((count, hidden, width), *names.packed_down), stacked=True)
+    stacked = [*halves, down] if gated else [gate_up, down]
     if not names.separate:
         return stacked
     return [

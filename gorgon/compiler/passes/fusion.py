@@ -8,9 +8,9 @@ from tvm import relax
 from gorgon.compiler.operators import OperatorCall, Tensor, dimensions, row_width
 from gorgon.compiler.passes.rewriting import Binding, Sweep, new_binding, sweep_pass
 from gorgon.formats.weights.planes import QUANTIZED_GROUP
-from gorgon.tir_kernels.ops.activations import Activation
+from gorgon.tir_kernels.ops.activations import Activation, projected_width
 from gorgon.tir_kernels.ops.attention import PagedAttention
-from gorgon.tir_kernels.ops.linear import Dequantize, GatedActivation, Matmul, PackInput
+from gorgon.tir_kernels.ops.linear import Activate, Dequantize, Matmul, PackInput
 from gorgon.tir_kernels.ops.norms import Norm
 from gorgon.tir_kernels.ops.rows import Add
 
@@ -63,8 +63,9 @@ def fuse_matmul_epilogue() -> Any:
         if user and user.callee in _ACTIVATIONS:
             matmul = replace(matmul, activation=_ACTIVATIONS[user.callee])
             covered.append(user)
-        elif user and user.call and isinstance(gate := user.call.operator, GatedActivation):
-            matmul = replace(matmul, activation=gate.activation, out_features=2 * gate.width)
+        elif user and user.call and isinstance(activate := user.call.operator, Activate):
+            outputs = projected_width(activate.width, activate.activation)
+            matmul = replace(matmul, activation=activate.activation, out_features=outputs)
             covered.append(user)
         if len(covered) > 1:
             _merge(sweep, covered, OperatorCall(matmul, inputs))

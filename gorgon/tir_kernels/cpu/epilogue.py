@@ -18,9 +18,8 @@ def store_panel(
     with k.loop(count) as row:
         value = sums.load((row, 0), lanes)
         if activation:
-            value = activate(k, activation, value)
-        if is_gated(activation):
-            value = value * sums.load((row, lanes), lanes)
+            up = sums.load((row, lanes), lanes) if is_gated(activation) else None
+            value = activate(k, activation, value, up)
         value = k.let(value)
         with k.when(panel < whole_panels):
             result[row, panel * lanes] = value

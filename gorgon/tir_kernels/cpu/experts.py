@@ -17,9 +17,10 @@ from gorgon.tir_kernels.cpu.epilogue import store_panel
 from gorgon.tir_kernels.cpu.matmul import ROW_TILE, multiply_panel, start_sums
 from gorgon.tir_kernels.cpu.packing import packer_for
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr
+from gorgon.tir_kernels.dsl.expressions import Expr, select
 from gorgon.tir_kernels.dsl.maths import fma, sigmoid
 from gorgon.tir_kernels.dsl.vector import splat, vectors
+from gorgon.tir_kernels.ops.activations import projected_width
 from gorgon.tir_kernels.ops.experts import ExpertMatmul
 
 
@@ -83,6 +84,14 @@ def _row_tiles(k: CpuBuilder, count: Expr) -> Iterator[tuple[Expr, Expr]]:
         yield start, size
 
 
+def _panel_bias(bias: Array | None, expert: Expr, panel: Expr) -> Expr | None:
+    """A panel past the end gets zeros, so that its activations are zero too."""
+    if bias is None:
+        return None
+    last = bias.extent(1) // PANEL - 1
+    return select(panel <= last, bias.load((expert, tirx.min(panel, last) * PANEL), PANEL), 0.0)
+
+
 def dispatch(k: CpuBuilder, op: ExpertMatmul) -> None:
     """Sorts the assignments by expert, and packs each row once for all its experts."""
     x = k.operand("x")
@@ -128,27 +137,29 @@ def _sort(k: CpuBuilder, op: ExpertMatmul, chosen: Array, assignments: Array, gr
 
 
 def up(k: CpuBuilder, op: ExpertMatmul) -> None:
-    """Runs the gated projection. Two panels give 32 activations, which are whole groups, so a task also packs them."""
+    """Runs the up projection. A task takes the panels of 32 activations, which are whole groups, and packs them."""
     groups = _Groups(k, op)
     inputs = _inputs(k, op)
     weight = k.operand("gate_up")
+    bias = k.operand("gate_up_bias") if op.biased else None
     activations = _activations(k, op, output=True)
     packer = activations.packer
     panels = weight.extent(1)
+    task_panels = projected_width(1, op.activation)
 
-    with groups.tasks(ceil_div(panels, 2)) as (expert, pair):
+    with groups.tasks(ceil_div(panels, task_panels)) as (expert, part):
         first, count = groups.span(expert)
         x = inputs.of_expert(first, count)
         packed = activations.of_expert(first, count)
-        packed = packed.view(pair * (PANEL // packer.group_size), shape=packed.shape)
+        packed = packed.view(part * (PANEL // packer.group_size), shape=packed.shape)
         with _row_tiles(k, count) as (start, size):
             activated = k.scratch("float32", ROW_TILE, PANEL)
-            with k.loop(2) as half:
-                sums = start_sums(k, size)
-                panel = k.let(2 * pair + half)
+            with k.loop(task_panels) as index:
+                panel = k.let(part * task_panels + index)
+                sums = start_sums(k, size, _panel_bias(bias, expert, panel))
                 with k.when(panel < panels):
                     multiply_panel(k, op.format, weight.view(expert, panel), x, start, size, sums)
-                store_panel(k, sums, size, activated, half, op.activation)
+                store_panel(k, sums, size, activated, index, op.activation)
             with k.loop(size) as row:
                 packer.pack_row(k, activated.view(row), packed, start + row)
 
@@ -157,13 +168,14 @@ def down(k: CpuBuilder, op: ExpertMatmul) -> None:
     groups = _Groups(k, op)
     activations = _activations(k, op)
     weight = k.operand("down")
+    bias = k.operand("down_bias") if op.biased else None
     products = _products(k, op, output=True)
 
     with groups.tasks(weight.extent(1)) as (expert, panel):
         first, count = groups.span(expert)
         x = activations.of_expert(first, count)
         with _row_tiles(k, count) as (start, size):
-            sums = start_sums(k, size)
+            sums = start_sums(k, size, _panel_bias(bias, expert, panel))
             multiply_panel(k, op.down_format, weight.view(expert, panel), x, start, size, sums)
             with k.loop(size) as row:
                 products[panel, first + start + row, 0] = sums.load(row, PANEL)

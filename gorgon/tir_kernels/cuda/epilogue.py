@@ -60,15 +60,15 @@ class Epilogue:
         products = []
         for first, second in zip(*scaled, strict=True):
             received = k.shuffle_xor(k.let(select(has_gates, second, first)), WARP // 2)
-            gate = self._activate(select(has_gates, first, received))
-            product = k.let(gate * select(has_gates, received, second))
+            gate = select(has_gates, first, received)
+            product = k.let(self._activate(gate, up=select(has_gates, received, second)))
             products.append(product)
         return products
 
-    def _activate(self, x: Expr) -> Expr:
+    def _activate(self, x: Expr, up: Expr | None = None) -> Expr:
         if self._activation in ("silu", "swiglu"):
-            return fast_silu(self._k, x)
-        return activate(self._k, self._activation, x) if self._activation else x
+            return fast_silu(self._k, x) if up is None else fast_silu(self._k, x) * up
+        return activate(self._k, self._activation, x, up) if self._activation else x
 
     def _store_row(self, row: Expr, end_row: Expr, column: Expr, values: list[Expr]) -> None:
         with self._k.when(row < end_row):

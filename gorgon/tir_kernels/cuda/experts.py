@@ -1,6 +1,6 @@
 """The grouped GEMMs of a mixture of experts, between the dispatch and the combination of `gpu.experts`."""
 
-from gorgon.formats.weights import WeightFormat
+from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cuda.builder import CudaBuilder
 from gorgon.tir_kernels.cuda.epilogue import Epilogue
@@ -24,7 +24,7 @@ def up(k: CudaBuilder, op: ExpertMatmul) -> None:
     inputs = experts.declare_packed_slots(k, op, "inputs", op.hidden)
     activations = experts.declare_packed_slots(k, op, "activations", op.width, output=True)
     unpacked = k.workspace("unpacked", "float32", experts.max_slots(k, op), op.width)
-    _grouped_gemm(k, op, "gate_up", op.format, (2 * op.width, op.hidden), inputs, unpacked, op.activation)
+    _grouped_gemm(k, op, "gate_up", op.format, (op.up_outputs, op.hidden), inputs, unpacked, op.activation)
     experts.pack_slots(k, op, unpacked, activations)
 
 
@@ -56,6 +56,7 @@ def _grouped_gemm(
     decoder = k.decoder(format)
     weights = decoder.declare(weight_name, outputs, inputs, stack=(op.experts,))
     tilings = Tilings(k.limits, decoder.slab_words, outputs, inputs, matrices=op.top_k)
+    biases = k.operand(f"{weight_name}_bias").reshape(op.experts, tilings.panels, PANEL) if op.biased else None
 
     def launch(run_length: int, tiling: Tiling) -> None:
         def grid(rows: int) -> Grid | None:
@@ -73,7 +74,7 @@ def _grouped_gemm(
                 end_slot = k.let(first_slot + slot_count)
                 gemm = BlockGemm(k, tiling, decoder, weights.view(expert), k.block_x * tiling.panels)
                 gemm.run(BlockRows(tiles, first_slot, end_slot))
-                epilogue = Epilogue(k, result, gemm.panel, activation)
+                epilogue = Epilogue(k, result, gemm.panel, activation, biases and biases.view(expert))
                 for tile, sums in gemm.results():
                     epilogue.store(sums, gemm.scales(tile), first_slot + tile * TILE, end_slot)
 

@@ -9,7 +9,7 @@ from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Number, bits, cast, clamp, dtype_of, like, select
 from gorgon.tir_kernels.dsl.vector import padded, splat, sum_lanes, vectors
-from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, Activation
+from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, QUICK_GELU_SLOPE, Activation, ClampedSwiglu
 
 LOWEST = -3.0e38  # stands for minus infinity, whose differences are NaN
 
@@ -108,9 +108,15 @@ def soft_cap(k: Builder, x: Expr, cap: float) -> Expr:
     return (growth - 1.0) / (growth + 1.0) * cap
 
 
-def silu(k: Builder, x: Expr) -> Expr:
+def silu(k: Builder, x: Expr, slope: float = 1.0) -> Expr:
+    """Returns x * sigmoid(slope * x)."""
     x = k.let(x)
-    return x / (exp(k, x * -1.0) + 1.0)
+    return x / (exp(k, x * -slope) + 1.0)
+
+
+def relu2(k: Builder, x: Expr) -> Expr:
+    x = k.let(x)
+    return select(x < like(0.0, x), 0.0, x * x)
 
 
 def gelu_tanh(k: Builder, x: Expr) -> Expr:
@@ -129,12 +135,23 @@ def gelu(k: Builder, x: Expr) -> Expr:
     return x * select(x > like(0.0, x), one - tail, tail)
 
 
-_ACTIVATIONS: dict[Activation, Callable[[Builder, Expr], Expr]] = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
+_FUNCTIONS: dict[Activation, Callable[[Builder, Expr], Expr]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "quick_gelu": lambda k, x: silu(k, x, QUICK_GELU_SLOPE),
+    "relu2": relu2,
+}
 
 
-def activate(k: Builder, activation: Activation, x: Expr) -> Expr:
-    """Applies an activation; of a gated one, only the function of the gate."""
-    return _ACTIVATIONS[GATE_FUNCTIONS.get(activation, activation)](k, x)
+def activate(k: Builder, activation: Activation, x: Expr, up: Expr | None = None) -> Expr:
+    """Applies an activation. For a gated one, `x` is the gate of `up`."""
+    if up is None:
+        return _FUNCTIONS[activation](k, x)
+    if isinstance(activation, ClampedSwiglu):
+        limit = activation.limit
+        return silu(k, tirx.min(x, like(limit, x)), activation.alpha) * (clamp(up, -limit, limit) + 1.0)
+    return _FUNCTIONS[GATE_FUNCTIONS[activation]](k, x) * up
 
 
 def sum_of_squares(k: Builder, values: Array) -> Expr:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gorgon.formats.weights import WeightFormat
-from gorgon.tir_kernels.ops.activations import Activation
+from gorgon.formats.weights import PANEL, WeightFormat
+from gorgon.support.arithmetic import round_up
+from gorgon.tir_kernels.ops.activations import Activation, projected_width
 from gorgon.tir_kernels.ops.base import Arrays, Operand, Operands, Operator, rows_of
 from gorgon.tir_kernels.ops.linear import Matmul
 from gorgon.tir_kernels.ops.maths import best_first, sigmoid, softmax
@@ -15,9 +16,13 @@ from gorgon.tir_kernels.ops.maths import best_first, sigmoid, softmax
 class TopKGating(Operator):
     """Picks each row's `top_k` experts, best first and lowest index first among equals, and weighs them.
 
-    The weights are the softmax over all experts. With `renormalize` they sum to one, which makes them the softmax over
-    the chosen logits, so this covers both orders of softmax and top-k. NaN counts as minus infinity, and infinities
-    as the largest finite scores: the experts are always distinct and the weights finite.
+    An expert's score is the softmax over all experts, or the sigmoid of its own logit. The weights are the chosen
+    scores, which `renormalize` divides by their sum. That makes a softmax the softmax over the chosen logits, so this
+    covers both orders of softmax and top-k. NaN counts as minus infinity, and infinities as the largest finite logits:
+    the experts are always distinct and the weights finite.
+
+    Sigmoid scores may be ranked as DeepSeek-V3's are. A selection bias is added to them for the choice alone, and only
+    the `top_groups` groups whose two best experts have the highest sums take part.
     """
 
     name = "topk_gating"
@@ -25,10 +30,27 @@ class TopKGating(Operator):
     top_k: int
     renormalize: bool
     spare_columns: int = 0  # of the logits, after those of the experts
+    scale: float = 1.0  # of the weights
+    has_expert_scales: bool = False  # whether each expert's weight has a factor of its own too
+    sigmoid: bool = False
+    # The rest apply to sigmoid scores only.
+    has_selection_bias: bool = False
+    groups: int = 1  # of consecutive experts
+    top_groups: int = 1
+    epsilon: float = 1e-20  # added to the sum that renormalises, since all scores may be zero
+
+    @property
+    def drops_groups(self) -> bool:
+        return self.top_groups < self.groups
 
     @property
     def inputs(self) -> Operands:
-        return {"logits": rows_of(self.experts + self.spare_columns)}
+        inputs = {"logits": rows_of(self.experts + self.spare_columns)}
+        if self.has_selection_bias:
+            inputs["selection_bias"] = Operand((self.experts,))
+        if self.has_expert_scales:
+            inputs["expert_scales"] = Operand((self.experts,))
+        return inputs
 
     @property
     def outputs(self) -> Operands:
@@ -36,24 +58,37 @@ class TopKGating(Operator):
 
     @property
     def label(self) -> str:
-        return f"top_{self.top_k}_of_{self.experts}"
+        return f"{'sigmoid_' * self.sigmoid}top_{self.top_k}_of_{self.experts}"
 
-    def reference(self, logits: np.ndarray) -> Arrays:
+    def reference(
+        self, logits: np.ndarray, selection_bias: np.ndarray | None = None, expert_scales: np.ndarray | None = None
+    ) -> Arrays:
         largest = float(np.finfo(np.float32).max)
-        scores = np.nan_to_num(logits[:, : self.experts], nan=-largest, neginf=-largest, posinf=largest)
-        chosen = best_first(scores)[:, : self.top_k]
-        weights = np.take_along_axis(softmax(scores), chosen, axis=1)
+        logits = np.nan_to_num(logits[:, : self.experts], nan=-largest, neginf=-largest, posinf=largest)
+        scores = sigmoid(logits) if self.sigmoid else softmax(logits)
+        keys = scores if self.sigmoid else logits
+        if selection_bias is not None:
+            keys = keys + selection_bias
+        if self.drops_groups:
+            grouped = keys.reshape(len(keys), self.groups, -1)
+            ranks = best_first(np.sort(grouped)[:, :, -2:].sum(axis=2)).argsort()
+            keys = np.where(ranks[:, :, None] < self.top_groups, grouped, -np.inf).reshape(keys.shape)
+        chosen = best_first(keys)[:, : self.top_k]
+        weights = np.take_along_axis(scores, chosen, axis=1)
         if self.renormalize:
-            weights /= weights.sum(axis=1, keepdims=True)
-        return {"chosen": chosen, "weights": weights}
+            weights /= weights.sum(axis=1, keepdims=True) + self.sigmoid * self.epsilon
+        if expert_scales is not None:
+            weights *= expert_scales[chosen]
+        return {"chosen": chosen, "weights": weights * self.scale}
 
 
 @dataclass(frozen=True)
 class ExpertMatmul(Operator):
-    """Runs each row through its chosen experts, which are gated MLPs, and sums their weighted results in that order.
+    """Runs each row through its chosen experts, which are MLPs, and sums their weighted results in that order.
 
         result = shared + sum over i of weights[i] * down[chosen[i]] @ activation(gate_up[chosen[i]] @ x)
 
+    With an ungated activation, `gate_up` is the up projection alone. If `biased`, both matmuls add a bias.
     `shared` is the result of an expert that every row uses. If `gates_shared`, it is first scaled by the sigmoid of
     the router's last logit.
     """
@@ -68,6 +103,11 @@ class ExpertMatmul(Operator):
     has_shared: bool = False
     gates_shared: bool = False
     other_format: WeightFormat | None = None  # of `down`, if that differs
+    biased: bool = False
+
+    @property
+    def up_outputs(self) -> int:
+        return projected_width(self.width, self.activation)
 
     @property
     def down_format(self) -> WeightFormat:
@@ -81,9 +121,12 @@ class ExpertMatmul(Operator):
             "x": rows_of(self.hidden),
             "chosen": Operand(("rows", self.top_k), "int32"),
             "weights": rows_of(self.top_k),
-            "gate_up": Operand((self.experts, *format.packed_shape(2 * self.width, self.hidden)), format.dtype),
+            "gate_up": Operand((self.experts, *format.packed_shape(self.up_outputs, self.hidden)), format.dtype),
             "down": Operand((self.experts, *down.packed_shape(self.hidden, self.width)), down.dtype),
         }
+        if self.biased:
+            inputs["gate_up_bias"] = Operand((self.experts, round_up(self.up_outputs, PANEL)))
+            inputs["down_bias"] = Operand((self.experts, round_up(self.hidden, PANEL)))
         if self.has_shared:
             inputs["shared"] = rows_of(self.hidden)
         if self.gates_shared:
@@ -106,16 +149,19 @@ class ExpertMatmul(Operator):
         weights: np.ndarray,
         gate_up: np.ndarray,
         down: np.ndarray,
+        gate_up_bias: np.ndarray | None = None,
+        down_bias: np.ndarray | None = None,
         shared: np.ndarray | None = None,
         logits: np.ndarray | None = None,
     ) -> Arrays:
         result = np.zeros(x.shape) if shared is None else shared.astype(float)
         if logits is not None:
             result *= sigmoid(logits[:, -1:])
-        first = Matmul(self.format, 2 * self.width, self.hidden, activation=self.activation)
+        first = Matmul(self.format, self.up_outputs, self.hidden, activation=self.activation)
         second = Matmul(self.down_format, self.hidden, self.width)
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
-            inner = first.reference(x[rows], gate_up[expert])["result"]
-            result[rows] += weights[rows, ranks, None] * second.reference(inner, down[expert])["result"]
+            first_bias, second_bias = (None if bias is None else bias[expert] for bias in (gate_up_bias, down_bias))
+            inner = first.reference(x[rows], gate_up[expert], first_bias)["result"]
+            result[rows] += weights[rows, ranks, None] * second.reference(inner, down[expert], second_bias)["result"]
         return {"result": result}

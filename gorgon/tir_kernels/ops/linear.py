@@ -7,7 +7,7 @@ import numpy as np
 from gorgon.formats.state import Place
 from gorgon.formats.weights import PANEL, InputPacking, WeightFormat
 from gorgon.support.arithmetic import round_up
-from gorgon.tir_kernels.ops.activations import Activation, activate, activated_width
+from gorgon.tir_kernels.ops.activations import Activation, activate, activated_width, is_gated
 from gorgon.tir_kernels.ops.base import Arrays, Operand, Operands, Operator, rows_of
 from gorgon.tir_kernels.ops.step import Step
 
@@ -111,16 +111,16 @@ class Matmul(Operator):
 
 
 @dataclass(frozen=True)
-class GatedActivation(Operator):
-    """result = function(gate) * up, for columns that alternate between 16 of the gate and 16 of the up projection."""
+class Activate(Operator):
+    """Applies an activation. A gated one takes columns that alternate between 16 gates and their 16 up outputs."""
 
-    name = "gated_activation"
+    name = "activate"
     activation: Activation
     width: int  # of the result
 
     @property
     def inputs(self) -> Operands:
-        return {"x": rows_of(round_up(2 * self.width, PANEL))}
+        return {"x": rows_of(round_up(2 * self.width, PANEL) if is_gated(self.activation) else self.width)}
 
     @property
     def outputs(self) -> Operands:

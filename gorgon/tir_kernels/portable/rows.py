@@ -5,8 +5,9 @@ from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import cast
 from gorgon.tir_kernels.dsl.maths import activate, fma, sigmoid
 from gorgon.tir_kernels.dsl.vector import copy, vectors
+from gorgon.tir_kernels.ops.activations import is_gated
 from gorgon.tir_kernels.ops.attention import GateHeads
-from gorgon.tir_kernels.ops.linear import GatedActivation
+from gorgon.tir_kernels.ops.linear import Activate
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs
 
 
@@ -48,16 +49,16 @@ def gate_heads(k: Builder, op: GateHeads) -> None:
             result[row, head, start] = x.load((row, head, start), lanes) * sigmoid(k, gates.load(start, lanes))
 
 
-def gated_activation(k: Builder, op: GatedActivation) -> None:
+def activation(k: Builder, op: Activate) -> None:
     """This runs only where no matmul has taken the activation into its epilogue."""
     run = PANEL // 2  # gate columns that lie together
     x = k.operand("x")
     result = k.operand("result")
     with k.each_row(k.scalar("rows")) as row:
         for start, lanes in vectors(k, op.width, run):
-            column = start // run * PANEL + start % run
-            gate = activate(k, op.activation, x.load((row, column), lanes))
-            result[row, start] = gate * x.load((row, column + run), lanes)
+            gate = start // run * PANEL + start % run
+            columns = (gate, gate + run) if is_gated(op.activation) else (start,)
+            result[row, start] = activate(k, op.activation, *(x.load((row, column), lanes) for column in columns))
 
 
 def accumulate_squares(k: Builder, op: AccumulateSquares) -> None:

@@ -5,7 +5,7 @@ from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import BlockConvolution, LayOutBlocks, PlaceBlocks
 from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
 from gorgon.tir_kernels.ops.learned import LearnSuccessors, RankSuccessors
-from gorgon.tir_kernels.ops.linear import GatedActivation
+from gorgon.tir_kernels.ops.linear import Activate
 from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import PlanWalks
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs
@@ -15,12 +15,12 @@ from gorgon.tir_kernels.schedules import Stage
 
 PORTABLE: dict[type[Operator], Stage] = {
     AccumulateSquares: rows.accumulate_squares,
+    Activate: rows.activation,
     Add: rows.add,
     BlockConvolution: blocks.block_convolution,
     Choose: tree.choose,
     Concat: rows.concat,
     FollowAccepted: drafting.follow_accepted,
-    GatedActivation: rows.gated_activation,
     GateHeads: rows.gate_heads,
     GatherOutputs: rows.gather_outputs,
     Grow: tree.grow,

@@ -6,7 +6,7 @@ import numpy as np
 
 from gorgon.formats.weights import PANEL
 from gorgon.formats.weights.planes import QUANTIZED_GROUP
-from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, activate, activated_width
+from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, ClampedSwiglu, activate, activated_width
 from tests.tir_kernels.ops.lockstep import FLOAT32_ERROR
 
 FLOAT16_ERROR = 2.0**-11  # relative, of rounding to nearest
@@ -38,8 +38,14 @@ class Rounding:
         scales_in_float16 = self.float16 and op.format.input_packing != "float"
         relative = _SUM_ERROR + (FLOAT16_ERROR if scales_in_float16 else 0)
         error = (x_error + relative * np.abs(x)) @ np.abs(matrix).T
-        if op.activation in GATE_FUNCTIONS:
-            gate, up = _halves(x @ matrix.T + (0 if bias is None else bias))
+        sums = x @ matrix.T + (0 if bias is None else bias)
+        if isinstance(op.activation, ClampedSwiglu):
+            gate_error, up_error = _halves(error)
+            error = (op.activation.limit + 1) * (_STEEPEST_ACTIVATION * gate_error + up_error + FLOAT32_ERROR)
+        elif op.activation == "relu2":
+            error = (2 * np.abs(sums) + error) * error
+        elif op.activation in GATE_FUNCTIONS:
+            gate, up = _halves(sums)
             gate_error, up_error = _halves(error)
             function_error = _STEEPEST_ACTIVATION * gate_error + FLOAT32_ERROR
             function = np.abs(activate(GATE_FUNCTIONS[op.activation], gate))

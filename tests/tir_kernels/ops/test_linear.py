@@ -5,8 +5,8 @@ import numpy as np
 from gorgon.formats.state import Place
 from gorgon.formats.weights import INTEGER_FORMATS, PANEL, WEIGHT_FORMATS, Codes
 from gorgon.formats.weights.base import interleave, pad
-from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, is_gated
-from gorgon.tir_kernels.ops.linear import Dequantize, Embed, GatedActivation, Matmul, PackInput
+from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, ClampedSwiglu, is_gated
+from gorgon.tir_kernels.ops.linear import Activate, Dequantize, Embed, Matmul, PackInput
 from gorgon.tir_kernels.ops.norms import Norm
 from tests.support.numerics import normal
 from tests.support.programs import CAPACITY
@@ -17,6 +17,7 @@ from tests.tir_kernels.ops.rounding import exactly_packed
 INPUTS = 77  # fills no group
 OUTPUTS = 70  # fills no panel
 ONE_OF_EACH_KIND = ("f16", "q4", "q4_offset", "q6_halves", "iq4")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", *GATE_FUNCTIONS, ClampedSwiglu(1.3, 1.5))
 EXACT = {"rtol": 0, "atol": 0}
 
 # A GPU has a kernel for up to 8, 16, 32 and 64 rows, and each is slow to compile for the emulator.
@@ -62,7 +63,7 @@ PLAIN_MATMULS = {format: matmul(format) for format in WEIGHT_FORMATS}
     # So many inputs that a GPU divides them among warps, and among blocks (split-K).
     matmul("q4", 42, 530, bias=True, activation="swiglu", capacity=MANY_ROWS),
     *(matmul(format, inputs=530, capacity=MANY_ROWS, slow=True) for format in WEIGHT_FORMATS),
-    *(matmul("q8", 42, activation=each, slow=True) for each in ("silu", "gelu_tanh", *GATE_FUNCTIONS)),
+    *(matmul("q8", 42, activation=each, slow=True) for each in ACTIVATIONS),
     # So many outputs that a GPU takes its tallest tiles.
     *(matmul(format, 12000, 130, capacity=MANY_ROWS, slow=True) for format in ONE_OF_EACH_KIND),
     # So many inputs that blocks divide them for few rows too.
@@ -120,9 +121,9 @@ def test_a_norm_packs_its_result(run, case, op, rounding, rng):
     run(**inputs, matmul_weight=identity(case), rtol=1e-6, atol={"total": 0, "result": error})
 
 
-@on(*(Case(GatedActivation(each, 21), capacity=FEW_ROWS) for each in GATE_FUNCTIONS))
-def test_gated_activation(run, rng):
-    x = normal(rng, 8, 2 * PANEL) * 3
+@on(*(Case(Activate(each, 21), capacity=FEW_ROWS) for each in ACTIVATIONS))
+def test_activation(run, op, rng):
+    x = normal(rng, 8, op.inputs["x"].shape[1]) * 3
     x[0, :4] = (200, -200, 0, 1e-30)
     run(x=x)
 

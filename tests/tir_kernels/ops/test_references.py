@@ -5,14 +5,16 @@ import pytest
 import torch
 import transformers
 from torch.nn import functional
+from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHTopkRouter
 
 from gorgon.formats.kv import KV_FORMATS
 from gorgon.formats.state import Capacity, Place
 from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
 from gorgon.formats.weights.base import interleave, pad
 from gorgon.tir_kernels.ops.attention import CacheShape, GateHeads, PagedAttention, RopeAndStore, RopeTable
-from gorgon.tir_kernels.ops.experts import ExpertMatmul
+from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
 from gorgon.tir_kernels.ops.linear import Matmul
 from gorgon.tir_kernels.ops.maths import softmax
 from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
@@ -30,6 +32,7 @@ SIZE = 301
 CAPACITY = Capacity(sequences=2, rows=100, context=256, vocabulary=SIZE)
 F32 = WEIGHT_FORMATS["f32"]
 FUNCTIONS = {"silu": torch.nn.SiLU(), "gelu": torch.nn.GELU(), "gelu_tanh": torch.nn.GELU("tanh")}
+FUNCTIONS |= {name: ACT2FN[name] for name in ("quick_gelu", "relu2")}
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
@@ -91,6 +94,20 @@ def test_gating(rng, op):
     assert_close(result["weights"], shares / shares.sum(-1, keepdim=True) if op.renormalize else shares)
     if op.renormalize:
         assert_close(result["weights"], scores.topk(op.top_k).values.softmax(-1))
+
+
+def test_sigmoid_gating_in_groups(rng):
+    sizes = {"hidden_size": 15, "n_routed_experts": 15, "num_experts_per_tok": 4, "n_group": 5, "topk_group": 2}
+    router = NemotronHTopkRouter(transformers.NemotronHConfig(**sizes, routed_scaling_factor=2.5))
+    logits = normal(rng, 40, 15)
+    bias = normal(rng, 15) * 0.3
+    router.load_state_dict({"weight": torch.eye(15), "e_score_correction_bias": torch.tensor(bias)})
+    _, weights, chosen = router.requires_grad_(False)(torch.tensor(logits))
+
+    op = TopKGating(15, 4, True, scale=2.5, sigmoid=True, has_selection_bias=True, groups=5, top_groups=2)
+    result = op.reference(logits, bias)
+    by_expert = torch.zeros(40, 15).scatter(1, chosen, weights).numpy()
+    assert_close(result["weights"], np.take_along_axis(by_expert, result["chosen"], axis=1))
 
 
 def test_experts(rng):
