@@ -85,6 +85,7 @@ class Attention:
     norms_values: bool = False  # as `norms` do, but with no weight
     rotates: bool = True  # whether the layer applies its cache's RoPE
     growth: QueryGrowth | None = None
+    sinks: Recipe | None = None  # a score for each head, which takes weight from the cells
 
     @classmethod
     def declare(
@@ -114,8 +115,9 @@ class Attention:
         shape = self.cache.shape
         projected = self.qkv(g, x, MatrixRole.ATTENTION_INPUT)
         queries = self._store(g, projected)
-        attention = PagedAttention(shape, float(self.cap) if self.cap else None)
-        [attended] = g.call(attention, layer=self.layer, queries=queries, pages=self.cache.pages(g))
+        attention = PagedAttention(shape, float(self.cap) if self.cap else None, has_sinks=bool(self.sinks))
+        sinks = self.sinks and g.weight(self.sinks)
+        [attended] = g.call(attention, layer=self.layer, queries=queries, pages=self.cache.pages(g), sinks=sinks)
         if self.gated:
             [attended] = g.call(GateHeads(shape), x=attended, projected=projected)
         return self.output(g, attended)

@@ -63,6 +63,7 @@ class Segments:
         self._cache = cache
         self._segment_pages = segmenting.pages
         self._rows = k.scalar("rows")
+        self._sinks = k.operand("sinks") if op.has_sinks else None
         most_segments = ceil_div(k.capacity.context, segmenting.pages * PAGE)
         self._room = k.capacity.rows * min(segmenting.per_wave, most_segments)  # in rows
         self._packer = packer_for(k, op.packing) if op.packing else None
@@ -122,7 +123,10 @@ class Segments:
                     for at, lanes in vectors(k, size):
                         values[at] = fma(new_values.load(at, lanes), new_factor, values.load(at, lanes) * old_factor)
                 with k.when(equal(segment, end - 1)):
-                    factor = k.let(1.0 / statistics[TOTAL])
+                    total = statistics[TOTAL]
+                    if self._sinks:
+                        total = total + exp(k, self._sinks[head] - statistics[PEAK])
+                    factor = k.let(1.0 / total)
                     for at, lanes in vectors(k, size):
                         values[at] = values.load(at, lanes) * factor
         if self._packer and self._packed:

@@ -33,6 +33,7 @@ def finish_attention(
     size = cache.head_size
     rows = k.scalar("rows")
     result = declare_packed(k, "result", cache.query_width) if op.packing else k.operand("result")
+    sinks = k.operand("sinks") if op.has_sinks else None
 
     def grid(rows: int, sequences: int) -> Grid:
         return Grid(ceil_div(cache.heads, _WARPS), rows, split_count=splits.blocks(rows, sequences))
@@ -48,6 +49,9 @@ def finish_attention(
             k.await_inputs()
             merged = splits.merge(row, head, span, elements)
             merged.add(tail)
+            if sinks:
+                zeros = [constant(0.0, "float32")] * len(elements)
+                merged.add(Partial(k.let(sinks[head] * LOG2_E), constant(1.0, "float32"), zeros))
             whole = merged.partial
             factor = k.let(1.0 / whole.total)
             values = [k.let(total * factor) for total in whole.sums]

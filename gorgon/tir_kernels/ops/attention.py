@@ -210,7 +210,8 @@ class PagedAttention(Operator):
     """result = softmax(q K.T) V for each row and head, over the cells that the row sees.
 
     A row sees the committed text and its own ancestors in the draft tree, as `row_place` lists them, and of those only
-    the last `window` positions. With a cap, a score becomes cap * tanh(score / cap).
+    the last `window` positions. With a cap, a score becomes cap * tanh(score / cap). A head's sink is one more
+    score in its softmax, of a cell whose value is zero.
 
     Unseen cells may hold whatever another sequence stored, NaN included. Pages wholly behind the window may be gone.
     """
@@ -221,10 +222,12 @@ class PagedAttention(Operator):
     cache: CacheShape
     cap: float | None = None
     packing: InputPacking | None = None  # if set, the result is packed for a matmul, as by `PackInput`
+    has_sinks: bool = False
 
     @property
     def inputs(self) -> Operands:
-        return {"queries": rows_of(self.cache.query_width), "pages": self.cache.pages()}
+        inputs = {"queries": rows_of(self.cache.query_width), "pages": self.cache.pages()}
+        return inputs | {"sinks": Operand((self.cache.heads,))} if self.has_sinks else inputs
 
     @property
     def outputs(self) -> Operands:
@@ -236,7 +239,9 @@ class PagedAttention(Operator):
         name = f"attention_pack_{self.packing}" if self.packing else "attention"
         return f"{name}_{self.cache.heads}x{self.cache.head_size}"
 
-    def reference(self, step: Step, layer: int, queries: np.ndarray, pages: np.ndarray) -> Arrays:
+    def reference(
+        self, step: Step, layer: int, queries: np.ndarray, pages: np.ndarray, sinks: np.ndarray | None = None
+    ) -> Arrays:
         cache = self.cache
         grouped = queries.astype(float).reshape(-1, cache.kv_heads, cache.group, cache.head_size)
         result = np.empty_like(grouped)
@@ -245,7 +250,9 @@ class PagedAttention(Operator):
             keys = pages[page, layer, :, KEYS, offset].swapaxes(0, 1)  # [K/V head, cell, element]
             values = pages[page, layer, :, VALUES, offset].swapaxes(0, 1)
             scores = soft_cap(grouped[row] @ keys.mT, self.cap)
-            result[row] = softmax(scores) @ values
+            if sinks is not None:
+                scores = np.concatenate([scores, sinks.reshape(cache.kv_heads, cache.group, 1)], axis=2)
+            result[row] = softmax(scores)[:, :, : len(page)] @ values
         return {"result": result.reshape(queries.shape)}
 
     def _seen_cells(self, place: np.ndarray) -> np.ndarray:

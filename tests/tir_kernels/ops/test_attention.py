@@ -36,13 +36,14 @@ BATCHES = {  # the slot, the start, the chain and the size of the tree
 }
 
 
-def layer_case(cache, cap=None, slow=False, capacity=CAPACITY, **options):
+def layer_case(cache, cap=None, sinks=False, slow=False, capacity=CAPACITY, **options):
     """Stores and attends in each layer, and commits in all."""
     store = RopeAndStore(cache, **{"pairs": cache.head_size // 2, "scale": 0.25, **options})
     chains = {f"store{layer}": Chain(store, layer=layer) for layer in range(LAYERS)}
-    chains |= {f"attend{layer}": Chain(PagedAttention(cache, cap), layer=layer) for layer in range(LAYERS)}
+    attention = PagedAttention(cache, cap, has_sinks=sinks)
+    chains |= {f"attend{layer}": Chain(attention, layer=layer) for layer in range(LAYERS)}
     name = f"{cache.heads}by{cache.kv_heads}x{cache.head_size}-{cache.format.name}-window{cache.window}"
-    return Case(**chains, commit=CommitKv(cache), name=name, capacity=capacity, slow=slow)
+    return Case(**chains, commit=CommitKv(cache), name=name + "-sinks" * sinks, capacity=capacity, slow=slow)
 
 
 def on_grid(rng, *shape):
@@ -60,6 +61,7 @@ class Cache:
         self._op = case.operator(RopeAndStore)
         self._shape = self._op.cache
         self._norms = {name: 1 + normal(rng, self._shape.head_size) / 4 for name in ("query_norm", "key_norm")}
+        self._sinks = np.linspace(-1, 6, self._shape.heads, dtype=np.float32)
         self.error = rounding.attention_error(LARGEST)
         if self._shape.format is Q8 and rounding.float16:
             self.error += 2 * FLOAT16_ERROR * LARGEST  # a decoded key and a decoded value are rounded too
@@ -90,7 +92,9 @@ class Cache:
 
     def attend(self, layer, queries=None, **options):
         queries = self.random_queries() if queries is None else queries
-        return self._run(f"attend{layer}", queries=queries, **{"atol": self.error, **options})["result"]
+        return self._run(f"attend{layer}", queries=queries, sinks=self._sinks, **{"atol": self.error, **options})[
+            "result"
+        ]
 
     def _store_text(self, slot, length, layer, poisoned=False):
         most = self._step.capacity.rows
@@ -112,13 +116,13 @@ def cache(run, step, case, rounding, rng):
 
 
 GROUPED = layer_case(CacheShape(LAYERS, 6, 2, 20, F16), pairs=6)
-GROUPED_Q8 = layer_case(CacheShape(LAYERS, 6, 2, 24, Q8), pairs=6)
+GROUPED_Q8 = layer_case(CacheShape(LAYERS, 6, 2, 24, Q8), pairs=6, sinks=True)
 SHAPES = [
     GROUPED,
     GROUPED_Q8,
     layer_case(CacheShape(LAYERS, 2, 2, 128, KV_FORMATS["f32"])),
     layer_case(CacheShape(LAYERS, 2, 1, 16, F16, window=66, table="window_table"), cap=2.0, pairs=0),
-    layer_case(CacheShape(LAYERS, 4, 2, 20, F16, window=3), slow=True),
+    layer_case(CacheShape(LAYERS, 4, 2, 20, F16, window=3), sinks=True, slow=True),
     layer_case(CacheShape(LAYERS, 7, 1, 64, F16), slow=True),
     layer_case(CacheShape(LAYERS, 2, 1, 256, F16), slow=True),
     layer_case(CacheShape(LAYERS, 2, 1, 16, Q8, window=66, table="window_table"), cap=2.0, pairs=0, slow=True),
@@ -132,8 +136,9 @@ SHAPES = [
 ]
 
 # With so many K/V heads a GPU has few splits, each of which gets several pages.
+LONG_CAPACITY = replace(CAPACITY, sequences=2, context=960)
 LONG = [
-    layer_case(CacheShape(LAYERS, 40, 40, 8, format), capacity=replace(CAPACITY, sequences=2, context=960), slow=True)
+    layer_case(CacheShape(LAYERS, 40, 40, 8, format), sinks=format is F16, capacity=LONG_CAPACITY, slow=True)
     for format in (F16, Q8)
 ]
 
