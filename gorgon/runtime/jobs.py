@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from gorgon.formats.state import SCORING
 from gorgon.runtime.backends.base import Library
 from gorgon.runtime.backlog import Backlog
+from gorgon.runtime.images.base import PromptImage
 from gorgon.runtime.options import Options
 from gorgon.runtime.results import SOURCES, Delta, TokenLogprobs
 from gorgon.runtime.scheduling.sequence import Sequence
@@ -29,8 +30,8 @@ class Job(Sequence, ABC):
 
     calls_score = False  # whether its steps need the entry point `score`
 
-    def __init__(self, tokens: list[int], sink: Sink) -> None:
-        super().__init__(tokens)
+    def __init__(self, tokens: list[int], sink: Sink, images: Iterable[PromptImage] = ()) -> None:
+        super().__init__(tokens, tuple(images))
         self.sink = sink
         self.prompt_length = len(tokens)
         self.length_limit = len(tokens)  # of the prompt and the answer together
@@ -77,8 +78,10 @@ class Job(Sequence, ABC):
 class Scoring(Job):
     """Sends the rows of the named tensors side by side, a chunk at a time, and then None."""
 
-    def __init__(self, tokens: list[int], sink: Sink, tensors: tuple[str, ...]) -> None:
-        super().__init__(tokens, sink)
+    def __init__(
+        self, tokens: list[int], sink: Sink, tensors: tuple[str, ...], images: Iterable[PromptImage] = ()
+    ) -> None:
+        super().__init__(tokens, sink, images)
         self.shares_prefix = False  # a cached prefix would yield no rows
         self.chunk_limit = _SCORING_CHUNK if "logits" in tensors else None
         self._tensors = tensors
@@ -167,8 +170,9 @@ class Generation(Job):
         stop_ids: frozenset[int],
         text: TextStream,
         constraint: Constraint | None,
+        images: Iterable[PromptImage] = (),
     ) -> None:
-        super().__init__(prompt, sink)
+        super().__init__(prompt, sink, images)
         self.options = options
         self.constraint = constraint
         self.wants_logprobs = options.logprobs is not None

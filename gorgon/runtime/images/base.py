@@ -53,3 +53,7 @@ class PromptImage:
     positions: np.ndarray  # the index in the prompt of each row, ascending; text may lie between an image's tiles
     grid: tuple[int, int] | None  # as in `ImageLayout`
     passes: Callable[[], Iterator[ImagePass]]  # raises a `GorgonError` if the image is damaged
+
+    def rows_between(self, start: int, end: int) -> range:
+        """Returns those of its rows that lie from one position of the prompt up to another."""
+        return range(*self.positions.searchsorted((start, end)))

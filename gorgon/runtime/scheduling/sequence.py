@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from gorgon.runtime.images.base import PromptImage
+
 NONE = -1  # in place of a slot or a block
 _KEY_BYTES = 16  # enough that two prefixes never collide in practice
 
@@ -11,6 +13,7 @@ _KEY_BYTES = 16  # enough that two prefixes never collide in practice
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
+    images: tuple[PromptImage, ...] = ()  # in the order of the prompt
     shares_prefix: bool = True  # it reads and feeds the prefix cache
     chunk_limit: int | None = None  # the most rows in one step; set only if every row needs logits
     slot: int = NONE  # while it is running
@@ -38,12 +41,16 @@ class Sequence:
     def keys(self, page_size: int) -> list[bytes]:
         """Returns the prefix cache's key for each full page before the last token, which always has to run.
 
-        A key is the hash of the previous key and the page's tokens, so it stands for the whole text up to there.
+        A key is the hash of the previous key, the page's tokens and its images, so it stands for all up to there.
         """
         if not self.shares_prefix:
             return []
         for start in range(len(self._keys) * page_size, len(self.tokens) - page_size, page_size):
             previous = self._keys[-1] if self._keys else b""
             page = array("i", self.tokens[start : start + page_size]).tobytes()
-            self._keys.append(hashlib.blake2b(previous + page, digest_size=_KEY_BYTES).digest())
+            key = hashlib.blake2b(previous + page, digest_size=_KEY_BYTES)
+            for image in self.images:
+                if rows := image.rows_between(start, start + page_size):
+                    key.update(image.digest + image.positions[rows.start : rows.stop].tobytes())
+            self._keys.append(key.digest())
         return self._keys
