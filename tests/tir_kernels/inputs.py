@@ -6,6 +6,7 @@ from gorgon.formats.weights import PANEL
 from gorgon.formats.weights.base import interleave, pad
 from gorgon.tir_kernels.ops.activations import is_gated
 from gorgon.tir_kernels.ops.experts import TopKGating
+from gorgon.tir_kernels.ops.rwkv_rules import Wkv6, Wkv7
 from tests.support.numerics import normal
 
 GATES = [
@@ -71,7 +72,13 @@ def rule_weights(rng, rule):
 
 def rule_inputs(rng, op, rows):
     """Returns the wider tensors that a `StateUpdate` takes its inputs from."""
-    return {name: normal(rng, rows, part.tensor_width) for name, part in op.input_slices.items()}
+    inputs = {name: normal(rng, rows, part.tensor_width) for name, part in op.input_slices.items()}
+    if isinstance(op.rule, Wkv6):  # so that the state lasts for many tokens
+        inputs["decay"] -= 2
+    if isinstance(op.rule, Wkv7):  # and so that it does not grow
+        inputs["decay"] = -np.exp(inputs["decay"] - 2)
+        inputs["a"] /= op.rule.d_state
+    return inputs
 
 
 FILTERS = [  # the temperature, top-k, top-p and min-p

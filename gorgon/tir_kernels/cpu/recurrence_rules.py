@@ -1,4 +1,4 @@
-"""One token's step of each recurrence, on one tile [d_state, lanes] of a state. `ops/rules.py` has the formulas."""
+"""One token's step of each recurrence, on one tile [d_state, lanes] of a state. The rules' specs have the formulas."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ from gorgon.tir_kernels.cpu.state_tiles import Tile
 from gorgon.tir_kernels.dsl.arrays import Array, Register
 from gorgon.tir_kernels.dsl.expressions import Expr, Index
 from gorgon.tir_kernels.dsl.maths import exp, fma, silu
-from gorgon.tir_kernels.dsl.vector import splat, vectors
+from gorgon.tir_kernels.dsl.vector import padded, splat, sum_lanes, vectors
 from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, GatedConvolution, Rule, SelectiveUpdate
+from gorgon.tir_kernels.ops.rwkv_rules import Wkv6, Wkv7
 from gorgon.tir_kernels.portable.records import Arrays
 
 _PARTIAL_SUMS = 4  # to hide the latency of a multiply-add
@@ -31,6 +32,10 @@ def advance(k: CpuBuilder, rule: Rule, weights: Arrays, token: TokenArrays, tile
             _delta_step(k, rule, token, tile, old, new)
         case CausalConvolution():
             _convolution_step(k, rule, weights, token, tile, old, new)
+        case Wkv6():
+            _wkv6_step(k, token, tile, old, new)
+        case Wkv7():
+            _wkv7_step(k, token, tile, old, new)
         case _:
             raise NotImplementedError(f"the CPU has no step for the rule {rule.name}")
 
@@ -73,10 +78,7 @@ def _delta_step(k: CpuBuilder, rule: DeltaRule, token: TokenArrays, tile: Tile, 
     query = record["query"].view(group_start, shape=(rule.d_state,)) if token.output else None
     decay = k.let(record["decay"][tile.head])
 
-    recalled = _PartialSums(k, lanes)
-    for index, total in recalled.over_d_state(rule.d_state):
-        total.value = fma(old.load((index, 0), lanes), key[index], total.value)
-    error = fma(recalled.total(), decay * -1.0, record["value"].load(tile.column, lanes))
+    error = fma(_recall(k, key, old), decay * -1.0, record["value"].load(tile.column, lanes))
     y = _add_outer(k, old, new, lambda index: decay, key, k.let(error * record["beta"][tile.head]), query)
     if token.output:
         token.output[tile.column] = y
@@ -99,6 +101,55 @@ def _convolution_step(
         if rule.activated:
             y = silu(k, y)
         token.output[tile.column] = y * token.inputs["C"].load(tile.column, lanes) if gated else y
+
+
+def _wkv6_step(k: CpuBuilder, token: TokenArrays, tile: Tile, old: Array, new: Array) -> None:
+    d_state = old.extent()
+    lanes = old.extent(1)
+    head = _head_vectors(token.record, tile, d_state)
+    value = k.let(token.record["value"].load(tile.column, lanes))
+    sums = _PartialSums(k, lanes)
+    for index, total in sums.over_d_state(d_state):
+        state = k.let(old.load((index, 0), lanes))
+        new[index, 0] = fma(state, head["decay"][index], value * head["key"][index])
+        if token.output:
+            total.value = fma(state, head["receptance"][index], total.value)
+    if token.output:
+        own = k.register(splat(0.0))
+        for start, count in vectors(k, d_state):
+            own.value = own.value + padded(k, head["own"].load(start, count), 0.0)
+        token.output[tile.column] = fma(value, sum_lanes(k, own.value), sums.total())
+
+
+def _wkv7_step(k: CpuBuilder, token: TokenArrays, tile: Tile, old: Array, new: Array) -> None:
+    d_state = old.extent()
+    lanes = old.extent(1)
+    head = _head_vectors(token.record, tile, d_state)
+    value = k.let(token.record["value"].load(tile.column, lanes))
+    recalled = k.let(_recall(k, head["a"], old))
+    sums = _PartialSums(k, lanes)
+    for index, total in sums.over_d_state(d_state):
+        written = fma(recalled, head["b"][index], value * head["key"][index])
+        state = k.let(fma(old.load((index, 0), lanes), head["decay"][index], written))
+        new[index, 0] = state
+        if token.output:
+            total.value = fma(state, head["receptance"][index], total.value)
+    if token.output:
+        token.output[tile.column] = sums.total()
+
+
+def _head_vectors(record: Arrays, tile: Tile, d_state: int) -> Arrays:
+    """Returns the tile's head's part of the fields that run along d_state, which in RWKV are all but the value."""
+    return {name: each.view(tile.head * d_state, shape=(d_state,)) for name, each in record.items() if name != "value"}
+
+
+def _recall(k: CpuBuilder, key: Array, state: Array) -> Expr:
+    """Returns key @ state."""
+    lanes = state.extent(1)
+    sums = _PartialSums(k, lanes)
+    for index, total in sums.over_d_state(state.extent()):
+        total.value = fma(state.load((index, 0), lanes), key[index], total.value)
+    return sums.total()
 
 
 def _add_outer(

@@ -102,11 +102,11 @@ class RegisterState:
         """Returns this lane's columns of an aligned vector, such as a value, whose column 0 would lie at `start`."""
         return unpack_vector(self._k, source.load(self.first_column + start, self.partition.columns))
 
-    def add_outer(self, key: list[Expr], values: list[Expr], decay: Callable[[int, int], Expr]) -> None:
+    def add_outer(self, key: list[Expr], values: list[Expr], decay: Callable[[int, int], Expr] | None = None) -> None:
         """S = S * decay + outer(key, values). `decay` takes indices into this lane's columns and its state indices."""
         for column, (registers, value) in enumerate(zip(self._columns, values, strict=True)):
             for index, (register, factor) in enumerate(zip(registers, key, strict=True)):
-                register.value = fma(value, factor, register.live * decay(column, index))
+                register.value = fma(value, factor, register.live * decay(column, index) if decay else register.live)
 
     def partial_dots(self, vector: list[Expr]) -> list[Expr]:
         """Returns this lane's part of vector @ S, for each of its columns."""

@@ -19,6 +19,7 @@ from gorgon.tir_kernels.gpu import (
 )
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.limits import MAX_BLOCK_THREADS, WARP, GpuLimits
+from gorgon.tir_kernels.gpu.rwkv import block_for_each_head
 from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore, RopeTable
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import GrowBlocks, LayOutBlocks
@@ -31,10 +32,11 @@ from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
 from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate
 from gorgon.tir_kernels.ops.rows import Add, Concat, GatherOutputs, Rescale
+from gorgon.tir_kernels.ops.rwkv import FinishWkv, MultiplyAdd, PrepareWkv7
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
 from gorgon.tir_kernels.ops.scoring import ScorePrompt
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
-from gorgon.tir_kernels.portable import blocks, links
+from gorgon.tir_kernels.portable import blocks, links, rwkv
 from gorgon.tir_kernels.portable.schedules import PORTABLE
 from gorgon.tir_kernels.schedules import Schedule, Schedules
 
@@ -48,6 +50,7 @@ _PORTABLE_THREADS: dict[type[Operator], int] = {
     RopeTable: 64,
     # These move a whole hidden state with each block.
     **dict.fromkeys([KeepRootFeatures, LoadFeatures, StoreFeatures, Add, GatherOutputs], MAX_BLOCK_THREADS),
+    MultiplyAdd: MAX_BLOCK_THREADS,
 }
 
 
@@ -60,12 +63,14 @@ class GpuSchedules(Schedules):
         Concat: rows.concat,
         Dequantize: embedding.dequantize,
         Embed: embedding.embed,
+        FinishWkv: partial(rwkv.finish_wkv, each_head=block_for_each_head),
         GatherSuccessors: partial(links.gather_successors, open_table=embedding.open_table),
         GroupNorm: norm.group_norm,
         GrowBlocks: partial(blocks.grow_blocks, open_table=embedding.open_table),
         Norm: norm.norm,
         PackInput: packing.pack_input,
         PlanWalks: walks.plan_walks,
+        PrepareWkv7: partial(rwkv.prepare_wkv7, each_head=block_for_each_head),
         Propose: drafting.propose,
         Rescale: rows.rescale,
         RopeAndStore: kv_cache.rope_and_store,

@@ -1,5 +1,7 @@
 """The recurrences that a state update can run: Mamba's selective scan, the gated delta rule and a causal convolution.
 
+RWKV's are in `rwkv_rules.py`.
+
 A state is [heads, d_state, width]. d_state is Mamba's state size, the delta rule's key size or a convolution's history.
 A column is one element of the width in one head, and the columns of a state never mix.
 

@@ -21,6 +21,7 @@ from gorgon.tir_kernels.ops.rules import (
     Rule,
     SelectiveUpdate,
 )
+from gorgon.tir_kernels.ops.rwkv_rules import Wkv6, Wkv7
 
 Arrays: TypeAlias = Mapping[str, Array]  # a rule's inputs, its weights or a record's fields, by name
 
@@ -62,6 +63,8 @@ def write_record(k: Builder, rule: Rule, inputs: Arrays, weights: Arrays, record
         case CausalConvolution():
             for name in rule.update_inputs:
                 copy(k, inputs[name], record[name], rule.columns)
+        case Wkv6() | Wkv7():
+            _write_wkv(k, rule, inputs, weights, record)
         case _:
             raise NotImplementedError(f"the rule {rule.name} has no record")
 
@@ -106,3 +109,16 @@ def _write_delta(k: Builder, rule: DeltaRule, inputs: Arrays, weights: Arrays, r
                 factor = k.let(scale / tirx.sqrt(sum_of_squares(k, head) + L2_EPSILON))
             for start, lanes in vectors(k, rule.d_state):
                 record[name][first + start] = head.load(start, lanes) * factor
+
+
+def _write_wkv(k: Builder, rule: Wkv6 | Wkv7, inputs: Arrays, weights: Arrays, record: Arrays) -> None:
+    copy(k, inputs["value"], record["value"], rule.columns)
+    for start, lanes in vectors(k, rule.inputs["key"]):
+        fields = {name: k.let(inputs[name].load(start, lanes)) for name in rule.inputs if name != "value"}
+        if isinstance(rule, Wkv6):
+            fields["own"] = fields["receptance"] * fields["key"] * weights["bonus"].load(start, lanes)
+            if rule.raw_decay:
+                fields["decay"] = exp(k, fields["decay"]) * -1.0
+        fields["decay"] = exp(k, fields["decay"])
+        for name, value in fields.items():
+            record[name][start] = value

@@ -9,8 +9,9 @@ from gorgon.tir_kernels.ops.linear import Activate
 from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import PlanWalks
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs
+from gorgon.tir_kernels.ops.rwkv import FinishWkv, MultiplyAdd, PrepareWkv7
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
-from gorgon.tir_kernels.portable import blocks, drafting, learning, planning, rope, rows, tree, walks
+from gorgon.tir_kernels.portable import blocks, drafting, learning, planning, rope, rows, rwkv, tree, walks
 from gorgon.tir_kernels.schedules import Stage
 
 PORTABLE: dict[type[Operator], Stage] = {
@@ -20,6 +21,7 @@ PORTABLE: dict[type[Operator], Stage] = {
     BlockConvolution: blocks.block_convolution,
     Choose: tree.choose,
     Concat: rows.concat,
+    FinishWkv: rwkv.finish_wkv,
     FollowAccepted: drafting.follow_accepted,
     GateHeads: rows.gate_heads,
     GatherOutputs: rows.gather_outputs,
@@ -28,9 +30,11 @@ PORTABLE: dict[type[Operator], Stage] = {
     LayOutBlocks: blocks.lay_out_blocks,
     LearnSuccessors: learning.learn_successors,
     LoadFeatures: drafting.load_features,
+    MultiplyAdd: rwkv.multiply_add,
     PlaceBlocks: blocks.place_blocks,
     PlanWalks: walks.plan_walks,
     Plant: tree.plant,
+    PrepareWkv7: rwkv.prepare_wkv7,
     PriceStep: planning.price_step,
     RankSuccessors: learning.rank_successors,
     RecordAccepted: tree.record_accepted,

@@ -5,6 +5,7 @@ from gorgon.formats.state import MAX_DEPTH, PAGE, Capacity
 from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate, Visit
 from gorgon.tir_kernels.ops.rows import ColumnSlice
 from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, GatedConvolution, SelectiveUpdate
+from gorgon.tir_kernels.ops.rwkv_rules import Wkv6, Wkv7
 from tests.tir_kernels.inputs import rule_inputs, rule_weights
 from tests.tir_kernels.ops.cases import Case, Chain, on
 from tests.tir_kernels.steps import Entry, accept_last_nodes, lay_out, lineage, random_entries
@@ -28,12 +29,16 @@ RULES = [
     recurrence(DeltaRule(4, 6, 22, key_heads=2, scale=22**-0.5)),
     recurrence(CausalConvolution(1, 272, 3, taps=4), start=4),
     recurrence(GatedConvolution(1, 40, 6, taps=7), start=4),
+    recurrence(Wkv6(3, 6, 22)),
+    recurrence(Wkv7(3, 6, 22)),
     # With this many heads, a GPU takes three sequences in another tiling than one or two.
     recurrence(DeltaRule(36, 4, 16, key_heads=2, scale=0.25), start=4),
     recurrence(SelectiveUpdate(36, 16, 32), start=4, slow=True),
     recurrence(SelectiveUpdate(2, 64, 128), start=4, slow=True),
     recurrence(SelectiveUpdate(3, 5, 7, biased=False, skip=False, gated=False), slow=True),
     recurrence(DeltaRule(2, 128, 128, key_heads=1, scale=128**-0.5), start=0, slow=True),
+    recurrence(Wkv6(3, 64, 64), start=0, slow=True),
+    recurrence(Wkv7(3, 64, 64), start=0, slow=True),
     recurrence(CausalConvolution(1, 21, 4, taps=2, biased=False, activated=False), slow=True),
     recurrence(GatedConvolution(1, 21, 2, taps=3, biased=False), slow=True),
 ]
