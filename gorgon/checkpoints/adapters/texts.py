@@ -6,6 +6,8 @@ from typing import Any
 
 from gorgon.checkpoints import text
 from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.text.images import PROCESSOR_FILES
+from gorgon.formats.images import IMAGE_SETTINGS_FILE
 from gorgon.support.files import read_json
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -26,6 +28,8 @@ def adapted_text_folder(base: Checkpoint, folder: Path, name: str) -> Path:
         paths |= {file: inherited[file] for file in _TEMPLATE_FILES if file in inherited}
         settings["chat_template"] = _settings(inherited).get("chat_template")
     paths.pop(_TOKENIZER_CONFIG, None)
+    if not own.keys() & PROCESSOR_FILES and (base.text_folder / IMAGE_SETTINGS_FILE).is_file():
+        paths[IMAGE_SETTINGS_FILE] = base.text_folder / IMAGE_SETTINGS_FILE
     return text.resolved_folder(name, paths, base.config, {_TOKENIZER_CONFIG: json.dumps(settings).encode()})
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from gorgon.cache import Cache, JitPolicy
 from gorgon.errors import GorgonError
+from gorgon.formats.images import IMAGE_SETTINGS_FILE
 from gorgon.support.files import TEXT_FILES, unreadable
 from gorgon.support.full_disk import reporting_full_disk
 from gorgon.support.sources import source_digest
@@ -43,8 +44,9 @@ def cached_folder(key: Mapping[str, Any], label: str, make_files: Callable[[], d
 
 
 def read_folder(folder: Path) -> dict[str, bytes]:
-    """Returns the contents of those `TEXT_FILES` that the folder has."""
+    """Returns the contents of those `TEXT_FILES` that the folder has, and of its image settings."""
+    names = (*TEXT_FILES, IMAGE_SETTINGS_FILE)
     try:
-        return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
+        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
     except OSError as error:
         raise unreadable(Path(error.filename or folder), error) from error

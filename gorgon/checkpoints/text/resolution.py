@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.checkpoints.text.folders import cached_folder, read_folder
+from gorgon.checkpoints.text.images import PROCESSOR_FILES, image_files
 from gorgon.errors import GorgonError
 from gorgon.support.files import LFS_POINTER, file_sha256, lfs_pointer, one_line, read_json, read_text, unreadable
 from gorgon.support.full_disk import temporary_folder
@@ -28,8 +29,9 @@ def resolved_folder(
     """Returns the folder for the runtime. `paths` are as from `source_paths`; `defaults` stand in for absent ones."""
     from importlib.metadata import version  # slow to import, and a bundle does not need it
 
-    paths = {file: path for file, path in paths.items() if file != "config.json"}
-    given = {**(defaults or {}), "config.json": json.dumps(_config_for_text(config)).encode()}
+    given = image_files(name, paths, config) | dict(defaults or {})
+    given["config.json"] = json.dumps(_config_for_text(config)).encode()
+    paths = {file: path for file, path in paths.items() if file not in ("config.json", *PROCESSOR_FILES)}
     hub_id = name if "/" in name else ""  # transformers corrects the tokenizers of some repositories by name
     key = {
         "sources": {file: _digest(path) for file, path in paths.items()},

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from gorgon.checkpoints.text.images import PROCESSOR_FILES
 from gorgon.support.files import TEXT_FILES, unreadable
 
 _TEMPLATE_FOLDER = "additional_chat_templates"
@@ -18,7 +19,7 @@ _MERGES = "merges.txt"
 def text_sources(names: Iterable[str]) -> list[str]:
     """Returns those of a checkpoint's file names, which may have folders, that its text files depend on."""
     names = sorted(names)
-    wanted = [name for name in names if name in TEXT_FILES or _COMPANION.fullmatch(name)]
+    wanted = [name for name in names if name in (*TEXT_FILES, *PROCESSOR_FILES) or _COMPANION.fullmatch(name)]
     if "tokenizer.json" not in wanted:
         wanted += [name for name in names if name == _MERGES or _OLDER_VOCABULARY.fullmatch(name)]
     return wanted

@@ -35,10 +35,15 @@ class ImageProcessor(ABC):
 
     placeholder: str  # what the chat template writes for an image
     row_token: int  # stands in a prompt for each of an image's rows
+    inline_text: str | None = None  # stands for an image within a message's text, if the template takes no parts
+    prompt_prefix: str = ""  # precedes the template's text in a prompt that has images
 
     @abstractmethod
     def layout(self, width: int, height: int) -> ImageLayout:
-        """Needs only the size, so that a prompt that is too long is refused before any image is decoded."""
+        """Needs only the size, so that a prompt that is too long is refused before any image is decoded.
+
+        It raises a `GorgonError` for a size that the model cannot take.
+        """
 
     @abstractmethod
     def passes(self, image: "Image") -> Iterator[ImagePass]:

@@ -1,0 +1,137 @@
+"""Pictures, the processor files of tiny vision checkpoints, and what transformers' processors make of both."""
+
+import json
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers import AutoTokenizer, ProcessorMixin
+
+from tests.support import phi3_vision, tiny
+
+ROW_TOKEN = tiny.TOKENS  # the first of a family's `tokens`, in the spare rows of the tiny vocabulary
+_COLOURS = {"image_mean": [0.4, 0.5, 0.7], "image_std": [0.2, 0.3, 0.25]}
+_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}"
+    "{% endif %}</s>{% endfor %}<s>assistant: "
+)
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str  # of transformers' class
+    tokens: dict  # by their names in the tokenizer
+    written: str | None  # by the template for an image; None if it takes only text
+    settings: dict
+    options: dict = field(default_factory=dict)  # of the processor, beside its image processor's settings
+    nested: bool = False  # whether the settings are in processor_config.json
+
+    def save(self, folder):
+        """Gives a tiny checkpoint its image tokens, its template and its processor's files. It suits `Case.rewrite`."""
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens=self.tokens)
+        assert tokenizer.convert_tokens_to_ids(list(self.tokens.values()))[0] == ROW_TOKEN
+        if self.written:
+            tokenizer.chat_template = _TEMPLATE.replace("IMAGE", self.written)
+        else:
+            phi3_vision.add_bos(tokenizer)
+        tokenizer.save_pretrained(folder)
+        options = self.options | ({"image_processor": self.settings} if self.nested else {})
+        (folder / "processor_config.json").write_text(json.dumps(options))
+        if not self.nested:
+            (folder / "preprocessor_config.json").write_text(json.dumps(self.settings))
+
+    def reference(self, folder):
+        """Returns transformers' processor with its Pillow back end."""
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=transformers.PreTrainedConfig())
+        if self.name == "Phi3V":
+            return phi3_vision.Processor(tokenizer, **self.settings)
+        family = "Qwen2VL" if self.name == "Qwen3VL" else self.name
+        parts = {"image_processor": getattr(transformers, f"{family}ImageProcessorPil")(**self.settings)}
+        processor = getattr(transformers, f"{self.name}Processor")
+        # The parts for video and sound would need torchvision.
+        parts = dict.fromkeys(processor.get_attributes()) | parts | {"tokenizer": tokenizer}
+        with mock.patch.object(ProcessorMixin, "check_argument_for_proper_class"):
+            return processor(**parts, **self.options)
+
+    def inputs(self, folder, text, images):
+        """Returns the arguments of transformers' model for a template's text."""
+        options = {key: value for key, value in self.settings.items() if "pan_and_scan" in key}
+        return self.reference(folder)(text=text, images=images, return_tensors="pt", **options)
+
+
+# These suit the sizes in tests/support/families/cases_vision.py.
+IDEFICS3 = Processor(
+    "Idefics3",
+    {
+        "image_token": "<image>",
+        "fake_image_token": "<fake_token_around_image>",
+        "global_image_token": "<global-img>",
+        "end_of_utterance_token": "<end_of_utterance>",
+    },
+    "<image>",
+    {**_COLOURS, "size": {"longest_edge": 50}, "max_image_size": {"longest_edge": 26}},
+    {"image_seq_len": 4},
+)
+GEMMA3 = Processor(
+    "Gemma3",
+    {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+    "<start_of_image>",
+    {**_COLOURS, "size": {"height": 24, "width": 24}, "do_pan_and_scan": True, "pan_and_scan_min_crop_size": 30},
+    {"image_seq_length": 9},
+)
+GEMMA4 = Processor(
+    "Gemma4",
+    {
+        "image_token": "<|image|>",
+        "boi_token": "<|image>",
+        "eoi_token": "<image|>",
+        "audio_token": "<|audio|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
+    },
+    "<|image|>",
+    {**_COLOURS, "do_normalize": True, "patch_size": 3, "pooling_kernel_size": 2, "max_soft_tokens": 70},
+    nested=True,
+)
+QWEN3_5 = Processor(
+    "Qwen3VL",
+    {"image_token": "<|image_pad|>", "vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"},
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    {**_COLOURS, "patch_size": 3, "size": {"shortest_edge": 200, "longest_edge": 2500}},
+)
+PHI3_V = Processor("Phi3V", {"image_token": "<|image|>"}, None, {**_COLOURS, "num_crops": 4})
+PROCESSORS = {
+    "idefics3": IDEFICS3,
+    "smolvlm": IDEFICS3,
+    "gemma3": GEMMA3,
+    "gemma4": GEMMA4,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5,
+    "phi3_v": PHI3_V,
+}
+
+
+def picture(width, height, seed=0):
+    """Returns coloured blotches with noise, so that the picture differs everywhere at every scale."""
+    generator = np.random.default_rng(seed)
+    blotches = Image.fromarray(generator.integers(0, 256, (5, 7, 3), np.uint8)).resize((width, height))
+    return Image.blend(blotches, Image.fromarray(generator.integers(0, 256, (height, width, 3), np.uint8)), 0.3)
+
+
+def reference_logits(model, folder, content):
+    """Returns transformers' token ids and logits for one user's message, whose `content` lists texts and pictures."""
+    processor = PROCESSORS[json.loads((folder / "config.json").read_text())["model_type"]]
+    images = [part for part in content if not isinstance(part, str)]
+    if processor.written:
+        parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in content]
+    else:
+        parts = phi3_vision.numbered(content)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    text = tokenizer.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
+    inputs = processor.inputs(folder, text, images)
+    with torch.no_grad():
+        return inputs["input_ids"][0].tolist(), model(**inputs).logits[0].numpy()
