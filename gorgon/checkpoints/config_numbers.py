@@ -55,15 +55,17 @@ _KEYS = {
         *("n_embd", "n_head", "n_positions", "state_size", "conv_kernel", "num_heads", "n_groups"),
         *("mamba_n_heads", "mamba_d_state", "mamba_n_groups", "mamba_d_conv", "mamba_expand"),
         *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
-        *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval"),
+        *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval", "global_head_dim"),
         *("conv_L_cache", "block_multiple_of", "block_ff_dim"),
     ),
-    _optional(_SIZE): ("num_key_value_heads",),
+    _optional(_SIZE): ("num_key_value_heads", "num_global_key_value_heads", "top_k_experts"),
     _COUNT: (
-        *("intermediate_size", "rotary_dim", "num_experts", "num_local_experts", "num_experts_per_tok"),
-        *("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"),
+        *("intermediate_size", "rotary_dim", "num_local_experts", "num_experts_per_tok"),
+        *("shared_expert_intermediate_size", "shared_intermediate_size"),
+        *("num_kv_shared_layers", "hidden_size_per_layer_input", "vocab_size_per_layer_input"),
     ),
     _optional(_COUNT): (
+        *("num_experts", "moe_intermediate_size"),  # a dense Gemma 4 has null
         *("head_dim", "n_inner", "n_head_kv", "max_window_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers"),
     ),
     _Rule(f"a whole number from 1 to {_MOST_LAYERS}", 1, _MOST_LAYERS, whole=True): ("num_hidden_layers", "n_layer"),
@@ -88,19 +90,21 @@ _KEYS = {
     _optional(_Rule("a list of two numbers from 0", 0, math.inf, listed=True)): ("time_step_limit",),
 }
 _RULES = {key: rule for rule, keys in _KEYS.items() for key in keys}
+_PER_LAYER = "per_layer_config"  # it has a section for each layer, under the layer's number
 # The objects within a config that describe the text model or a drafter. Those for images and sound are never read.
 _SECTIONS = (
     *("text_config", "rope_parameters", "rope_scaling", "full_attention", "sliding_attention"),
-    *("transformer_layer_config", "model_config", "kwargs"),
+    *("transformer_layer_config", "model_config", "kwargs", _PER_LAYER),
 )
 
 
 def check_numbers(config: dict[str, Any], file: object, section: str = "") -> None:
     """Refuses a value of the wrong type or range, by its key. `section` is the path to `config` within the file."""
     for key, value in config.items():
-        if key in _SECTIONS and isinstance(value, dict):
+        is_section = key in _SECTIONS or section.endswith(f"{_PER_LAYER}.")
+        if is_section and isinstance(value, dict):
             check_numbers(value, file, f"{section}{key}.")
-        elif key in _SECTIONS and value:
+        elif is_section and value:
             raise _invalid(file, section + key, value, "an object")
         elif key in _RULES and not _RULES[key].admits(value):
             raise _invalid(file, section + key, value, _RULES[key].wanted)

@@ -93,7 +93,15 @@ class Assembly:
         return self.config.attention_bias, self.config.attention_bias
 
     def rope(self, layer_type: str) -> Rope | None:
-        return Rope.from_config(self.config, head_size(self.config), layer_type, self.partial_rotary)
+        return Rope.from_config(self.config, head_size(self.layer_config(layer_type)), layer_type, self.partial_rotary)
+
+    def layer_config(self, layer_type: str) -> Any:
+        """Returns the config that gives the heads of that type of layer."""
+        return self.config
+
+    def cached_layers(self, layer_type: str) -> int:
+        """Returns how many layers of that type store keys and values."""
+        return self.layer_types.count(layer_type)
 
     def caches(self) -> list[Cache]:
         """Returns all that remembers a sequence, and so takes part in a commit."""
@@ -129,16 +137,17 @@ class Assembly:
     def kv_caches(self) -> dict[str, KvCache]:
         """One cache for the layers of each type."""
         caches = {}
-        if count := self.layer_types.count(FULL):
-            caches[FULL] = KvCache.declare(self.config, self.store, count, self.rope(FULL))
-        if count := self.layer_types.count(SLIDING):
+        if count := self.cached_layers(FULL):
+            caches[FULL] = KvCache.declare(self.layer_config(FULL), self.store, count, self.rope(FULL))
+        if count := self.cached_layers(SLIDING):
             window = self.config.sliding_window
             rope = self.rope(SLIDING)
             if not isinstance(window, int) or window < 1:
                 raise GorgonError(f"config.json has sliding layers and the sliding_window {window}; give it a size")
             if window >= (rope.context if rope else self.config.max_position_embeddings):
                 window = 0  # it never hides anything
-            caches[SLIDING] = KvCache.declare(self.config, self.store.within("window_"), count, rope, window)
+            store = self.store.within("window_")
+            caches[SLIDING] = KvCache.declare(self.layer_config(SLIDING), store, count, rope, window)
         return caches
 
 

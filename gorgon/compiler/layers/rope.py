@@ -39,6 +39,9 @@ class Rope:
         if parameters["rope_theta"] <= 1:
             raise GorgonError(f"rope_theta in config.json is {parameters['rope_theta']}; give a number above 1")
         rotated = int(head_size * parameters.get("partial_rotary_factor", 1))
+        if kind == "proportional":  # its pairs span the whole head
+            rotated = max(rotated, head_size)
+            parameters.setdefault("factor", 1)
         if rotated % 2 or not 0 < rotated <= head_size or (rotated < head_size and not partial):
             raise GorgonError(
                 f"config.json rotates {rotated} of a head's {head_size} elements, which this family cannot; "
@@ -53,6 +56,12 @@ class Rope:
         frequencies, magnitude = _SCALINGS[kind](base, parameters)
         long_after = original if kind == "longrope" else 0
         return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude, context, rotated, long_after)
+
+
+def _proportional(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarray, float]:
+    """Only the fastest pairs turn (p-RoPE; Barbero et al., 2024)."""
+    turning = int(len(frequencies) * parameters.get("partial_rotary_factor", 1))
+    return np.where(np.arange(len(frequencies)) < turning, frequencies / parameters["factor"], 0), 1.0
 
 
 def _llama3(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.ndarray, float]:
@@ -102,6 +111,7 @@ def _longrope(frequencies: np.ndarray, parameters: dict[str, Any]) -> tuple[np.n
 _SCALINGS: dict[str, Callable[[np.ndarray, dict[str, Any]], tuple[np.ndarray, float]]] = {
     "default": lambda frequencies, parameters: (frequencies, 1.0),
     "linear": lambda frequencies, parameters: (frequencies / parameters["factor"], 1.0),
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -28,7 +28,7 @@ from gorgon.tir_kernels.ops.experts import TopKGating
 from gorgon.tir_kernels.ops.learned import LearnSuccessors
 from gorgon.tir_kernels.ops.linear import Dequantize, Embed, PackInput
 from gorgon.tir_kernels.ops.links import GatherSuccessors
-from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
+from gorgon.tir_kernels.ops.norms import AddNormed, GroupNorm, Norm
 from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate
 from gorgon.tir_kernels.ops.rows import Add, Concat, GatherOutputs, Rescale
@@ -49,7 +49,7 @@ _PORTABLE_THREADS: dict[type[Operator], int] = {
     # A head of the usual size has 64 pairs.
     RopeTable: 64,
     # These move a whole hidden state with each block.
-    **dict.fromkeys([KeepRootFeatures, LoadFeatures, StoreFeatures, Add, GatherOutputs], MAX_BLOCK_THREADS),
+    **dict.fromkeys([KeepRootFeatures, LoadFeatures, StoreFeatures, Add, AddNormed, GatherOutputs], MAX_BLOCK_THREADS),
     MultiplyAdd: MAX_BLOCK_THREADS,
 }
 

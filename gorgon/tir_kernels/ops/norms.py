@@ -72,6 +72,32 @@ class Norm(Operator):
 
 
 @dataclass(frozen=True)
+class AddNormed(Operator):
+    """result = (x + RMSNorm(addend)) * scale. It ends a block whose result is normed before it joins the stream."""
+
+    name = "add_normed"
+    width: int
+    epsilon: float
+    scaled: bool = False  # whether there is a scale, which is one learned number
+
+    @property
+    def inputs(self) -> Operands:
+        inputs = {"x": rows_of(self.width), "addend": rows_of(self.width), "weight": Operand((self.width,))}
+        return {**inputs, "scale": Operand((1,))} if self.scaled else inputs
+
+    @property
+    def outputs(self) -> Operands:
+        return {"result": rows_of(self.width)}
+
+    @property
+    def label(self) -> str:
+        return f"add_normed_scale_{self.width}" if self.scaled else f"add_normed_{self.width}"
+
+    def reference(self, x: np.ndarray, addend: np.ndarray, weight: np.ndarray, scale: np.ndarray | float = 1) -> Arrays:
+        return {"result": (x + rms_normed(addend, self.epsilon) * weight) * scale}
+
+
+@dataclass(frozen=True)
 class GroupNorm(Operator):
     """RMSNorm within each group of columns, times silu(gates) if there is a gate. It follows a state update."""
 

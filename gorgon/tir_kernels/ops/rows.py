@@ -45,6 +45,31 @@ class Add(Operator):
 
 
 @dataclass(frozen=True)
+class MultiplyColumns(Operator):
+    """result = x * factors[:, start : start + width]."""
+
+    name = "multiply_columns"
+    scalars = ("start",)
+    width: int
+    factors_width: int
+
+    @property
+    def inputs(self) -> Operands:
+        return {"x": rows_of(self.width), "factors": rows_of(self.factors_width)}
+
+    @property
+    def outputs(self) -> Operands:
+        return {"result": rows_of(self.width)}
+
+    @property
+    def label(self) -> str:
+        return f"multiply_columns_{self.width}"
+
+    def reference(self, start: int, x: np.ndarray, factors: np.ndarray) -> Arrays:
+        return {"result": x * factors[:, start : start + self.width]}
+
+
+@dataclass(frozen=True)
 class Rescale(Operator):
     """result = scale * x; or with a cap, cap * tanh(scale * x / cap)."""
 

@@ -3,12 +3,13 @@
 from gorgon.formats.weights import PANEL
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import cast
-from gorgon.tir_kernels.dsl.maths import activate, fma, sigmoid
+from gorgon.tir_kernels.dsl.maths import activate, fma, inverse_rms, sigmoid, sum_of_squares
 from gorgon.tir_kernels.dsl.vector import copy, vectors
 from gorgon.tir_kernels.ops.activations import is_gated
 from gorgon.tir_kernels.ops.attention import GateHeads
 from gorgon.tir_kernels.ops.linear import Activate
-from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs
+from gorgon.tir_kernels.ops.norms import AddNormed
+from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs, MultiplyColumns
 
 
 def add(k: Builder, op: Add) -> None:
@@ -18,6 +19,31 @@ def add(k: Builder, op: Add) -> None:
     with k.each_row(k.scalar("rows")) as row:
         for start, lanes in vectors(k, op.width):
             result[row, start] = fma(addend.load((row, start), lanes), op.scale, x.load((row, start), lanes))
+
+
+def add_normed(k: Builder, op: AddNormed) -> None:
+    x = k.operand("x")
+    addend = k.operand("addend")
+    weight = k.operand("weight")
+    scale = k.operand("scale") if op.scaled else None
+    result = k.operand("result")
+    with k.each_row(k.scalar("rows")) as row:
+        factor = inverse_rms(k, sum_of_squares(k, addend.view(row)), op.width, op.epsilon)
+        for start, lanes in vectors(k, op.width):
+            total = fma(
+                addend.load((row, start), lanes) * factor, weight.load(start, lanes), x.load((row, start), lanes)
+            )
+            result[row, start] = total * scale[0] if scale else total
+
+
+def multiply_columns(k: Builder, op: MultiplyColumns) -> None:
+    first = k.scalar("start")
+    x = k.operand("x")
+    factors = k.operand("factors")
+    result = k.operand("result")
+    with k.each_row(k.scalar("rows")) as row:
+        for start, lanes in vectors(k, op.width):
+            result[row, start] = x.load((row, start), lanes) * factors.load((row, first + start), lanes)
 
 
 def concat(k: Builder, op: Concat) -> None:

@@ -6,9 +6,10 @@ from gorgon.tir_kernels.ops.blocks import BlockConvolution, LayOutBlocks, PlaceB
 from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
 from gorgon.tir_kernels.ops.learned import LearnSuccessors, RankSuccessors
 from gorgon.tir_kernels.ops.linear import Activate
+from gorgon.tir_kernels.ops.norms import AddNormed
 from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import PlanWalks
-from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs
+from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs, MultiplyColumns
 from gorgon.tir_kernels.ops.rwkv import FinishWkv, MultiplyAdd, PrepareWkv7
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 from gorgon.tir_kernels.portable import blocks, drafting, learning, planning, rope, rows, rwkv, tree, walks
@@ -18,6 +19,7 @@ PORTABLE: dict[type[Operator], Stage] = {
     AccumulateSquares: rows.accumulate_squares,
     Activate: rows.activation,
     Add: rows.add,
+    AddNormed: rows.add_normed,
     BlockConvolution: blocks.block_convolution,
     Choose: tree.choose,
     Concat: rows.concat,
@@ -31,6 +33,7 @@ PORTABLE: dict[type[Operator], Stage] = {
     LearnSuccessors: learning.learn_successors,
     LoadFeatures: drafting.load_features,
     MultiplyAdd: rwkv.multiply_add,
+    MultiplyColumns: rows.multiply_columns,
     PlaceBlocks: blocks.place_blocks,
     PlanWalks: walks.plan_walks,
     Plant: tree.plant,

@@ -1,6 +1,6 @@
 import numpy as np
 
-from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
+from gorgon.tir_kernels.ops.norms import AddNormed, GroupNorm, Norm
 from gorgon.tir_kernels.ops.rows import ColumnSlice
 from tests.support.numerics import normal
 from tests.tir_kernels.ops.cases import on
@@ -47,3 +47,10 @@ def test_group_norm(run, op, rng):
     group_sizes = np.float32([1, 30, 0])[: op.groups].repeat(op.group_width)
     weight = normal(rng, *op.inputs["weight"].shape)
     run(x=normal(rng, 9, op.width) * group_sizes, weight=weight, gates=normal(rng, 9, 150) * 3)
+
+
+@on(AddNormed(WIDTH, EPSILON), AddNormed(1100, EPSILON, scaled=True))
+def test_add_normed(run, op, rng):
+    inputs = random_inputs(rng, 9, op.width)
+    inputs["addend"][2] = 0
+    run(**inputs, scale=np.float32([0.3]))

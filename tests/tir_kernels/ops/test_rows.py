@@ -1,8 +1,8 @@
 import numpy as np
 
-from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs, Rescale
+from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs, MultiplyColumns, Rescale
 from tests.support.numerics import normal
-from tests.tir_kernels.ops.cases import on
+from tests.tir_kernels.ops.cases import Chain, on
 
 WIDTH = 37  # fills no vector
 WIDE = 1100  # more than a block has threads
@@ -39,3 +39,8 @@ def test_rescale_from_tiny_to_huge(run, op, rng):
 def test_squares_accumulate_in_float64(run, rng):
     run(x=normal(rng, 12, WIDTH) * 1e3, totals=np.zeros(WIDTH), rtol=1e-14, atol=0)
     run(x=normal(rng, 5, WIDTH) * 1e-2, rtol=1e-14, atol=0)
+
+
+@on(Chain(MultiplyColumns(21, 63), start=21))
+def test_multiply_columns(run, op, rng):
+    run(x=normal(rng, 9, op.width), factors=normal(rng, 9, op.factors_width))
