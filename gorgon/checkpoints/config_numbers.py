@@ -74,6 +74,7 @@ _KEYS = {
     _optional(replace(_COUNT, wanted="a list of layers' numbers", listed=True)): ("mlp_only_layers", "full_attn_idxs"),
     _POSITIVE: (
         *("low_freq_factor", "high_freq_factor", "expand", "query_pre_attn_scalar", "logits_scaling"),
+        *("swiglu_alpha", "swiglu_limit"),
         *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "block_ffn_dim_multiplier"),
     ),
     # A model without RoPE may leave these null. `Rope` refuses a null that it needs.

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -113,24 +113,25 @@ class _Plan:
 
     def jobs(self, recipe: Recipe, importance: np.ndarray | None) -> Iterator[_Job]:
         if recipe.format not in WEIGHT_FORMATS:
-            yield partial(self._vector, recipe)
+            yield from (partial(self._vector, recipe, expert) for expert in range(recipe.experts or 1))
             return
         outputs, inputs = recipe.shape
         kept = self._vocabulary if recipe.draft_rows else None
+        has_codes = cache(partial(FoundSource.has_codes, format=recipe.format))  # of a stack, it reads a whole expert
         for expert, sources in enumerate(self._sources[recipe.name]):
-            repacks = recipe.format in INTEGER_FORMATS and all(found.has_codes(recipe.format) for found in sources)
+            repacks = recipe.format in INTEGER_FORMATS and all(map(has_codes, sources))
             rows = (CodeRows if repacks else FloatRows)(recipe, sources, expert)
             step = max(1, (_CODE_CHUNK if repacks else _FLOAT_CHUNK) // (inputs * PANEL)) * PANEL
             for start in range(0, outputs, step):
                 yield partial(_pack, recipe, rows, start, min(start + step, outputs), kept, importance)
 
-    def _vector(self, recipe: Recipe) -> np.ndarray:
+    def _vector(self, recipe: Recipe, expert: int) -> np.ndarray:
         if recipe.format == "vocabulary":
             return pad(self._vocabulary.astype(np.int32), PANEL, fill=_NO_TOKEN)
         if recipe.values:
             return pad(np.array(recipe.values, np.float32), PANEL)
-        [sources] = self._sources[recipe.name]
-        rows = FloatRows(recipe, sources, expert=0)
+        sources = self._sources[recipe.name][expert]
+        rows = FloatRows(recipe, sources, expert)
         values = np.concatenate([rows.of_source(found, 0, found.source.rows).ravel() for found in sources])
         if recipe.draft_rows:  # the bias of an output layer
             values = values[self._vocabulary]

@@ -10,12 +10,13 @@ from typing import Any
 from gorgon.checkpoints.checkpoint import FINGERPRINT_DIGITS, Checkpoint
 from gorgon.formats.weights import WEIGHT_FORMATS
 
-_CONV1D = re.compile(r"\.c_(attn|proj|fc)\.weight$")
+_INPUTS_FIRST = {"gpt2": r"\.c_(attn|proj|fc)\.weight$", "gpt_oss": r"\.experts\.(gate_up|down)_proj$"}
 
 
 def has_inputs_first(config: dict[str, Any], name: str) -> bool:
-    """Returns whether transformers keeps a linear layer's matrix as [inputs, outputs]."""
-    return config.get("model_type") == "gpt2" and bool(_CONV1D.search(name))
+    """Returns whether transformers keeps a matrix, or each in a stack of experts, as [inputs, outputs]."""
+    pattern = _INPUTS_FIRST.get(config.get("model_type", ""))
+    return bool(pattern and re.search(pattern, name))
 
 
 def packed_bytes(checkpoint: Checkpoint, names: Iterable[str]) -> float:

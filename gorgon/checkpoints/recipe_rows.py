@@ -88,9 +88,9 @@ class RecipeRows(ABC, Generic[_Rows]):
     def of_source(self, found: FoundSource, start: int, stop: int) -> _Rows:
         runs = found.source.kept_runs
         pieces = []
-        for index, (begin, end) in overlaps((end - begin for begin, end in runs), start, stop):
-            first_row = runs[index][0]
-            pieces.append(self._stored(found, slice(first_row + begin, first_row + end)))
+        for index, (begin, end) in overlaps(map(len, runs), start, stop):
+            rows = runs[index][begin:end]
+            pieces.append(self._stored(found, slice(rows.start, rows.stop, rows.step)))
         return self._transformed(found.source, self._concatenate(pieces))
 
     def _joined(self, start: int, stop: int) -> _Rows:

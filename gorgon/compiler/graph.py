@@ -101,7 +101,7 @@ class Graph:
         self.program.recipes[recipe.name] = recipe
         dtype, shape = recipe.stored_type
         tensor = HostTensor(recipe.name, "weight", dtype, shape)
-        if recipe.format != "vector":
+        if recipe.format != "vector" or recipe.experts:
             return self._parameter(tensor, shape)
         return self._parameter(tensor, (round_up(recipe.shape[0], PANEL),) if recipe.gated else recipe.shape)
 

@@ -9,6 +9,7 @@ from gorgon.support.arithmetic import round_up
 
 Origin: TypeAlias = Literal["target", "draft"]
 Run: TypeAlias = tuple[int, int]  # start and stop
+SteppedRun: TypeAlias = tuple[int, int, int]  # start, stop and step
 
 EXPERT = "{expert}"  # in a tensor's name, stands for the expert's number
 SQUARES_SUFFIX = ".squares"  # after a weight's name, names the summed squares of its inputs in a calibrating library
@@ -23,19 +24,19 @@ class Source:
     shape: tuple[int, ...]  # as stored
     stacked: bool = False  # the first axis picks the expert
     transposed: bool = False  # the last axis comes first
-    runs: tuple[Run, ...] = ()  # the rows to keep, if not all
+    runs: tuple[Run | SteppedRun, ...] = ()  # the rows to keep, if not all
     negative_exp: bool = False
     scale: float = 1.0
     offset: float = 0.0
     otherwise: "Source | None" = None  # for a checkpoint that has none of the names
 
     @property
-    def kept_runs(self) -> tuple[Run, ...]:
-        return self.runs or ((0, self.shape[-1 if self.transposed else int(self.stacked)]),)
+    def kept_runs(self) -> list[range]:
+        return [range(*run) for run in self.runs] or [range(self.shape[-1 if self.transposed else int(self.stacked)])]
 
     @property
     def rows(self) -> int:
-        return sum(stop - start for start, stop in self.kept_runs)
+        return sum(map(len, self.kept_runs))
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Source":
@@ -55,16 +56,16 @@ class Recipe:
     gated: bool = False  # interleaves the two halves of the rows, half a panel at a time
     draft_rows: bool = False  # keeps only the rows of the drafter's vocabulary
     values: tuple[float, ...] = ()  # for a vector that follows from the config
-    experts: int = 0  # stacks this many matrices of that shape
+    experts: int = 0  # stacks this many matrices or vectors of that shape
 
     @property
     def stored_type(self) -> tuple[str, tuple[int, ...]]:
         """The dtype and the shape of the weight in its file. A vector is padded to whole panels."""
+        stack = (self.experts,) if self.experts else ()
         if format := WEIGHT_FORMATS.get(self.format):
-            shape = format.packed_shape(*self.shape)
-            return format.dtype, (self.experts, *shape) if self.experts else shape
+            return format.dtype, (*stack, *format.packed_shape(*self.shape))
         dtype = "int32" if self.format == "vocabulary" else "float32"
-        return dtype, (round_up(self.shape[0], PANEL),)
+        return dtype, (*stack, round_up(self.shape[0], PANEL))
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Recipe":

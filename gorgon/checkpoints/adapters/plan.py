@@ -143,10 +143,10 @@ class _Planner:
         count = self._places.count_experts(module)
         rank = self._settings.rank_of(f"{module}.{stack}")
         scale = self._settings.scale_of(f"{module}.{stack}")
-        # Earlier releases of peft exchange the two. Only for a square matrix do the shapes leave a doubt.
-        by_output = (
-            self._settings.experts_by_output if outputs == inputs else self._adapter.shapes[key][-1:] != (outputs,)
-        )
+        # Earlier releases of peft exchange the two, and so do all for a transposed stack. Only a square leaves a doubt.
+        by_output = self._settings.experts_by_output and not has_inputs_first(self._base.config, f".{module}.{stack}")
+        if outputs != inputs:
+            by_output = self._adapter.shapes[key][-1:] != (outputs,)
         a = self._take(wrapper, "lora_A", (count * rank, inputs if by_output else outputs))
         b = self._take(wrapper, "lora_B", (outputs if by_output else inputs, count * rank))
 

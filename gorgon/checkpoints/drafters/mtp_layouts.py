@@ -20,16 +20,23 @@ def _within(block: str, hidden_first: bool = False, count_key: str = "") -> MtpL
     return MtpLayout(block, token, hidden, f"{block}input_proj", final, hidden_first, count_key)
 
 
+_QWEN = MtpLayout(
+    "mtp.layers.0.",
+    "mtp.pre_fc_norm_embedding",
+    "mtp.pre_fc_norm_hidden",
+    "mtp.fc",
+    "mtp.norm",
+    count_key="mtp_num_hidden_layers",
+)
 LAYOUTS = {
     "speculators": _within("mtp_layers.0."),
     "mimo": _within("model.mtp_layers.0.", hidden_first=True, count_key="num_nextn_predict_layers"),
-    "qwen3_5": MtpLayout(
-        "mtp.layers.0.",
-        "mtp.pre_fc_norm_embedding",
-        "mtp.pre_fc_norm_hidden",
-        "mtp.fc",
-        "mtp.norm",
-        count_key="mtp_num_hidden_layers",
-    ),
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
+    "qwen3_next": _QWEN,
 }
-LAYOUT_OF_FAMILY = {"mimo": "mimo", "qwen3_5": "qwen3_5", "qwen3_5_text": "qwen3_5"}
+LAYOUT_OF_FAMILY = {
+    **{family: family for family in ("mimo", "qwen3_5", "qwen3_5_moe", "qwen3_next")},
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+}

@@ -42,7 +42,10 @@ class QuantizedCheckpoint(Checkpoint):
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = {name: each.shape[:: -1 if self._is_transposed(name) else 1] for name, each in self._matrices.items()}
+        shapes = {
+            name: (*each.shape[:-2], each.inputs, each.outputs) if self._is_transposed(name) else each.shape
+            for name, each in self._matrices.items()
+        }
         for name in self._files:
             if name in self._parts or _UNUSED.search(name):
                 continue
@@ -60,11 +63,14 @@ class QuantizedCheckpoint(Checkpoint):
         rows = rows or slice(None)
         self._choices  # noqa: B018 - checks the activation orders
         with self._explaining():
-            if self._is_transposed(name):
+            if self._is_transposed(name) and len(matrix.shape) == 2:
                 whole = self._stored.recent.get(name, lambda: matrix.floats(0, 0, matrix.outputs))
                 return whole[:, rows].T.copy()
             pieces = _pieces(matrix, rows, matrix.floats)
-        return pieces[0] if len(matrix.shape) == 2 else np.array(pieces, np.float32).reshape(-1, *matrix.shape[1:])
+        if len(matrix.shape) == 2:
+            return pieces[0]
+        stack = np.array(pieces, np.float32).reshape(-1, *matrix.shape[1:])
+        return stack.mT if self._is_transposed(name) else stack
 
     @cached_property
     def formats(self) -> dict[str, str]:

@@ -7,9 +7,11 @@ from gorgon.compiler.layers.assembly import Assembly
 from gorgon.compiler.layers.basic import Linear, concat
 from gorgon.compiler.models import with_defaults
 from gorgon.compiler.models.qwen2 import Qwen2
+from gorgon.compiler.models.qwen3_5_moe_text import Qwen35Moe
 from gorgon.compiler.models.qwen3_5_text import Qwen35
+from gorgon.compiler.models.qwen3_next import Qwen3Next
 
-_FAMILIES = {"mimo": Qwen2, "qwen3_5": Qwen35}
+_FAMILIES = {"mimo": Qwen2, "qwen3_5": Qwen35, "qwen3_5_moe": Qwen35Moe, "qwen3_next": Qwen3Next}
 
 
 class MtpLayer(AttendingDrafter):

@@ -11,6 +11,7 @@ from gorgon.compiler.precision import MatrixRole
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import EXPERT, Recipe, Source
 from gorgon.formats.weights import WEIGHT_FORMATS
+from gorgon.tir_kernels.ops.activations import ClampedSwiglu
 from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
 
 
@@ -23,6 +24,7 @@ class ExpertNames:
     packed_down: tuple[str, ...] = ("mlp.experts.down_proj",)
     # The gate (if any), up and down matrices of experts that are saved one by one.
     separate: tuple[str, ...] = tuple(f"mlp.experts.{EXPERT}.{part}_proj.weight" for part in ("gate", "up", "down"))
+    alternating: bool = False  # whether a stack's gate and up outputs take turns, and do not make up a half each
 
 
 @dataclass(frozen=True)
@@ -96,20 +98,25 @@ class Experts:
         chosen: int,
         hidden: int,
         width: int,
-        activation: str,
+        activation: str | ClampedSwiglu,
         gated: bool = True,
+        bias: bool = False,
         renormalize: bool = True,
         routing: Routing = _SOFTMAX,
         shared: Block | None = None,
         shared_gate: str | None = None,
     ) -> "Experts":
-        """Each row uses `chosen` of `count` experts. `shared_gate` names the matrix whose sigmoid scales `shared`."""
+        """Each row uses `chosen` of `count` experts. `shared_gate` names the matrix whose sigmoid scales `shared`.
+
+        With `bias`, the router and the stacks have biases, which are named after them.
+        """
         gating = routing.gating(count, chosen, bool(renormalize), spare_columns=int(bool(shared_gate)))
         router_inputs = routing.inputs or hidden
         routes = [store.source((count, router_inputs), *names.router)]
         if shared_gate:
             routes.append(store.source((1, router_inputs), shared_gate))
-        router = Linear(store.join("router", routes, router_inputs, role=MatrixRole.ROUTER))
+        router_bias = store.vector({names.router[0].replace(".weight", ".bias"): count}) if bias else None
+        router = Linear(store.join("router", routes, router_inputs, role=MatrixRole.ROUTER), router_bias)
 
         *up_sources, down_source = _expert_sources(store, names, count, hidden, width, gated)
         gate_up = store.join("experts.gate_up", up_sources, hidden, gated, MatrixRole.EXPERT)
@@ -120,12 +127,18 @@ class Experts:
             top_k=chosen,
             hidden=hidden,
             width=width,
-            activation=activation_of(activation, gated),
+            activation=activation_of(activation, gated) if isinstance(activation, str) else activation,
             has_shared=shared is not None,
             gates_shared=bool(shared_gate),
             other_format=None if down.format == gate_up.format else WEIGHT_FORMATS[down.format],
+            biased=bias,
         )
-        stacks = {"gate_up": replace(gate_up, experts=count), "down": replace(down, experts=count)}
+        recipes = {"gate_up": gate_up, "down": down}
+        if bias:
+            *up_biases, down_bias = _stacked_sources(store, names, count, hidden, width, gated, biases=True)
+            recipes["gate_up_bias"] = store.join("experts.gate_up_bias", up_biases, gated=gated)
+            recipes["down_bias"] = store.join("experts.down_bias", [down_bias])
+        stacks = {name: replace(recipe, experts=count) for name, recipe in recipes.items()}
         return cls(router, gating, matmul, stacks | routing.vectors(store, count), shared)
 
     def __call__(self, g: Graph, x: Tensor, router_input: Tensor | None = None) -> Tensor:
@@ -141,13 +154,30 @@ def _expert_sources(
     store: WeightScope, names: ExpertNames, count: int, hidden: int, width: int, gated: bool
 ) -> list[Source]:
     """Returns the gate (if any), up and down matrices, from experts that are saved one by one or else stacked."""
-    gate_up = replace(store.source((count, 2 * width if gated else width, hidden), *names.packed_gate_up), stacked=True)
-    halves = [replace(gate_up, runs=((0, width),)), replace(gate_up, runs=((width, 2 * width),))]
-    down = replace(store.source((count, hidden, width), *names.packed_down), stacked=True)
-    stacked = [*halves, down] if gated else [gate_up, down]
+    stacked = _stacked_sources(store, names, count, hidden, width, gated)
     if not names.separate:
         return stacked
     return [
         replace(store.source((source.rows, source.shape[-1]), name), otherwise=source)
         for name, source in zip(names.separate, stacked, strict=True)
     ]
+
+
+def _stacked_sources(
+    store: WeightScope, names: ExpertNames, count: int, hidden: int, width: int, gated: bool, biases: bool = False
+) -> list[Source]:
+    """Returns the gate (if any), up and down matrices in the stacks of all experts, or their biases."""
+
+    def stack(stored: tuple[str, ...], outputs: int, inputs: int) -> Source:
+        if biases:
+            return replace(store.source((count, outputs), *(f"{name}_bias" for name in stored)), stacked=True)
+        shape = (count, inputs, outputs) if store.inputs_first else (count, outputs, inputs)
+        return replace(store.source(shape, *stored), stacked=True, transposed=store.inputs_first)
+
+    down = stack(names.packed_down, hidden, width)
+    if not gated:
+        return [stack(names.packed_gate_up, width, hidden), down]
+    end = 2 * width
+    gate_up = stack(names.packed_gate_up, end, hidden)
+    runs = ((0, end, 2), (1, end, 2)) if names.alternating else ((0, width), (width, end))
+    return [*(replace(gate_up, runs=(run,)) for run in runs), down]

@@ -14,7 +14,12 @@ def has_experts(config: Any, layer: int) -> bool:
     return config.num_experts > 0 and layer not in config.mlp_only_layers and (layer + 1) % step == 0
 
 
-def qwen_experts(config: Any, weights: WeightScope, shared: Block | None = None) -> Experts:
+def qwen_experts(config: Any, weights: WeightScope, renormalize: bool, shared_width: int = 0) -> Experts:
+    """Returns a layer's routed experts, with a gated shared one if that has a width."""
+    shared = None
+    if shared_width:
+        scope = weights.within("mlp.shared_expert.")
+        shared = GatedMlp.declare(scope, config.hidden_size, shared_width, config.hidden_act)
     return Experts.declare(
         weights,
         ExpertNames(),
@@ -23,7 +28,7 @@ def qwen_experts(config: Any, weights: WeightScope, shared: Block | None = None)
         hidden=config.hidden_size,
         width=config.moe_intermediate_size,
         activation=config.hidden_act,
-        renormalize=config.norm_topk_prob,
+        renormalize=renormalize,
         shared=shared,
         shared_gate="mlp.shared_expert_gate.weight" if shared else None,
     )
@@ -35,13 +40,9 @@ class Qwen2Moe(Qwen2):
 
     def mlp(self, index: int, weights: WeightScope) -> Block:
         config = self.config
-        width = config.shared_expert_intermediate_size
         if not has_experts(config, index):
             return super().mlp(index, weights)
-        if not width:
-            return qwen_experts(config, weights)
-        shared = GatedMlp.declare(weights.within("mlp.shared_expert."), self.hidden, width, config.hidden_act)
-        return qwen_experts(config, weights, shared)
+        return qwen_experts(config, weights, config.norm_topk_prob, config.shared_expert_intermediate_size)
 
 
 build = Qwen2Moe.build

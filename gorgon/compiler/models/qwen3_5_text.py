@@ -20,6 +20,7 @@ class Qwen35(Assembly):
     head_norms = True
     gated_attention = True
     norm_offset = 1.0
+    packs_by_key_head = False  # as `GatedDeltaNet.declare` has it
 
     def decoder(self) -> Decoder:
         for option, supported in {"attn_output_gate": (True,), "output_gate_type": ("swish", "silu")}.items():
@@ -36,7 +37,9 @@ class Qwen35(Assembly):
     @cached_property
     def _delta_nets(self) -> dict[int, GatedDeltaNet]:
         return {
-            index: GatedDeltaNet.declare(self.config, self.layer_weights(index).within("linear_attn."))
+            index: GatedDeltaNet.declare(
+                self.config, self.layer_weights(index).within("linear_attn."), self.packs_by_key_head
+            )
             for index, kind in enumerate(self.layer_types)
             if kind == LINEAR
         }

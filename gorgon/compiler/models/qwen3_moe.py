@@ -8,7 +8,9 @@ from gorgon.compiler.models.qwen3 import Qwen3
 
 class Qwen3Moe(Qwen3):
     def mlp(self, index: int, weights: WeightScope) -> Block:
-        return qwen_experts(self.config, weights) if has_experts(self.config, index) else super().mlp(index, weights)
+        if not has_experts(self.config, index):
+            return super().mlp(index, weights)
+        return qwen_experts(self.config, weights, self.config.norm_topk_prob)
 
 
 build = Qwen3Moe.build
