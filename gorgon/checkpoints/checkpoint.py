@@ -91,6 +91,10 @@ class Checkpoint:
         """
         return None
 
+    def vision_checkpoint(self) -> "Checkpoint":
+        """Returns the checkpoint that holds the vision tower. Nothing asks for it before the tower is needed."""
+        return self
+
     def weight_paths(self) -> list[Path]:
         """Returns the files that hold or index the weights."""
         return list(dict.fromkeys([main_weight_file(self.folder), *weight_files(self.folder)]))

@@ -91,6 +91,8 @@ class _Plan:
 
     def notes(self) -> Iterator[str]:
         """Says where a quantised model's weights are rounded again. A drafter's errors cost only speed."""
+        if all(recipe.file == "vision" for recipe in self._recipes):
+            return
         target = self._checkpoints["target"]
         kept = 0
         changed: list[Recipe] = []

@@ -125,7 +125,7 @@ class RecipeRows(ABC, Generic[_Rows]):
 
 
 class FloatRows(RecipeRows[np.ndarray]):
-    def _read(self, found: FoundSource, rows: slice) -> np.ndarray:
+    def _read(self, found: FoundSource, rows: slice | None) -> np.ndarray:
         values = found.checkpoint.read(found.name, rows)
         if values.dtype != np.float32 or not np.isfinite(values).all():
             raise found.unsound("finite floats")
@@ -133,6 +133,8 @@ class FloatRows(RecipeRows[np.ndarray]):
 
     def _stored(self, found: FoundSource, rows: slice) -> np.ndarray:
         source = found.source
+        if source.columns:
+            return self._hold(found, lambda: self._read(found, None).reshape(-1, source.columns))[rows]
         if not source.stacked and not source.transposed:
             return self._read(found, rows)
         values = self._own_expert(found) if source.stacked else self._hold(found, lambda: self._whole(found))

@@ -18,6 +18,10 @@ class IrDump:
             for stale in folder.glob(_MODULE_FILES):  # an earlier dump may have run other passes
                 stale.unlink()
 
+    @property
+    def writes(self) -> bool:
+        return self._folder is not None
+
     def of_variant(self, name: str) -> "IrDump":
         """Returns the dump that goes on from here in a variant's own folder."""
         return IrDump(self._folder and self._folder / name, self._number)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import tvm
 from tvm import relax, tirx
@@ -108,6 +108,10 @@ class Graph:
     def memory(self, name: str, operand: Operand, role: Role = "state") -> Tensor:
         """Returns the newest version of a tensor that lasts between calls, such as K/V pages. It starts as zeros."""
         return self._parameter(HostTensor(name, role, operand.dtype, operand.shape), operand.shape)
+
+    def input(self, name: str, dtype: str, width: int, per: Literal["rows", "outputs"] = "rows") -> Tensor:
+        """Returns a matrix that the host fills before each call of an encoder."""
+        return self._parameter(HostTensor(name, "input", dtype, (f"max_{per}", width)), (per, width))
 
     def publish(self, name: str, rows: Tensor) -> None:
         """Makes `rows` a result, which the host and later entry points find under `name`."""

@@ -77,3 +77,8 @@ class Precision:
         if role is MatrixRole.MLP_OUTPUT and is_outer:
             return "q6"
         return "q5" if role is MatrixRole.ATTENTION_INPUT else "q4"
+
+
+def tower_quantization(quantization: str) -> str:
+    """A vision tower meets thousands of rows at once, so four bits would make it no faster, and far less exact."""
+    return "q8" if quantization == "q4" else quantization

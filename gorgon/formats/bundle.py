@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gorgon.errors import GorgonError
@@ -29,6 +31,7 @@ class ModelFiles:
     weights: tuple[Path, ...]
     text: Path  # the folder of the tokenizer
     learned: Path | None = None  # what the learned drafter starts from
+    vision: Callable[[], Path] | None = None  # gives the tower's weights, which it may first have to convert or check
 
 
 def is_bundle(model: str | os.PathLike[str]) -> bool:
@@ -46,7 +49,7 @@ def no_compiler(model: str | os.PathLike[str]) -> GorgonError:
 
 
 def weight_origins(manifest: Manifest) -> tuple[Origin, ...]:
-    """Returns the checkpoints that the library takes weights from. Each has one file in a bundle."""
+    """Returns the checkpoints that the library takes weights from at load. Each has one file in a bundle."""
     return ("target", "draft") if manifest.drafter else ("target",)
 
 
@@ -60,20 +63,29 @@ def open_bundle(folder: Path) -> ModelFiles:
             f"{folder} was packaged for {manifest.platform}, where its code is part of the app; "
             'for Python, package it for the device "host"'
         )
-    check_files(folder, manifest)
+    check_files(folder, manifest, manifest.files.keys() - {WEIGHT_FILES["vision"]})
     return files_in(folder, manifest)
 
 
 def files_in(folder: Path, manifest: Manifest) -> ModelFiles:
     weights = tuple(folder / WEIGHT_FILES[origin] for origin in weight_origins(manifest))
     learned = folder / LEARNED_FILE if LEARNED_FILE in manifest.files else None
-    return ModelFiles(manifest.model, manifest, folder / manifest.library_file, weights, folder, learned)
+    vision = partial(_checked_vision_weights, folder.absolute(), manifest) if manifest.sees_images else None
+    return ModelFiles(manifest.model, manifest, folder / manifest.library_file, weights, folder, learned, vision)
 
 
-def check_files(folder: Path, manifest: Manifest, only: str | None = None) -> None:
-    """Compares each file with its hash. That the weights matched is remembered."""
+def _checked_vision_weights(folder: Path, manifest: Manifest) -> Path:
+    name = WEIGHT_FILES["vision"]
+    if name not in manifest.files:
+        raise GorgonError(f"{folder} has no weights for images; add them with `gorgon convert MODEL -o {folder}`")
+    check_files(folder, manifest, {name})
+    return folder / name
+
+
+def check_files(folder: Path, manifest: Manifest, names: Collection[str]) -> None:
+    """Compares those files, each with its hash. That the weights matched is remembered."""
     for name, digest in manifest.files.items():
-        if only in (None, name) and _fault(folder / name, digest, trust_records=True):
+        if name in names and _fault(folder / name, digest, trust_records=True):
             if name in WEIGHT_FILES.values():
                 TensorFile(folder / name)  # says more, such as that the file is cut short
             raise GorgonError(f"{folder / name} is missing or damaged; {_CURE}")

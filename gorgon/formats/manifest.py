@@ -19,19 +19,32 @@ PLAN_VERSION = 1  # of the launches in a GPU's library
 MANIFEST_FILE = "manifest.json"
 LIBRARY_FILE = BACKENDS[CPU]
 
-WEIGHT_FILES: dict[Origin, str] = {"target": "weights.safetensors", "draft": "draft.safetensors"}
+WEIGHT_FILES: dict[Origin, str] = {
+    "target": "weights.safetensors",
+    "draft": "draft.safetensors",
+    "vision": "vision.safetensors",
+}
 
-Role: TypeAlias = Literal["weight", "state", "arena", "pages", "window_pages", "recurrent"]
+Role: TypeAlias = Literal["weight", "state", "arena", "pages", "window_pages", "recurrent", "input"]
 # The host chooses how many units these have, and lists each sequence's in page_table, window_table and state_table.
 POOLED: tuple[Role, ...] = ("pages", "window_pages", "recurrent")
 
 # Every entry point takes these sizes, in this order, and uses those it needs.
 SIZES = ("sequences", "rows", "outputs", "level")
 
+ENCODE = "encode"  # an encoder's entry point
+ENCODED = "encoded"  # its result
+SEGMENTS = "segments"  # its input that gives each row the first row of its segment, and the row after the last
+
 
 def entry_symbol(prefix: str, variant: str, entry_point: str) -> str:
     """Returns the name under which a CPU's library exports one variant of an entry point."""
     return f"{prefix}_{variant}_{entry_point}"
+
+
+def encoder_name(variant: str) -> str:
+    """Returns the name under which a variant of the encoder's code lies beside that of the loop's."""
+    return f"{variant}_encoder"
 
 
 def speculation_of(kind: str) -> str:
@@ -92,6 +105,31 @@ class DrafterInfo:
 
 
 @dataclass(frozen=True)
+class EncoderInfo:
+    """The entry point `encode`. It takes a table of its own tensors, so a host that never calls it provides none."""
+
+    origin: Origin  # of its weights: "vision" for a tower, or "target" if the model is nothing but an encoder
+    rows: int  # the most in one pass
+    outputs: int
+    tensors: tuple[TensorSpec, ...]
+    output_inputs: tuple[str, ...] = ()  # the inputs that have a row for each output, and not for each row
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in self.tensors if spec.role == "input"}
+
+    @property
+    def width(self) -> int:
+        """The number of columns in the result."""
+        return next(spec.shape[1] for spec in self.tensors if spec.name == ENCODED)
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "EncoderInfo":
+        tensors = tuple(from_known_fields(TensorSpec, tensor) for tensor in fields["tensors"])
+        return from_known_fields(cls, {**fields, "tensors": tensors})
+
+
+@dataclass(frozen=True)
 class Manifest:
     model_type: str
     quantization: str
@@ -113,6 +151,17 @@ class Manifest:
     capabilities: tuple[str, ...] = ()  # optional features of the library; a host ignores those that it does not know
     drafter_name: str = ""  # for people to read; a cached library has none, since several drafters may share it
     kv_cache: str = ""  # the K/V format, which older libraries do not state
+    encoder: EncoderInfo | None = None
+    image_refusal: str = ""  # why a model that has a vision tower was compiled without it
+
+    @property
+    def generates(self) -> bool:
+        """Whether the library has the loop. If not, it has only an encoder."""
+        return self.encoder is None or self.sees_images
+
+    @property
+    def sees_images(self) -> bool:
+        return self.encoder is not None and self.encoder.origin == "vision"
 
     @property
     def kv_format(self) -> str:
@@ -156,6 +205,7 @@ class Manifest:
             fields["drafter"] = fields["drafter"] and from_known_fields(DrafterInfo, fields["drafter"])
             fields["tensors"] = tuple(from_known_fields(TensorSpec, tensor) for tensor in fields["tensors"])
             fields["recipes"] = tuple(map(Recipe.from_fields, fields["recipes"]))
+            fields["encoder"] = fields.get("encoder") and EncoderInfo.from_fields(fields["encoder"])
             return from_known_fields(cls, fields)
         except (KeyError, TypeError) as error:
             raise GorgonError(f"{path} is damaged ({error}); make the bundle again with `gorgon compile`") from error

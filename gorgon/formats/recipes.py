@@ -1,13 +1,14 @@
 """How a library's weights are made from a checkpoint's tensors."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from gorgon.formats.records import from_known_fields
 from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
 from gorgon.support.arithmetic import round_up
 
-Origin: TypeAlias = Literal["target", "draft"]
+Origin: TypeAlias = Literal["target", "draft", "vision"]
 Run: TypeAlias = tuple[int, int]  # start and stop
 SteppedRun: TypeAlias = tuple[int, int, int]  # start, stop and step
 
@@ -29,10 +30,14 @@ class Source:
     scale: float = 1.0
     offset: float = 0.0
     otherwise: "Source | None" = None  # for a checkpoint that has none of the names
+    # If set, the tensor is read as a matrix of that width. The digests of released recipes lack this field.
+    columns: int = field(default=0, repr=False)
 
     @property
     def kept_runs(self) -> list[range]:
-        return [range(*run) for run in self.runs] or [range(self.shape[-1 if self.transposed else int(self.stacked)])]
+        axis = -1 if self.transposed else int(self.stacked)
+        total = math.prod(self.shape) // self.columns if self.columns else self.shape[axis]
+        return [range(*run) for run in self.runs] or [range(total)]
 
     @property
     def rows(self) -> int:

@@ -24,6 +24,7 @@ from gorgon.packaging.jit.calibrations import find_calibration, read_importance
 from gorgon.packaging.jit.choice import DrafterChoice
 from gorgon.packaging.jit.heads import find_drafters
 from gorgon.packaging.jit.notes import Notes
+from gorgon.packaging.jit.vision import convert_vision, optional_tower
 from gorgon.packaging.jit.warming import warm_bundle
 from gorgon.runtime.config import NO_DRAFT, check_draft
 from gorgon.support.files import TEXT_FILES, file_sha256
@@ -56,7 +57,7 @@ def complete_bundle(model: str, output: Path, draft: str | None = None, adapter:
     """Adds a model's weights and tokenizer to a library that was compiled from its config."""
     manifest = Manifest.read(output)
     target = Checkpoint.open(model, adapter=adapter)
-    check_files(output, manifest, only=manifest.library_file)
+    check_files(output, manifest, {manifest.library_file})
     if config_digest(target.config) != manifest.config_digest:
         raise GorgonError(
             f"{output} was compiled for {manifest.model}, whose config differs from that of {target.name}"
@@ -104,8 +105,11 @@ def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Che
         importance = read_importance(find_calibration(checkpoints["target"], manifest, origin), manifest)
         with stage(f"Converting {checkpoints[origin].name}") as report:
             convert(recipes, checkpoints, folder / WEIGHT_FILES[origin], report, importance)
+    if manifest.sees_images:
+        with optional_tower(checkpoints["target"].name):
+            convert_vision(checkpoints["target"], manifest, folder / WEIGHT_FILES["vision"])
     write_text_files(checkpoints["target"], folder)
-    if find_backend(manifest.backend).embeddable:
+    if manifest.generates and find_backend(manifest.backend).embeddable:
         _add_text_table(folder, checkpoints["target"])
 
 

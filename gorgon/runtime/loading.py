@@ -127,6 +127,13 @@ def _load(
             f"{device.name} has room for only {memory.context} tokens; set context_window_size to accept that"
         )
     library = device.load(files, memory, config.threads)
+    library.encoder_refusal = memory.encoder_refusal
+    if not files.manifest.generates:
+        try:
+            library.load_encoder()
+        except BaseException:
+            library.close()
+            raise
     return LoadedModel(files, device, memory, library, device.describe(memory))
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gorgon.compiler.dump import IrDump
 from gorgon.formats.backends import Target
+from gorgon.formats.manifest import encoder_name
 from gorgon.formats.state import Capacity
 
 if TYPE_CHECKING:
@@ -24,6 +25,11 @@ class VariantBuild:
     tensor_names: tuple[str, ...]  # in the manifest's order
     folder: Path
     dump: IrDump
+    is_encoder: bool = False  # whether this is the encoder's code, which stays apart from the loop's
+
+    @property
+    def name(self) -> str:
+        return encoder_name(self.variant) if self.is_encoder else self.variant
 
 
 class Backend(ABC):

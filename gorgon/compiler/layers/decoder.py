@@ -1,12 +1,16 @@
 """A stack of pre-norm residual layers between an embedding and an output layer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.attention import KvCache
 from gorgon.compiler.layers.basic import Embedding, Linear, add, rescale
+from gorgon.compiler.layers.weights import WeightScope
+
+if TYPE_CHECKING:
+    from gorgon.compiler.layers.encoder import Encoder
 
 Block: TypeAlias = Callable[[Graph, Tensor], Tensor]
 
@@ -58,6 +62,13 @@ class ParallelLayer:
 
 
 @dataclass(frozen=True)
+class Vision:
+    """How a model sees images."""
+
+    tower: Callable[[WeightScope], "Encoder"] = field(compare=False)  # its results are the rows of an image
+
+
+@dataclass(frozen=True)
 class Decoder:
     embedding: Embedding
     layers: Sequence[Block]
@@ -69,6 +80,7 @@ class Decoder:
     positions: Embedding | None = None  # learned
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    vision: Vision | None = None
 
     @property
     def recurrent(self) -> bool:

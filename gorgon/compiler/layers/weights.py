@@ -114,6 +114,10 @@ class WeightScope:
         format = self.precision.format(role, sources)
         return Recipe(self.name(name), self.origin, format, (rows, inputs), tuple(sources), gated)
 
+    def reshaped(self, name: str, shape: tuple[int, ...], columns: int) -> Recipe:
+        """Makes a matrix of any tensor, such as a convolution's kernel, with that many of its values in each row."""
+        return self.join(name, [replace(self.source(shape, name), columns=columns)], columns)
+
     def flat(self, name: str, shape: tuple[int, ...], last_first: bool = False, negative_exp: bool = False) -> Recipe:
         """Makes a vector of any tensor, perhaps with its last axis moved to the front, or as `-exp(value)`."""
         source = replace(self.source(shape, name), transposed=last_first, negative_exp=negative_exp)

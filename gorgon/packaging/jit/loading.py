@@ -1,6 +1,7 @@
 """Gives the engine the files of a model that is not a bundle, through the JIT cache."""
 
 from dataclasses import replace
+from functools import partial
 
 from gorgon.cache import Cache, watching
 from gorgon.compiler.backends import find_backend
@@ -10,6 +11,7 @@ from gorgon.packaging.jit.build import ModelBuild, NoRoomForDrafter, check_tools
 from gorgon.packaging.jit.choice import DrafterChoice
 from gorgon.packaging.jit.recording import record_load
 from gorgon.packaging.jit.sourceless import converted_files
+from gorgon.packaging.jit.vision import vision_weights
 from gorgon.packaging.jit.warming import warmed_for_load
 from gorgon.runtime.backends.base import Device
 from gorgon.runtime.config import EngineConfig
@@ -32,7 +34,10 @@ def model_files(config: EngineConfig, device: Device) -> ModelFiles:
         if plan.drafter and plan.drafter.optional:
             _check_room(plan.drafter, manifest, config, device)
         weights = tuple(plan.weights(cache, manifest, origin) for origin in weight_origins(manifest))
-        return plan, ModelFiles(plan.name, manifest, folder / manifest.library_file, weights, plan.text(cache))
+        files = ModelFiles(plan.name, manifest, folder / manifest.library_file, weights, plan.text(cache))
+        if manifest.sees_images:
+            files = replace(files, vision=partial(vision_weights, plan.checkpoints["target"], manifest, cache))
+        return plan, files
 
     with watching() as asked:
         best = ModelBuild.make(
@@ -46,7 +51,8 @@ def model_files(config: EngineConfig, device: Device) -> ModelFiles:
             kv_cache=config.kv_cache,
         )
         plan, files = best.attempt(prepare)
-        files = replace(files, learned=warmed_for_load(plan, files, device, config, cache))
+        if files.manifest.generates:
+            files = replace(files, learned=warmed_for_load(plan, files, device, config, cache))
     record_load(config, plan, files, cache, asked)
     return files
 

@@ -2,15 +2,19 @@
 
 import contextlib
 import ctypes
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import Target
 from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import SCHEMA
+from gorgon.runtime.encoding import EncoderPass
 from gorgon.runtime.host_array import HostArray
 from gorgon.runtime.scheduling.memory import MemoryPlan, MemoryPolicy
 from gorgon.runtime.state_view import StateView
@@ -78,6 +82,14 @@ class Layout(NamedTuple):
     outputs: int
 
 
+class LoadedEncoder(ABC):
+    """A library's encoder, with its weights and its memory."""
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> np.ndarray:
+        """Takes the first rows of each input, and returns a copy of the result's."""
+
+
 class Library(ABC):
     """A model's code and tensors, loaded on a device. Calls, reads and writes take effect in the order given."""
 
@@ -90,6 +102,11 @@ class Library(ABC):
     state: StateView
     threads: int | None = None  # of its pool, if it computes on the CPU
     turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()  # held for each step
+    encoder_refusal = ""  # why the memory plan has no room for the encoder, if it has none
+    _encoder: LoadedEncoder | None = None
+
+    def __init__(self) -> None:
+        self._encoder_lock = threading.Lock()
 
     @abstractmethod
     def __getitem__(self, name: str) -> HostArray:
@@ -105,6 +122,23 @@ class Library(ABC):
     def queue(self, entry_point: str, sequences: int, level: int = 0) -> None:
         """Does as `call`, but untimed. An asynchronous device may hold it back, to start it with the calls after it."""
         self.call(entry_point, sequences, level)
+
+    def encode(self, batch: EncoderPass) -> np.ndarray:
+        """Runs the encoder, and returns float32 [outputs, width]. No other entry point may be running."""
+        assert self.manifest.encoder, "the caller has checked that there is one"
+        return self.load_encoder().run(batch.arrays(self.manifest.encoder), batch.sizes)
+
+    def load_encoder(self) -> LoadedEncoder:
+        """Gives the encoder its weights and its memory, the first time. Any thread may call this during a step."""
+        with self._encoder_lock:
+            if self._encoder is None:
+                if self.encoder_refusal:
+                    raise GorgonError(self.encoder_refusal)
+                self._encoder = self._open_encoder()
+            return self._encoder
+
+    def _open_encoder(self) -> LoadedEncoder:
+        raise GorgonError(f"the back end {self.device} runs no encoders; use the CPU")
 
     def check_files(self) -> None:  # noqa: B027 - a device with its own memory has copied them
         """Raises `FileOverwritten` if the files that it runs from have changed."""
@@ -139,7 +173,7 @@ class Library(ABC):
         """Fills `state`, once the tensors exist. A tensor of a capability that the library lacks is None."""
         present = {spec.name for spec in self.manifest.tensors if spec.role == "state"}
         self.state = StateView()
-        for tensor in SCHEMA:
+        for tensor in SCHEMA if self.manifest.generates else ():
             if tensor.capability and tensor.capability not in self.manifest.capabilities:
                 setattr(self.state, tensor.name, None)
             elif tensor.name in present:

@@ -49,6 +49,7 @@ class MemoryPlan:
     blocks: dict[Role, int]  # the size of each pool
     cached_blocks: dict[Role, int]  # the most unused blocks that the prefix cache keeps in each
     side_blocks: dict[Role, int] = field(default_factory=dict)  # how many more it keeps once there is a long chat
+    encoder_refusal: str = ""  # why there is no room for a vision tower, if there is none
 
     def allocator(self, limits: Limits) -> Allocator:
         pools = {
@@ -66,17 +67,21 @@ class Footprint:
     weights: int
     workspace: int
     block_bytes: dict[Role, int]  # always has "pages", since they index the prefix cache
+    tower: int = 0  # the weights and the workspace of a vision tower, which only the first image makes it take
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Footprint":
+        encoder = manifest.encoder.tensors if manifest.encoder else ()
+        specs = manifest.tensors if manifest.generates else encoder
+
         def total(role: Role, dtype: str | None = None) -> int:
-            specs = [spec for spec in manifest.tensors if spec.role == role and dtype in (None, spec.dtype)]
-            return sum(map(tensor_bytes, specs))
+            return sum(tensor_bytes(spec) for spec in specs if spec.role == role and dtype in (None, spec.dtype))
 
         block_bytes = {role: total(role) for role in POOLED if total(role) or role == "pages"}
         # The float state is logits and hidden states. The integer state is small, and mostly untouched.
-        workspace = total("arena") + total("state", "float32")
-        return cls(manifest.limits, total("weight"), workspace, block_bytes)
+        workspace = total("arena") + total("state", "float32") + total("input")
+        tower = sum(map(tensor_bytes, encoder)) if manifest.sees_images else 0
+        return cls(manifest.limits, total("weight"), workspace, block_bytes, tower)
 
     @property
     def fixed(self) -> int:
@@ -127,6 +132,11 @@ def plan_memory(manifest: Manifest, context: int | None, policy: MemoryPolicy) -
     if footprint.sequence(context or 1) > room:
         raise _does_not_fit(footprint, context or 1, policy)
     fitted = context or _fit_context(footprint, room)
+    # The pools leave the tower its part of the budget, unless one whole sequence needs that.
+    spare = room - footprint.sequence(fitted)
+    has_tower_room = footprint.tower <= spare
+    if has_tower_room:
+        room -= footprint.tower
     side_blocks = footprint.side_blocks(fitted, room)
     cached_blocks = {
         role: max(policy.prefix_cache_bytes // max(size, _SMALLEST_BLOCK_BYTES), _FEWEST_CACHED_BLOCKS)
@@ -138,6 +148,7 @@ def plan_memory(manifest: Manifest, context: int | None, policy: MemoryPolicy) -
         blocks=_size_pools(footprint, fitted, room, policy, side_blocks),
         cached_blocks=cached_blocks,
         side_blocks=side_blocks,
+        encoder_refusal="" if has_tower_room else _no_tower_room(footprint, fitted, spare, policy),
     )
 
 
@@ -152,8 +163,8 @@ def budget_share(footprint: Footprint, context: int | None, budget: int, models:
     least = footprint.sequence(context or min(longest, _AGENT_TOKENS), _STATES_WANTED) + side
     typical = footprint.sequence(min(longest, _TYPICAL_TOKENS), _STATES_WANTED)
     most = footprint.sequence(longest) + _SHARED_SEQUENCES * typical
-    pools = max(least, min(budget // models - footprint.fixed, most))
-    return min(footprint.fixed + pools, budget)
+    pools = max(least, min(budget // models - footprint.fixed - footprint.tower, most))
+    return min(footprint.fixed + footprint.tower + pools, budget)
 
 
 def _fit_context(footprint: Footprint, room: int) -> int:
@@ -164,8 +175,11 @@ def _fit_context(footprint: Footprint, room: int) -> int:
         return bisect_right(range(1, longest + 1), size, key=footprint.sequence)
 
     most = fitting(room)
-    if most == longest or most <= _AGENT_TOKENS:
+    if most <= _AGENT_TOKENS:
         return most
+    room -= footprint.tower
+    if fitting(room) == longest:
+        return longest
     # A context that took all the room would leave none for the windows and snapshots from which a chat resumes.
     resuming = footprint.side_blocks(most, room)
     resuming["pages"] = 0
@@ -191,6 +205,13 @@ def _size_pools(
             affordable = least + resuming[role] + spare * shares[role] // footprint.pool_bytes(shares)
             blocks[role] = min(blocks[role], affordable)
     return blocks
+
+
+def _no_tower_room(footprint: Footprint, context: int, spare: int, policy: MemoryPolicy) -> str:
+    return (
+        f"images need {megabytes(footprint.tower)} MB more, and a context of {context} tokens leaves "
+        f"{spare // _MEGABYTE} {policy.unit}; {policy.cure}, or set a shorter context_window_size"
+    )
 
 
 def _does_not_fit(footprint: Footprint, context: int, policy: MemoryPolicy) -> GorgonError:

@@ -7,6 +7,7 @@ from gorgon.formats.state import Capacity
 from gorgon.tir_kernels.cpu import (
     acceptance,
     attention,
+    dense_attention,
     drafting,
     embedding,
     experts,
@@ -24,6 +25,7 @@ from gorgon.tir_kernels.cpu.isa import Isa
 from gorgon.tir_kernels.ops.attention import CommitKv, PagedAttention, RopeAndStore
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import GrowBlocks
+from gorgon.tir_kernels.ops.encoder import DenseAttention, Lookup
 from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
 from gorgon.tir_kernels.ops.linear import Dequantize, Embed, Matmul, PackInput
 from gorgon.tir_kernels.ops.links import GatherSuccessors
@@ -32,7 +34,7 @@ from gorgon.tir_kernels.ops.recurrent import CommitState, StateUpdate
 from gorgon.tir_kernels.ops.rows import Rescale
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
 from gorgon.tir_kernels.ops.scoring import ScorePrompt
-from gorgon.tir_kernels.portable import blocks, links
+from gorgon.tir_kernels.portable import blocks, encoder, links
 from gorgon.tir_kernels.portable.schedules import PORTABLE
 from gorgon.tir_kernels.schedules import Schedule, Schedules
 
@@ -43,12 +45,14 @@ class CpuSchedules(Schedules):
         Accept: acceptance.accept,
         CommitKv: kv_cache.commit_kv,
         CommitState: state_update.commit_state,
+        DenseAttention: dense_attention.dense_attention,
         Dequantize: embedding.dequantize,
         Embed: embedding.embed,
         ExpertMatmul: (experts.dispatch, experts.up, experts.down, experts.combine),
         GatherSuccessors: partial(links.gather_successors, open_table=embedding.open_table),
         GroupNorm: norm.group_norm,
         GrowBlocks: partial(blocks.grow_blocks, open_table=embedding.open_table),
+        Lookup: partial(encoder.lookup, open_table=embedding.open_table),
         Matmul: matmul.matmul,
         Norm: norm.norm,
         PackInput: packing.pack_input,

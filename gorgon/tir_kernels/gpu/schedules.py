@@ -24,6 +24,7 @@ from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore, RopeTable
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import GrowBlocks, LayOutBlocks
 from gorgon.tir_kernels.ops.drafting import KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.encoder import AxialRopeTable, Lookup, PrepareHeads
 from gorgon.tir_kernels.ops.experts import TopKGating
 from gorgon.tir_kernels.ops.learned import LearnSuccessors
 from gorgon.tir_kernels.ops.linear import Dequantize, Embed, PackInput
@@ -36,7 +37,7 @@ from gorgon.tir_kernels.ops.rwkv import FinishWkv, MultiplyAdd, PrepareWkv7
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
 from gorgon.tir_kernels.ops.scoring import ScorePrompt
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
-from gorgon.tir_kernels.portable import blocks, links, rwkv
+from gorgon.tir_kernels.portable import blocks, encoder, links, rwkv
 from gorgon.tir_kernels.portable.schedules import PORTABLE
 from gorgon.tir_kernels.schedules import Schedule, Schedules
 
@@ -47,7 +48,9 @@ _PORTABLE_THREADS: dict[type[Operator], int] = {
     **dict.fromkeys([ResetPlanner, PriceStep, ReviewLevel, ReviewStep], WARP),
     **dict.fromkeys([LayOutBlocks, GrowBlocks], WARP),
     # A head of the usual size has 64 pairs.
-    RopeTable: 64,
+    **dict.fromkeys([RopeTable, AxialRopeTable], 64),
+    # A single warp sums a head's squares without shared memory.
+    PrepareHeads: WARP,
     # These move a whole hidden state with each block.
     **dict.fromkeys([KeepRootFeatures, LoadFeatures, StoreFeatures, Add, AddNormed, GatherOutputs], MAX_BLOCK_THREADS),
     MultiplyAdd: MAX_BLOCK_THREADS,
@@ -67,6 +70,7 @@ class GpuSchedules(Schedules):
         GatherSuccessors: partial(links.gather_successors, open_table=embedding.open_table),
         GroupNorm: norm.group_norm,
         GrowBlocks: partial(blocks.grow_blocks, open_table=embedding.open_table),
+        Lookup: partial(encoder.lookup, open_table=embedding.open_table),
         Norm: norm.norm,
         PackInput: packing.pack_input,
         PlanWalks: walks.plan_walks,

@@ -3,8 +3,9 @@
 import math
 
 from gorgon.formats.state import Place
+from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
-from gorgon.tir_kernels.dsl.expressions import Expr, cast, like, select
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, like, select
 from gorgon.tir_kernels.dsl.maths import fma, log, polynomial
 from gorgon.tir_kernels.dsl.vector import vectors
 from gorgon.tir_kernels.ops.attention import RopeAndStore, RopeTable
@@ -26,14 +27,17 @@ def rope_table(k: Builder, op: RopeTable) -> None:
     with k.each_row(rows) as row:
         position = k.let(cast(k.state.row_place[row, Place.POSITION], "float32"))
         for start, lanes in vectors(k, op.pairs):
-            angle = k.let(cast(frequencies.load(start, lanes) * position, "float64"))
-            turns = cast(cast(fma(angle, 1 / math.tau, like(0.5, angle)), "int32"), "float64")
-            angle = k.let(fma(turns, -math.tau, angle))
-            square = k.let(angle * angle)
-            cos_sin[row, COS, start] = cast(polynomial(square, _series(op.magnitude, lowest_power=0)), "float32")
-            cos_sin[row, SIN, start] = cast(
-                polynomial(square, _series(op.magnitude, lowest_power=1)) * angle, "float32"
-            )
+            store_cos_sin(k, cos_sin.view(row), start, frequencies.load(start, lanes) * position, op.magnitude)
+
+
+def store_cos_sin(k: Builder, cos_sin: Array, start: Index, angle: Expr, magnitude: float = 1.0) -> None:
+    """Fills one row's table from that pair on. No angle is negative."""
+    angle = k.let(cast(angle, "float64"))
+    turns = cast(cast(fma(angle, 1 / math.tau, like(0.5, angle)), "int32"), "float64")
+    angle = k.let(fma(turns, -math.tau, angle))
+    square = k.let(angle * angle)
+    cos_sin[COS, start] = cast(polynomial(square, _series(magnitude, lowest_power=0)), "float32")
+    cos_sin[SIN, start] = cast(polynomial(square, _series(magnitude, lowest_power=1)) * angle, "float32")
 
 
 def query_scale(k: Builder, op: RopeAndStore, row: Expr) -> Expr:

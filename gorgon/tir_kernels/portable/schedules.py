@@ -4,6 +4,7 @@ from gorgon.tir_kernels.ops.attention import GateHeads, RopeTable
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import BlockConvolution, LayOutBlocks, PlaceBlocks
 from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.encoder import AxialRopeTable, GatherRows, PrepareHeads
 from gorgon.tir_kernels.ops.learned import LearnSuccessors, RankSuccessors
 from gorgon.tir_kernels.ops.linear import Activate
 from gorgon.tir_kernels.ops.norms import AddNormed
@@ -12,7 +13,7 @@ from gorgon.tir_kernels.ops.recurrent import PlanWalks
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs, MultiplyColumns
 from gorgon.tir_kernels.ops.rwkv import FinishWkv, MultiplyAdd, PrepareWkv7
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
-from gorgon.tir_kernels.portable import blocks, drafting, learning, planning, rope, rows, rwkv, tree, walks
+from gorgon.tir_kernels.portable import blocks, drafting, encoder, learning, planning, rope, rows, rwkv, tree, walks
 from gorgon.tir_kernels.schedules import Stage
 
 PORTABLE: dict[type[Operator], Stage] = {
@@ -20,6 +21,7 @@ PORTABLE: dict[type[Operator], Stage] = {
     Activate: rows.activation,
     Add: rows.add,
     AddNormed: rows.add_normed,
+    AxialRopeTable: encoder.axial_rope_table,
     BlockConvolution: blocks.block_convolution,
     Choose: tree.choose,
     Concat: rows.concat,
@@ -27,6 +29,7 @@ PORTABLE: dict[type[Operator], Stage] = {
     FollowAccepted: drafting.follow_accepted,
     GateHeads: rows.gate_heads,
     GatherOutputs: rows.gather_outputs,
+    GatherRows: encoder.gather_rows,
     Grow: tree.grow,
     KeepRootFeatures: drafting.keep_root_features,
     LayOutBlocks: blocks.lay_out_blocks,
@@ -38,6 +41,7 @@ PORTABLE: dict[type[Operator], Stage] = {
     PlanWalks: walks.plan_walks,
     Plant: tree.plant,
     PrepareWkv7: rwkv.prepare_wkv7,
+    PrepareHeads: encoder.prepare_heads,
     PriceStep: planning.price_step,
     RankSuccessors: learning.rank_successors,
     RecordAccepted: tree.record_accepted,

@@ -59,13 +59,13 @@ class CpuBackend(Backend):
         platform = find_platform(build.request.target.platform)
         source = llvm_source(module, platform, build.variant)
         build.dump.text("model.ll", source)
-        write_object(source, build.folder / platform.object_file(build.variant))
+        write_object(source, build.folder / platform.object_file(build.name))
 
     def link(self, request: "LibraryRequest", folder: Path) -> None:
         platform = find_platform(request.target.platform)
         if not platform.linked:
             return
-        objects = [folder / platform.object_file(variant) for variant in request.target.variants]
+        objects = sorted(folder.glob(platform.object_file("*")))
         toolchain.link(objects, folder / BACKENDS[CPU], platform)
         if not request.keep_objects:
             for path in objects:

@@ -52,7 +52,7 @@ class CudaBackend(Backend):
         from gorgon.compiler.backends.cuda.library import add_variant
 
         compiler = find_cuda_compiler(build.request.target.toolchain_version)
-        add_variant(module, _architecture(build), compiler, build.folder / BACKENDS[CUDA], build.dump)
+        add_variant(module, _architecture(build), compiler, build.folder / BACKENDS[CUDA], build.name, build.dump)
 
     def link(self, request: "LibraryRequest", folder: Path) -> None:
         """Each variant has added itself to the one archive."""

@@ -17,7 +17,7 @@ from gorgon.tir_kernels.cuda.architectures import GENERATIONS, Architecture, cap
 _PARTS = 4  # compiled side by side
 
 
-def add_variant(module: Any, architecture: Architecture, compiler: CudaCompiler, path: Path, dump: IrDump) -> None:
+def add_variant(module: Any, architecture: Architecture, compiler: CudaCompiler, path: Path, folder: str, dump: IrDump) -> None:
     """The file is a zip archive. A variant's folder holds its plan, and its machine code in a few parts."""
     is_known = architecture.name in compiler.architectures
     compiler_name = architecture.compiler_name if is_known else _stand_in(architecture, compiler)
@@ -39,7 +39,7 @@ def add_variant(module: Any, architecture: Architecture, compiler: CudaCompiler,
             files[f"{index}.ptx"] = code.ptx
     with zipfile.ZipFile(path, "a") as archive:
         for name, content in files.items():
-            archive.writestr(zipfile.ZipInfo(f"{architecture.name}/{name}"), content, zipfile.ZIP_DEFLATED)
+            archive.writestr(zipfile.ZipInfo(f"{folder}/{name}"), content, zipfile.ZIP_DEFLATED)
 
 
 def _stand_in(architecture: Architecture, compiler: CudaCompiler) -> str:

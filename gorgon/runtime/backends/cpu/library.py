@@ -8,7 +8,8 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ import numpy as np
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import CPU
 from gorgon.formats.bundle import ModelFiles
-from gorgon.formats.manifest import POOLED, SIZES, Role, TensorSpec
-from gorgon.runtime.backends.base import KernelTime, Library
+from gorgon.formats.manifest import ENCODE, ENCODED, POOLED, SIZES, Role, TensorSpec
+from gorgon.runtime.backends.base import KernelTime, Library, LoadedEncoder
 from gorgon.runtime.backends.cpu.mapped import MappedWeights
 from gorgon.runtime.tensors import ask_for_huge_pages, checked_weight, tensor_bytes
 from gorgon.support.host import available_cores, cpu_features
@@ -33,19 +34,16 @@ class CpuLibrary(Library):
     device = CPU
 
     def __init__(self, files: ModelFiles, threads: int | None, blocks: Mapping[Role, int]) -> None:
+        super().__init__()
         self.manifest = files.manifest
+        self._files = files
         self.isa = _best_isa(files)
         self._code = _load_code(files)
         self._entry_points = {name: self._find_entry_point(name) for name in self.manifest.entries}
 
-        self._weight_files = [MappedWeights(path, self.manifest.files.get(path.name)) for path in files.weights]
-        weights = {name: tensor for file in self._weight_files for name, tensor in file.tensors.items()}
-        self._tensors = {spec.name: _provide(spec, weights, blocks) for spec in self.manifest.tensors}
+        self._weight_files = [self._map(path) for path in files.weights]
+        self._loop = _Arguments(self.manifest.tensors, self._weight_files, blocks)
         self.bind_state()
-        # Every entry point takes a table of the tensors' addresses, and the sizes of the call.
-        self._table = np.array([array.ctypes.data for array in self._tensors.values()], np.uint64)
-        self._sizes = np.zeros(len(SIZES), np.int32)
-        self._arguments = (self._table.ctypes.data, self._sizes.ctypes.data)
 
         self.threads = threads or default_threads(self._code)
         self._thread_pool = self._code.gorgon_pool_create(self.threads)
@@ -53,15 +51,11 @@ class CpuLibrary(Library):
             raise GorgonError(f"cannot start {self.threads} threads; ask for fewer")
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._tensors[name]
+        return self._loop.tensors[name]
 
     def call(self, entry_point: str, sequences: int, level: int = 0) -> None:
-        self._sizes[:] = (sequences, self.state.row_count[0], self.state.output_count[0], level)
-        status = self._code.gorgon_pool_run(self._thread_pool, self._entry_points[entry_point], *self._arguments)
-        if any(file.blanked for file in self._weight_files):
-            self.check_files()
-        if status:
-            raise RuntimeError(f"the library's {entry_point} returned {status}")
+        self._loop.sizes[:] = (sequences, self.state.row_count[0], self.state.output_count[0], level)
+        self._run(entry_point, self._loop)
 
     def check_files(self) -> None:
         for file in self._weight_files:
@@ -77,19 +71,63 @@ class CpuLibrary(Library):
     def copy_state(self, source: int, target: int) -> None:
         for spec in self.manifest.tensors:
             if spec.role == "recurrent":
-                states = self._tensors[spec.name]
+                states = self._loop.tensors[spec.name]
                 states[target] = states[source]
 
     def close(self) -> None:
         self._code.gorgon_pool_destroy(self._thread_pool)
         self._thread_pool = None
         self.unbind_state()
-        self._tensors.clear()
+        self._loop.tensors.clear()
+        self._encoder = None
         self._weight_files.clear()
+
+    def _open_encoder(self) -> LoadedEncoder:
+        assert self.manifest.encoder
+        files = [self._map(self._files.vision())] if self._files.vision else self._weight_files
+        arguments = _Arguments(self.manifest.encoder.tensors, files, {})
+        self._weight_files = list(dict.fromkeys([*self._weight_files, *files]))
+        self._entry_points[ENCODE] = self._find_entry_point(ENCODE)
+        return _CpuEncoder(arguments, partial(self._run, ENCODE, arguments))
+
+    def _run(self, entry_point: str, arguments: "_Arguments") -> None:
+        status = self._code.gorgon_pool_run(self._thread_pool, self._entry_points[entry_point], *arguments.addresses)
+        if any(file.blanked for file in self._weight_files):
+            self.check_files()
+        if status:
+            raise RuntimeError(f"the library's {entry_point} returned {status}")
+
+    def _map(self, path: Path) -> MappedWeights:
+        return MappedWeights(path, self.manifest.files.get(path.name))
 
     def _find_entry_point(self, name: str) -> ctypes.c_void_p:
         function = getattr(self._code, self.manifest.symbol(self.isa, name))
         return ctypes.cast(function, ctypes.c_void_p)
+
+
+class _Arguments:
+    """What an entry point takes: a table of the tensors' addresses, and the sizes of the call."""
+
+    def __init__(self, specs: Sequence[TensorSpec], files: Sequence[MappedWeights], blocks: Mapping[Role, int]) -> None:
+        weights = {name: tensor for file in files for name, tensor in file.tensors.items()}
+        self.tensors = {spec.name: _provide(spec, weights, blocks) for spec in specs}
+        self.sizes = np.zeros(len(SIZES), np.int32)
+        self._table = np.array([array.ctypes.data for array in self.tensors.values()], np.uint64)
+        self.addresses = (self._table.ctypes.data, self.sizes.ctypes.data)
+
+
+class _CpuEncoder(LoadedEncoder):
+    def __init__(self, arguments: _Arguments, call: Callable[[], None]) -> None:
+        self._arguments = arguments
+        self._call = call
+
+    def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> np.ndarray:
+        tensors = self._arguments.tensors
+        for name, rows in inputs.items():
+            tensors[name][: len(rows)] = rows
+        self._arguments.sizes[:] = list(sizes.values())
+        self._call()
+        return tensors[ENCODED][: sizes["outputs"]].copy()
 
 
 def default_threads(code: ctypes.CDLL) -> int:

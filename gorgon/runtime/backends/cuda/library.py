@@ -60,6 +60,7 @@ class CudaLibrary(Library):
     asynchronous = True
 
     def __init__(self, gpu: GpuContext, files: ModelFiles, blocks: Mapping[Role, int]) -> None:
+        super().__init__()
         self.manifest = files.manifest
         self._gpu = gpu
         self._profile: dict[str, KernelTime] | None = None  # by label, while kernels are timed

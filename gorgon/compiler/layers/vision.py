@@ -1,0 +1,75 @@
+"""The parts of a vision transformer that several towers share."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from gorgon.compiler.graph import Graph, Tensor
+from gorgon.compiler.layers.basic import LayerNorm, Linear, Mlp, activation_of, add
+from gorgon.compiler.layers.decoder import Block, Chain, DecoderLayer
+from gorgon.compiler.layers.encoder import EncoderAttention, lookup
+from gorgon.compiler.layers.weights import WeightScope
+from gorgon.errors import GorgonError
+from gorgon.formats.recipes import Recipe
+
+_QUICK_GELU_SLOPE = 1.702
+
+
+def patch_embedding(store: WeightScope, name: str, stored_shape: tuple[int, ...], bias: bool = True) -> Linear:
+    """Declares a convolution whose stride is its size, as a matrix over whole patches. Pixels are never quantised."""
+    width, *patch = stored_shape
+    weight = store.unquantized().reshaped(f"{name}.weight", stored_shape, math.prod(patch))
+    return Linear(weight, store.vector({f"{name}.bias": width}) if bias else None)
+
+
+def vit_layers(config: Any, store: WeightScope, count: int) -> list[Block]:
+    """Declares the first layers of a CLIP or SigLIP encoder."""
+    width = config.hidden_size
+
+    def layer(weights: WeightScope) -> DecoderLayer:
+        return DecoderLayer(
+            LayerNorm.declare(weights, "layer_norm1", width, config.layer_norm_eps),
+            EncoderAttention.declare(weights.within("self_attn."), width, config.num_attention_heads),
+            LayerNorm.declare(weights, "layer_norm2", width, config.layer_norm_eps),
+            _mlp(config, weights.within("mlp.")),
+        )
+
+    return [layer(store.within(f"encoder.layers.{index}.")) for index in range(count)]
+
+
+def _mlp(config: Any, store: WeightScope) -> Mlp:
+    """quick_gelu(x) is silu(1.702 x) / 1.702, and the matrices take those factors."""
+    slope, activation = (_QUICK_GELU_SLOPE, "silu") if config.hidden_act == "quick_gelu" else (1.0, config.hidden_act)
+    up = Linear.declare(store.scaled(slope), {"fc1": config.intermediate_size}, config.hidden_size, bias=True)
+    down = store.scaled(1 / slope).matrix({"fc2.weight": config.hidden_size}, config.intermediate_size)
+    return Mlp(up, Linear(down, store.vector({"fc2.bias": config.hidden_size})), activation_of(activation, gated=False))
+
+
+@dataclass(frozen=True)
+class Siglip:
+    """SigLIP's vision transformer, without its pooling head. It takes the inputs "patches" and "positions"."""
+
+    patches: Linear
+    positions: Recipe
+    layers: Block  # with the final norm
+
+    @classmethod
+    def declare(cls, config: Any, store: WeightScope) -> "Siglip":
+        width = config.hidden_size
+        size = config.patch_size
+        if not 0 < size <= config.image_size:
+            raise GorgonError(f"config.json has patches of {size} pixels in images of {config.image_size}; correct it")
+        patches = patch_embedding(store, "embeddings.patch_embedding", (width, config.num_channels, size, size))
+        places = (config.image_size // size) ** 2
+        positions = store.unquantized().matrix({"embeddings.position_embedding.weight": places}, width)
+        norm = LayerNorm.declare(store, "post_layernorm", width, config.layer_norm_eps)
+        return cls(patches, positions, Chain([*vit_layers(config, store, config.num_hidden_layers), norm]))
+
+    @property
+    def rows(self) -> int:
+        """The number of patches in an image."""
+        return self.positions.shape[0]
+
+    def __call__(self, g: Graph) -> Tensor:
+        x = self.patches(g, g.input("patches", "float32", self.patches.weight.shape[1]))
+        return self.layers(g, add(g, x, lookup(g, self.positions, g.input("positions", "int32", 1))))
