@@ -12,8 +12,6 @@ from gorgon.compiler.layers.weights import WeightScope
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import Recipe
 
-_QUICK_GELU_SLOPE = 1.702
-
 
 def patch_embedding(store: WeightScope, name: str, stored_shape: tuple[int, ...], bias: bool = True) -> Linear:
     """Declares a convolution whose stride is its size, as a matrix over whole patches. Pixels are never quantised."""
@@ -25,24 +23,21 @@ def patch_embedding(store: WeightScope, name: str, stored_shape: tuple[int, ...]
 def vit_layers(config: Any, store: WeightScope, count: int) -> list[Block]:
     """Declares the first layers of a CLIP or SigLIP encoder."""
     width = config.hidden_size
+    inner = config.intermediate_size
 
     def layer(weights: WeightScope) -> DecoderLayer:
         return DecoderLayer(
             LayerNorm.declare(weights, "layer_norm1", width, config.layer_norm_eps),
             EncoderAttention.declare(weights.within("self_attn."), width, config.num_attention_heads),
             LayerNorm.declare(weights, "layer_norm2", width, config.layer_norm_eps),
-            _mlp(config, weights.within("mlp.")),
+            Mlp(
+                Linear.declare(weights, {"mlp.fc1": inner}, width, bias=True),
+                Linear.declare(weights, {"mlp.fc2": width}, inner, bias=True),
+                activation_of(config.hidden_act, gated=False),
+            ),
         )
 
     return [layer(store.within(f"encoder.layers.{index}.")) for index in range(count)]
-
-
-def _mlp(config: Any, store: WeightScope) -> Mlp:
-    """quick_gelu(x) is silu(1.702 x) / 1.702, and the matrices take those factors."""
-    slope, activation = (_QUICK_GELU_SLOPE, "silu") if config.hidden_act == "quick_gelu" else (1.0, config.hidden_act)
-    up = Linear.declare(store.scaled(slope), {"fc1": config.intermediate_size}, config.hidden_size, bias=True)
-    down = store.scaled(1 / slope).matrix({"fc2.weight": config.hidden_size}, config.intermediate_size)
-    return Mlp(up, Linear(down, store.vector({"fc2.bias": config.hidden_size})), activation_of(activation, gated=False))
 
 
 @dataclass(frozen=True)

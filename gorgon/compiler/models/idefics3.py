@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from gorgon.compiler.graph import Graph, Tensor
+from gorgon.compiler.layers.assembly import text_part
 from gorgon.compiler.layers.basic import Linear
 from gorgon.compiler.layers.decoder import Decoder, Vision
 from gorgon.compiler.layers.encoder import Encoder, gather_rows
 from gorgon.compiler.layers.vision import Siglip
 from gorgon.compiler.layers.weights import WeightScope
-from gorgon.compiler.layers.assembly import text_part
 from gorgon.compiler.models import llama
 from gorgon.errors import GorgonError
 

@@ -89,6 +89,9 @@ class LoadedEncoder(ABC):
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> np.ndarray:
         """Takes the first rows of each input, and returns a copy of the result's."""
 
+    def close(self) -> None:  # noqa: B027 - a CPU's memory goes with its last reference
+        """Frees its memory."""
+
 
 class Library(ABC):
     """A model's code and tensors, loaded on a device. Calls, reads and writes take effect in the order given."""
@@ -102,7 +105,7 @@ class Library(ABC):
     state: StateView
     threads: int | None = None  # of its pool, if it computes on the CPU
     turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()  # held for each step
-    encoder_refusal = ""  # why the memory plan has no room for the encoder, if it has none
+    encoder_refusal = ""  # why the encoder may not be loaded, such as a lack of memory
     _encoder: LoadedEncoder | None = None
 
     def __init__(self) -> None:
@@ -136,6 +139,14 @@ class Library(ABC):
                     raise GorgonError(self.encoder_refusal)
                 self._encoder = self._open_encoder()
             return self._encoder
+
+    def close_encoder(self) -> None:
+        """Frees the encoder, once any thread that is loading it has finished. It cannot be loaded again."""
+        with self._encoder_lock:
+            if self._encoder:
+                self._encoder.close()
+            self._encoder = None
+            self.encoder_refusal = "the engine is closed; make another"
 
     def _open_encoder(self) -> LoadedEncoder:
         raise GorgonError(f"the back end {self.device} runs no encoders; use the CPU")

@@ -64,7 +64,12 @@ class GpuKvCodec(ABC):
         self._pairs = padded_head_size(cache) // PAIR
         self.cache = cache
         self.cell_words = cell_words
-        self.pages = k.operand("pages", "int32", (UNITS, cache.layers, cache.kv_heads, 2, PAGE, cell_words))
+
+    @functools.cached_property
+    def pages(self) -> Array:
+        """A kernel that keeps its cells elsewhere has no such operand."""
+        cache = self.cache
+        return self._k.operand("pages", "int32", (UNITS, cache.layers, cache.kv_heads, 2, PAGE, self.cell_words))
 
     @abstractmethod
     def store(self, cell: Array, values: Sequence[Expr]) -> None:

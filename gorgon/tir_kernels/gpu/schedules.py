@@ -1,4 +1,4 @@
-"""The schedules that any GPU can run. A back end adds those of `Matmul`, `ExpertMatmul` and `PagedAttention`."""
+"""The schedules that any GPU can run. A back end adds those of the matmuls and of attention."""
 
 from functools import partial
 from typing import ClassVar

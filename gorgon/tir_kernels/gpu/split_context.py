@@ -71,6 +71,11 @@ class RunningSoftmax:
             register.value = fma(addend, other_weight, register.value * own_weight)
 
 
+def step_cells(cache: CacheShape) -> int:
+    """Returns how many cells a block attends to at once."""
+    return PAGE if padded_head_size(cache) <= _LARGEST_HEAD_FOR_WHOLE_PAGES else PAGE // 2
+
+
 class ContextSplits:
     """The splits of one cache, and the workspace of their results. A block takes `block_queries` of one K/V head.
 
@@ -83,7 +88,7 @@ class ContextSplits:
         self._block_queries = block_queries
         self._size = padded_head_size(cache)
         self._wanted_blocks = _BLOCKS_PER_MULTIPROCESSOR * k.limits.multiprocessors
-        self.cells = PAGE if self._size <= _LARGEST_HEAD_FOR_WHOLE_PAGES else PAGE // 2  # in a step
+        self.cells = step_cells(cache)
         most_steps = ceil_div(min(cache.window or k.capacity.context, k.capacity.context), self.cells)
         useful = max(min(self._wanted_blocks // cache.kv_heads, 2 * most_steps - 1, _MOST_SPLITS), 1)
         self.count = 1 << (useful.bit_length() - 1)

@@ -3,6 +3,7 @@ from transformers import AutoModelForImageTextToText
 
 from tests.support.drafters.layouts import edit_config
 from tests.support.families.case import SIZES, TOKENS, Case
+from tests.support.families.cases_siglip import SIGLIP
 
 ROPE = {"rope_type": "default", "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
@@ -25,7 +26,6 @@ GEMMA3 = {
         "sliding_attention": ROPE,
     },
 }
-VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
 
 
 def without(config, *keys):
@@ -128,6 +128,11 @@ GPT2 = Case(
     rewrite=lambda folder: rename_tensors(folder, lambda name: name.removeprefix("transformer.")),
     refused={"add_cross_attention": {"add_cross_attention": True}},
 )
+GEMMA3_WITH_IMAGES = Case(
+    "gemma3",
+    {"text_config": without(GEMMA3, "final_logit_softcapping"), "vision_config": SIGLIP, "mm_tokens_per_image": 16},
+    refused={"final_logit_softcapping": {"text_config": GEMMA3}},
+)
 
 CASES = [
     QWEN35,
@@ -155,11 +160,7 @@ CASES = [
     Case("qwen3", {**QWEN, "sliding_window": 100, "attention_bias": True, "rope_parameters": YARN}),
     GEMMA2,
     Case("gemma3_text", GEMMA3, refused={"attn_logit_softcapping": {"attn_logit_softcapping": 50.0}}),
-    Case(
-        "gemma3",
-        {"text_config": without(GEMMA3, "final_logit_softcapping"), "vision_config": VISION},
-        refused={"final_logit_softcapping": {"text_config": GEMMA3}},
-    ),
+    GEMMA3_WITH_IMAGES,
     PHI,
     PHI3,
     Case("starcoder2", {**SIZES, "norm_epsilon": 0.02, "sliding_window": 65, "hidden_act": "gelu"}),

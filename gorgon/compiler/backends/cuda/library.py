@@ -17,7 +17,9 @@ from gorgon.tir_kernels.cuda.architectures import GENERATIONS, Architecture, cap
 _PARTS = 4  # compiled side by side
 
 
-def add_variant(module: Any, architecture: Architecture, compiler: CudaCompiler, path: Path, folder: str, dump: IrDump) -> None:
+def add_variant(
+    module: Any, architecture: Architecture, compiler: CudaCompiler, path: Path, folder: str, dump: IrDump
+) -> None:
     """The file is a zip archive. A variant's folder holds its plan, and its machine code in a few parts."""
     is_known = architecture.name in compiler.architectures
     compiler_name = architecture.compiler_name if is_known else _stand_in(architecture, compiler)

@@ -75,11 +75,11 @@ class CpuLibrary(Library):
                 states[target] = states[source]
 
     def close(self) -> None:
+        self.close_encoder()
         self._code.gorgon_pool_destroy(self._thread_pool)
         self._thread_pool = None
         self.unbind_state()
         self._loop.tensors.clear()
-        self._encoder = None
         self._weight_files.clear()
 
     def _open_encoder(self) -> LoadedEncoder:

@@ -14,6 +14,7 @@ from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import Role
 from gorgon.runtime.backends.base import KernelTime, Layout, Library
 from gorgon.runtime.backends.cuda.driver import GpuContext
+from gorgon.runtime.backends.cuda.encoder import CudaEncoder
 from gorgon.runtime.backends.cuda.graphs import CudaGraph, KernelArguments, NodeChain
 from gorgon.runtime.backends.cuda.kernels import call_arguments, load_best_variant, step_size
 from gorgon.runtime.backends.cuda.stream import CudaStream
@@ -62,6 +63,7 @@ class CudaLibrary(Library):
     def __init__(self, gpu: GpuContext, files: ModelFiles, blocks: Mapping[Role, int]) -> None:
         super().__init__()
         self.manifest = files.manifest
+        self._files = files
         self._gpu = gpu
         self._profile: dict[str, KernelTime] | None = None  # by label, while kernels are timed
         self._graph_recipe = functools.lru_cache(_REMEMBERED_RECIPES)(self._make_graph_recipe)
@@ -137,12 +139,19 @@ class CudaLibrary(Library):
                     self._stream.copy(start + target * size, start + source * size, size)
 
     def close(self) -> None:
+        self.close_encoder()
         self._graph_recipe.cache_clear()
         # Some of the arrays are about to lose their memory.
         self.unbind_state()
         self._tensors.arrays.clear()
         with self._gpu.current():
             self._stream.close()
+
+    def _open_encoder(self) -> CudaEncoder:
+        assert self.manifest.encoder
+        files = self._files
+        weights = files.vision() if files.vision else files.weights[0]
+        return CudaEncoder(self._gpu, self.manifest.encoder, files.library, self.isa, weights)
 
     def _hold_back(self, entry_point: str, sequences: int, level: int) -> None:
         """Adds a call to the queued ones. If it needs other sizes or settings than they do, they are started first."""
