@@ -56,13 +56,14 @@ _KEYS = {
         *("mamba_n_heads", "mamba_d_state", "mamba_n_groups", "mamba_d_conv", "mamba_expand"),
         *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
         *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval", "global_head_dim"),
-        *("conv_L_cache", "block_multiple_of", "block_ff_dim"),
+        *("conv_L_cache", "block_multiple_of", "block_ff_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size"),
     ),
-    _optional(_SIZE): ("num_key_value_heads", "num_global_key_value_heads", "top_k_experts"),
+    _optional(_SIZE): ("num_key_value_heads", "num_global_key_value_heads", "top_k_experts", "moe_latent_size"),
     _COUNT: (
         *("intermediate_size", "rotary_dim", "num_local_experts", "num_experts_per_tok"),
         *("shared_expert_intermediate_size", "shared_intermediate_size"),
         *("num_kv_shared_layers", "hidden_size_per_layer_input", "vocab_size_per_layer_input"),
+        *("num_dense_layers", "n_routed_experts", "moe_shared_expert_intermediate_size", "n_group", "topk_group"),
     ),
     _optional(_COUNT): (
         *("num_experts", "moe_intermediate_size"),  # a dense Gemma 4 has null
@@ -74,7 +75,7 @@ _KEYS = {
     _optional(replace(_COUNT, wanted="a list of layers' numbers", listed=True)): ("mlp_only_layers", "full_attn_idxs"),
     _POSITIVE: (
         *("low_freq_factor", "high_freq_factor", "expand", "query_pre_attn_scalar", "logits_scaling"),
-        *("swiglu_alpha", "swiglu_limit"),
+        *("swiglu_alpha", "swiglu_limit", "routed_scaling_factor"),
         *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "block_ffn_dim_multiplier"),
     ),
     # A model without RoPE may leave these null. `Rope` refuses a null that it needs.

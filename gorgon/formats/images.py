@@ -48,7 +48,9 @@ def read_settings(folder: Path) -> ImageSettings | None:
         return None
     stored = read_json(path)
     if stored.get("version") != VERSION:
-        raise GorgonError(f"{path} has version {stored.get('version')}, and this Gorgon reads {VERSION}; upgrade Gorgon")
+        raise GorgonError(
+            f"{path} has version {stored.get('version')}, and this Gorgon reads {VERSION}; upgrade Gorgon"
+        )
     if "refusal" in stored:
         raise GorgonError(stored["refusal"])
     return from_known_fields(ImageSettings, stored)

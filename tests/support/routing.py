@@ -17,24 +17,33 @@ _MOST_PASSES = 3000
 class _RouterWatch(TorchFunctionMode):
     """Notes the margins of every top-k, which in transformers' models only a router takes."""
 
-    def __init__(self):
+    def __init__(self, rows):
         super().__init__()
+        self.rows = rows
         self.margins = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if function in (torch.topk, torch.Tensor.topk):
-            scores = args[0].flatten(end_dim=-2)
-            are_probabilities = bool((scores >= 0).all())
-            logits = (scores.log() if are_probabilities else scores).sort(descending=True).values
             count = result.values.shape[-1]
-            self.margins.append(((logits[:, count - 1] - logits[:, count]) / logits.std(dim=1)).cpu().numpy())
+            scores_groups = args[0].ndim == 3 and len(args[0]) == self.rows  # by a sum, which a near-tie hardly moves
+            if count < args[0].shape[-1] and not scores_groups:
+                self._note(args[0].flatten(end_dim=-2), count)
         return result
+
+    def _note(self, scores, count):
+        eligible = scores[scores.isfinite()].view(len(scores), -1)
+        are_probabilities = bool((eligible >= 0).all())
+        logits = (eligible.log() if are_probabilities else eligible).sort(descending=True).values
+        margins = ((logits[:, count - 1] - logits[:, count]) / logits.std(dim=1)).cpu().numpy()
+        if eligible.shape != scores.shape:  # the same router has just chosen groups
+            margins = np.minimum(margins, self.margins.pop())
+        self.margins.append(margins)
 
 
 def routing_margins(model, tokens):
     """Returns, as [router, row], how far the last chosen expert leads the next, in units of the logits' spread."""
-    with torch.no_grad(), _RouterWatch() as watch:
+    with torch.no_grad(), _RouterWatch(len(tokens)) as watch:
         model(torch.tensor([tokens], device=model.device), use_cache=False, logits_to_keep=1)
     return np.reshape(watch.margins, (-1, len(tokens)))
 

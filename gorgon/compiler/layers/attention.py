@@ -82,6 +82,7 @@ class Attention:
     cap: float | None = None  # soft-caps the scores
     gated: bool = False  # whether each query is followed by a sigmoid gate for its result
     parts: Projected = "qkv"
+    head_gates: Linear | None = None  # yields one sigmoid gate for each head's result
     norms_values: bool = False  # as `norms` do, but with no weight
     rotates: bool = True  # whether the layer applies its cache's RoPE
     growth: QueryGrowth | None = None
@@ -120,6 +121,8 @@ class Attention:
         [attended] = g.call(attention, layer=self.layer, queries=queries, pages=self.cache.pages(g), sinks=sinks)
         if self.gated:
             [attended] = g.call(GateHeads(shape), x=attended, projected=projected)
+        if self.head_gates:
+            [attended] = g.call(GateHeads(shape, per_head=True), x=attended, projected=self.head_gates(g, x))
         return self.output(g, attended)
 
     def _store(self, g: Graph, projected: Tensor) -> Tensor:

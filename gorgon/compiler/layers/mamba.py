@@ -7,7 +7,7 @@ from typing import Any
 
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Embedding, Linear, RmsNorm, add
-from gorgon.compiler.layers.decoder import Decoder
+from gorgon.compiler.layers.decoder import Block, Decoder
 from gorgon.compiler.layers.recurrence import Columns, GroupNorm, Recurrence, check_heads, split
 from gorgon.compiler.layers.weights import Rows, WeightScope
 from gorgon.compiler.precision import MatrixRole
@@ -121,9 +121,11 @@ def _limits(given: Sequence[float] | None) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class _Layer:
-    norm: RmsNorm
-    mixer: Mamba | Mamba2
+class MixerLayer:
+    """A residual layer of one block."""
+
+    norm: Block
+    mixer: Block
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         return add(g, x, self.mixer(g, self.norm(g, x)))
@@ -137,9 +139,11 @@ def backbone(config: Any, store: WeightScope, mixer: Callable[[WeightScope], Mam
     epsilon = config.layer_norm_epsilon
     store = store.also("backbone.", "").also("backbone.embeddings.", "backbone.embedding.")
     layers = []
+    mixers = []
     for index in range(config.num_hidden_layers):
         weights = store.in_layer(index, f"backbone.layers.{index}.")
-        layers.append(_Layer(RmsNorm.declare(weights, "norm", hidden, epsilon), mixer(weights.within("mixer."))))
+        mixers.append(mixer(weights.within("mixer.")))
+        layers.append(MixerLayer(RmsNorm.declare(weights, "norm", hidden, epsilon), mixers[-1]))
     embedding, output = Embedding.declare_with_output(config, store, "backbone.embeddings", "lm_head")
     norm = RmsNorm.declare(store, "backbone.norm_f", hidden, epsilon)
-    return Decoder(embedding, layers, norm, output, [layer.mixer for layer in layers], _CONTEXT)
+    return Decoder(embedding, layers, norm, output, mixers, _CONTEXT)

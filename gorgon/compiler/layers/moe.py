@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gorgon.compiler.graph import Graph, Tensor
-from gorgon.compiler.layers.basic import Linear, activation_of
+from gorgon.compiler.layers.basic import Linear, activation_of, add
 from gorgon.compiler.layers.decoder import Block
 from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.precision import MatrixRole
@@ -148,6 +148,20 @@ class Experts:
         chosen, weights = g.call(self.gating, logits=logits, **tensors)
         shared = self.shared(g, x) if self.shared else None
         return g.call(self.matmul, x=x, chosen=chosen, weights=weights, shared=shared, logits=logits, **tensors)[0]
+
+
+@dataclass(frozen=True)
+class LatentExperts:
+    """Experts that work in a narrower space than the router and the shared expert do."""
+
+    narrow: Linear
+    experts: Experts
+    widen: Linear
+    shared: Block
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        routed = self.widen(g, self.experts(g, self.narrow(g, x), router_input=x))
+        return add(g, routed, self.shared(g, x))
 
 
 def _expert_sources(

@@ -268,10 +268,12 @@ class GateHeads(Operator):
 
     name = "gate_heads"
     cache: CacheShape
+    per_head: bool = False  # the projection holds only one gate for each head instead
 
     @property
     def inputs(self) -> Operands:
-        return {"x": rows_of(self.cache.query_width), "projected": rows_of(self.cache.projection_width(gated=True))}
+        width = self.cache.heads if self.per_head else self.cache.projection_width(gated=True)
+        return {"x": rows_of(self.cache.query_width), "projected": rows_of(width)}
 
     @property
     def outputs(self) -> Operands:
@@ -282,7 +284,10 @@ class GateHeads(Operator):
         return f"gate_heads_{self.cache.heads}x{self.cache.head_size}"
 
     def reference(self, x: np.ndarray, projected: np.ndarray) -> Arrays:
-        gates = self.cache.split_projection(projected, gated=True)["gates"]
+        if self.per_head:
+            gates = projected.repeat(self.cache.head_size, axis=1)
+        else:
+            gates = self.cache.split_projection(projected, gated=True)["gates"]
         return {"result": x * sigmoid(gates).reshape(x.shape)}
 
 

@@ -70,9 +70,13 @@ def gate_heads(k: Builder, op: GateHeads) -> None:
     projected = k.operand("projected")
     result = k.operand("result").reshape(rows, op.cache.heads, size)
     with k.each_row(rows) as row, k.loop(op.cache.heads) as head:
-        gates = projected.view(row, (2 * head + 1) * size, shape=(size,))
+        head_gate = k.let(sigmoid(k, projected[row, head])) if op.per_head else None
         for start, lanes in vectors(k, size):
-            result[row, head, start] = x.load((row, head, start), lanes) * sigmoid(k, gates.load(start, lanes))
+            if head_gate is None:
+                gates = sigmoid(k, projected.load((row, (2 * head + 1) * size + start), lanes))
+            else:
+                gates = head_gate
+            result[row, head, start] = x.load((row, head, start), lanes) * gates
 
 
 def activation(k: Builder, op: Activate) -> None:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.drafters.layouts import edit_config
 from tests.support.families.case import all_cases
 from tests.support.families.cases_dense import ROPE
+from tests.support.families.cases_hybrid import respell, with_pattern
 from tests.support.families.cases_recurrent import GRANITE as HYBRID
 
 _CASES = {case.name: case for case in all_cases()}
@@ -63,6 +64,26 @@ def hybrid(name, variant, **changes):
     return case(name, variant, as_published_granite, **sizes | changes)
 
 
+def as_dense_nemotron(folder):
+    """The converter takes any config that mentions experts for a mixture, as transformers' defaults do."""
+    with_pattern(folder)
+    respell(folder, ["model_type", "num_experts_per_tok", "n_routed_experts"])
+
+
+def with_unused_mtp(folder):
+    """One tensor stands for Nemotron's MTP layer, which is one more block in the file."""
+    with_pattern(folder)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["mtp.layers.0.enorm.weight"] = tensors["backbone.norm_f.weight"]
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    edit_config(folder, num_nextn_predict_layers=1)
+
+
+def nemotron(variant, pattern, rewrite=with_pattern, **changes):
+    sizes = {"hybrid_override_pattern": pattern, "time_step_limit": [0.0, float("inf")], "n_group": 1, "topk_group": 1}
+    return case("nemotron_h", variant, rewrite, **sizes | changes)
+
+
 def gpt2(variant="", **sizes):
     return case("gpt2", variant, n_inner=None, n_ctx=515, scale_attn_by_inverse_layer_idx=False, **sizes)
 
@@ -96,6 +117,11 @@ CASES = [
     hybrid("granitemoehybrid-dense", "dense", position_embedding_type="nope"),
     hybrid("granitemoehybrid", "attention_experts", **ALL_ATTENTION),
     hybrid("granitemoehybrid-dense", "attention_dense", **ALL_ATTENTION, num_experts_per_tok=0),
+    case("lfm2", conv_bias=False),
+    case("lfm2_moe", routed_scaling_factor=1.0),
+    nemotron("dense", "M-*-", as_dense_nemotron),
+    nemotron("experts", "ME*E", mlp_bias=False, n_group=5, topk_group=2),
+    nemotron("latent", "ME*E", with_unused_mtp, mlp_bias=False, moe_latent_size=27, norm_topk_prob=False),
     case("mamba", expand=2),
     case("mamba2", time_step_limit=[0.0, float("inf")]),
 ]
@@ -107,4 +133,5 @@ WIDE_CASES = [
     case("qwen3_5_text", "narrow_heads", add_mtp, **WIDE, linear_value_head_dim=16, rope_parameters=ROPE),
     hybrid("granitemoehybrid", "wide", **WIDE, shared_intermediate_size=64, mamba_n_heads=8, mamba_d_head=64),
     gpt2("wide", n_embd=96),
+    nemotron("wide", "ME*E", **WIDE, mlp_bias=False, moe_intermediate_size=64, moe_latent_size=96),
 ]

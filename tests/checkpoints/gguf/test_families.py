@@ -38,8 +38,8 @@ def files(llama_cpp, saved, tmp_path_factory):
 
 
 def test_the_cases_cover_every_family_and_architecture(files):
-    # llama.cpp does not convert MiMo-7B, whose published GGUFs are of the architecture qwen2.
-    assert {case.model_type for case in CASES} == set(FAMILIES) - {"mimo"}
+    # llama.cpp does not convert MiMo-7B, whose published GGUFs are of the architecture qwen2. Nor has it LFM3.
+    assert {case.model_type for case in CASES} == set(FAMILIES) - {"mimo", "lfm3"}
     assert {read_header(path).metadata["general.architecture"] for path in files.values()} == set(ARCHITECTURES)
 
 

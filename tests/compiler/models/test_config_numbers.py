@@ -19,7 +19,7 @@ BAD_VALUES = [None, "n/a", "64", math.nan, math.inf, -math.inf, -3, True, [1], {
 NULLABLE = {
     *("head_dim", "num_key_value_heads", "n_inner", "sliding_window", "partial_rotary_factor", "time_step_limit"),
     *("attn_logit_softcapping", "final_logit_softcapping", "original_max_position_embeddings", "mlp_only_layers"),
-    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "moe_latent_size"),
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"type": "yarn", "factor": 4.0, "beta_fast": 16, "beta_slow": 2, "mscale": 0.7, "mscale_all_dim": 0.9}

@@ -306,7 +306,9 @@ def test_rotation_is_accurate_far_into_the_context(run, op, step, context):
     run(frequencies=np.geomspace(1, 1e-5, count, dtype=np.float32), rtol=1.2e-7, atol=1e-7)
 
 
-@on(Case(GateHeads(CacheShape(LAYERS, 6, 2, 20, F16)), capacity=CAPACITY))
+@on(
+    Case(GateHeads(CacheShape(LAYERS, 6, 2, 20, F16)), capacity=CAPACITY),
+    Case(GateHeads(CacheShape(LAYERS, 3, 1, 20, F16), per_head=True), capacity=CAPACITY),
+)
 def test_gate_heads(run, op, rng):
-    cache = op.cache
-    run(x=normal(rng, 9, cache.query_width), projected=normal(rng, 9, cache.projection_width(gated=True)) * 5)
+    run(x=normal(rng, 9, op.cache.query_width), projected=normal(rng, 9, op.inputs["projected"].shape[1]) * 5)

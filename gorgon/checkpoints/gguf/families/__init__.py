@@ -6,8 +6,10 @@ from gorgon.checkpoints.gguf.families.base import Translation
 from gorgon.checkpoints.gguf.families.gemma import Gemma2, Gemma3
 from gorgon.checkpoints.gguf.families.gpt2 import Gpt2
 from gorgon.checkpoints.gguf.families.granite import Granite
+from gorgon.checkpoints.gguf.families.lfm import Lfm2, Lfm2Moe
 from gorgon.checkpoints.gguf.families.llama_like import Llama, Phi2, Phi3, Starcoder2
 from gorgon.checkpoints.gguf.families.mamba import Mamba, Mamba2
+from gorgon.checkpoints.gguf.families.nemotron import NemotronH
 from gorgon.checkpoints.gguf.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe, Qwen35
 from gorgon.checkpoints.gguf.header import Header, damaged, quoted
 from gorgon.errors import GorgonError
@@ -19,9 +21,13 @@ ARCHITECTURES: dict[str, type[Translation]] = {
     "granite": Granite,
     "granitehybrid": Granite,
     "granitemoe": Granite,
+    "lfm2": Lfm2,
+    "lfm2moe": Lfm2Moe,
     "llama": Llama,
     "mamba": Mamba,
     "mamba2": Mamba2,
+    "nemotron_h": NemotronH,
+    "nemotron_h_moe": NemotronH,
     "phi2": Phi2,
     "phi3": Phi3,
     "qwen2": Qwen2,

@@ -25,6 +25,7 @@ class Translation:
     layer_prefix = "model.layers.{}."
     embedding_name = "model.embed_tokens"
     final_norm_name = "model.norm"
+    final_norm_role = Role.OUTPUT_NORM
     has_layer_norms: ClassVar[bool] = False  # with biases, in the place of RMSNorms
     norms_plus_one: ClassVar[bool] = False  # whether the converter added 1 to the weights of norms
 
@@ -38,15 +39,18 @@ class Translation:
         self.blocks = self.settings.count(Keys.LLM.BLOCK_COUNT, most=_MAX_LAYERS)
         self.layers = self.blocks
         self.context = self.settings.count(Keys.LLM.CONTEXT_LENGTH, least=2)
-        epsilon_key = Keys.Attention.LAYERNORM_EPS if self.has_layer_norms else Keys.Attention.LAYERNORM_RMS_EPS
-        self.epsilon = self.settings.number(epsilon_key)
+        self.epsilon = self.settings.number(self.epsilon_key)
         self.settings.ignore(Keys.Attention.LAYERNORM_EPS, Keys.Attention.LAYERNORM_RMS_EPS)
+
+    @property
+    def epsilon_key(self) -> str:
+        return Keys.Attention.LAYERNORM_EPS if self.has_layer_norms else Keys.Attention.LAYERNORM_RMS_EPS
 
     def translate(self) -> None:
         self._vocabulary()
         for layer in range(self.layers):
             self.layer(layer, self.layer_prefix.format(layer))
-        self.norm(self.final_norm_name, Role.OUTPUT_NORM, None)
+        self.norm(self.final_norm_name, self.final_norm_role, None)
         self.config |= {"model_type": self.model_type, **self.own_config()}
         self.settings.check_all_read()
         self.tensors.check_all_taken()

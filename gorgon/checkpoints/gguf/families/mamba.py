@@ -1,4 +1,4 @@
-"""Mamba and Mamba-2, and the Mamba-2 block that Granite 4 has too."""
+"""Mamba and Mamba-2, and the Mamba-2 block that hybrids have too."""
 
 from typing import Any
 
@@ -15,12 +15,15 @@ class _Block:
 
     def __init__(self, model: Translation) -> None:
         self.model = model
-        self.inner = model.settings.multiple(Keys.SSM.INNER_SIZE, of=model.hidden)
-        self.expand = self.inner // model.hidden
+        self.inner = model.settings.count(Keys.SSM.INNER_SIZE)
         self.state_size = model.settings.count(Keys.SSM.STATE_SIZE)
         self.taps = model.settings.count(Keys.SSM.CONV_KERNEL)
         self.bias = model.has_bias(Role.SSM_IN, Role.SSM_OUT)
         self.convolution_bias = model.has_bias(Role.SSM_CONV1D)
+
+    @property
+    def expand(self) -> int:
+        return self.model.settings.multiple(Keys.SSM.INNER_SIZE, of=self.model.hidden) // self.model.hidden
 
     def _present_common(self, layer: int, prefix: str, projected: int, channels: int) -> None:
         model = self.model
