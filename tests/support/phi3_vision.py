@@ -42,7 +42,7 @@ class Processor:
         self.crops = num_crops
         self.mean, self.std = torch.tensor(image_mean)[:, None, None], torch.tensor(image_std)[:, None, None]
 
-    def __call__(self, text, images, return_tensors):
+    def __call__(self, text, images, **options):
         padded = [self._padded(Image.fromarray(convert_to_rgb(image, return_numpy=True))) for image in images]
         first, *rest = re.split(r"<\|image_\d+\|>", text)
         ids = self.tokenizer(first).input_ids
@@ -124,6 +124,5 @@ def publish_config(folder):
             "with_learnable_separator": True,
         },
         "img_processor": {"name": "clip_vision_model", "model_name": "openai/clip-vit-large-patch14-336"},
-        "vision_config": CLIP,
     }
     (folder / "config.json").write_text(json.dumps(config))

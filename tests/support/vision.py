@@ -14,6 +14,16 @@ from tests.support import phi3_vision, tiny
 
 ROW_TOKEN = tiny.TOKENS  # the first of a family's `tokens`, in the spare rows of the tiny vocabulary
 _COLOURS = {"image_mean": [0.4, 0.5, 0.7], "image_std": [0.2, 0.3, 0.25]}
+# Its 12 by 12 patches are more than a block of keys.
+SIGLIP = {
+    "hidden_size": 45,
+    "intermediate_size": 51,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "image_size": 36,
+    "patch_size": 3,
+    "layer_norm_eps": 0.01,
+}
 _TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}"
@@ -22,8 +32,11 @@ _TEMPLATE = (
 
 
 @dataclass(frozen=True)
-class Processor:
-    name: str  # of transformers' class
+class Family:
+    """What images add to a tiny checkpoint."""
+
+    name: str  # of transformers' processor
+    config: dict  # for a `Case`, beside its text_config
     tokens: dict  # by their names in the tokenizer
     written: str | None  # by the template for an image; None if it takes only text
     settings: dict
@@ -31,7 +44,7 @@ class Processor:
     nested: bool = False  # whether the settings are in processor_config.json
 
     def save(self, folder):
-        """Gives a tiny checkpoint its image tokens, its template and its processor's files. It suits `Case.rewrite`."""
+        """Adds the image tokens, the template and the processor's files. It suits `Case.rewrite`."""
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens=self.tokens)
         assert tokenizer.convert_tokens_to_ids(list(self.tokens.values()))[0] == ROW_TOKEN
         if self.written:
@@ -49,8 +62,8 @@ class Processor:
         tokenizer = AutoTokenizer.from_pretrained(folder, config=transformers.PreTrainedConfig())
         if self.name == "Phi3V":
             return phi3_vision.Processor(tokenizer, **self.settings)
-        family = "Qwen2VL" if self.name == "Qwen3VL" else self.name
-        parts = {"image_processor": getattr(transformers, f"{family}ImageProcessorPil")(**self.settings)}
+        name = "Qwen2VL" if self.name == "Qwen3VL" else self.name
+        parts = {"image_processor": getattr(transformers, f"{name}ImageProcessorPil")(**self.settings)}
         processor = getattr(transformers, f"{self.name}Processor")
         # The parts for video and sound would need torchvision.
         parts = dict.fromkeys(processor.get_attributes()) | parts | {"tokenizer": tokenizer}
@@ -59,33 +72,57 @@ class Processor:
 
     def inputs(self, folder, text, images):
         """Returns the arguments of transformers' model for a template's text."""
-        options = {key: value for key, value in self.settings.items() if "pan_and_scan" in key}
-        return self.reference(folder)(text=text, images=images, return_tensors="pt", **options)
+        options = {key: value for key, value in self.settings.items() if "pan_and_scan" in key and value}
+        return self.reference(folder)(text=text, images=images, padding=False, return_tensors="pt", **options)
 
 
-# These suit the sizes in tests/support/families/cases_vision.py.
-IDEFICS3 = Processor(
+IDEFICS3 = Family(
     "Idefics3",
-    {
+    config={"vision_config": SIGLIP, "scale_factor": 3, "image_token_id": ROW_TOKEN, "pad_token_id": None},
+    tokens={
         "image_token": "<image>",
         "fake_image_token": "<fake_token_around_image>",
         "global_image_token": "<global-img>",
         "end_of_utterance_token": "<end_of_utterance>",
     },
-    "<image>",
-    {**_COLOURS, "size": {"longest_edge": 50}, "max_image_size": {"longest_edge": 26}},
-    {"image_seq_len": 4},
+    written="<image>",
+    settings={**_COLOURS, "size": {"longest_edge": 70}, "max_image_size": {"longest_edge": 36}},
+    options={"image_seq_len": 16},
 )
-GEMMA3 = Processor(
+GEMMA3 = Family(
     "Gemma3",
-    {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
-    "<start_of_image>",
-    {**_COLOURS, "size": {"height": 24, "width": 24}, "do_pan_and_scan": True, "pan_and_scan_min_crop_size": 30},
-    {"image_seq_length": 9},
+    config={"vision_config": SIGLIP, "mm_tokens_per_image": 16, "image_token_index": ROW_TOKEN},
+    tokens={"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+    written="<start_of_image>",
+    settings={
+        **_COLOURS,
+        "size": {"height": 36, "width": 36},
+        "do_pan_and_scan": True,
+        "pan_and_scan_min_crop_size": 30,
+    },
+    options={"image_seq_length": 16},
 )
-GEMMA4 = Processor(
+GEMMA4 = Family(
     "Gemma4",
-    {
+    config={
+        "vision_config": {
+            "hidden_size": 22,
+            "intermediate_size": 37,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 12,
+            "rms_norm_eps": 0.01,
+            "rope_parameters": {"rope_theta": 30.0},
+            "patch_size": 3,
+            "pooling_kernel_size": 2,
+            "position_embedding_size": 141,
+            "use_clipped_linears": True,
+            "standardize": True,
+        },
+        "image_token_id": ROW_TOKEN,
+    },
+    tokens={
         "image_token": "<|image|>",
         "boi_token": "<|image>",
         "eoi_token": "<image|>",
@@ -93,18 +130,41 @@ GEMMA4 = Processor(
         "boa_token": "<|audio>",
         "eoa_token": "<audio|>",
     },
-    "<|image|>",
-    {**_COLOURS, "do_normalize": True, "patch_size": 3, "pooling_kernel_size": 2, "max_soft_tokens": 70},
+    written="<|image|>",
+    settings={**_COLOURS, "do_normalize": True, "patch_size": 3, "pooling_kernel_size": 2, "max_soft_tokens": 70},
     nested=True,
 )
-QWEN3_5 = Processor(
+QWEN3_5 = Family(
     "Qwen3VL",
-    {"image_token": "<|image_pad|>", "vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"},
-    "<|vision_start|><|image_pad|><|vision_end|>",
-    {**_COLOURS, "patch_size": 3, "size": {"shortest_edge": 200, "longest_edge": 2500}},
+    config={
+        "vision_config": {
+            "depth": 2,
+            "hidden_size": 36,
+            "intermediate_size": 37,
+            "num_heads": 3,
+            "out_hidden_size": 42,
+            "patch_size": 3,
+            "num_position_embeddings": 25,
+            "rope_parameters": {"rope_theta": 30.0},
+        },
+        "image_token_id": ROW_TOKEN,
+    },
+    tokens={
+        "image_token": "<|image_pad|>",
+        "vision_start_token": "<|vision_start|>",
+        "vision_end_token": "<|vision_end|>",
+    },
+    written="<|vision_start|><|image_pad|><|vision_end|>",
+    settings={**_COLOURS, "patch_size": 3, "size": {"shortest_edge": 200, "longest_edge": 2500}},
 )
-PHI3_V = Processor("Phi3V", {"image_token": "<|image|>"}, None, {**_COLOURS, "num_crops": 4})
-PROCESSORS = {
+PHI3_V = Family(
+    "Phi3V",
+    config={"vision_config": phi3_vision.CLIP},
+    tokens={"image_token": "<|image|>"},
+    written=None,
+    settings={**_COLOURS, "num_crops": 4},
+)
+FAMILIES = {
     "idefics3": IDEFICS3,
     "smolvlm": IDEFICS3,
     "gemma3": GEMMA3,
@@ -124,14 +184,14 @@ def picture(width, height, seed=0):
 
 def reference_logits(model, folder, content):
     """Returns transformers' token ids and logits for one user's message, whose `content` lists texts and pictures."""
-    processor = PROCESSORS[json.loads((folder / "config.json").read_text())["model_type"]]
+    family = FAMILIES[json.loads((folder / "config.json").read_text())["model_type"]]
     images = [part for part in content if not isinstance(part, str)]
-    if processor.written:
+    if family.written:
         parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in content]
     else:
         parts = phi3_vision.numbered(content)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     text = tokenizer.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
-    inputs = processor.inputs(folder, text, images)
+    inputs = family.inputs(folder, text, images)
     with torch.no_grad():
         return inputs["input_ids"][0].tolist(), model(**inputs).logits[0].numpy()

@@ -1,9 +1,9 @@
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
+from tests.support import vision
 from tests.support.drafters.layouts import edit_config
 from tests.support.families.case import SIZES, TOKENS, Case
-from tests.support.families.cases_siglip import SIGLIP
 
 ROPE = {"rope_type": "default", "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
@@ -105,12 +105,9 @@ QWEN35_TEXT = {
 }
 QWEN35 = Case(
     "qwen3_5",
-    {
-        "text_config": QWEN35_TEXT,
-        "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 42},
-        "tie_word_embeddings": True,
-    },
+    {"text_config": QWEN35_TEXT, "tie_word_embeddings": True, **vision.QWEN3_5.config},
     adjust=decay_slowly,
+    rewrite=vision.QWEN3_5.save,
     auto_class=AutoModelForImageTextToText,
 )
 GPT2 = Case(
@@ -130,7 +127,8 @@ GPT2 = Case(
 )
 GEMMA3_WITH_IMAGES = Case(
     "gemma3",
-    {"text_config": without(GEMMA3, "final_logit_softcapping"), "vision_config": SIGLIP, "mm_tokens_per_image": 16},
+    {"text_config": without(GEMMA3, "final_logit_softcapping"), **vision.GEMMA3.config},
+    rewrite=vision.GEMMA3.save,
     refused={"final_logit_softcapping": {"text_config": GEMMA3}},
 )
 
