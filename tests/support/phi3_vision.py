@@ -13,6 +13,8 @@ from torch import nn
 from transformers import CLIPVisionConfig, CLIPVisionModel
 from transformers.image_transforms import convert_to_rgb
 
+from tests.support import tiny
+
 # A small CLIP in place of ViT-L/14 at 336 pixels.
 CLIP = {
     "hidden_size": 21,
@@ -92,16 +94,20 @@ class ImageEmbedding(nn.Module):
         return torch.cat([grid, self.sub_GN[0].expand(len(grid), 1, -1)], 1).flatten(0, 1)
 
 
-def add_images(model, row_token):
+def add_images(model):
     """Gives transformers' Phi-3 the tower, under its published names, and the arguments for images."""
-    tower = model.model.vision_embed_tokens = ImageEmbedding(model.config.hidden_size)
+    tower = model.model.vision_embed_tokens = tiny.randomise(ImageEmbedding(model.config.hidden_size), seed=1)
+    generator = torch.Generator().manual_seed(2)
+    for parameter in tower.parameters():
+        if parameter.ndim > 2:  # the kernel and the separators, which `randomise` takes for norms
+            parameter.normal_(std=0.5, generator=generator)
 
     def embed_images(module, arguments, options):
         if "pixel_values" not in options:
             return None
         ids = options["input_ids"]
         rows = model.get_input_embeddings()(ids)
-        rows[ids == row_token] = torch.cat(list(map(tower, options["pixel_values"], options["image_sizes"])))
+        rows[ids == tiny.TOKENS] = torch.cat(list(map(tower, options["pixel_values"], options["image_sizes"])))
         return (), {"inputs_embeds": rows}
 
     model.register_forward_pre_hook(embed_images, with_kwargs=True)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -91,7 +92,8 @@ def test_logits_match_transformers(case, saved, engine):
 def test_features_match_transformers(case, saved, engine):
     model, layer = saved(case)[0], engine.manifest.tap_layers[1]
     seen = {}
-    stack = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module) > 1)
+    modules = (module for name, module in model.named_modules() if not re.search("vision|visual", name))
+    stack = next(module for module in modules if isinstance(module, torch.nn.ModuleList) and len(module) > 1)
     hooks = [
         module.register_forward_pre_hook(lambda module, inputs: seen.update({module: inputs[0][0]}))
         for module in (model.get_output_embeddings(), stack[layer])

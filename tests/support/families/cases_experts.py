@@ -52,11 +52,18 @@ GPT_OSS = MoeCase(
 )
 EXPERTS = {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
 QWEN35_MOE_TEXT = {**QWEN35_TEXT, **EXPERTS, "shared_expert_intermediate_size": 45}
+
+
+def as_published_qwen35(folder):
+    stack_experts(folder)
+    QWEN35.rewrite(folder)
+
+
 QWEN35_MOE = MoeCase(
     "qwen3_5_moe",
     {**QWEN35.config, "text_config": QWEN35_MOE_TEXT},
     adjust=decay_slowly,
-    rewrite=stack_experts,
+    rewrite=as_published_qwen35,
     auto_class=QWEN35.auto_class,
 )
 QWEN3_NEXT = MoeCase(
