@@ -15,7 +15,7 @@ from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.formats.bundle import ModelFiles, no_compiler
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import LEARNING
-from gorgon.protocol.fitting import with_calls_shown
+from gorgon.protocol.fitting import plain_prompt
 from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.backlog import Backlog
 from gorgon.runtime.config import NO_DRAFT, EngineConfig
@@ -102,6 +102,7 @@ class Engine:
         loaded = load_model(config, _jit, self._plan_memory)
         self.name = loaded.files.name
         self.manifest = loaded.files.manifest
+        self.sees_images = False
         self.device = loaded.device.backend
         self.device_note = loaded.note
         self.threads = loaded.library.threads or config.threads or available_cores()
@@ -254,8 +255,7 @@ class Engine:
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)
         elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
-            messages = with_calls_shown(self.tokenizer, prompt)
-            prompt = ChatPrompt(self.tokenizer, messages, {}, bound=constraint is not None)
+            prompt = plain_prompt(self.tokenizer, prompt, bound=constraint is not None)
         opens_turn = isinstance(prompt, ChatPrompt) and not prompt.continues
         tokens = self._checked(prompt.tokens if isinstance(prompt, ChatPrompt) else prompt, room=1)
         text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not opens_turn)

@@ -18,6 +18,10 @@ _Files = Annotated[
     list[Path] | None,
     Option("--file", "-f", help="Put this file's text before the prompt; may be repeated.", metavar="FILE"),
 ]
+_Images = Annotated[
+    list[Path] | None,
+    Option("--image", help="Show the model this image with the first question; may be repeated.", metavar="FILE"),
+]
 _System = Annotated[str | None, Option(help="The system message.")]
 _Raw = Annotated[bool, Option("--raw", help="Continue the text with no chat template, as a base model needs.")]
 
@@ -29,6 +33,7 @@ def chat(
     files: _Files = None,
     system: _System = None,
     raw: _Raw = False,
+    images: _Images = None,
     *,
     engine_options: dict[str, Any],
     request_options: dict[str, Any],
@@ -36,7 +41,7 @@ def chat(
     """Chat with a model, or get one answer. Each piped line is a turn."""
     if files:
         prompt = _joined([*_read_files(files), prompt])
-    _talk(model, prompt, system, raw, engine_options, request_options)
+    _talk(model, prompt, images or [], system, raw, engine_options, request_options)
 
 
 @with_shared_flags
@@ -49,6 +54,7 @@ def run(
     files: _Files = None,
     system: _System = None,
     raw: _Raw = False,
+    images: _Images = None,
     *,
     engine_options: dict[str, Any],
     request_options: dict[str, Any],
@@ -56,7 +62,7 @@ def run(
     """Get one answer, or chat with a model. Piped input joins the prompt."""
     if words or files or prompt is not None or not _at_terminal():
         prompt = _joined([*_read_files(files or []), _read_piped(), prompt, " ".join(words or [])])
-    _talk(model, prompt, system, raw, engine_options, request_options)
+    _talk(model, prompt, images or [], system, raw, engine_options, request_options)
 
 
 def _at_terminal() -> bool:
@@ -84,6 +90,7 @@ def _joined(parts: list[str | None]) -> str:
 def _talk(
     model: str,
     prompt: str | None,
+    images: list[Path],
     system: str | None,
     raw: bool,
     engine_options: dict[str, Any],
@@ -95,15 +102,21 @@ def _talk(
     from gorgon.cli.terminal.session import Session
     from gorgon.engine import Engine
     from gorgon.packaging.jit.preflight import lacks_chat_template
+    from gorgon.runtime.images.reading import data_url
 
     if raw and system is not None:
         raise GorgonError("--raw uses no chat template, and so no system message; put that text in the prompt")
+    if raw and images:
+        raise GorgonError("--raw uses no chat template, which an image needs; leave out one of the two")
+    urls = [data_url(expand_home(image)) for image in images]  # a wrong name is reported before the model loads
     if not raw and lacks_chat_template(model, engine_options.get("adapter")):
         raise _no_template(model)
     with Engine(model, **engine_options) as engine:
         if not raw and not engine.tokenizer.has_chat_template:
             raise _no_template(model)
         conversation = Conversation(engine, Chat(system, options=request_options), raw)
+        for url in urls:
+            conversation.attach(url)
         session = Session(conversation)
         if prompt is not None:
             session.answer(prompt)

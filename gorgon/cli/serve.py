@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from gorgon.cli.flags import MODEL_PANEL, with_shared_flags
 from gorgon.errors import GorgonError
-from gorgon.server.settings import DRAIN_SECONDS, MAX_BODY, MAX_QUEUE, SEND_TIMEOUT, Settings
+from gorgon.server.settings import DRAIN_SECONDS, MAX_BODY, MAX_IMAGE_BODY, MAX_QUEUE, SEND_TIMEOUT, Settings
 
 _network = functools.partial(Option, rich_help_panel="Network")
 _limit = functools.partial(Option, rich_help_panel="Limits")
@@ -39,6 +39,7 @@ def serve(
     ] = None,
     max_queue: Annotated[int, _limit(min=1, help="Requests that may wait; more get 429.")] = MAX_QUEUE,
     max_body: Annotated[int, _limit(min=1, help="Bytes in a request; more get 413.")] = MAX_BODY,
+    max_image_body: Annotated[int, _limit(min=0, help="Further bytes for a request's images.")] = MAX_IMAGE_BODY,
     format_limits: Annotated[
         bool, _limit(help="Refuse strict schemas and grammars so large that they would hold up other clients.")
     ] = True,
@@ -64,6 +65,7 @@ def serve(
         api_key=api_key,
         allowed_origins=[origin.removesuffix("/") for origin in allow_origin or ()],
         max_body=max_body,
+        max_image_body=max_image_body,
         max_queue=max_queue,
         format_limits=format_limits,
         drain_seconds=drain_seconds,

@@ -15,6 +15,7 @@ from gorgon.protocol.request import ChatRequest
 from gorgon.protocol.tools.enforceable import enforceable_functions
 from gorgon.protocol.tools.support import tool_support
 from gorgon.runtime.results import Delta
+from gorgon.runtime.text.chat_images import ChatImages
 from gorgon.runtime.text.chat_prompt import ChatPrompt, Place
 from gorgon.runtime.text.grammar import JSON_TYPES
 from gorgon.runtime.text.matcher import UnenforceableFormat
@@ -30,10 +31,11 @@ def chat_prompt(tokenizer: Tokenizer, request: ChatRequest, defaults: Mapping[st
     """Returns the prompt that the request is answered from."""
     functions = request.callable_functions()
     tools = request.tools if functions else []
-    messages, variables = template_input(tokenizer, tool_support(tokenizer, functions), request.messages, tools)
+    images = ChatImages(tokenizer)
+    messages, variables = template_input(tokenizer, tool_support(tokenizer, functions), request.messages, tools, images)
     variables = {**request.template_variables, **variables}
     is_bound = _is_bound(tokenizer, request, defaults)
-    return ChatPrompt(tokenizer, messages, variables, is_bound, request.continue_final_message)
+    return ChatPrompt(tokenizer, messages, variables, is_bound, request.continue_final_message, images)
 
 
 def prompt_length(engine: EngineInterface, request: ChatRequest, defaults: Mapping[str, Any]) -> int:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from gorgon.errors import GorgonError
 from gorgon.protocol.tools.formats import ToolSupport
+from gorgon.runtime.text.chat_images import ChatImages
+from gorgon.runtime.text.chat_prompt import ChatPrompt
 from gorgon.runtime.text.chat_template import Chat, check_messages
 from gorgon.runtime.text.fitting.calls import decoded_arguments, name_results, result_as_text
 from gorgon.runtime.text.tokenizer import Tokenizer
@@ -26,10 +28,14 @@ Its result comes back between <tool_response> and </tool_response>. If no functi
 
 
 def template_input(
-    tokenizer: Tokenizer, support: ToolSupport, messages: Sequence["Message"], tools: Sequence["Tool"]
+    tokenizer: Tokenizer,
+    support: ToolSupport,
+    messages: Sequence["Message"],
+    tools: Sequence["Tool"],
+    images: ChatImages,
 ) -> tuple[Chat, dict[str, Any]]:
     """Returns the messages and the variables for the template."""
-    chat = check_messages([_plain(message) for message in messages])
+    chat = check_messages(images.marked([_plain(message) for message in messages]))
     name_results(chat)
     if not support.writes_calls:
         chat = _with_calls_as_text(tokenizer, chat, support)
@@ -42,14 +48,15 @@ def template_input(
     return _with_instructions(tokenizer, chat, listed, support), {}
 
 
-def with_calls_shown(tokenizer: Tokenizer, messages: Any) -> Chat:
-    """Returns a chat that comes without a request, with its calls as text if the template would drop them."""
-    chat = check_messages(messages)
+def plain_prompt(tokenizer: Tokenizer, messages: Any, bound: bool) -> ChatPrompt:
+    """Returns the prompt of a chat that comes without a request, with its calls as text if the template drops them."""
+    images = ChatImages(tokenizer)
+    chat = check_messages(images.marked(messages))
     if any("tool_calls" in message for message in chat) and not tokenizer.probe({}).accepts("user call result"):
         from gorgon.protocol.tools.support import tool_support  # which needs pydantic
 
-        return _with_calls_as_text(tokenizer, chat, tool_support(tokenizer, []))
-    return chat
+        chat = _with_calls_as_text(tokenizer, chat, tool_support(tokenizer, []))
+    return ChatPrompt(tokenizer, chat, {}, bound, images=images)
 
 
 def _plain(message: "Message") -> dict[str, Any]:

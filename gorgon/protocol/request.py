@@ -1,5 +1,6 @@
 """The inner request, into which every chat protocol is translated."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -14,6 +15,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 _MAX_ARGUMENT_MARKS = 1 << 18  # commas and opening brackets, of which each may become an object when it is parsed
+_IMAGE_STRING = re.compile(rb'("data:|"data"\s*:\s*")[^"]*+"')  # a data URL, or Anthropic's bare base64
 
 FunctionName = Annotated[StrictStr, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Stops = Annotated[list[Annotated[StrictStr, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
@@ -88,6 +90,11 @@ class ChatRequest:
         if self.tool_choice == "required" and not names:
             raise InvalidField("tool_choice", "tool_choice is 'required', but there are no tools; give some")
         return [] if self.tool_choice == "none" else [functions[name] for name in names]
+
+
+def without_images(body: bytes | bytearray) -> bytes:
+    """Returns JSON with empty strings in place of the images of any protocol, which have a size limit of their own."""
+    return _IMAGE_STRING.sub(rb'\1"', body)
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import pydantic_core
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from gorgon.protocol.request import without_images
 from gorgon.server.errors import HttpError
 from gorgon.server.settings import MAX_BODY, Settings
 
@@ -54,8 +55,13 @@ def _may_call(origin: str, host: str, settings: Settings) -> bool:
     return page.netloc == host and (is_loopback(page.hostname or "") or not is_loopback(settings.host))
 
 
-async def read_body(request: Request, limit: int) -> bytearray:
-    too_large = HttpError(413, f"the body is over {limit} bytes; send less, or raise --max-body", "body_too_large")
+def _too_large(limit: int, flag: str) -> HttpError:
+    return HttpError(413, f"the body is over {limit} bytes; send less, or raise {flag}", "body_too_large")
+
+
+async def read_body(request: Request, settings: Settings, takes_images: bool) -> bytearray:
+    limit = settings.max_body + (settings.max_image_body if takes_images else 0)
+    too_large = _too_large(limit, "--max-body or --max-image-body" if takes_images else "--max-body")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
@@ -73,14 +79,17 @@ async def read_body(request: Request, limit: int) -> bytearray:
 
 
 def parse_body(body: bytearray, max_body: int) -> Any:
-    """Parses JSON that is nested at most `MAX_NESTING` deep, and has no more values than `max_body` allows.
+    """Parses JSON that is nested at most `MAX_NESTING` deep, within the bytes and values that `max_body` allows.
 
     Parsing and validating hold the GIL, and take a hundred bytes or more for each value, however short it is.
     """
     most = max(max_body, MAX_BODY) // _BYTES_PER_VALUE
     too_many = HttpError(413, f"the body has over {most} values; send fewer, or raise --max-body", "body_too_large")
     too_deep = HttpError(400, f"the body is nested more than {MAX_NESTING} deep; flatten it")
-    if len(body) > most and _fewest_values(body) > most:
+    text = without_images(body) if len(body) > max_body else body
+    if len(text) > max_body:
+        raise _too_large(max_body, "--max-body")
+    if len(text) > most and _fewest_values(text) > most:
         raise too_many
     try:
         value = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
@@ -101,7 +110,7 @@ def parse_body(body: bytearray, max_body: int) -> Any:
     raise too_deep
 
 
-def _fewest_values(body: bytearray) -> int:
+def _fewest_values(body: bytes | bytearray) -> int:
     """Returns a lower bound on the values in JSON, from its strings, keys and brackets, without parsing it."""
     text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quotes = text == ord('"')

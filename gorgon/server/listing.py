@@ -26,7 +26,7 @@ def model_list(entries: list[Json]) -> Json:
 
 
 def model_entry(model: ServedModel, created: int, request_defaults: Mapping[str, Any]) -> Json:
-    """The context and the defaults are known from the model's first load on."""
+    """The context, the defaults and whether it sees images are known from the model's first load on."""
     entry = {
         "id": model.name,
         "object": "model",
@@ -42,4 +42,4 @@ def model_entry(model: ServedModel, created: int, request_defaults: Mapping[str,
         return entry
     defaults = {**_NEUTRAL, **model.generation_defaults, **request_defaults}
     shown = {option: defaults[option] for option in _NEUTRAL if defaults[option] is not None}
-    return entry | {"max_model_len": model.context, "defaults": shown}
+    return entry | {"max_model_len": model.context, "defaults": shown, "sees_images": model.sees_images}

@@ -77,7 +77,8 @@ class ModelRoute:
         try:
             request = Request(scope, receive)
             check_caller(request, services.settings)
-            body = await read_body(request, services.settings.max_body)
+            takes_images = any(model.sees_images is not False for model in services.models.all)
+            body = await read_body(request, services.settings, takes_images)
             fields = await services.prepare(lambda: request_object(parse_body(body, services.settings.max_body)))
             chosen = services.models.choose(fields.get("model"))
             outcome.model = chosen.name

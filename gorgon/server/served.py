@@ -48,6 +48,7 @@ class ServedModel:
     loads: int = 0
     # These outlast an engine, and are None before the first.
     context: int | None = None
+    sees_images: bool | None = None
     generation_defaults: Mapping[str, Any] | None = None
     earlier: Totals = field(default_factory=Totals)  # of the engines that it has had
 
@@ -74,6 +75,7 @@ class ServedModel:
         self.engine = engine
         self.loads += 1
         self.context = engine.context_window_size
+        self.sees_images = engine.sees_images
         self.generation_defaults = engine.tokenizer.generation_defaults
 
     def drop_engine(self) -> None:

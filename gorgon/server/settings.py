@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_BODY = 4 << 20
+MAX_IMAGE_BODY = 32 << 20  # the largest image fits, in base64
 MAX_QUEUE = 256
 DRAIN_SECONDS = 30.0
 SEND_TIMEOUT = 600.0  # seconds, as long as OpenAI's client waits for a server
@@ -22,3 +23,4 @@ class Settings:
     drain_seconds: float = DRAIN_SECONDS
     send_timeout: float = SEND_TIMEOUT
     request_defaults: Mapping[str, Any] = field(default_factory=dict)
+    max_image_body: int = MAX_IMAGE_BODY

@@ -57,7 +57,21 @@ def _read_messages(messages: list[Any], path: Path) -> tuple[str | None, tuple[T
                 return text
         raise GorgonError(f"{path}: message {index + 1} should be the {role}'s, with text as content; correct the file")
 
+    def turn(index: int) -> Turn:
+        match messages[index]:
+            case {"role": "user", "content": [*parts, {"type": "text", "text": str(question)}]} if parts:
+                images = tuple(_image_url(part, path) for part in parts)
+                return Turn(question, content(index + 1, "assistant"), images)
+        return Turn(content(index, "user"), content(index + 1, "assistant"))
+
     has_system = bool(messages) and isinstance(messages[0], dict) and messages[0].get("role") == "system"
     system = content(0, "system") if has_system else None
     questions = range(int(has_system), len(messages), 2)
-    return system, tuple(Turn(content(index, "user"), content(index + 1, "assistant")) for index in questions)
+    return system, tuple(map(turn, questions))
+
+
+def _image_url(part: Any, path: Path) -> str:
+    match part:
+        case {"type": "image_url", "image_url": {"url": str(url)}}:
+            return url
+    raise GorgonError(f"{path}: only images may come before the text of a question; correct the file")

@@ -16,8 +16,10 @@ from gorgon.cli.terminal.chat_file import load_chat, save_chat
 from gorgon.cli.terminal.conversation import count_turns
 from gorgon.cli.terminal.session import Session
 from gorgon.errors import GorgonError
+from gorgon.runtime.images.reading import data_url
 from gorgon.support.files import expand_home, one_line
 
+FILE = "FILE"  # the argument of a command that takes a path
 _NONE = "none"  # as a value, takes an option or the system message away
 # A slash and a plain word, which /etc/hosts, /* and // are not.
 _COMMAND = re.compile(r"(?P<name>/(?:[\w-]*|\?))(?:\s+(?P<argument>.*))?", re.DOTALL)
@@ -118,8 +120,14 @@ def _undo(session: Session) -> None:
 
 
 def _reset(session: Session) -> None:
-    session.conversation.change(turns=())
+    session.conversation.reset()
     tell("Forgot the conversation.")
+
+
+def _image(session: Session, name: str) -> None:
+    path = _path(name)
+    session.conversation.attach(data_url(path))
+    tell(f"The next question shows the model {path}")
 
 
 def _save(session: Session, name: str) -> None:
@@ -165,10 +173,11 @@ def _exit(session: Session) -> None:
 COMMANDS = {
     "/set": Command(_set, f"shows or sets options, as in /set top_p 0.9; {_NONE} unsets one", "[NAME [VALUE]]"),
     "/system": Command(_system, f"shows or sets the system message; {_NONE} removes it", "[TEXT]", needs_chat=True),
+    "/image": Command(_image, "shows the model an image with the next question", FILE, needs_chat=True),
     "/undo": Command(_undo, "takes back the last question and its answer", needs_chat=True),
     "/reset": Command(_reset, "forgets the conversation"),
-    "/save": Command(_save, "writes the conversation and its options to a file", "FILE", needs_chat=True),
-    "/load": Command(_load, "goes on with a saved conversation", "FILE", needs_chat=True),
+    "/save": Command(_save, "writes the conversation and its options to a file", FILE, needs_chat=True),
+    "/load": Command(_load, "goes on with a saved conversation", FILE, needs_chat=True),
     "/stats": Command(show_stats, "shows the last answer's speed"),
     "/help": Command(_help, "shows this list"),
     "/exit": Command(_exit, "leaves"),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gorgon.engine import Engine, Prompt
 from gorgon.errors import PromptTooLong
+from gorgon.runtime.text.chat_images import image_part
 
 _logger = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _SLACK_SHARE = 1 / 8
 class Turn(NamedTuple):
     question: str
     answer: str
+    images: tuple[str, ...] = ()  # shown with the question, as data URLs
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,10 @@ class Chat:
     turns: tuple[Turn, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)  # of each request
 
-    def messages(self, first_turn: int = 0) -> list[dict[str, str]]:
-        messages = [] if self.system is None else [{"role": "system", "content": self.system}]
+    def messages(self, first_turn: int = 0) -> list[dict[str, Any]]:
+        messages: list[dict[str, Any]] = [] if self.system is None else [{"role": "system", "content": self.system}]
         for turn in self.turns[first_turn:]:
-            messages.append({"role": "user", "content": turn.question})
+            messages.append(_question(turn.question, turn.images))
             messages.append({"role": "assistant", "content": turn.answer})
         return messages
 
@@ -49,14 +51,21 @@ class Conversation:
         self.engine = engine
         self.chat = chat
         self.raw = raw
+        self.images: tuple[str, ...] = ()  # for the next question
         self._first_turn = 0  # the model no longer sees those before it
+
+    def attach(self, url: str) -> None:
+        """Adds an image to the next question, or raises if the model cannot see it."""
+        images = (*self.images, url)
+        self._length([_question(_PROBE, images)], self.chat)
+        self.images = images
 
     def check(self, chat: Chat) -> None:
         """Raises what every turn would, such as a bad option, or a system message that the template refuses."""
-        self._length(_PROBE if self.raw else _asking(replace(chat, turns=()), _PROBE), chat)
+        self._length(_PROBE if self.raw else _probing(replace(chat, turns=())), chat)
         if chat.turns:
             with contextlib.suppress(PromptTooLong):  # the next question drops the oldest
-                self._length(_asking(chat, _PROBE), chat)
+                self._length(_probing(chat), chat)
 
     def change(self, **fields: Any) -> None:
         """Changes fields of the chat, or raises and leaves it as it was."""
@@ -66,9 +75,14 @@ class Conversation:
         if "turns" in fields:
             self._first_turn = 0
 
-    def record(self, turn: Turn) -> None:
+    def record(self, question: str, answer: str) -> None:
         if not self.raw:
-            self.chat = replace(self.chat, turns=(*self.chat.turns, turn))
+            self.chat = replace(self.chat, turns=(*self.chat.turns, Turn(question, answer, self.images)))
+        self.images = ()
+
+    def reset(self) -> None:
+        self.change(turns=())
+        self.images = ()
 
     def prompt(self, question: str) -> Prompt:
         """Drops the oldest turns where they leave the answer too little room. A question that cannot fit drops none."""
@@ -78,7 +92,7 @@ class Conversation:
         limit = context - self._answer_room()
         end = len(self.chat.turns)
         if self._first_turn < end and not self._fits(question, self._first_turn, limit):
-            self._length(_asking(self.chat, question, end), self.chat)  # raises if the question is too long by itself
+            self._length(self._asking(question, end), self.chat)  # raises if the question is too long by itself
             limit -= int(context * _SLACK_SHARE)
             first = bisect_left(range(end), True, self._first_turn, key=lambda turn: self._fits(question, turn, limit))
             _logger.warning(
@@ -88,7 +102,10 @@ class Conversation:
                 end,
             )
             self._first_turn = first
-        return _asking(self.chat, question, self._first_turn)
+        return self._asking(question, self._first_turn)
+
+    def _asking(self, question: str, first_turn: int) -> list[dict[str, Any]]:
+        return [*self.chat.messages(first_turn), _question(question, self.images)]
 
     def _answer_room(self) -> int:
         context = self.engine.context_window_size
@@ -98,7 +115,7 @@ class Conversation:
 
     def _fits(self, question: str, first_turn: int, limit: int) -> bool:
         try:
-            return self._length(_asking(self.chat, question, first_turn), self.chat) <= limit
+            return self._length(self._asking(question, first_turn), self.chat) <= limit
         except PromptTooLong:
             return False
 
@@ -111,5 +128,9 @@ def count_turns(count: int) -> str:
     return f"{count} turn{'' if count == 1 else 's'}"
 
 
-def _asking(chat: Chat, question: str, first_turn: int = 0) -> list[dict[str, str]]:
-    return [*chat.messages(first_turn), {"role": "user", "content": question}]
+def _probing(chat: Chat) -> list[dict[str, Any]]:
+    return [*chat.messages(), _question(_PROBE, ())]
+
+
+def _question(text: str, images: tuple[str, ...]) -> dict[str, Any]:
+    return {"role": "user", "content": [*map(image_part, images), {"type": "text", "text": text}] if images else text}

@@ -17,7 +17,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from prompt_toolkit.utils import is_dumb_terminal
 
 from gorgon.cli.flags import REQUEST_OPTIONS
-from gorgon.cli.terminal.commands import COMMANDS
+from gorgon.cli.terminal.commands import COMMANDS, FILE
 from gorgon.errors import GorgonError
 from gorgon.home import gorgon_home
 from gorgon.support.files import write_atomically
@@ -134,7 +134,10 @@ class _CommandCompleter(Completer):
     def __init__(self) -> None:
         paths = PathCompleter(expanduser=True)
         self._names = WordCompleter(list(COMMANDS), sentence=True)
-        self._arguments = {"/set": WordCompleter(list(REQUEST_OPTIONS), sentence=True), "/save": paths, "/load": paths}
+        self._arguments: dict[str, Completer] = {
+            name: paths for name, command in COMMANDS.items() if command.argument == FILE
+        }
+        self._arguments["/set"] = WordCompleter(list(REQUEST_OPTIONS), sentence=True)
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
         name, space, argument = document.text_before_cursor.partition(" ")

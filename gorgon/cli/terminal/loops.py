@@ -32,7 +32,7 @@ def read_lines(session: Session) -> None:
         if line in ("/exit", "/quit"):
             raise EOFError
         if line == "/reset":
-            session.conversation.change(turns=())
+            session.conversation.reset()
         elif line == "/stats":
             show_stats(session)
         elif line.startswith("/") and line[1:].isalpha():

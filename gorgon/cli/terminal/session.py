@@ -5,7 +5,7 @@ import logging
 import sys
 
 from gorgon.cli.output import write
-from gorgon.cli.terminal.conversation import Conversation, Turn
+from gorgon.cli.terminal.conversation import Conversation
 from gorgon.runtime.results import Output
 
 _logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Session:
                 self._record(question, Output.join(deltas))
 
     def _record(self, question: str, output: Output) -> None:
-        self.conversation.record(Turn(question, output.text))
+        self.conversation.record(question, output.text)
         self.speed = f"{output.tokens_per_second:.1f} tokens/s, {output.tokens_per_step:.2f} tokens/step"
         self._gain = _gain(output, self._engine.statistics().plain_step_seconds)
         self.details = (

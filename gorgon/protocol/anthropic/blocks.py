@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictStr
 
 from gorgon.protocol.fields import Fields
 from gorgon.protocol.request import Message, PastFunctionCall, PastToolCall
+from gorgon.runtime.text.chat_images import image_part
 
 
 def _as_blocks(content: Any) -> Any:
@@ -64,6 +65,25 @@ class _ToolReference(Fields):
 _Readable: TypeAlias = Text | _Document | _SearchResult | _ToolReference
 
 
+class _EncodedImage(Fields):
+    type: Literal["base64"]
+    data: StrictStr
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"  # the bytes tell their format, and clients often name the wrong one
+
+
+class _LinkedImage(Fields):
+    type: Literal["url"]
+    url: StrictStr
+
+
+class _Image(Fields):
+    type: Literal["image"]
+    source: Annotated[_EncodedImage | _LinkedImage, Field(discriminator="type")]
+
+
 class _Thinking(Fields):
     type: Literal["thinking", "redacted_thinking"]
     thinking: StrictStr = ""  # a redacted thought is another server's secret, and has none
@@ -82,25 +102,25 @@ class _ToolUse(Fields):
 class _ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: StrictStr
-    content: Annotated[list[Annotated[_Readable, Field(discriminator="type")]], TEXT_OR_BLOCKS] = Field([])
+    content: Annotated[list[Annotated[_Readable | _Image, Field(discriminator="type")]], TEXT_OR_BLOCKS] = Field([])
     is_error: StrictBool = False
 
     def message(self) -> Message:
-        text = joined(self.content)
-        return Message(role="tool", tool_call_id=self.tool_use_id, content=f"Error: {text}" if self.is_error else text)
+        content = _content(self.content, "Error: " if self.is_error else "")
+        return Message(role="tool", tool_call_id=self.tool_use_id, content=content)
 
 
 class _UserTurn(Fields):
     role: Literal["user", "system"]
-    content: Annotated[list[Annotated[_Readable | _ToolResult, Field(discriminator="type")]], TEXT_OR_BLOCKS]
+    content: Annotated[list[Annotated[_Readable | _Image | _ToolResult, Field(discriminator="type")]], TEXT_OR_BLOCKS]
 
     def messages(self) -> Iterator[Message]:
         """Results come first, since templates expect them right after their calls."""
         results = [block for block in self.content if isinstance(block, _ToolResult)]
-        texts = [block for block in self.content if not isinstance(block, _ToolResult)]
+        others = [block for block in self.content if not isinstance(block, _ToolResult)]
         yield from (result.message() for result in results)
-        if texts or not results:
-            yield Message(role=self.role, content=joined(texts))
+        if others or not results:
+            yield Message(role=self.role, content=_content(others))
 
 
 class _AssistantTurn(Fields):
@@ -123,3 +143,10 @@ Turn: TypeAlias = Annotated[_UserTurn | _AssistantTurn, Field(discriminator="rol
 
 def joined(blocks: Sequence[_Readable]) -> str:
     return "\n".join(block.text for block in blocks)
+
+
+def _content(blocks: Sequence[_Readable | _Image], opening: str = "") -> str | list[Any]:
+    texts = [block for block in blocks if not isinstance(block, _Image)]
+    if len(texts) == len(blocks):
+        return opening + joined(texts)
+    return [opening, *(image_part(block.source.url) if isinstance(block, _Image) else block.text for block in blocks)]

@@ -16,10 +16,11 @@ from gorgon.protocol.responses.items import AnyItem, Item, LoadedTools, Referenc
 from gorgon.protocol.responses.messages import chat_messages, is_unreadable
 from gorgon.protocol.responses.objects import new_id
 from gorgon.protocol.responses.requests import ResponseRequest
-from gorgon.protocol.responses.store import NotStored, ResponseStore, Turn
+from gorgon.protocol.responses.store import NotStored, ResponseStore, Turn, image_size
 from gorgon.protocol.responses.tools import Toolbox
 
 MAX_RECALLED_BYTES = 4 << 20  # or a small request could refer to a large item thousands of times
+MAX_RECALLED_IMAGE_BYTES = 32 << 20  # beside those, in base64
 
 _ITEM: TypeAdapter[Item] = TypeAdapter(AnyItem)
 _ANSWER_SHARE = 4  # truncation frees at most one part in so many of the context for the answer
@@ -30,10 +31,11 @@ class Conversation:
         self._request = request
         self._store = store
         self._recalled_bytes = 0
+        self._recalled_image_bytes = 0
         self._previous = None
         if request.previous_response_id:
             self._previous = store.get(request.previous_response_id, "previous_response_id").turn
-            self._recall(self._previous.chain_size, "previous_response_id")
+            self._recall(self._previous.chain_size, self._previous.chain_image_size, "previous_response_id")
         history = self._previous.conversation() if self._previous else {}
         new = [self._resolved(item, f"input[{index}]") for index, item in enumerate(request.input)]
         self.unreadable_ids = [item.id or "" for item in new if is_unreadable(item)]
@@ -57,17 +59,22 @@ class Conversation:
         if item.id is None or not (is_reference or is_unreadable(item)):
             return item
         if stored := self._store.item(item.id):
-            self._recall(len(stored), path)
+            self._recall(len(stored), image_size(stored), path)
             return _ITEM.validate_json(stored)
         if is_reference:
             raise NotStored(path, "Item", item.id)
         return item
 
-    def _recall(self, size: int, param: str) -> None:
-        self._recalled_bytes += size
-        if self._recalled_bytes > MAX_RECALLED_BYTES:
-            cause = f"the request refers to over {MAX_RECALLED_BYTES >> 20} MiB of stored items"
-            raise InvalidField(param, f"{cause}; send only the latest turns, as input")
+    def _recall(self, size: int, of_images: int, param: str) -> None:
+        self._recalled_bytes += size - of_images
+        self._recalled_image_bytes += of_images
+        for kind, recalled, most in (
+            ("items", self._recalled_bytes, MAX_RECALLED_BYTES),
+            ("images", self._recalled_image_bytes, MAX_RECALLED_IMAGE_BYTES),
+        ):
+            if recalled > most:
+                cause = f"the request refers to over {most >> 20} MiB of stored {kind}"
+                raise InvalidField(param, f"{cause}; send only the latest turns, as input")
 
 
 def count_input_tokens(store: ResponseStore, engine: EngineInterface, fields: Any, defaults: Mapping[str, Any]) -> Json:

@@ -29,8 +29,22 @@ class Refusal(Text):
     text: StrictStr = Field(validation_alias="refusal")
 
 
-_PARTS = dict.fromkeys(("input_text", "output_text", "text"), Text) | {"refusal": Refusal}
-Part = Annotated[SerializeAsAny[Text], by_type(_PARTS, "only text is supported, so leave the part out")]
+class Image(Fields):
+    type: StrictStr
+    image_url: StrictStr  # there are no uploaded files for a `file_id` to name
+    detail: StrictStr = "auto"
+
+
+_PARTS: dict[str, type[Fields]] = {
+    **dict.fromkeys(("input_text", "output_text", "text"), Text),
+    "refusal": Refusal,
+    "input_image": Image,
+}
+Part = Annotated[SerializeAsAny[Text | Image], by_type(_PARTS, "only text and images are read, so leave the part out")]
+
+
+def _retyped(parts: list[Text | Image], model: type[Text], kind: str) -> list[Text | Image]:
+    return [part if isinstance(part, Image) else model(type=kind, text=part.text) for part in parts]
 
 
 class Item(Fields):
@@ -59,9 +73,9 @@ class MessageItem(Item):
     @model_validator(mode="after")
     def _typed_by_role(self) -> Self:
         if self.role == "assistant":
-            self.content = [OutputText(type="output_text", text=part.text) for part in self.content]
+            self.content = _retyped(self.content, OutputText, "output_text")
         else:
-            self.content = [Text(type="input_text", text=part.text) for part in self.content]
+            self.content = _retyped(self.content, Text, "input_text")
         return self
 
 
@@ -127,7 +141,7 @@ class CallOutput(Item):
     @model_validator(mode="after")
     def _as_input(self) -> Self:
         if not isinstance(self.output, str):
-            self.output = [Text(type="input_text", text=part.text) for part in self.output]
+            self.output = _retyped(self.output, Text, "input_text")
         return self
 
 

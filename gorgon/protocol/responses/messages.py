@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from gorgon.protocol.exchange import Json
 from gorgon.protocol.fields import InvalidField
@@ -12,6 +13,7 @@ from gorgon.protocol.responses.items import (
     CallOutput,
     CustomCall,
     FunctionCall,
+    Image,
     Item,
     MessageItem,
     ReasoningItem,
@@ -20,6 +22,7 @@ from gorgon.protocol.responses.items import (
     Text,
 )
 from gorgon.protocol.responses.tools import CUSTOM_ARGUMENT, TOOL_SEARCH, Toolbox, function_name
+from gorgon.runtime.text.chat_images import image_part
 
 
 def chat_messages(instructions: str | None, items: Sequence[Item]) -> list[Message]:
@@ -96,5 +99,7 @@ def _other_turns(items: Iterable[Item]) -> Iterator[Json]:
                 yield {"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found or 'none'}"}
 
 
-def _content(parts: str | Sequence[Text]) -> str | list[Json]:
-    return parts if isinstance(parts, str) else [{"type": "text", "text": part.text} for part in parts]
+def _content(parts: str | Sequence[Text | Image]) -> str | list[Any]:
+    if isinstance(parts, str):
+        return parts
+    return [image_part(part.image_url) if isinstance(part, Image) else part.text for part in parts]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gorgon.protocol.fields import InvalidField
+from gorgon.protocol.request import without_images
 
 MAX_BYTES = 64 << 20
 MAX_RESPONSES = 4096
@@ -20,6 +21,11 @@ class NotStored(InvalidField):
         super().__init__(param, f"{cause}; send the whole conversation as input" if param else f"{cause}; ask anew")
 
 
+def image_size(item: bytes) -> int:
+    """Returns how many of a stored item's bytes are images."""
+    return len(item) - len(without_images(item))
+
+
 class Turn:
     """The items that one response added to a conversation, as JSON by id. Earlier turns are shared, never copied."""
 
@@ -29,6 +35,9 @@ class Turn:
         self.items = {**inputs, **outputs}
         self.size = _OVERHEAD + sum(_OVERHEAD + len(item_id) + len(item) for item_id, item in self.items.items())
         self.chain_size: int = self.size + (previous.chain_size if previous else 0)
+        self.chain_image_size: int = sum(map(image_size, inputs.values())) + (
+            previous.chain_image_size if previous else 0
+        )
         self.holders = 0  # its own response while that is stored, and the held turns that follow it directly
 
     def chain(self) -> Iterator["Turn"]:

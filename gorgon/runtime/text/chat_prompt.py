@@ -5,6 +5,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
+from gorgon.runtime.images.base import PromptImage
+from gorgon.runtime.text.chat_images import ChatImages
 from gorgon.runtime.text.chat_template import Chat, check_messages
 from gorgon.runtime.text.fitting.continuing import check_continuable
 from gorgon.runtime.text.tokenizer import Tokenizer
@@ -23,7 +25,7 @@ class ChatPrompt:
 
     A `bound` answer is held to a response format from its first token, so the model could never close a thought.
     Thinking is then turned off, unless the variables insist on it. An answer that `continues` goes on from the last
-    message.
+    message. `images` holds those whose marks are in the messages.
     """
 
     def __init__(
@@ -33,8 +35,10 @@ class ChatPrompt:
         variables: Mapping[str, Any],
         bound: bool,
         continues: bool = False,
+        images: ChatImages | None = None,
     ) -> None:
         self._tokenizer = tokenizer
+        self._images = images or ChatImages(tokenizer)
         self._bound = bound
         self._prefill_place: Place | None = None
         self.continues = continues
@@ -45,6 +49,7 @@ class ChatPrompt:
             self.text, self._prefill_place = self._continued(check_messages(messages), variables)
         else:
             self.text = tokenizer.render_chat(messages, **variables)
+        self.text = self._images.expanded(self.text)
         if bound and self._is_in_thought() and not variables["enable_thinking"]:  # the template has no such switch
             space = "\n\n" if self.text[-1].isspace() else ""
             self.text = self.text.rstrip() + space + turn_layout(tokenizer).thought_end + space
@@ -52,6 +57,10 @@ class ChatPrompt:
     @cached_property
     def tokens(self) -> list[int]:
         return self._tokenizer.encode_rendered(self.text)
+
+    @cached_property
+    def images(self) -> tuple[PromptImage, ...]:
+        return self._images.placed(self.tokens)
 
     @cached_property
     def place(self) -> Place:

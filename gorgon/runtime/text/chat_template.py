@@ -90,7 +90,7 @@ def check_messages(messages: Any) -> Chat:
         if "content" not in message and role != "assistant":
             raise GorgonError(f"messages[{index}] has no content; give its text under the key 'content'")
         fields = {key: value for key, value in message.items() if value is not None}
-        fields["content"] = _content_text(message.get("content"), index)
+        fields["content"] = content_text(message.get("content"), index)
         if thought := past_thought(message):
             fields[THOUGHT] = thought
         if calls := fields.pop("tool_calls", None):
@@ -114,7 +114,8 @@ def _checked_calls(calls: Any, index: int) -> list[dict[str, Any]]:
     return checked
 
 
-def _content_text(content: Any, index: int) -> str:
+def content_text(content: Any, index: int) -> str:
+    """Returns the text of the content of `messages[index]`."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
@@ -125,7 +126,9 @@ def _content_text(content: Any, index: int) -> str:
             case str(text) | {"type": "text", "text": str(text)}:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
-                raise GorgonError(f"messages[{index}] has a part of type {kind[:40]!r}; only text parts are supported")
+                raise GorgonError(
+                    f"messages[{index}] has a part of type {kind[:40]!r}, which cannot be read; give text"
+                )
             case _:
                 raise GorgonError(f"messages[{index}] has a malformed part; give {{'type': 'text', 'text': '...'}}")
     return "\n".join(filter(None, texts))

@@ -13,7 +13,7 @@ _CONTENT_POLICY = (
     "script-src 'self'",
     "style-src 'self'",
     "connect-src 'self'",
-    "img-src data:",  # the tab's icon
+    "img-src data:",  # the tab's icon, and the user's own images
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

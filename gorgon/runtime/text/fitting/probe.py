@@ -76,6 +76,14 @@ class Probe:
         return self._first_shown(thought_forms, *_THOUGHT_SKETCHES) or form
 
     @cached_property
+    def shows_images(self) -> bool:
+        """Whether the template writes a placeholder for a part that is an image."""
+        text = {"type": "text", "text": str(_FIRST_MARK)}
+        chats = ([{"role": "user", "content": parts}] for parts in ([text], [text, {"type": "image"}]))
+        without, shown = (self._render(chat, self.completed(self._variables)) for chat in chats)
+        return shown is not None and shown != without and not _DUMPED.search(shown)
+
+    @cached_property
     def _tool_marks(self) -> list[str]:
         return [_PURPOSE] if self._shows(self.form or Form(), "user", _PURPOSE) else []
 

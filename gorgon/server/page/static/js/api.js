@@ -19,8 +19,15 @@ export async function listModels() {
   return (await response.json()).data;
 }
 
-export async function countTokens(model, content) {
-  const response = await call("tokenize", {method: "POST", body: JSON.stringify({model, content})});
+/** Returns a chat's message as the server takes it. */
+export function asSent({role, content, images, reasoning_content: thoughts}) {
+  const parts = images && [...images.map(url => ({type: "image_url", image_url: {url}})), {type: "text", text: content}];
+  return {role, content: parts ?? content, reasoning_content: thoughts || undefined};
+}
+
+export async function countTokens(model, question) {
+  const fields = question.images ? {messages: [asSent(question)]} : {content: question.content};
+  const response = await call("tokenize", {method: "POST", body: JSON.stringify({model, ...fields})});
   return (await response.json()).tokens.length;
 }
 

@@ -1,5 +1,7 @@
 /** A chat, as it is held, stored and exported. docs/chat-page.md lists its fields. */
 
+import {isImage} from "./images.js";
+
 export const VERSION = 1;
 const TITLE_LENGTH = 60;
 const TIMINGS = ["cache_n", "prompt_n", "prompt_ms", "predicted_n", "predicted_per_second", "tokens_per_step"];
@@ -45,7 +47,8 @@ export function isChat(value) {
 }
 
 function isQuestion(message) {
-  return message?.role === "user" && isText(message.content);
+  const images = message?.images ?? [];
+  return message?.role === "user" && isText(message.content) && Array.isArray(images) && images.every(isImage);
 }
 
 function isAnswer(message) {

@@ -59,10 +59,10 @@ export function remove(chat) {
 export function send(makesRoom = false) {
   const chat = current;
   const question = draftOf(chat);
-  if (running.has(chat) || !question.trim() || !checkSettings()) return;
+  if (running.has(chat) || !(question.content.trim() || question.images) || !checkSettings()) return;
   clearDraft(chat);
-  if (!chat.messages.length) chat.title = titleFor(question);
-  chat.messages.push({role: "user", content: question});
+  if (!chat.messages.length) chat.title = titleFor(question.content) || "An image";
+  chat.messages.push(question);
   const takeBack = () => {
     const typedSince = draftOf(chat);
     clearDraft(chat);
@@ -95,7 +95,7 @@ export function stopAll() {
  */
 async function answer(chat, {makesRoom, takeBack, retry}) {
   const start = chat.start;
-  const question = chat.messages.at(-1).content;
+  const question = chat.messages.at(-1);
   const turn = new Turn(chat);
   // Stopping calls this at once, since a page that is closing runs nothing later.
   const settle = () => {

@@ -21,6 +21,7 @@ export function showModels(chat) {
   const model = modelFor(chat.model);
   patch($("model"), models.map(({id}) => element("option", {value: id}, id)));
   if ($("model").value !== model.id) $("model").value = model.id;
+  $("attach").hidden = model.sees_images === false;  // unknown until the model has been loaded
   showDefaults(model.defaults);
 }
 

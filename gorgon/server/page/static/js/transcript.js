@@ -5,6 +5,7 @@ import {isSame} from "./chat.js";
 import {copy} from "./clipboard.js";
 import {$, element} from "./dom.js";
 import {stopFollowing} from "./follow.js";
+import {thumbnail} from "./images.js";
 import {coloursDrafts, systemPrompt} from "./settings.js";
 
 const list = $("messages");
@@ -68,5 +69,7 @@ function animate(view, turn) {
 }
 
 function questionView(message) {
-  return {message, node: element("article", {className: "user", dir: "auto", ariaLabel: "You asked"}, message.content)};
+  const images = message.images ? [element("div", {className: "images"}, ...message.images.map(thumbnail))] : [];
+  const properties = {className: "user", dir: "auto", ariaLabel: "You asked"};
+  return {message, node: element("article", properties, ...images, message.content)};
 }

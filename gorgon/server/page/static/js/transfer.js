@@ -8,9 +8,10 @@ import {store} from "./store.js";
 const DOWNLOAD_MS = 60_000;  // how long a file stays ready for the browser to save
 
 export function exportMarkdown(chat) {
-  const sections = chat.messages.map(({role, model, content, reasoning_content: thoughts}) => {
+  const sections = chat.messages.map(({role, model, content, images = [], reasoning_content: thoughts}) => {
     const heading = role === "user" ? "You" : model || "The model";
-    return [`## ${heading}`, thoughts?.replace(/^/gm, "> "), content].filter(Boolean).join("\n\n");
+    const pictures = images.map(url => `![An attached image](${url})`);
+    return [`## ${heading}`, thoughts?.replace(/^/gm, "> "), ...pictures, content].filter(Boolean).join("\n\n");
   });
   // The browser replaces what a file's name cannot hold.
   download(`${chat.title}.md`, "text/markdown", `${[`# ${chat.title}`, ...sections].join("\n\n")}\n`);

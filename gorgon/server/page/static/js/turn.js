@@ -1,6 +1,6 @@
 /** One answer being written. */
 
-import {streamChat} from "./api.js";
+import {asSent, streamChat} from "./api.js";
 import {newAnswer} from "./chat.js";
 import {loadModels, modelFor} from "./models.js";
 import {store} from "./store.js";
@@ -53,9 +53,7 @@ export class Turn {
   }
 
   async #stream(system, options) {
-    const messages = this.#chat.messages.slice(this.#chat.start, -1).map(
-      ({role, content, reasoning_content}) => ({role, content, reasoning_content: reasoning_content || undefined}),
-    );
+    const messages = this.#chat.messages.slice(this.#chat.start, -1).map(asSent);
     if (system) messages.unshift({role: "system", content: system});
     const fields = {...options, model: this.answer.model || undefined, messages};
     for await (const chunk of streamChat(fields, this.#controller.signal)) this.#take(chunk);
