@@ -55,7 +55,7 @@ _KEYS = {
         *("n_embd", "n_head", "n_positions", "state_size", "conv_kernel", "num_heads", "n_groups"),
         *("mamba_n_heads", "mamba_d_state", "mamba_n_groups", "mamba_d_conv", "mamba_expand"),
         *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
-        *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval", "global_head_dim"),
+        *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval", "no_rope_layer_interval", "global_head_dim"),
         *("conv_L_cache", "block_multiple_of", "block_ff_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size"),
     ),
     _optional(_SIZE): ("num_key_value_heads", "num_global_key_value_heads", "top_k_experts", "moe_latent_size"),
@@ -73,6 +73,7 @@ _KEYS = {
     replace(_SIZE, wanted='a positive whole number, or "auto"', others=("auto",)): ("time_step_rank", "mamba_d_head"),
     _optional(_WINDOW): ("sliding_window", "sliding_window_size", "context_window_size"),
     _optional(replace(_COUNT, wanted="a list of layers' numbers", listed=True)): ("mlp_only_layers", "full_attn_idxs"),
+    _optional(_Rule("a list of zeros and ones", 0, 1, whole=True, listed=True)): ("no_rope_layers",),
     _POSITIVE: (
         *("low_freq_factor", "high_freq_factor", "expand", "query_pre_attn_scalar", "logits_scaling"),
         *("swiglu_alpha", "swiglu_limit", "routed_scaling_factor"),
@@ -87,7 +88,7 @@ _KEYS = {
     _NOT_NEGATIVE: ("rms_norm_eps", "norm_eps", "norm_epsilon", "layer_norm_eps", "layer_norm_epsilon"),
     _optional(_NOT_NEGATIVE): (
         *("attn_logit_softcapping", "final_logit_softcapping", "position_embedding_base"),
-        *("beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+        *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "llama_4_scaling_beta"),
     ),
     _optional(_Rule("a list of two numbers from 0", 0, math.inf, listed=True)): ("time_step_limit",),
 }

@@ -91,6 +91,17 @@ GEMMA2 = Case(
     {**GEMMA, "sliding_window": 3, "attn_logit_softcapping": 2.0},  # the window is shorter than the trees are deep
     refused={"use_bidirectional_attention": {"use_bidirectional_attention": True}},
 )
+MINISTRAL3 = {
+    **SIZES,
+    "sliding_window": 90,
+    "rope_parameters": {
+        **YARN,
+        "original_max_position_embeddings": 37,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.6,
+        "llama_4_scaling_beta": 0.4,
+    },
+}
 QWEN35_TEXT = {
     **SIZES,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -155,6 +166,34 @@ CASES = [
         refused={"chunked_attention": {"layer_types": ["chunked_attention"] * 3}},
     ),
     MIMO,
+    Case(
+        "smollm3",
+        {
+            **SIZES,
+            "no_rope_layers": [1, 0, 1],
+            "use_sliding_window": True,
+            "sliding_window": 50,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": YARN,
+        },
+        refused={"no_rope_layers": {"no_rope_layers": [1, 0]}},
+    ),
+    Case(
+        "ministral3",
+        MINISTRAL3,
+        refused={"original_max_position_embeddings": {"rope_parameters": {**ROPE, "llama_4_scaling_beta": 0.1}}},
+    ),
+    Case(
+        "mistral3",
+        {
+            "text_config": {**MINISTRAL3, "model_type": "ministral3"},
+            "vision_config": {**VISION, "model_type": "pixtral", "patch_size": 14},
+            "tie_word_embeddings": False,
+        },
+        auto_class=AutoModelForImageTextToText,
+        refused={"'llama'": {"text_config": {**SIZES, "model_type": "llama"}}},
+    ),
     Case("qwen3", {**QWEN, "sliding_window": 100, "attention_bias": True, "rope_parameters": YARN}),
     GEMMA2,
     Case("gemma3_text", GEMMA3, refused={"attn_logit_softcapping": {"attn_logit_softcapping": 50.0}}),

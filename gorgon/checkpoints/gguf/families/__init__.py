@@ -7,7 +7,7 @@ from gorgon.checkpoints.gguf.families.gemma import Gemma2, Gemma3
 from gorgon.checkpoints.gguf.families.gpt2 import Gpt2
 from gorgon.checkpoints.gguf.families.granite import Granite
 from gorgon.checkpoints.gguf.families.lfm import Lfm2, Lfm2Moe
-from gorgon.checkpoints.gguf.families.llama_like import Llama, Phi2, Phi3, Starcoder2
+from gorgon.checkpoints.gguf.families.llama_like import Llama, Mistral3, Phi2, Phi3, SmolLm3, Starcoder2
 from gorgon.checkpoints.gguf.families.mamba import Mamba, Mamba2
 from gorgon.checkpoints.gguf.families.nemotron import NemotronH
 from gorgon.checkpoints.gguf.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe, Qwen35
@@ -26,6 +26,7 @@ ARCHITECTURES: dict[str, type[Translation]] = {
     "llama": Llama,
     "mamba": Mamba,
     "mamba2": Mamba2,
+    "mistral3": Mistral3,
     "nemotron_h": NemotronH,
     "nemotron_h_moe": NemotronH,
     "phi2": Phi2,
@@ -35,6 +36,7 @@ ARCHITECTURES: dict[str, type[Translation]] = {
     "qwen3": Qwen3,
     "qwen35": Qwen35,
     "qwen3moe": Qwen3Moe,
+    "smollm3": SmolLm3,
     "starcoder2": Starcoder2,
 }
 _PROJECTOR_ARCHITECTURE = "clip"  # older projectors have no general.type

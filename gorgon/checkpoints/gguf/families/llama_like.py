@@ -1,4 +1,4 @@
-"""Llama, Phi-2, Phi-3 and StarCoder2."""
+"""Llama, Mistral 3, SmolLM3, Phi-2, Phi-3 and StarCoder2."""
 
 from functools import cached_property
 from typing import Any
@@ -46,6 +46,33 @@ class Llama(Transformer):
     def _allows_biases(self) -> bool:
         """Whether this is Llama proper. Mistral and Mixtral have none."""
         return not (self.experts or self.window)
+
+
+class SmolLm3(Llama):
+    """The file does not say which layers lack RoPE. llama.cpp and transformers' default both take every fourth."""
+
+    def own_config(self) -> dict[str, Any]:
+        if self.window or self.experts:
+            raise self.settings.refusal(Keys.Attention.SLIDING_WINDOW if self.window else Keys.LLM.EXPERT_COUNT)
+        return super().own_config() | {"model_type": "smollm3"}
+
+
+class Mistral3(Transformer):
+    """Ministral 3, and Mistral Small 3.1 and later."""
+
+    model_type = "ministral3"
+    interleaves_pairs = True
+    attention_biases = (False, False)
+
+    def own_config(self) -> dict[str, Any]:
+        rope = dict(self.rope)
+        if rope["rope_type"] == "yarn" and (strength := self.settings.factor(Keys.Rope.SCALING_YARN_LOG_MUL, 0)):
+            if "attention_factor" in rope:
+                raise self.settings.refusal(Keys.Rope.SCALING_ATTN_FACTOR)
+            rope |= {"mscale": 1.0, "mscale_all_dim": strength}
+        rope["llama_4_scaling_beta"] = self.settings.factor(Keys.Attention.TEMPERATURE_SCALE, 0)
+        rope.setdefault("original_max_position_embeddings", self.context)
+        return super().own_config() | {"rope_parameters": rope, "sliding_window": self.window}
 
 
 class Phi2(Transformer):
