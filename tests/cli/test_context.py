@@ -33,7 +33,7 @@ def test_the_answer_has_room(plain, max_tokens, room):
     lengths = []
     for turn in TURNS:
         lengths.append(len(plain.tokenizer.encode_chat(conversation.prompt(turn.question))))
-        conversation.record(turn)
+        conversation.record(turn.question, turn.answer)
     assert 512 - room - 45 < max(lengths) <= 512 - room  # a turn has fewer than 45 tokens
     assert conversation.chat.turns == TURNS  # for /save
 
@@ -48,6 +48,6 @@ def test_a_question_that_cannot_fit_costs_no_turn(plain):
 def test_taking_back_a_long_question_brings_back_what_it_pushed_out(plain):
     conversation = Conversation(plain, Chat(turns=TURNS[:3]), raw=False)
     assert conversation.prompt("x" * 450) == [user("x" * 450)]
-    conversation.record(Turn("x" * 450, "y"))
+    conversation.record("x" * 450, "y")
     conversation.change(turns=conversation.chat.turns[:-1])
     assert len(conversation.prompt("Hi")) == 7

@@ -43,7 +43,7 @@ def test_commands_and_flags_are_grouped():
     assert groups["Run a model"] == ["run", "chat", "serve"]
     assert "Commands" not in groups  # where one without a group would be
     groups = panels("run")
-    assert groups["Options"] == ["--prompt", "--file", "--system", "--raw", "--help"]
+    assert groups["Options"] == ["--prompt", "--file", "--system", "--raw", "--image", "--help"]
     assert "--draft-rows" in groups["Speculation"]
     assert "--temperature" in groups["Sampling"]
     assert panels("serve")["Options"] == ["--help"]

@@ -5,6 +5,7 @@ import logging
 import sys
 
 from gorgon.cli.output import write
+from gorgon.cli.terminal.answer_text import answer_text
 from gorgon.cli.terminal.conversation import Conversation
 from gorgon.runtime.results import Output
 
@@ -27,19 +28,22 @@ class Session:
     def answer(self, question: str) -> None:
         """An interrupted answer stays in the conversation as far as it was shown."""
         deltas = []
-        stream = self._engine.stream(self.conversation.prompt(question), **self.conversation.chat.options)
+        prompt = self.conversation.prompt(question)
+        options = self.conversation.chat.options
+        stream = self._engine.stream(prompt, **options)
+        text = answer_text(self._engine.tokenizer, prompt, options)
         try:
             with contextlib.closing(stream):
                 for delta in stream:
                     deltas.append(delta)
-                    write(delta.text, sys.stdout)
+                    write(text.take(delta), sys.stdout)
         finally:
             print(flush=True)
             if deltas:
-                self._record(question, Output.join(deltas))
+                self.conversation.record(question, text.kept)
+                self._note_figures(Output.join(deltas))
 
-    def _record(self, question: str, output: Output) -> None:
-        self.conversation.record(question, output.text)
+    def _note_figures(self, output: Output) -> None:
         self.speed = f"{output.tokens_per_second:.1f} tokens/s, {output.tokens_per_step:.2f} tokens/step"
         self._gain = _gain(output, self._engine.statistics().plain_step_seconds)
         self.details = (
