@@ -214,12 +214,12 @@ def part(kind):
         ({"context_management": [{"type": "compaction"}]}, "context_management", "truncation"),
         ({"moderation": {"model": "m"}}, "moderation", "not supported"),
         ({"messages": user()}, "messages", "not supported"),
-        ({"input": user(part("input_image"))}, "input[0].content[1].type", "input_image"),
+        ({"input": user(part("input_image"))}, "input[0].content[1].image_url", "missing"),
         ({"input": user(part("input_file"))}, "input[0].content[1].type", "input_file"),
         (
             {"input": [{"type": "function_call_output", "call_id": "c", "output": part("input_image")}]},
-            "input[0].output[1].type",
-            "input_image",
+            "input[0].output[1].image_url",
+            "missing",
         ),
         ({"input": [*user(), {"type": "compaction", "encrypted_content": "x"}]}, "input[1].type", "compaction"),
         (
