@@ -19,6 +19,8 @@ from gorgon.protocol.fitting import plain_prompt
 from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.backlog import Backlog
 from gorgon.runtime.config import NO_DRAFT, EngineConfig
+from gorgon.runtime.images.base import PromptImage
+from gorgon.runtime.images.processors import load_processor
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.loading import LoadedModel, load_model
 from gorgon.runtime.loop import Loop
@@ -41,7 +43,8 @@ from gorgon.support.host import available_cores
 if TYPE_CHECKING:
     from gorgon.protocol.api import Chat, Completions
 
-Prompt: TypeAlias = str | Iterable[int] | Sequence[Mapping[str, Any]]  # raw text, token ids or chat messages
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Prompt: TypeAlias = str | Iterable[int] | Messages  # raw text, token ids or chat messages
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,6 @@ class Engine:
         loaded = load_model(config, _jit, self._plan_memory)
         self.name = loaded.files.name
         self.manifest = loaded.files.manifest
-        self.sees_images = False
         self.device = loaded.device.backend
         self.device_note = loaded.note
         self.threads = loaded.library.threads or config.threads or available_cores()
@@ -111,6 +113,7 @@ class Engine:
         self._shares_prefixes = config.sharing != "none"
         try:
             self.tokenizer = Tokenizer(loaded.files.text)
+            self.tokenizer.image_processor = load_processor(loaded.files, self.tokenizer)
             self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
             self._grammars = Grammars(self.tokenizer, self._token_limit)
             self._library.state.token_limit[0] = self._token_limit
@@ -143,6 +146,10 @@ class Engine:
     @property
     def closed(self) -> bool:
         return self._loop.closed
+
+    @property
+    def sees_images(self) -> bool:
+        return not isinstance(self.tokenizer.image_processor, str)
 
     @property
     def chat(self) -> "Chat":
@@ -226,11 +233,11 @@ class Engine:
 
         return deltas()
 
-    def logits(self, token_ids: Iterable[int]) -> np.ndarray:
-        """Returns the logits after each token, as float32 [tokens, vocabulary]."""
+    def logits(self, token_ids: Iterable[int] | Messages) -> np.ndarray:
+        """Returns the logits after each token, as float32 [tokens, vocabulary]. A chat may hold images."""
         return self._score(token_ids, ("logits",))
 
-    def features(self, token_ids: Iterable[int], layers: Sequence[int] = ()) -> np.ndarray:
+    def features(self, token_ids: Iterable[int] | Messages, layers: Sequence[int] = ()) -> np.ndarray:
         """Returns hidden states as float32 [tokens, 1 + len(layers), hidden].
 
         The first of each token's is the one after the final norm, and the others are those that enter the layers.
@@ -254,12 +261,13 @@ class Engine:
         constraint = self._grammars.compile(resolved.response_format)
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)
-        elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
+        elif _is_chat(prompt):
             prompt = plain_prompt(self.tokenizer, prompt, bound=constraint is not None)
         opens_turn = isinstance(prompt, ChatPrompt) and not prompt.continues
-        tokens = self._checked(prompt.tokens if isinstance(prompt, ChatPrompt) else prompt, room=1)
+        tokens, images = self._tokens_and_images(prompt, room=1)
         text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not opens_turn)
-        job = Generation(tokens, sink, resolved, self.context_window_size, self.tokenizer.stop_ids, text, constraint)
+        stop_ids = self.tokenizer.stop_ids
+        job = Generation(tokens, sink, resolved, self.context_window_size, stop_ids, text, constraint, images)
         job.shares_prefix = self._shares_prefixes
         return job
 
@@ -271,10 +279,11 @@ class Engine:
         """A server of several models overrides this, to fit them into one budget."""
         return plan_memory(manifest, config.context_window_size, device.memory_policy(config.max_memory))
 
-    def _score(self, token_ids: Iterable[int], tensors: tuple[str, ...]) -> np.ndarray:
+    def _score(self, token_ids: Iterable[int] | Messages, tensors: tuple[str, ...]) -> np.ndarray:
         events: queue.SimpleQueue[np.ndarray | Exception | None] = queue.SimpleQueue()
-        tokens = self._checked(token_ids, room=0)
-        running = self._run([Scoring(tokens, events.put, tensors)], events)
+        prompt = plain_prompt(self.tokenizer, token_ids, bound=False) if _is_chat(token_ids) else token_ids
+        tokens, images = self._tokens_and_images(prompt, room=0)
+        running = self._run([Scoring(tokens, events.put, tensors, images)], events)
         try:
             chunks = []
             while (chunk := next(running)) is not None:
@@ -300,6 +309,11 @@ class Engine:
         heads = drafter.depth if drafter else 0
         if depth > heads:
             raise GorgonError(f"the fixed tree is {depth} deep, but the engine has {heads} draft heads; shorten it")
+
+    def _tokens_and_images(self, prompt: Any, room: int) -> tuple[list[int], tuple[PromptImage, ...]]:
+        if isinstance(prompt, ChatPrompt):
+            return self._checked(prompt.tokens, room), prompt.images
+        return self._checked(prompt, room), ()
 
     def _checked(self, token_ids: Any, room: int) -> list[int]:
         """Returns the ids as a list, provided that the context has `room` for that many more."""
@@ -327,6 +341,10 @@ def each_request(prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[
         return [(prompt, dict(options)) for prompt in prompts]
     seed = check_number("seed", options["seed"], int, -math.inf)
     return [(prompt, {**options, "seed": seed + index}) for index, prompt in enumerate(prompts)]
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
 
 
 def _jit(config: EngineConfig, device: Device) -> ModelFiles:

@@ -231,7 +231,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]"),
         (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role is missing"),
-        (CHAT, {"messages": IMAGE}, "reads only text"),
+        (CHAT, {"messages": IMAGE}, "takes only text"),
         (CHAT, {"n": 65}, "n is 65"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"temperature": -1}, "temperature"),

@@ -35,7 +35,6 @@ class ImageProcessor(ABC):
 
     placeholder: str  # what the chat template writes for an image
     row_token: int  # stands in a prompt for each of an image's rows
-    inline_text: str | None = None  # stands for an image within a message's text, if the template takes no parts
     prompt_prefix: str = ""  # precedes the template's text in a prompt that has images
 
     @abstractmethod

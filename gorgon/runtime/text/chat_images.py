@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gorgon.errors import GorgonError
-from gorgon.runtime.images.base import ImageLayout, ImagePass, PromptImage
+from gorgon.runtime.images.base import ImageLayout, ImagePass, ImageProcessor, PromptImage
 from gorgon.runtime.images.reading import SourceImage, read_image
 from gorgon.runtime.text.chat_template import content_text
 from gorgon.runtime.text.image_marks import RESULT_MARK, USER_MARK, result_mark
@@ -41,7 +41,7 @@ class ChatImages:
         """Writes each image's tokens into the rendered chat, where its mark or the template's placeholder is."""
         if not (self._from_user or self._from_tools):
             return text
-        processor = self._tokenizer.image_processor()
+        processor = self._processor
         from_user = iter(self._from_user)
         miscounted = GorgonError("the model's chat template drops or repeats an image; send that in another message")
 
@@ -57,13 +57,13 @@ class ChatImages:
         text = re.sub(f"{RESULT_MARK.pattern}|{placeholder}", expansion, text)
         if next(from_user, None):
             raise miscounted
-        return text
+        return processor.prompt_prefix + text
 
     def placed(self, tokens: Sequence[int]) -> tuple[PromptImage, ...]:
         """Returns the images with the positions of their rows among the tokens of the expanded text."""
         if not self._shown:
             return ()
-        positions = np.flatnonzero(np.array(tokens) == self._tokenizer.image_processor().row_token)
+        positions = np.flatnonzero(np.array(tokens) == self._processor.row_token)
         ends = np.cumsum([layout.rows for _, layout in self._shown])
         if len(positions) != ends[-1]:
             raise GorgonError("a message spells out the token that stands for an image; reword it")
@@ -72,8 +72,14 @@ class ChatImages:
             for (image, layout), own in zip(self._shown, np.split(positions, ends[:-1]), strict=True)
         )
 
+    @property
+    def _processor(self) -> ImageProcessor:
+        if isinstance(self._tokenizer.image_processor, str):
+            raise GorgonError(self._tokenizer.image_processor)
+        return self._tokenizer.image_processor
+
     def _passes(self, image: SourceImage) -> Iterator[ImagePass]:
-        yield from self._tokenizer.image_processor().passes(image.decode())
+        yield from self._processor.passes(image.decode())
 
     def _marked_message(self, message: Any, index: int) -> Any:
         content = message.get("content") if isinstance(message, Mapping) else None
@@ -89,7 +95,7 @@ class ChatImages:
 
     def _take(self, part: Mapping[str, Any], role: Any, index: int) -> str:
         """Keeps an image, and returns its mark."""
-        self._tokenizer.image_processor()  # refuses the image if the model sees none
+        self._processor  # noqa: B018 - it refuses the image if the model sees none
         if role not in ("user", "tool"):
             raise GorgonError(f"messages[{index}] has an image; give images in the user's messages or a tool's results")
         earlier = [*self._from_user, *self._from_tools]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,16 +33,12 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF_CHARACTER |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
-def _no_images() -> ImageProcessor:
-    raise GorgonError("the model reads only text, and a message has an image; leave that out, or use a vision model")
-
-
 class Tokenizer:
     """Turns text into token ids and back. It is read from the `TEXT_FILES` of a checkpoint or bundle folder."""
 
     def __init__(self, folder: Path) -> None:
-        # An engine whose model sees images replaces it. It is a function so that only an image pays for Pillow.
-        self.image_processor: Callable[[], ImageProcessor] = _no_images
+        # An engine sets its model's processor, or the error for an image that is sent to it.
+        self.image_processor: ImageProcessor | str = "the model takes only text; leave out the images"
         self._folder = Path(folder)
         self._backend = _load_backend(self._folder / "tokenizer.json")
         self._config = self._optional_json("tokenizer_config.json")

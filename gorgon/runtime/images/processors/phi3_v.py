@@ -22,7 +22,6 @@ _CUBIC_A = -0.75  # torch's coefficient for bicubic interpolation; Pillow's is a
 
 class Phi3VisionProcessor(PatchProcessor):
     placeholder = row_text = "<|image|>"
-    inline_text = "<|image|>\n"
 
     def __init__(self, settings: ImageSettings, tokenizer: Tokenizer, max_patches: int) -> None:
         super().__init__(settings, tokenizer, max_patches)
@@ -35,7 +34,7 @@ class Phi3VisionProcessor(PatchProcessor):
         tiles = longer // self.settings.tile_size, math.ceil(shorter / self.settings.tile_size)
         across, down = tiles if width >= height else reversed(tiles)
         rows = self._grid(across, down).size + 1 + self._grid(1, 1).size
-        return ImageLayout(self.row_text * rows + self.prompt_prefix, rows)
+        return ImageLayout(f"{self.row_text * rows}{self.prompt_prefix}\n", rows)
 
     def passes(self, image: "Image") -> Iterator[ImagePass]:
         size = self.settings.tile_size
