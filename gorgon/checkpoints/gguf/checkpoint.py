@@ -54,7 +54,7 @@ class GgufCheckpoint(Checkpoint):
         view = self._view(name)
         if not view.is_repacked:
             return None
-        wanted = range(view.shape[1 if view.transposed else 0])[rows]
+        wanted = range(view.code_rows)[rows]
         return view.codes(*_span(wanted))[:: wanted.step] if wanted else view.codes(0, 1)[:0]
 
     def weight_paths(self) -> list[Path]:

@@ -68,7 +68,8 @@ class View:
     shape: tuple[int, ...]
     pieces: Sequence[Piece] = ()  # none for a bias that the file leaves out, which is zeros
     is_matrix: bool = False
-    transposed: bool = False  # whether the file's rows are the tensor's columns
+    transposed: bool = False  # whether the file's rows are the tensor's columns, or each expert's
+    alternating: bool = False  # whether each expert's outputs come from its two pieces in turn
     columns: np.ndarray | None = None  # where each column is stored, if the converter moved them
     undo: Callable[[np.ndarray], np.ndarray] | None = None  # the inverse of what the converter made of each value
 
@@ -94,13 +95,14 @@ class View:
         shape = (stop - start, *self.shape[1:])
         if not self.pieces or start == stop:
             return np.zeros(shape, np.float32)
-        if self.transposed:
+        if self.transposed and not self._is_stack:
             return self._stored_columns(start, stop).T
-        return self._float_rows(start * self._rows_per_item, stop * self._rows_per_item).reshape(shape)
+        items = self._by_item(self._float_rows(start * self._rows_per_item, stop * self._rows_per_item))
+        return (items.mT if self.transposed else items).reshape(shape)
 
     def first_values(self, count: int) -> np.ndarray:
-        """Returns `tensor.ravel()[:count]`, without reading a whole expert."""
-        if self.transposed or not self.pieces:
+        """Returns `tensor.ravel()[:count]`. A stack's values come in the file's order, so no whole expert is read."""
+        if (self.transposed and not self._is_stack) or not self.pieces:
             return self.floats(0, min(ceil_div(count, math.prod(self.shape[1:])), self.shape[0])).ravel()[:count]
         width = math.prod(self.shape[1:]) // self._rows_per_item
         return self._float_rows(0, ceil_div(count, width)).ravel()[:count]
@@ -115,13 +117,29 @@ class View:
             if self.columns is not None:
                 group = len(self.columns) // array.shape[1]
                 array = array[:, self.columns[::group] // group]
-            return array.reshape(-1, *self.shape[1:-1], array.shape[1])
+            return self._by_item(array) if self._is_stack else array
 
         return Codes.combine([codes], arrange)
 
     @property
+    def code_rows(self) -> int:
+        """The number of outputs or experts that `codes` can return."""
+        return self.shape[1 if self.transposed and not self._is_stack else 0]
+
+    @property
+    def _is_stack(self) -> bool:
+        return self.alternating or (self.is_matrix and len(self.shape) == 3)
+
+    @property
     def _rows_per_item(self) -> int:
-        return self.shape[1] if self.is_matrix and len(self.shape) == 3 else 1
+        return self.shape[-1 if self.transposed else 1] if self._is_stack else 1
+
+    def _by_item(self, rows: np.ndarray) -> np.ndarray:
+        """Arranges stored rows as [item, output, input]."""
+        width = rows.shape[-1]
+        if self.alternating:
+            rows = rows.reshape(-1, 2, self._rows_per_item // 2, width).swapaxes(1, 2)
+        return rows.reshape(-1, self._rows_per_item, width)
 
     @cached_property
     def _keeps_groups(self) -> bool:

@@ -18,6 +18,7 @@ from tests.checkpoints.quantized.writers import SIZES, Gptq, quantize_model
 from tests.support import gguf_models, tiny
 from tests.support.families.case import all_cases
 from tests.support.families.cases_dense import GPT2
+from tests.support.families.cases_experts import GPT_OSS
 from tests.support.families.cases_moe import GRANITE_MOE, MIXTRAL, QWEN3_MOE
 from tests.support.numerics import assert_close, row_errors
 
@@ -126,6 +127,13 @@ def test_target_parameters(saved, tmp_path, case, stacks):
     parameters = [*(f"experts.{stack}" for stack in stacks), "gate.weight" if case is MIXTRAL else "router.weight"]
     patterns = {"rank_pattern": {"experts.down_proj": 2}, "alpha_pattern": {"weight": 1, "gate_up_proj": 9}}
     assert_merges(base, train(model, tmp_path / "adapter", target_parameters=parameters, **patterns), tmp_path)
+
+
+def test_experts_whose_inputs_come_first_and_are_as_many_as_their_outputs(tmp_path):
+    model = replace(GPT_OSS, config=GPT_OSS.config | {"intermediate_size": GPT_OSS.config["hidden_size"]}).make()
+    base = tiny.save(model, tmp_path / "base")
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    assert_merges(base, train(model, tmp_path / "adapter", target_parameters=stacks), tmp_path)
 
 
 @pytest.mark.parametrize("width", [21, 37], ids=["square", "oblong"])

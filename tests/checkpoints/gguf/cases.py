@@ -26,6 +26,7 @@ LLAMA3 = {
 GEMMA = {"query_pre_attn_scalar": 20, "attention_bias": False, "hidden_activation": "gelu_pytorch_tanh"}
 GEMMA3 = {**GEMMA, "vocab_size": 260, "num_hidden_layers": 7, "sliding_window_pattern": 6}
 GRANITE = {"hidden_size": 48, "head_dim": 8}
+GPT_OSS_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 # Multiples of a block, so that the converter and llama-quantize quantise the matrices.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
 
@@ -89,6 +90,8 @@ def gpt2(variant="", **sizes):
 
 
 QWEN35 = case("qwen3_5", rewrite=add_mtp, linear_num_value_heads=6)
+QWEN35_MOE = case("qwen3_5_moe", rewrite=add_mtp, linear_num_value_heads=6)
+QWEN3_NEXT = case("qwen3_next", rewrite=add_mtp, linear_num_value_heads=6, norm_topk_prob=True, mlp_only_layers=[])
 LLAMA = case("llama", "yarn")
 ALL_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
 CASES = [
@@ -107,6 +110,10 @@ CASES = [
     case("qwen3_moe", **NO_WINDOW, decoder_sparse_step=1),
     QWEN35,
     case("qwen3_5_text", rewrite=add_mtp, linear_num_value_heads=2),
+    QWEN35_MOE,
+    case("qwen3_5_moe_text", rewrite=add_mtp),
+    QWEN3_NEXT,
+    case("gpt_oss", **GPT_OSS_SWIGLU),
     case("gemma2", **GEMMA),
     case("gemma3_text", **GEMMA3),
     case("gemma3", **GEMMA3),
@@ -128,13 +135,21 @@ CASES = [
     case("mamba", expand=2),
     case("mamba2", time_step_limit=[0.0, float("inf")]),
 ]
-FUSED = [LLAMA, QWEN35]  # which are also converted with their queries, keys and values in one tensor
+# These are also converted with their queries, keys and values in one tensor, and their experts' gate and up in another.
+FUSED = [LLAMA, QWEN35, QWEN35_MOE]
+QWEN3_NEXT_WIDE = {
+    **dict.fromkeys(["linear_value_head_dim", "moe_intermediate_size", "shared_expert_intermediate_size"], 32),
+    "norm_topk_prob": True,
+    "mlp_only_layers": [],
+    "rope_parameters": ROPE,
+}
 # Those whose codes must be permuted, stacked or transposed.
 WIDE_CASES = [
     case("mixtral", "wide", **NO_WINDOW, **WIDE, hidden_act="silu"),
     case("qwen3_5_text", "wide", add_mtp, **WIDE, linear_value_head_dim=64, rope_parameters=ROPE),
     case("qwen3_5_text", "narrow_heads", add_mtp, **WIDE, linear_value_head_dim=16, rope_parameters=ROPE),
     hybrid("granitemoehybrid", "wide", **WIDE, shared_intermediate_size=64, mamba_n_heads=8, mamba_d_head=64),
+    case("qwen3_next", "wide", add_mtp, **WIDE | QWEN3_NEXT_WIDE),
     gpt2("wide", n_embd=96),
     nemotron("wide", "ME*E", **WIDE, mlp_bias=False, moe_intermediate_size=64, moe_latent_size=96),
 ]

@@ -11,7 +11,7 @@ from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.gguf.families import ARCHITECTURES
 from gorgon.checkpoints.gguf.header import read_header
 from gorgon.compiler.models import FAMILIES, with_defaults
-from tests.checkpoints.gguf.cases import CASES, FUSED, QWEN35, WIDE_CASES
+from tests.checkpoints.gguf.cases import CASES, FUSED, QWEN3_NEXT, QWEN35, QWEN35_MOE, WIDE_CASES
 from tests.support import tiny
 from tests.support.families.running import TOKENS, load
 from tests.support.gguf_converter import convert
@@ -25,13 +25,26 @@ def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
+def contents(path):
+    """Returns a file's metadata and tensors, as `write` takes them."""
+    reader = GGUFReader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return metadata, {tensor.name: (tensor.tensor_type, np.array(tensor.data)) for tensor in reader.tensors}
+
+
+def assert_same_model(checkpoint, plain):
+    assert checkpoint.config == plain.config and checkpoint.shapes == plain.shapes
+    for name in plain.shapes:
+        np.testing.assert_array_equal(checkpoint.read(name), plain.read(name), err_msg=name)
+
+
 @pytest.fixture(scope="module")
 def files(llama_cpp, saved, tmp_path_factory):
     """The GGUFs, by their case and their kind."""
     folder = tmp_path_factory.mktemp("gguf")
     options = {(case, "f32"): ["--outtype", "f32"] for case in [*CASES, *WIDE_CASES]}
     options |= {(case, "q8_0"): ["--outtype", "q8_0"] for case in WIDE_CASES}
-    options |= {(case, "fused"): ["--outtype", "f32", "--fuse-qkv"] for case in FUSED}
+    options |= {(case, "fused"): ["--outtype", "f32", "--fuse-qkv", "--fuse-gate-up-exps"] for case in FUSED}
     paths = {(case, kind): folder / f"{case.name}-{kind}.gguf" for case, kind in options}
     convert(llama_cpp.source, [[saved(key[0])[1], "--outfile", paths[key], *options[key]] for key in options])
     return paths
@@ -71,17 +84,25 @@ def test_the_compiled_model_gives_transformers_logits(case, saved, files):
 def test_fused_tensors_are_taken_apart(case, files):
     fused, plain = (Checkpoint.open(files[case, kind]) for kind in ("fused", "f32"))
     assert len(read_header(files[case, "fused"]).tensors) < len(read_header(files[case, "f32"]).tensors)
-    assert fused.config == plain.config and fused.shapes == plain.shapes
-    for name in plain.shapes:
-        np.testing.assert_array_equal(fused.read(name), plain.read(name), err_msg=name)
+    assert_same_model(fused, plain)
+
+
+def test_qwen3_next_from_before_its_projections_were_cut(saved, files, tmp_path):
+    metadata, tensors = contents(files[QWEN3_NEXT, "f32"])
+    original = Checkpoint.open(saved(QWEN3_NEXT)[1])
+    for layer in (0, 2):
+        kind, _ = tensors.pop(f"blk.{layer}.attn_qkv.weight")
+        del tensors[f"blk.{layer}.attn_gate.weight"]
+        packed = original.read(f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight")
+        tensors[f"blk.{layer}.ssm_in.weight"] = (kind, packed)
+    older = Checkpoint.open(write(tmp_path / "older.gguf", metadata, tensors))
+    assert_same_model(older, Checkpoint.open(files[QWEN3_NEXT, "f32"]))
 
 
 @each(CASES)
 def test_odd_values_of_any_key_are_refused_or_make_a_valid_config(case, files, tmp_path, monkeypatch):
     monkeypatch.setenv("GORGON_JIT_POLICY", "OFF")
-    reader = GGUFReader(files[case, "f32"])
-    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    tensors = {tensor.name: (tensor.tensor_type, np.array(tensor.data)) for tensor in reader.tensors}
+    metadata, tensors = contents(files[case, "f32"])
     path = tmp_path / "model.gguf"
     assert not is_refused(write(path, metadata, tensors))
     rng = np.random.default_rng(0)
@@ -118,16 +139,17 @@ def test_a_quantised_file_runs_close_to_transformers(case, saved, files):
     assert np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.1
 
 
-def test_the_mtp_layer_is_the_checkpoints_and_drafts(saved, files):
-    original = Checkpoint.open(saved(QWEN35)[1])
-    checkpoint = Checkpoint.open(files[QWEN35, "f32"])
+@each([QWEN35, QWEN35_MOE])
+def test_the_mtp_layer_is_the_checkpoints_and_drafts(case, saved, files):
+    original = Checkpoint.open(saved(case)[1])
+    checkpoint = Checkpoint.open(files[case, "f32"])
     names = {name for name in original.shapes if name.startswith("mtp.")}
     assert "mtp.fc.weight" in names and names == {name for name in checkpoint.shapes if name.startswith("mtp.")}
     for name in names:
         np.testing.assert_allclose(checkpoint.read(name), original.read(name), atol=1e-6, err_msg=name)
     options = {"max_tokens": 20, "ignore_eos": True, "temperature": 0}
-    with load(files[QWEN35, "f32"]) as plain:
+    with load(files[case, "f32"]) as plain:
         expected = plain.generate(TOKENS[:30], **options).token_ids
-    with Engine(files[QWEN35, "f32"], "f32", threads=1, context_window_size=512) as engine:
+    with Engine(files[case, "f32"], "f32", threads=1, context_window_size=512) as engine:
         assert engine.manifest.drafter.kind == "mtp"
         assert engine.generate(TOKENS[:30], **options).token_ids == expected

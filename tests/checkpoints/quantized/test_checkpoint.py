@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -32,7 +33,8 @@ from tests.checkpoints.quantized.writers import (
     save_matrix,
 )
 from tests.support import tiny
-from tests.support.families.cases_dense import GPT2
+from tests.support.families.cases_dense import GPT2, ROPE
+from tests.support.families.cases_experts import QWEN3_NEXT, QWEN35_MOE_ALONE
 from tests.support.families.cases_moe import QWEN3_MOE
 from tests.support.numerics import row_errors
 
@@ -222,6 +224,23 @@ def test_experts_in_the_engine(tmp_path, quantization):
     sizes = {**SIZES, "moe_intermediate_size": 32, "num_experts": 4, "decoder_sparse_step": 1}
     model = replace(QWEN3_MOE, config=QWEN3_MOE.config | sizes).make()
     assert_logits(tmp_path, quantize_model(model, tmp_path, Gptq(sym=False)), quantization)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "writer"), [(QWEN3_NEXT, Awq()), (QWEN35_MOE_ALONE, Fp8())], ids=["qwen3_next-awq", "qwen3_5_moe-fp8"]
+)
+def test_a_delta_net_with_experts(tmp_path, case, writer):
+    widths = [
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+    ]
+    sizes = {**SIZES, **dict.fromkeys(widths, 32), "num_hidden_layers": 3, "rope_parameters": ROPE}
+    model = replace(case, config=case.config | sizes | {"num_experts": 3}).make()  # all are chosen, so none ties
+    reference = quantize_model(model, tmp_path, writer, re.compile(r"_proj(_qkv|_z|_qkvz)?\.weight$").search)
+    assert_logits(tmp_path, reference)
 
 
 @pytest.mark.slow

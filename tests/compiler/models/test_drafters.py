@@ -20,6 +20,7 @@ from tests.support import tiny
 from tests.support.drafters import layouts
 from tests.support.drafters.watching import watch
 from tests.support.families.cases_dense import GEMMA2, GRANITE, MIMO, PHI, PHI3, QWEN35
+from tests.support.families.cases_experts import QWEN3_NEXT, QWEN35_MOE
 from tests.support.families.cases_moe import QWEN2_MOE
 from tests.support.families.cases_recurrent import CASES as RECURRENT
 from tests.support.families.running import load
@@ -45,6 +46,7 @@ MTP_NAMES = {
         "final_norm": "mtp.norm",
     },
 }
+MTP_NAMES |= dict.fromkeys([QWEN35_MOE, QWEN3_NEXT], MTP_NAMES[QWEN35])
 
 
 @dataclass
@@ -111,6 +113,12 @@ def check_drafter(folder, reference, **options):
 @pytest.mark.parametrize(("case", "speculation"), [(MIMO, "mtp"), (QWEN35, "auto")], ids=["mimo", "qwen3_5"])
 def test_a_checkpoints_own_mtp_layer_drafts(with_mtp, case, speculation):
     check_drafter(*with_mtp(case), speculation=speculation)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [QWEN35_MOE, QWEN3_NEXT], ids=lambda case: case.name)
+def test_an_mtp_layer_with_experts_drafts(with_mtp, case):
+    check_drafter(*with_mtp(case), speculation="auto")
 
 
 @pytest.mark.parametrize("case", MTP_NAMES, ids=lambda case: case.name)

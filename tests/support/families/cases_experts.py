@@ -76,15 +76,11 @@ QWEN3_NEXT = MoeCase(
     },
     adjust=decay_slowly,
 )
+QWEN35_MOE_ALONE = MoeCase(
+    "qwen3_5_moe_text",
+    QWEN35_MOE_TEXT,
+    adjust=decay_slowly,
+    refused={"num_experts_per_tok 10": {"num_experts_per_tok": 10}},
+)
 
-CASES = [
-    GPT_OSS,
-    QWEN35_MOE,
-    MoeCase(
-        "qwen3_5_moe_text",
-        QWEN35_MOE_TEXT,
-        adjust=decay_slowly,
-        refused={"num_experts_per_tok 10": {"num_experts_per_tok": 10}},
-    ),
-    QWEN3_NEXT,
-]
+CASES = [GPT_OSS, QWEN35_MOE, QWEN35_MOE_ALONE, QWEN3_NEXT]

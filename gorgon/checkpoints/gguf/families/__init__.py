@@ -5,18 +5,20 @@ from gguf import GGUFType, Keys
 from gorgon.checkpoints.gguf.families.base import Translation
 from gorgon.checkpoints.gguf.families.gemma import Gemma2, Gemma3
 from gorgon.checkpoints.gguf.families.gpt2 import Gpt2
+from gorgon.checkpoints.gguf.families.gpt_oss import GptOss
 from gorgon.checkpoints.gguf.families.granite import Granite
 from gorgon.checkpoints.gguf.families.lfm import Lfm2, Lfm2Moe
 from gorgon.checkpoints.gguf.families.llama_like import Llama, Mistral3, Phi2, Phi3, SmolLm3, Starcoder2
 from gorgon.checkpoints.gguf.families.mamba import Mamba, Mamba2
 from gorgon.checkpoints.gguf.families.nemotron import NemotronH
-from gorgon.checkpoints.gguf.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe, Qwen35
+from gorgon.checkpoints.gguf.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
 from gorgon.checkpoints.gguf.header import Header, damaged, quoted
 from gorgon.errors import GorgonError
 
 ARCHITECTURES: dict[str, type[Translation]] = {
     "gemma2": Gemma2,
     "gemma3": Gemma3,
+    "gpt-oss": GptOss,
     "gpt2": Gpt2,
     "granite": Granite,
     "granitehybrid": Granite,
@@ -35,7 +37,9 @@ ARCHITECTURES: dict[str, type[Translation]] = {
     "qwen2moe": Qwen2Moe,
     "qwen3": Qwen3,
     "qwen35": Qwen35,
+    "qwen35moe": Qwen35Moe,
     "qwen3moe": Qwen3Moe,
+    "qwen3next": Qwen3Next,
     "smollm3": SmolLm3,
     "starcoder2": Starcoder2,
 }

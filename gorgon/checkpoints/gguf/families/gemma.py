@@ -31,16 +31,9 @@ class _Gemma(Transformer):
         return super().own_config() | {
             "attention_bias": self.attention_bias,
             "query_pre_attn_scalar": scalar,
-            "layer_types": [SLIDING if slides and self.window else FULL for slides in self._sliding_layers()],
+            "layer_types": self.window_layer_types(self.window_period),
             "sliding_window": self.window or self.context,
         }
-
-    def _sliding_layers(self) -> list[int]:
-        key = Keys.Attention.SLIDING_WINDOW_PATTERN
-        if self.settings.is_list(key):
-            return self.settings.per_layer(key, self.layers)
-        period = self.settings.count(key, self.window_period, least=0)
-        return [not period or (layer + 1) % period for layer in range(self.layers)]
 
 
 class Gemma2(_Gemma):

@@ -1,7 +1,8 @@
-"""Qwen2, Qwen3, their mixtures of experts, and Qwen3.5."""
+"""Qwen2, Qwen3, Qwen3.5, their mixtures of experts, and Qwen3-Next."""
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from gguf import Keys
 from gorgon.checkpoints.gguf.families.base import BIAS
 from gorgon.checkpoints.gguf.families.transformer import FULL, LINEAR, QKV, SHARED_MLP, Transformer
 from gorgon.checkpoints.gguf.tensors import tensor_name
-from gorgon.checkpoints.gguf.views import log_of_negated
+from gorgon.checkpoints.gguf.views import View, log_of_negated
 from gorgon.errors import GorgonError
 
 _RECURRENT_LAYERS = "{arch}.attention.recurrent_layers"
@@ -48,12 +49,8 @@ class _Mixture(Transformer):
         }
 
 
-class Qwen2Moe(_Mixture):
-    model_type = "qwen2_moe"
-
-    @cached_property
-    def attention_biases(self) -> tuple[bool, bool]:
-        return self.has_bias(*QKV, Role.ATTN_QKV), False
+class _SharedMixture(_Mixture):
+    """Has a gated shared expert too."""
 
     def mlp(self, layer: int, prefix: str) -> None:
         self.mixture(layer, prefix)
@@ -61,12 +58,23 @@ class Qwen2Moe(_Mixture):
         self.linear(f"{prefix}mlp.shared_expert_gate", Role.FFN_GATE_INP_SHEXP, layer, (1, self.hidden))
 
     def own_config(self) -> dict[str, Any]:
-        qkv_bias, _ = self.attention_biases
-        return super().own_config() | {"shared_expert_intermediate_size": self._shared_width, "qkv_bias": qkv_bias}
+        return super().own_config() | {"shared_expert_intermediate_size": self._shared_width}
 
     @property
     def _shared_width(self) -> int:
         return self.tensors.rows(tensor_name(Role.FFN_UP_SHEXP, 0))
+
+
+class Qwen2Moe(_SharedMixture):
+    model_type = "qwen2_moe"
+
+    @cached_property
+    def attention_biases(self) -> tuple[bool, bool]:
+        return self.has_bias(*QKV, Role.ATTN_QKV), False
+
+    def own_config(self) -> dict[str, Any]:
+        qkv_bias, _ = self.attention_biases
+        return super().own_config() | {"qkv_bias": qkv_bias}
 
 
 class Qwen3Moe(_Mixture, Qwen3):
@@ -128,20 +136,36 @@ class Qwen35(Qwen3):
             recurrent = [(layer + 1) % interval for layer in range(self.layers)]
         return [LINEAR if flag else FULL for flag in recurrent]
 
+    @property
+    def _values(self) -> int:
+        return self._value_heads * self._value_size
+
+    @property
+    def _keys(self) -> int:
+        """The width of the queries and keys together."""
+        return 2 * self._key_heads * self._key_size
+
     def _delta_net(self, layer: int, prefix: str) -> None:
-        hidden = self.hidden
         heads = self._value_heads
-        keys = 2 * self._key_heads * self._key_size  # and queries
-        values = heads * self._value_size
-        self.linear(f"{prefix}in_proj_qkv", Role.ATTN_QKV, layer, (keys + values, hidden))
-        self.linear(f"{prefix}in_proj_z", Role.ATTN_GATE, layer, (values, hidden))
-        self.linear(f"{prefix}in_proj_b", Role.SSM_BETA, layer, (heads, hidden))
-        self.linear(f"{prefix}in_proj_a", Role.SSM_ALPHA, layer, (heads, hidden))
-        self.linear(f"{prefix}out_proj", Role.SSM_OUT, layer, (hidden, values))
-        self.tensor(f"{prefix}conv1d.weight", Role.SSM_CONV1D, layer, (keys + values, 1, self._taps))
+        self.linear(f"{prefix}out_proj", Role.SSM_OUT, layer, (self.hidden, self._values))
+        self.tensor(f"{prefix}conv1d.weight", Role.SSM_CONV1D, layer, (self._keys + self._values, 1, self._taps))
         self.tensor(f"{prefix}A_log", Role.SSM_A, layer, (heads,), suffix="", undo=log_of_negated)
         self.tensor(f"{prefix}dt_bias", Role.SSM_DT, layer, (heads,), suffix=BIAS)
         self.tensor(f"{prefix}norm.weight", Role.SSM_NORM, layer, (self._value_size,))  # the one norm without + 1
+        self._delta_inputs(layer, prefix)
+
+    def _qkv_and_z(self, layer: int, prefix: str) -> None:
+        self.linear(f"{prefix}in_proj_qkv", Role.ATTN_QKV, layer, (self._keys + self._values, self.hidden))
+        self.linear(f"{prefix}in_proj_z", Role.ATTN_GATE, layer, (self._values, self.hidden))
+
+    def _delta_inputs(self, layer: int, prefix: str) -> None:
+        """Presents the input projections, and puts the heads of the whole block in order."""
+        heads = self._value_heads
+        keys = self._keys
+        values = self._values
+        self._qkv_and_z(layer, prefix)
+        self.linear(f"{prefix}in_proj_b", Role.SSM_BETA, layer, (heads, self.hidden))
+        self.linear(f"{prefix}in_proj_a", Role.SSM_ALPHA, layer, (heads, self.hidden))
 
         # transformers keeps a key head's value heads together. The file has the first of each, then the second...
         head_order = np.arange(heads).reshape(-1, self._key_heads).T.ravel()
@@ -162,3 +186,40 @@ class Qwen35(Qwen3):
         self.norm("mtp.pre_fc_norm_hidden", Role.NEXTN_HNORM, block)
         has_norm = self.has(Role.NEXTN_SHARED_HEAD_NORM, block)
         self.norm("mtp.norm", Role.NEXTN_SHARED_HEAD_NORM if has_norm else Role.OUTPUT_NORM, block)
+
+
+class Qwen35Moe(_SharedMixture, Qwen35):
+    model_type = "qwen3_5_moe_text"
+    renormalizes = True
+
+    def own_config(self) -> dict[str, Any]:
+        config = super().own_config()
+        if not config.pop("norm_topk_prob"):
+            raise self.settings.refusal(Keys.LLM.EXPERT_WEIGHTS_NORM)
+        return config
+
+
+class Qwen3Next(Qwen35Moe):
+    """The converter cuts `in_proj_qkvz` in two, and the parts often get different types.
+
+    Each keeps its type in Qwen3.5-MoE's layout, whose maths is the same. The value heads are in transformers' order.
+    """
+
+    def _delta_inputs(self, layer: int, prefix: str) -> None:
+        group = self._value_heads // self._key_heads
+        self._unpack(layer, prefix, Role.SSM_BETA_ALPHA, {"b": [group], "a": [group]})
+        if self.has(Role.SSM_IN, layer):  # from before the converter cut it
+            values = group * self._value_size
+            self._unpack(layer, prefix, Role.SSM_IN, {"qkv": [self._key_size, self._key_size, values], "z": [values]})
+        else:
+            self._qkv_and_z(layer, prefix)
+
+    def _unpack(self, layer: int, prefix: str, role: Role, projections: dict[str, list[int]]) -> None:
+        """Takes apart a matrix in which each key head has rows of every projection, in parts of those sizes."""
+        sizes = list(chain(*projections.values()))
+        piece = self.take(role, layer, (self._key_heads * sum(sizes), self.hidden))
+        parts = iter(np.split(np.arange(piece.rows).reshape(self._key_heads, -1), np.cumsum(sizes), axis=1))
+        for name, own_sizes in projections.items():
+            order = np.concatenate([next(parts).ravel() for _ in own_sizes])
+            rows = replace(piece, rows=len(order), order=order)
+            self.views[f"{prefix}in_proj_{name}.weight"] = View((len(order), self.hidden), [rows], is_matrix=True)

@@ -92,6 +92,16 @@ class Transformer(Translation):
     def window(self) -> int | None:
         return self.settings.count(Keys.Attention.SLIDING_WINDOW, 0, least=0) or None
 
+    def window_layer_types(self, period: int) -> list[str]:
+        """Unless the file has a pattern of its own, the last of every `period` layers has no window."""
+        key = Keys.Attention.SLIDING_WINDOW_PATTERN
+        if self.settings.is_list(key):
+            sliding = self.settings.per_layer(key, self.layers)
+        else:
+            period = self.settings.count(key, period, least=0)
+            sliding = [not period or (layer + 1) % period for layer in range(self.layers)]
+        return [SLIDING if slides and self.window else FULL for slides in sliding]
+
     @cached_property
     def attention_bias(self) -> bool:
         return self.has_bias(*QKV, Role.ATTN_QKV, Role.ATTN_OUT)
@@ -147,6 +157,8 @@ class Transformer(Translation):
         """The width of an MLP or of an expert. Older files lack the keys for some, so the tensors tell."""
         if not self.experts:
             return self.tensors.rows(tensor_name(Role.FFN_UP, 0))
+        if self.has(Role.FFN_GATE_UP_EXP, 0):
+            return self.tensors.rows(tensor_name(Role.FFN_GATE_UP_EXP, 0)) // 2
         return self.tensors.rows(self._first_expert(Role.FFN_UP, 0) or tensor_name(Role.FFN_UP_EXP, 0))
 
     @property
@@ -177,9 +189,12 @@ class Transformer(Translation):
         count = self.experts
         width = self.mlp_width
         self.linear(prefix + self.router_name, Role.FFN_GATE_INP, layer, (count, self.hidden))
-        gates = self._each_expert(Role.FFN_GATE_EXP, Role.FFN_GATE, layer, (width, self.hidden))
-        ups = self._each_expert(Role.FFN_UP_EXP, Role.FFN_UP, layer, (width, self.hidden))
-        gate_up = list(chain.from_iterable(zip(gates, ups, strict=True)))
+        if self.has(Role.FFN_GATE_UP_EXP, layer):
+            gate_up = [self.take(Role.FFN_GATE_UP_EXP, layer, (count, 2 * width, self.hidden))]
+        else:
+            gates = self._each_expert(Role.FFN_GATE_EXP, Role.FFN_GATE, layer, (width, self.hidden))
+            ups = self._each_expert(Role.FFN_UP_EXP, Role.FFN_UP, layer, (width, self.hidden))
+            gate_up = list(chain.from_iterable(zip(gates, ups, strict=True)))
         down = self._each_expert(Role.FFN_DOWN_EXP, Role.FFN_DOWN, layer, (self.hidden, width))
         gate_up_name, down_name = self.expert_names
         self.views[prefix + gate_up_name] = View((count, 2 * width, self.hidden), gate_up, is_matrix=True)
