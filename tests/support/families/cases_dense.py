@@ -188,7 +188,7 @@ CASES = [
         "mistral3",
         {
             "text_config": {**MINISTRAL3, "model_type": "ministral3"},
-            "vision_config": {**VISION, "model_type": "pixtral", "patch_size": 14},
+            "vision_config": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
             "tie_word_embeddings": False,
         },
         auto_class=AutoModelForImageTextToText,
