@@ -100,14 +100,14 @@ def rm(
     """Remove a model. Files that were given by path stay, and so does all that another model uses."""
     from gorgon.packaging.models.inventory import Inventory
     from gorgon.packaging.models.removal import remove_models, remove_sources
-    from gorgon.packaging.models.updating import take_in_training
+    from gorgon.packaging.models.updating import finish_converting
 
     if source and heads:
         raise GorgonError("--source removes only the download, and so no heads; leave out one of the two flags")
     inventory = Inventory()
     if source:
         for model in [inventory.find(name) for name in names]:
-            take_in_training(model, inventory.cache, _prepare)
+            finish_converting(model, inventory.cache, _prepare)
         inventory = Inventory()
     models = [inventory.find(name) for name in names]
     outcomes = remove_sources(inventory, models) if source else remove_models(inventory, models, heads)
@@ -121,8 +121,12 @@ def rm(
 def _prepare(model: str, **settings: Any) -> None:
     """Loading the model chooses the device and the drafter as any later load will, and proves that it runs."""
     from gorgon.engine import Engine
+    from gorgon.packaging.jit.vision import optional_tower
 
-    Engine(model, **settings).close()
+    with Engine(model, **settings) as engine:
+        if engine.manifest.sees_images and (vision := engine.internals.library.files.vision):
+            with optional_tower(engine.name):
+                vision()
 
 
 def _has_source(model: "Model") -> bool:

@@ -14,6 +14,7 @@ from gorgon.compiler.worker import compile_library
 from gorgon.errors import DiskFull, GorgonError
 from gorgon.formats.backends import BACKENDS
 from gorgon.formats.bundle import check_files, files_in, is_bundle, weight_origins
+from gorgon.formats.images import IMAGE_SETTINGS_FILE
 from gorgon.formats.learned import LEARNED_FILE
 from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES, Manifest
 from gorgon.formats.recipes import Origin
@@ -134,7 +135,8 @@ def _add_text_table(folder: Path, target: Checkpoint) -> None:
 def _check_replaceable(output: Path) -> None:
     from gorgon.packaging.apps.text_export import TEXT_TABLE
 
-    parts = {MANIFEST_FILE, *_LIBRARIES, TEXT_TABLE, LEARNED_FILE, *WEIGHT_FILES.values(), *TEXT_FILES}
+    texts = {*TEXT_FILES, IMAGE_SETTINGS_FILE}
+    parts = {MANIFEST_FILE, *_LIBRARIES, TEXT_TABLE, LEARNED_FILE, *WEIGHT_FILES.values(), *texts}
     own = parts if is_bundle(output) else set()
     names = {path.name for path in output.iterdir() if not RECORD_NAME.fullmatch(path.name)}
     if foreign := sorted(names - own):

@@ -26,14 +26,18 @@ _LORA_PART = re.compile(
 )
 _UNDERLYING = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)")
 _COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
-# Gorgon runs only the language model of a multimodal checkpoint.
-_NOT_TEXT = re.compile(r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector)\.")
+# A vision tower is merged apart from the language model, and only when an image comes. Gorgon takes no sound.
+TOWER = re.compile(
+    r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|vision_embed_tokens)\."
+)
+_AUDIO = re.compile(r"(^|\.)(audio_tower|embed_audio)\.")
 
 
 class Adapter(Checkpoint):
     """The tensors of adapter_model.safetensors under their own names, with adapter_config.json as the config."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, for_tower: bool = False) -> None:
+        """It sorts the tensors of the language model, or those of the vision tower."""
         super().__init__(str(folder), folder)
         self.settings = Settings.read(folder / ADAPTER_CONFIG, self.config)
         self.whole = functools.lru_cache(_HELD_FACTORS)(self.read)  # each run of a matrix's rows needs its factors
@@ -42,9 +46,10 @@ class Adapter(Checkpoint):
         self.underlying: dict[str, str] = {}  # tensors of the base itself, which a tie shares
         self.copies: dict[str, str] = {}  # tensors of modules_to_save, which no tie shares
         for key in self.shapes:
-            if not _NOT_TEXT.search(key):
+            if bool(TOWER.search(key)) == for_tower and not _AUDIO.search(key):
                 self._sort(key)
-        if not (self.modules or self.underlying or self.copies):
+        self.covers_tower = any(map(TOWER.search, self.shapes))
+        if not (self.modules or self.underlying or self.copies or self.covers_tower):
             raise GorgonError(f"{self.path} has no tensors for a language model; save the adapter again")
 
     @cached_property

@@ -25,9 +25,9 @@ _MERGED_FORMAT = "q8"
 class AdaptedCheckpoint(Checkpoint):
     """Any checkpoint with a LoRA adapter, which is merged into each run of rows as it is read."""
 
-    def __init__(self, base: Checkpoint, folder: Path, name: str) -> None:
+    def __init__(self, base: Checkpoint, folder: Path, name: str, for_tower: bool = False) -> None:
         self.base = base
-        self._adapter = Adapter(folder)
+        self._adapter = Adapter(folder, for_tower)
         self.default_quantization = base.default_quantization
         self.stored_as = base.stored_as
         super().__init__(name, folder, base.has_weights)
@@ -57,6 +57,10 @@ class AdaptedCheckpoint(Checkpoint):
                 f"{_MERGED_FORMAT}, in which they take {packed_bytes(self, self._widened) / 1e6:,.1f} MB"
             )
         return "; ".join(notes) or None
+
+    def vision_checkpoint(self) -> Checkpoint:
+        tower = self.base.vision_checkpoint()
+        return AdaptedCheckpoint(tower, self.folder, self.name, for_tower=True) if self._adapter.covers_tower else tower
 
     def weight_paths(self) -> list[Path]:
         return [*self.base.weight_paths(), self._adapter.path]

@@ -15,6 +15,7 @@ _RENAMES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"^((model|language_model|transformer|backbone)\.)+", ""),
+        (r"^vision_tower\.vision_model\.", "vision_tower."),
         (r"^(wte|embeddings?)\.weight$", EMBEDDING),
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.mlp\.router(\.layer)?\.", ".mlp.gate."),

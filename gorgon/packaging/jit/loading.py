@@ -1,7 +1,7 @@
 """Gives the engine the files of a model that is not a bundle, through the JIT cache."""
 
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 
 from gorgon.cache import Cache, watching
 from gorgon.compiler.backends import find_backend
@@ -9,7 +9,7 @@ from gorgon.formats.bundle import ModelFiles, weight_origins
 from gorgon.formats.manifest import Manifest
 from gorgon.packaging.jit.build import ModelBuild, NoRoomForDrafter, check_tools
 from gorgon.packaging.jit.choice import DrafterChoice
-from gorgon.packaging.jit.recording import record_load
+from gorgon.packaging.jit.recording import record_load, record_vision
 from gorgon.packaging.jit.sourceless import converted_files
 from gorgon.packaging.jit.vision import vision_weights
 from gorgon.packaging.jit.warming import warmed_for_load
@@ -34,10 +34,7 @@ def model_files(config: EngineConfig, device: Device) -> ModelFiles:
         if plan.drafter and plan.drafter.optional:
             _check_room(plan.drafter, manifest, config, device)
         weights = tuple(plan.weights(cache, manifest, origin) for origin in weight_origins(manifest))
-        files = ModelFiles(plan.name, manifest, folder / manifest.library_file, weights, plan.text(cache))
-        if manifest.sees_images:
-            files = replace(files, vision=partial(vision_weights, plan.checkpoints["target"], manifest, cache))
-        return plan, files
+        return plan, ModelFiles(plan.name, manifest, folder / manifest.library_file, weights, plan.text(cache))
 
     with watching() as asked:
         best = ModelBuild.make(
@@ -53,8 +50,18 @@ def model_files(config: EngineConfig, device: Device) -> ModelFiles:
         plan, files = best.attempt(prepare)
         if files.manifest.generates:
             files = replace(files, learned=warmed_for_load(plan, files, device, config, cache))
-    record_load(config, plan, files, cache, asked)
-    return files
+    load = record_load(config, plan, files, cache, asked)
+    if not files.manifest.sees_images:
+        return files
+    model = plan.checkpoints["target"]
+
+    def vision() -> Path:
+        weights = vision_weights(model, files.manifest, cache)
+        if load:
+            record_vision(load, weights, cache)
+        return weights
+
+    return replace(files, vision=vision)
 
 
 def _check_room(drafter: DrafterChoice, manifest: Manifest, config: EngineConfig, device: Device) -> None:

@@ -44,6 +44,8 @@ class Load:
     text: str
     learned: str | None
     derived: list[str]  # what opening the sources keeps, such as the summary of a header
+    sees_images: bool = False
+    vision: str | None = None  # the tower's weights, once an image has called for them
 
     @property
     def model(self) -> str:
@@ -51,7 +53,7 @@ class Load:
 
     @property
     def entries(self) -> set[str]:
-        paths = (self.library, *self.weights, self.text, self.learned, *self.derived)
+        paths = (self.library, *self.weights, self.text, self.learned, self.vision, *self.derived)
         return {entry_of(path) for path in paths if path}
 
     def named_sources(self) -> list[Source]:

@@ -35,14 +35,17 @@ def source_names(config: EngineConfig) -> dict[str, str | os.PathLike[str]]:
 
 
 def recipes_digest(manifest: Manifest) -> str:
-    return digest_of(repr(manifest.recipes))
+    """A vision tower is no part of it, so a model whose source has gone keeps its text when Gorgon learns the tower."""
+    return digest_of(repr(tuple(recipe for recipe in manifest.recipes if recipe.file != "vision")))
 
 
-def record_load(config: EngineConfig, plan: ModelBuild, files: ModelFiles, cache: Cache, asked: set[Path]) -> None:
-    """`asked` holds all the entries that the load has asked for."""
+def record_load(
+    config: EngineConfig, plan: ModelBuild, files: ModelFiles, cache: Cache, asked: set[Path]
+) -> Load | None:
+    """`asked` holds all the entries that the load has asked for. Returns the record, if the cache keeps one."""
     sources = _sources(config, plan)
     if sources is None or cache.policy not in (JitPolicy.ON, JitPolicy.REDO):
-        return
+        return None
     model = plan.checkpoints["target"]
     settings = {
         "quantization": config.quantization,
@@ -61,8 +64,10 @@ def record_load(config: EngineConfig, plan: ModelBuild, files: ModelFiles, cache
     sources = {role: _with_spellings(source, earlier, role) for role, source in sources.items()}
     derived = {entry.name for entry in asked if not entry.name.startswith(_NOT_DERIVED)}
     converter = source_digest(*CONVERTER_PACKAGES)
+    vision = None
     if earlier and (earlier.sources, earlier.converter) == (sources, converter):
         derived.update(earlier.derived)  # a first load asks for more than later ones
+        vision = earlier.vision
     fields: dict[str, Any] = {
         "sources": sources,
         "derived": sorted(derived),
@@ -70,9 +75,11 @@ def record_load(config: EngineConfig, plan: ModelBuild, files: ModelFiles, cache
         "weights": [relative(path) for path in files.weights],
         "text": relative(files.text),
         "learned": files.learned and relative(files.learned),
+        "sees_images": files.manifest.sees_images,
+        "vision": vision,
     }
     if earlier and replace(earlier, **fields) == earlier:
-        return
+        return earlier
     load = Load(
         title=files.name,
         drafter_name=plan.drafter_name,
@@ -88,6 +95,16 @@ def record_load(config: EngineConfig, plan: ModelBuild, files: ModelFiles, cache
     )
     load.write(cache)
     drop_stale_loads(cache, load, earlier)
+    return load
+
+
+def record_vision(load: Load, weights: Path, cache: Cache) -> None:
+    """Adds a tower's weights to the record, unless a later load or a removal has taken that away."""
+    vision = weights.relative_to(cache.folder).as_posix()
+    if load.vision != vision and read_load(load.path(cache)) == load:
+        with_vision = replace(load, vision=vision)
+        with_vision.write(cache)
+        drop_stale_loads(cache, with_vision, load)
 
 
 def _sources(config: EngineConfig, plan: ModelBuild) -> dict[str, Source] | None:

@@ -3,6 +3,8 @@
 import logging
 import os
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from gorgon.cache import Cache, JitPolicy
 from gorgon.checkpoints.sources import Source, find_source, is_gone, own_path, spellings_of
@@ -125,7 +127,18 @@ def _files(load: Load, config: EngineConfig, target: Target, cache: Cache) -> Mo
         return None
     weights = tuple(cache.folder / path for path in load.weights)
     learned = cache.folder / load.learned if load.learned and cache.is_sound(entry_of(load.learned)) else None
-    return ModelFiles(load.title, manifest, folder / manifest.library_file, weights, cache.folder / load.text, learned)
+    vision = partial(_vision_weights, load, cache) if manifest.sees_images else None
+    text = cache.folder / load.text
+    return ModelFiles(load.title, manifest, folder / manifest.library_file, weights, text, learned, vision)
+
+
+def _vision_weights(load: Load, cache: Cache) -> Path:
+    if load.vision and cache.is_sound(entry_of(load.vision)):
+        return cache.folder / load.vision
+    raise GorgonError(
+        f"the source of {load.model} is gone, and its weights for images are not converted; "
+        "put it back, or download it again after `gorgon models rm`"
+    )
 
 
 def _recompiled(load: Load, config: EngineConfig, target: Target, cache: Cache) -> Load | None:

@@ -43,13 +43,13 @@ def convert_vision(model: Checkpoint, manifest: Manifest, path: Path) -> None:
 
 @contextlib.contextmanager
 def optional_tower(model_name: str) -> Iterator[None]:
-    """Lets a bundle go without a tower that cannot be converted, since it still runs text."""
+    """Lets a model go without a tower that cannot be converted, since it still runs text."""
     try:
         yield
     except DiskFull:
         raise
     except GorgonError as error:
-        _logger.warning("the bundle of %s will take no images: %s", model_name, error)
+        _logger.warning("%s will take no images: %s", model_name, error)
 
 
 def _recipes(manifest: Manifest) -> list[Recipe]:

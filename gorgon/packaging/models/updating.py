@@ -9,6 +9,7 @@ from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG
 from gorgon.checkpoints.hub.names import COMMIT, parse_name
 from gorgon.checkpoints.opening import check_gguf
 from gorgon.errors import GorgonError
+from gorgon.packaging.jit.loads import Load, entry_of
 from gorgon.packaging.models.inventory import Inventory, Model
 from gorgon.packaging.models.parts import Download, Trained
 from gorgon.packaging.models.removal import Outcome, remove_sources, remove_unused
@@ -53,10 +54,15 @@ def update_model(model: Model, prepare: Callable[..., None]) -> tuple[list[Move]
     return moves, outcomes
 
 
-def take_in_training(model: Model, cache: Cache, prepare: Callable[..., None]) -> None:
-    """Loads the model again if it has newer heads or a newer calibration, since converting those needs the source."""
+def finish_converting(model: Model, cache: Cache, prepare: Callable[..., None]) -> None:
+    """Loads the model again if newer heads, a newer calibration or its vision tower still need the source."""
     trained = max((part.path.stat().st_mtime for part in model.parts if isinstance(part, Trained)), default=0)
-    for load in [load for load in model.loads if load.path(cache).stat().st_mtime < trained]:
+
+    def is_unfinished(load: Load) -> bool:
+        has_tower = load.vision is not None and cache.is_sound(entry_of(load.vision))
+        return load.path(cache).stat().st_mtime < trained or (load.sees_images and not has_tower)
+
+    for load in list(filter(is_unfinished, model.loads)):
         if load.has_its_sources():
             prepare(model.name, **load.settings)
 

@@ -108,7 +108,9 @@ class Library(ABC):
     encoder_refusal = ""  # why the encoder may not be loaded, such as a lack of memory
     _encoder: LoadedEncoder | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+        self.manifest = files.manifest
         self._encoder_lock = threading.Lock()
 
     @abstractmethod

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
 from gorgon import Engine
 from gorgon.checkpoints.checkpoint import Checkpoint
@@ -103,15 +103,8 @@ def test_every_family(saved, tmp_path, case):
     model, base = saved(case)
     # peft refuses the matrices that Mamba's fused kernels read directly.
     targets = ["in_proj"] if case.model_type.startswith("mamba") else "all-linear"
-    adapted = train(model, tmp_path / "adapter", target_modules=targets, exclude_modules=r".*(visual|vision_tower).*")
+    adapted = train(model, tmp_path / "adapter", target_modules=targets)
     assert_merges(base, adapted, tmp_path)
-
-
-def test_an_adapter_may_also_cover_the_vision_tower(saved, tmp_path):
-    model, base = saved(next(case for case in all_cases() if case.auto_class is AutoModelForImageTextToText))
-    adapted = train(model, tmp_path / "adapter", **EVERY)
-    assert any("visual" in name for name in load_file(tmp_path / "adapter" / "adapter_model.safetensors"))
-    assert_merges(base, adapted, tmp_path, weights_too=False)
 
 
 def test_dora_on_gpt2s_transposed_matrices(saved, tmp_path):

@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.numpy import save_file
 
+from gorgon.checkpoints.adapters.adapter import TOWER
 from gorgon.errors import GorgonError
 from tests.support import tiny
 
@@ -43,7 +44,8 @@ def as_transformers(checkpoint, kind, folder):
     tensors = {}
     for name, shape in checkpoint.shapes.items():
         step = max(shape[0] // 3, 1)
-        tensors[name] = np.concatenate([checkpoint.read(name, slice(at, at + step)) for at in range(0, shape[0], step)])
+        part = checkpoint.vision_checkpoint() if TOWER.search(name) else checkpoint
+        tensors[name] = np.concatenate([part.read(name, slice(at, at + step)) for at in range(0, shape[0], step)])
     save_file(tensors, folder / "model.safetensors")
     return kind.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager").eval()
 

@@ -34,9 +34,7 @@ class CpuLibrary(Library):
     device = CPU
 
     def __init__(self, files: ModelFiles, threads: int | None, blocks: Mapping[Role, int]) -> None:
-        super().__init__()
-        self.manifest = files.manifest
-        self._files = files
+        super().__init__(files)
         self.isa = _best_isa(files)
         self._code = _load_code(files)
         self._entry_points = {name: self._find_entry_point(name) for name in self.manifest.entries}
@@ -84,7 +82,7 @@ class CpuLibrary(Library):
 
     def _open_encoder(self) -> LoadedEncoder:
         assert self.manifest.encoder
-        files = [self._map(self._files.vision())] if self._files.vision else self._weight_files
+        files = [self._map(self.files.vision())] if self.files.vision else self._weight_files
         arguments = _Arguments(self.manifest.encoder.tensors, files, {})
         self._weight_files = list(dict.fromkeys([*self._weight_files, *files]))
         self._entry_points[ENCODE] = self._find_entry_point(ENCODE)

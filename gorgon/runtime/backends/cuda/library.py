@@ -61,9 +61,7 @@ class CudaLibrary(Library):
     asynchronous = True
 
     def __init__(self, gpu: GpuContext, files: ModelFiles, blocks: Mapping[Role, int]) -> None:
-        super().__init__()
-        self.manifest = files.manifest
-        self._files = files
+        super().__init__(files)
         self._gpu = gpu
         self._profile: dict[str, KernelTime] | None = None  # by label, while kernels are timed
         self._graph_recipe = functools.lru_cache(_REMEMBERED_RECIPES)(self._make_graph_recipe)
@@ -149,7 +147,7 @@ class CudaLibrary(Library):
 
     def _open_encoder(self) -> CudaEncoder:
         assert self.manifest.encoder
-        files = self._files
+        files = self.files
         weights = files.vision() if files.vision else files.weights[0]
         return CudaEncoder(self._gpu, self.manifest.encoder, files.library, self.isa, weights)
 

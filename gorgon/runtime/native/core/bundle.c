@@ -62,7 +62,9 @@ static gorgon_status check_files(const Bundle *bundle) {
     }
     JSON_EACH(file, files) {
         bool holds_weights = !strcmp(file->key, TARGET_WEIGHTS_FILE) || !strcmp(file->key, DRAFT_WEIGHTS_FILE);
-        if (!holds_weights && strcmp(file->key, LIBRARY_FILE)) TRY(gorgon_bundle_check(bundle, file->key));
+        if (holds_weights || !strcmp(file->key, LIBRARY_FILE)) continue;
+        if (!strcmp(file->key, VISION_WEIGHTS_FILE)) continue; /* this runtime takes no images */
+        TRY(gorgon_bundle_check(bundle, file->key));
     }
     return GORGON_OK;
 }

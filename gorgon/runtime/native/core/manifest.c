@@ -106,6 +106,12 @@ static bool is_for_cpu(const Json *root) {
     return !gorgon_json_get(gorgon_json_get(root, "files"), library);
 }
 
+/* An encoder that has the model's own weights is the whole model. Any other is a vision tower, which text ignores. */
+static bool is_only_an_encoder(const Json *root) {
+    const char *origin = string_at(gorgon_json_get(root, "encoder"), "origin");
+    return origin && !strcmp(origin, "target");
+}
+
 static bool check_files(const Json *files) {
     if (!gorgon_json_is(files, JSON_OBJECT)) return false;
     JSON_EACH(file, files) {
@@ -203,6 +209,10 @@ gorgon_status gorgon_manifest_parse(const char *text, size_t size, const char *p
     if (!is_for_cpu(root)) {
         return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is compiled for GPUs and this runtime uses the CPU; %s", path,
                            "make the bundle with `gorgon package`");
+    }
+    if (is_only_an_encoder(root)) {
+        return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is of an encoder and this runtime only generates text; %s", path,
+                           "embed or rerank with it in Python");
     }
     const char *fault = read_fields(root, manifest);
     if (fault) return gorgon_manifest_damaged(path, fault);

@@ -1,0 +1,31 @@
+"""The embedded runtime runs the text of a model that sees images, and no encoder."""
+
+import json
+
+import pytest
+
+from gorgon import Engine
+from tests.runtime.native.binding import NativeError
+from tests.runtime.native.support import make_bundle, seal
+from tests.support import tiny
+from tests.support.families.cases_siglip import IDEFICS3
+
+
+def test_text_runs_without_a_look_at_the_towers_weights(runtime, saved, tmp_path):
+    bundle = make_bundle(saved(IDEFICS3)[1], tmp_path)
+    (bundle / "vision.safetensors").write_bytes(b"listed, and then removed")
+    seal(bundle)
+    (bundle / "vision.safetensors").unlink()
+    prompt = tiny.prompt(20)
+    with Engine(bundle) as engine:
+        expected = engine.generate(prompt, max_tokens=6, temperature=0).token_ids
+    with runtime.open(bundle) as model, model.session() as session:
+        assert session.generate(prompt, max_tokens=6, temperature=0).token_ids == expected
+
+
+def test_an_encoder_is_refused_by_name(runtime, copied):
+    path = copied / "manifest.json"
+    fields = json.loads(path.read_text()) | {"encoder": {"origin": "target"}, "tensors": [], "entries": []}
+    path.write_text(json.dumps(fields))
+    with pytest.raises(NativeError, match="is of an encoder and this runtime only generates text"):
+        runtime.open(copied)
