@@ -128,7 +128,9 @@ class Engine:
         generation.note_unapplied(self.name, self._token_limit, limits.biases, self.context_window_size)
         self._suppressed = generation.suppressed_ids(self._token_limit)[: limits.biases]
         allocator = loaded.memory.allocator(limits)
-        scheduler = Scheduler(allocator, limits.sequences, limits.rows, config.prefill_mode, limits.outputs)
+        scheduler = Scheduler(
+            allocator, limits.sequences, limits.rows, config.prefill_mode, limits.outputs, limits.chunk_rows
+        )
         self._loop = Loop(scheduler, stepper, config.max_queue)
         self._finalizer = weakref.finalize(self, self._loop.close)
 

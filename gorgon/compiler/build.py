@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,7 @@ def compile_model(
     dump_folder: Path | None = None,
 ) -> None:
     backend = find_backend(request.target.backend)
-    context = min(model.context, request.context or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
-    capacity = state.Capacity(request.sequences, request.rows, context, model.vocabulary, request.outputs)
+    capacity = _loop_capacity(model, request)
     loop_share = 0.0 if not model.program.entry_points else 1 - _TOWER_SHARE if model.encoder else 1.0
 
     tensors: tuple[TensorSpec, ...] = ()
@@ -64,6 +63,16 @@ def compile_model(
     variants = tuple(Variant(name, backend.required_features(name)) for name in request.target.variants)
     _manifest(request, model, capacity, variants, tensors, encoder).write(folder)
     report(1.0)
+
+
+def _loop_capacity(model: ImportedModel, request: LibraryRequest) -> state.Capacity:
+    """An image whose rows see each other must fit one step, beside a row of every other sequence."""
+    context = min(model.context, request.context or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
+    capacity = state.Capacity(request.sequences, request.rows, context, model.vocabulary, request.outputs)
+    needed = model.whole_rows + request.sequences
+    if model.whole_rows and needed > capacity.rows:
+        return replace(capacity, rows=round_up(needed, state.PAGE), outputs=capacity.most_outputs)
+    return capacity
 
 
 def _encoder_capacity(encoder: ImportedEncoder) -> state.Capacity:
@@ -140,6 +149,8 @@ def _manifest(
         biases=state.MAX_BIASES,
         window=model.program.window,
         outputs=capacity.outputs,
+        whole_rows=model.whole_rows,
+        chunk_rows=request.rows if capacity.rows > request.rows else 0,
     )
     return Manifest(
         model_type=request.config["model_type"],

@@ -39,6 +39,9 @@ def _plant(g: Graph, drafter: Drafter | None, priced: bool) -> None:
 
 def add_loop(program: Program, model: Decoder, tap_layers: tuple[int, ...], drafter: Drafter | None = None) -> None:
     """Adds the entry points that every library has. `verify` publishes the residual stream entering `tap_layers`."""
+    if model.vision:
+        assert not (model.vision.whole_rows and model.recurrent), "a whole image may run twice, and has no snapshots"
+        program.rope_sections = model.vision.rope_sections
     with program.entry_point("plant") as g:
         _plant(g, drafter, priced=False)
     with program.entry_point("choose") as g:

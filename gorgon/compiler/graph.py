@@ -42,6 +42,7 @@ class Program:
         self.entry_points: dict[str, Any] = {}
         self.capabilities: set[str] = set()  # those whose state its operators use
         self.window = 0  # the widest sliding window among the caches that give pages back
+        self.rope_sections: tuple[int, ...] = ()  # of M-RoPE, whose positions the drafters then share
 
     @contextmanager
     def entry_point(self, name: str, all_outputs: bool = False) -> Iterator["Graph"]:

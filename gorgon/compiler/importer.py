@@ -35,6 +35,7 @@ class ImportedModel:
     drafter: DrafterInfo | None = None
     encoder: ImportedEncoder | None = None
     image_refusal: str = ""
+    whole_rows: int = 0  # as in `Vision`
 
 
 def import_model(request: LibraryRequest) -> ImportedModel:
@@ -54,7 +55,7 @@ def import_model(request: LibraryRequest) -> ImportedModel:
         return imported
     try:
         tower = model.vision.tower(WeightScope("vision", tower_quantization(request.quantization)))
-        return replace(imported, encoder=import_encoder(tower, "vision"))
+        return replace(imported, encoder=import_encoder(tower, "vision"), whole_rows=model.vision.whole_rows)
     except GorgonError as error:  # the text does not need the tower
         return replace(imported, image_refusal=str(error))
 

@@ -73,6 +73,8 @@ class Limits:
     biases: int
     window: int = 0  # a row reads "window_pages" at this many positions at most, its own included
     outputs: int = 0  # the most rows that get logits, if not all may
+    whole_rows: int = 0  # of the largest image whose rows see each other, and so run in one step
+    chunk_rows: int = 0  # of a step without such an image, if `rows` was raised to hold one
 
 
 @dataclass(frozen=True)

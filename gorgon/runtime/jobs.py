@@ -1,5 +1,6 @@
 """The kinds of work that the loop does for a caller: generating an answer, and reading or scoring a text."""
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gorgon.formats.state import SCORING
+from gorgon.formats.state import IMAGE_ROW, SCORING
 from gorgon.runtime.backends.base import Library
 from gorgon.runtime.backlog import Backlog
 from gorgon.runtime.images.base import PromptImage
@@ -56,12 +57,22 @@ class Job(Sequence, ABC):
     def configure(self, library: Library) -> None:
         """Writes the job's text and settings to its slot."""
         state = library.state
-        state.tokens[self.slot, : len(self.tokens)] = self.tokens
+        tokens = np.array(self.tokens, np.int32)
+        for image in self.images:
+            tokens[image.positions] = IMAGE_ROW
+        state.tokens[self.slot, : len(tokens)] = tokens
+        if state.rope_shift is not None:
+            state.rope_shift[self.slot] = sum(image.rope_shift for image in self.images)
         state.prompt_length[self.slot] = self.prompt_length
         state.state_table[self.slot] = max(self.state, 0)
         state.masked[self.slot] = self.constraint is not None
         state.choice_count[self.slot] = 0
         state.logprob_count[self.slot] = 0
+
+    def fail(self, error: Exception) -> None:
+        self.done = True
+        with contextlib.suppress(Exception):  # a broken sink must not stop the other jobs
+            self.sink(error)
 
     @abstractmethod
     def outputs(self, rows: int) -> int:
@@ -88,7 +99,7 @@ class Scoring(Job):
         self._sent = 0  # rows; a preempted job computes them again
 
     def outputs(self, rows: int) -> int:
-        return rows if "logits" in self._tensors else 0
+        return rows if "logits" in self._tensors and not self.priming else 0
 
     def collect(self, library: Library, results: StateView, entry: int, sampled: list[int]) -> None:
         unsent = self.computed - self._sent

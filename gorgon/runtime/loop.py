@@ -4,16 +4,19 @@ Callers only queue and cancel jobs, so no interrupt or exception of theirs can l
 
 An asynchronous device is kept busy: while jobs only decode, each step starts before the callers hear of the last. A
 step without trees gives each job one token, which the device keeps, so the next is even queued before that one ends.
+
+Between two steps, the thread may run one pass of the vision encoder.
 """
 
-import contextlib
 import itertools
 import threading
+import time
 from collections import Counter
 from typing import cast
 
 from gorgon.errors import GorgonError, QueueFull
 from gorgon.runtime.backlog import Backlog
+from gorgon.runtime.images.encoder import ImageEncoder
 from gorgon.runtime.jobs import Job
 from gorgon.runtime.results import Statistics
 from gorgon.runtime.scheduling.group import SequenceGroup
@@ -25,6 +28,7 @@ from gorgon.support.fork import Owner
 
 _UNKNOWN = -1  # holds the place of a job's last token while the device computes it; the scheduler never reads that one
 _QUEUE_SHARE = 4  # the choices of one request count for at most one place in this many
+_STEPS_AFTER_PASS = 0.25  # of a pass's time, for which steps go on before the next pass, if there are any to run
 
 
 class Loop:
@@ -33,6 +37,7 @@ class Loop:
     def __init__(self, scheduler: Scheduler, stepper: Stepper, max_queue: int | None) -> None:
         self.scheduler = scheduler
         self.stepper = stepper
+        self.images = ImageEncoder(stepper.library, stepper.encode, self._wake)
         self.closed = False
         self.owner = Owner()
         self._max_queue = max_queue
@@ -41,6 +46,8 @@ class Loop:
         self._jobs: list[Job] = []  # in the scheduler
         self._backlogs: dict[SequenceGroup, Backlog] = {}  # of the requests that may pause
         self._undelivered: Step | None = None  # the scheduler has recorded it, but the callers have not heard of it
+        self._idle = False  # whether the last batch was empty, and nothing has happened since
+        self._next_pass = 0.0  # the time from which the encoder has its turn
         self._request_numbers = itertools.count()  # for the trace
         self._thread = threading.Thread(target=self._run, name="gorgon-loop", daemon=True)
         self._thread.start()
@@ -48,6 +55,8 @@ class Loop:
     def submit(self, *jobs: Job) -> None:
         """Queues all of the jobs as one request, or raises and queues none."""
         self.owner.check()
+        for job in jobs:
+            self.images.admit(job)
         with self._changed:
             if self.closed:
                 raise GorgonError("the engine is closed; open a new one")
@@ -98,20 +107,28 @@ class Loop:
     def _wake(self) -> None:
         if self.owner.is_here:
             with self._changed:
+                self._idle = False
                 self._changed.notify()
 
     def _run(self) -> None:
         ending: Exception = GorgonError("the engine was closed before the request finished")
         try:
             while self._await_work():
-                self._step(cast(Batch, self.scheduler.next_batch()))
+                batch = cast(Batch, self.scheduler.next_batch())
+                if batch:
+                    self._idle = False
+                self._step(batch)
+                if self.images.has_pass and (not batch or time.perf_counter() >= self._next_pass):
+                    self._encode()
                 self._retire_ended_jobs()
+                self.images.update()
         except Exception as error:  # callers must hear of it, or they would wait for ever
             ending = error
         with self._changed:
             self.closed = True
         for job in itertools.chain(self._jobs, *self._arrivals):
-            _fail(job, ending)
+            job.fail(ending)
+        self.images.close()
         self.stepper.close()
 
     def _await_work(self) -> bool:
@@ -120,18 +137,28 @@ class Loop:
             self._changed.wait_for(self._has_work)
             for jobs in self._arrivals:
                 self._jobs += jobs
+                self.images.add(jobs)
                 group = self.scheduler.add(*jobs)
                 if backlog := jobs[0].backlog:
                     backlog.wake = self._wake
                     self._backlogs[group] = backlog
             self._arrivals = []
+            self._idle = True
             return not self.closed
 
     def _has_work(self) -> bool:
         """Tells the scheduler which requests are paused, and returns whether anything is left to do."""
         for group, backlog in self._backlogs.items():
             group.paused = backlog.paused
-        return bool(self.scheduler.has_work or self._arrivals or self._undelivered or self.closed)
+        can_step = self.scheduler.has_work and not (self._idle and self.images.is_preparing)
+        return bool(can_step or self._arrivals or self._undelivered or self.closed)
+
+    def _encode(self) -> None:
+        self._deliver()
+        began = time.perf_counter()
+        self.images.run_pass()
+        ended = time.perf_counter()
+        self._next_pass = ended + _STEPS_AFTER_PASS * (ended - began)
 
     def _step(self, batch: Batch) -> None:
         library = self.stepper.library
@@ -172,7 +199,7 @@ class Loop:
             try:
                 job.collect(self.stepper.library, results, entry, sampled)
             except Exception as error:
-                _fail(job, error)
+                job.fail(error)
 
     def _retire_ended_jobs(self) -> None:
         ended = [job for job in self._jobs if job.done or job.cancelled]
@@ -190,10 +217,5 @@ class Loop:
                 )
             job.done = True  # so that a step that is under way sends it nothing
         if ended:
+            self._idle = False
             self._backlogs = {group: each for group, each in self._backlogs.items() if group.running or group.waiting}
-
-
-def _fail(job: Job, error: Exception) -> None:
-    job.done = True
-    with contextlib.suppress(Exception):  # a broken sink must not stop the other jobs
-        job.sink(error)

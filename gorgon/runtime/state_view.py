@@ -194,3 +194,12 @@ class StateView:
     # int32[5, learned_entries, 8], written by the host and the library. Holds what it has learnt. A host only saves and
     # restores entries, of which an unused one is all zeros. Only a library with the capability "learning" has it.
     learned: HostArray | None
+    # int32[slots, 3], written by the host. Holds the `Supplied` fields of the sequence's part in this step. Zeros mean
+    # plain text. Only a library with the capability "image_rows" has it.
+    supplied_span: HostArray | None
+    # int32[rows, 4], written by the host. Holds the `Offset` fields of each row in those spans. Only a library with the
+    # capability "image_rows" has it.
+    supplied_offsets: HostArray | None
+    # int32[slots], written by the host. Is added to the M-RoPE positions of the sequence's other rows, which follow its
+    # images. Only a library with the capability "image_rows" has it.
+    rope_shift: HostArray | None

@@ -27,7 +27,7 @@ class MtpLayer(AttendingDrafter):
     def inputs(self, g: Graph, feature: Tensor) -> tuple[Tensor, Tensor]:
         layout = self._layout
         size = self.feature_size
-        token = self.blocks.norm(self.store, layout.token_norm)(g, self.target.embedding(g))
+        token = self.blocks.norm(self.store, layout.token_norm)(g, self.target.embed(g, shift=self.shift))
         hidden = self.blocks.norm(self.store, layout.hidden_norm)(g, feature)
         joined = concat(g, hidden, token) if layout.hidden_first else concat(g, token, hidden)
         x = Linear.declare(self.store, {layout.projection: size}, 2 * size)(g, joined)

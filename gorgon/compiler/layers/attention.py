@@ -14,6 +14,7 @@ from gorgon.tir_kernels.ops.attention import (
     CacheShape,
     CommitKv,
     GateHeads,
+    MRopeTable,
     PagedAttention,
     Projected,
     QueryGrowth,
@@ -63,7 +64,9 @@ class KvCache:
     def cos_sin(self, g: Graph) -> Tensor | None:
         """Returns RoPE's table for the step's rows, which the first layer to ask computes."""
         if self.rope and self.frequencies and self.name not in g.shared:
-            table = RopeTable(self.rotated_pairs, float(self.rope.magnitude), self.rope.long_after)
+            rotation = (self.rotated_pairs, float(self.rope.magnitude), self.rope.long_after)
+            sections = g.program.rope_sections
+            table = MRopeTable(*rotation, sections) if sections else RopeTable(*rotation)
             [g.shared[self.name]] = g.call(table, frequencies=g.weight(self.frequencies))
         return g.shared.get(self.name)
 

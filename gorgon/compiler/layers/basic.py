@@ -114,6 +114,7 @@ class LayerNorm:
 @dataclass(frozen=True)
 class Embedding:
     table: Recipe
+    image_entry: int = 0  # that the rows of an image read
 
     @classmethod
     def declare(cls, store: WeightScope, shape: tuple[int, int], *names: str) -> "Embedding":
@@ -132,7 +133,7 @@ class Embedding:
     def __call__(self, g: Graph, by_position: bool = False) -> Tensor:
         """Looks up the tokens of the step's rows, or their positions."""
         entries, width = self.table.shape
-        embed = Embed(WEIGHT_FORMATS[self.table.format], entries, width, by_position)
+        embed = Embed(WEIGHT_FORMATS[self.table.format], entries, width, by_position, self.image_entry)
         return g.call(embed, table=g.weight(self.table))[0]
 
 

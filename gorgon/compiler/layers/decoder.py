@@ -8,6 +8,8 @@ from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.attention import KvCache
 from gorgon.compiler.layers.basic import Embedding, Linear, add, rescale
 from gorgon.compiler.layers.weights import WeightScope
+from gorgon.formats.state import IMAGE_EMBEDDINGS
+from gorgon.tir_kernels.ops.supplied import SupplyImageRows
 
 if TYPE_CHECKING:
     from gorgon.compiler.layers.encoder import Encoder
@@ -66,6 +68,8 @@ class Vision:
     """How a model sees images."""
 
     tower: Callable[[WeightScope], "Encoder"] = field(compare=False)  # its results are the rows of an image
+    whole_rows: int = 0  # if an image's rows see each other, the most that one has
+    rope_sections: tuple[int, ...] = ()  # of interleaved M-RoPE: the pairs that turn with time, height and width
 
 
 @dataclass(frozen=True)
@@ -94,9 +98,17 @@ class Decoder:
     def hidden_size(self) -> int:
         return self.output.weight.shape[1]
 
+    def embed(self, g: Graph, scale: float = 1.0, shift: int = 0) -> Tensor:
+        """Returns the scaled embeddings of the rows' tokens, and for an image those that the host supplies."""
+        x = self.embedding(g)
+        if not self.vision:
+            return rescale(g, x, scale)
+        supply = SupplyImageRows(self.hidden_size, float(scale), shift)
+        return g.call(supply, x=x, embeddings=g.memory(IMAGE_EMBEDDINGS, supply.inputs["embeddings"]))[0]
+
     def __call__(self, g: Graph) -> tuple[Tensor, list[Tensor]]:
         """Returns the rows' states after the final norm, and the residual stream entering each layer and that norm."""
-        x = rescale(g, self.embedding(g), self.embedding_scale)
+        x = self.embed(g, self.embedding_scale)
         if self.positions:
             x = add(g, x, self.positions(g, by_position=True))
         streams = [x]

@@ -1,6 +1,6 @@
 """Gemma 4's per-layer embeddings (PLE): a small vector for each token and layer, which gates a block of that layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Embedding, Linear, Mlp, add
@@ -24,12 +24,15 @@ class PerLayerInputs:
 
     @classmethod
     def declare(
-        cls, store: WeightScope, vocabulary: int, hidden: int, layers: int, width: int, epsilon: float
+        cls, store: WeightScope, vocabulary: int, hidden: int, layers: int, width: int, epsilon: float, pad_token: int
     ) -> "PerLayerInputs":
+        """The rows of an image read the table's entry for `pad_token`."""
         # The projection is to be divided by the root of `hidden` before its norm, which only the epsilon feels.
         norm = GroupNorm(layers, width, epsilon * hidden, shared_weight=True)
         return cls(
-            Embedding.declare(store, (vocabulary, norm.width), "embed_tokens_per_layer"),
+            replace(
+                Embedding.declare(store, (vocabulary, norm.width), "embed_tokens_per_layer"), image_entry=pad_token
+            ),
             Linear.declare(store, {"per_layer_model_projection": norm.width}, hidden),
             norm,
             store.scaled(_MIX).vector({"per_layer_projection_norm.weight": width}),

@@ -21,7 +21,8 @@ _TOWER = "model.vision_tower.vision_model."
 def build(config: Any, store: WeightScope) -> Decoder:
     if config.text_config.final_logit_softcapping:  # transformers applies it only outside this wrapper
         raise GorgonError("config.json sets final_logit_softcapping, which Gemma 3 does not use here; set it to null")
-    return replace(Gemma3.build(*text_part(config, store)), vision=Vision(partial(_tower, config)))
+    vision = Vision(partial(_tower, config), whole_rows=config.mm_tokens_per_image)
+    return replace(Gemma3.build(*text_part(config, store)), vision=vision)
 
 
 def _tower(config: Any, store: WeightScope) -> Encoder:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gorgon.compiler.graph import Graph, Tensor, dimensions
 from gorgon.compiler.layers.assembly import FULL, SLIDING, Assembly
-from gorgon.compiler.layers.attention import Attention
+from gorgon.compiler.layers.attention import Attention, KvCache
 from gorgon.compiler.layers.basic import GatedMlp, Linear, RmsNorm, activation_of, add
 from gorgon.compiler.layers.decoder import Block, Chain, Decoder
 from gorgon.compiler.layers.moe import ExpertNames, Experts, Routing
@@ -90,6 +90,14 @@ class Gemma4(Assembly):
             )
         return count
 
+    @cached_property
+    def kv_caches(self) -> dict[str, KvCache]:
+        """Only in the sliding layers may an image's rows see each other."""
+        return {
+            kind: replace(cache, shape=replace(cache.shape, causal=kind == FULL))
+            for kind, cache in super().kv_caches.items()
+        }
+
     def cached_layers(self, layer_type: str) -> int:
         return self.layer_types[: self.storing_layers].count(layer_type)
 
@@ -159,7 +167,9 @@ class Gemma4(Assembly):
         if entries < config.vocab_size:
             raise GorgonError(f"vocab_size_per_layer_input in config.json is {entries}; give at least vocab_size")
         store = self.store.within("model.")
-        return PerLayerInputs.declare(store, entries, self.hidden, len(self.layer_types), width, config.rms_norm_eps)
+        layers = len(self.layer_types)
+        pad_token = (config.pad_token_id or 0) % entries
+        return PerLayerInputs.declare(store, entries, self.hidden, layers, width, config.rms_norm_eps, pad_token)
 
 
 build = Gemma4.build

@@ -1,6 +1,7 @@
 """The tensors that only a library with their capability has."""
 
 from gorgon.formats.state.terms import (
+    IMAGE_ROWS,
     LEARNED_TABLE,
     LEARNED_TABLES,
     LEARNED_WORDS,
@@ -9,8 +10,12 @@ from gorgon.formats.state.terms import (
     OUTPUTS,
     PLANNER,
     PLANNER_MEMORY,
+    ROWS,
     SCORING,
+    SLOTS,
+    Offset,
     StateTensor,
+    Supplied,
     Timed,
     Writer,
 )
@@ -123,4 +128,31 @@ _LEARNING = (
     ),
 )
 
-OPTIONAL = (*_PLANNER, *_SCORING, *_LEARNING)
+_IMAGE_ROWS = (
+    StateTensor(
+        "supplied_span",
+        "int32",
+        (SLOTS, len(Supplied)),
+        Writer.HOST,
+        "Holds the `Supplied` fields of the sequence's part in this step. Zeros mean plain text.",
+        capability=IMAGE_ROWS,
+    ),
+    StateTensor(
+        "supplied_offsets",
+        "int32",
+        (ROWS, len(Offset)),
+        Writer.HOST,
+        "Holds the `Offset` fields of each row in those spans.",
+        capability=IMAGE_ROWS,
+    ),
+    StateTensor(
+        "rope_shift",
+        "int32",
+        (SLOTS,),
+        Writer.HOST,
+        "Is added to the M-RoPE positions of the sequence's other rows, which follow its images.",
+        capability=IMAGE_ROWS,
+    ),
+)
+
+OPTIONAL = (*_PLANNER, *_SCORING, *_LEARNING, *_IMAGE_ROWS)

@@ -20,7 +20,11 @@ LEARNED_WORDS = 8  # in an entry
 PLANNER = "planner"  # the capability of a library that sizes its own draft trees
 SCORING = "scoring"  # the capability of a library whose entry point `score` gives a prompt's log-probabilities
 LEARNING = "learning"  # the capability of a library that drafts from what the model has written before
-CAPABILITIES = (PLANNER, SCORING, LEARNING)
+IMAGE_ROWS = "image_rows"  # the capability of a library whose prompt rows may be embeddings that the host supplies
+CAPABILITIES = (PLANNER, SCORING, LEARNING, IMAGE_ROWS)
+
+IMAGE_ROW = -1  # stands in `tokens` for each row of an image
+IMAGE_EMBEDDINGS = "image_embeddings"  # the host's tensor [rows, hidden size], in the order of `supplied_offsets`
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,25 @@ class Place(IntEnum):
     SLOT = 0
     POSITION = 1
     CELL = 2  # -1: the row's K/V are dropped
-    SHARED = 3
+    SHARED = 3  # beyond POSITION + 1 only in an image whose rows see each other
     PATH = 4
+
+
+class Supplied(IntEnum):
+    """The fields of `supplied_span`: the run of a sequence's rows that the host describes in this step."""
+
+    POSITION = 0  # of the first
+    COUNT = 1
+    INDEX = 2  # of the first in `supplied_offsets`
+
+
+class Offset(IntEnum):
+    """The fields of `supplied_offsets`, which count from the row's position."""
+
+    AHEAD = 0  # to the last position that it sees
+    TIME = 1  # to its three positions in M-RoPE
+    HEIGHT = 2
+    WIDTH = 3
 
 
 class NodeSource(IntFlag):

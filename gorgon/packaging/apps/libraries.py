@@ -85,6 +85,7 @@ def _checked(folder: Path, request: LibraryRequest, platform: Platform) -> Manif
     manifest = Manifest.read(folder)
     built_for = PLATFORMS.get(manifest.platform)
     limits = manifest.limits
+    chunk_rows = limits.chunk_rows or limits.rows
     runnable = {variant.isa for variant in manifest.variants} <= {*platform.isas, "portable"}
     mismatches = {
         f"the platform {manifest.platform}": not (built_for and built_for.triple == platform.triple and runnable),
@@ -93,7 +94,7 @@ def _checked(folder: Path, request: LibraryRequest, platform: Platform) -> Manif
         f"the K/V format {manifest.kv_format}": manifest.kv_format != request.kv_format.name,
         "another drafter": manifest.drafter_digest not in drafter_digests(request.drafter),
         f"a context of {limits.context}": request.context not in (None, limits.context),
-        f"chunks of {limits.rows} tokens": limits.rows > request.rows,
+        f"chunks of {chunk_rows} tokens": chunk_rows > request.rows,
         f"batches of {limits.sequences}": limits.sequences > request.sequences,
     }
     for what, differs in mismatches.items():

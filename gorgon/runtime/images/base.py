@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -61,3 +62,20 @@ class PromptImage:
     def rows_between(self, start: int, end: int) -> range:
         """Returns those of its rows that lie from one position of the prompt up to another."""
         return range(*self.positions.searchsorted((start, end)))
+
+    @cached_property
+    def runs(self) -> list[range]:
+        """The stretches of the prompt that its rows fill."""
+        parts = np.split(self.positions, np.flatnonzero(np.diff(self.positions) > 1) + 1)
+        return [range(part[0], part[-1] + 1) for part in parts]
+
+    @property
+    def rope_shift(self) -> int:
+        """What it adds to the M-RoPE positions of later text, for which it is only as long as its longer side."""
+        return max(self.grid) - len(self.positions) if self.grid else 0
+
+
+@dataclass(frozen=True)
+class EncodedImage:
+    first_row: int  # earlier ones may be missing, since the prefix cache had them
+    rows: np.ndarray  # float32 [rows, hidden size]

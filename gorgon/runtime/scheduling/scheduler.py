@@ -28,18 +28,21 @@ class _Prefill:
 
     rows: int  # that are left
     outputs: int  # that are left
+    spare_rows: int  # beyond `rows`, for an image that cannot be cut
     chunks: dict[Sequence, int] = field(default_factory=dict)
     blocked: SequenceGroup | None = None  # of those that found no room, the one with the fewest slots
 
     def extend(self, sequence: Sequence, most: int) -> int:
-        """Gives the sequence up to `most` more rows, and returns their number."""
+        """Gives the sequence up to `most` more rows, or more to finish an image, and returns their number."""
         planned = self.chunks.get(sequence, 0)
-        end = sequence.snapshots[0] if sequence.snapshots else len(sequence.tokens)
-        rows = min(end - sequence.computed - planned, most)
+        start = sequence.computed + planned
+        rows = min(sequence.chunk_end - start, most)
         outputs = 0 if planned else 1
-        if sequence.chunk_limit:
+        if sequence.chunk_limit and not sequence.priming:
             rows = min(rows, sequence.chunk_limit - planned, self.outputs)
             outputs = rows
+        elif rows:
+            rows = self._end_outside_runs(sequence, start, start + rows) - start
         if not rows or outputs > self.outputs:
             return 0
         self.chunks[sequence] = planned + rows
@@ -47,24 +50,41 @@ class _Prefill:
         self.outputs -= outputs
         return rows
 
+    def _end_outside_runs(self, sequence: Sequence, start: int, end: int) -> int:
+        """Moves a chunk's end past a run that it would cut, or if there is no room for that, back before it."""
+        for run in sequence.whole_runs:
+            if run.start < end < run.stop:
+                return run.stop if run.stop - start <= self.rows + self.spare_rows else max(run.start, start)
+        return end
+
 
 class Scheduler:
     """Shares rows, slots and pages between requests. A sequence that loses its slot is recomputed later."""
 
     def __init__(
-        self, allocator: Allocator, slots: int, rows: int, mode: PrefillMode = "hybrid", outputs: int = 0
+        self,
+        allocator: Allocator,
+        slots: int,
+        rows: int,
+        mode: PrefillMode = "hybrid",
+        outputs: int = 0,
+        chunk_rows: int = 0,
     ) -> None:
-        """A step has at most `rows` rows. If `outputs` is set, at most that many of them get logits."""
+        """A step has at most `rows` rows. If `outputs` is set, at most that many of them get logits.
+
+        If `chunk_rows` is set, a step has more than that only to finish an image whose rows see each other.
+        """
         self.allocator = allocator
         self.waiting: set[Sequence] = set()
         self.running: list[Sequence] = []
         self._groups: list[SequenceGroup] = []  # oldest first
         self._group_of: dict[Sequence, SequenceGroup] = {}
         self._arrivals = itertools.count()
-        self._rows = rows
+        self._most_rows = rows
+        self._rows = chunk_rows or rows
         self._outputs = outputs or rows
         self._mode = mode
-        self._free_slots = list(reversed(range(min(slots, rows))))
+        self._free_slots = list(reversed(range(min(slots, self._rows))))
         self._step = 0
         self._last_decode = 0  # the latest step in which no decoding sequence had to wait
 
@@ -111,6 +131,9 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, rows: int, sampled: list[int]) -> None:
         """Records a step that ran `rows` of the sequence's tokens and added `sampled`."""
+        if sequence.priming:
+            sequence.primed = sequence.computed + rows
+            return
         if not sequence.decoding and rows == sequence.pending:
             self._group_of[sequence].since = self._step + 1  # behind those that arrived during the step
         before = sequence.computed
@@ -122,7 +145,7 @@ class Scheduler:
 
     def _prefill_chunks(self, taken: int) -> list[tuple[Sequence, int]]:
         """Fills the step with prompts, of which `taken` rows and as many outputs are spoken for."""
-        prefill = _Prefill(self._rows - taken, self._outputs - taken)
+        prefill = _Prefill(self._rows - taken, self._outputs - taken, self._most_rows - self._rows)
         queue = self._queue()
         self._share_rows(prefill, queue, -(-prefill.rows // _SENIOR_SHARE))
         self._share_rows(prefill, sorted(queue, key=attrgetter("prefill_rows")), prefill.rows)
@@ -177,7 +200,7 @@ class Scheduler:
         for sequence in list(self.running):
             if self._group_of[sequence].paused:
                 continue
-            while sequence.slot != NONE and not self.allocator.reserve(sequence, self._rows):
+            while sequence.slot != NONE and not self.allocator.reserve(sequence, self._most_rows):
                 holders = (group for group in self._groups if group.running)
                 self._preempt(max(holders, key=lambda group: (group.paused, len(group.running), group.arrival)))
 
@@ -224,7 +247,7 @@ class Scheduler:
     def _start(self, group: SequenceGroup) -> bool:
         """Gives the request's next sequence a slot and its blocks, if need be those of paused requests."""
         sequence = group.waiting[0]
-        while not (self._free_slots and self.allocator.attach(sequence, self._rows)):
+        while not (self._free_slots and self.allocator.attach(sequence, self._most_rows)):
             paused = next((other for other in self._groups if other.paused and other.running), None)
             if paused is None:
                 return False
@@ -255,5 +278,6 @@ class Scheduler:
         self.allocator.detach(sequence)
         sequence.slot = NONE
         sequence.decoding = False
+        sequence.primed = 0
         if not group.running:
             group.since = self._step + 1

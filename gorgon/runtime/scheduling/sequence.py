@@ -2,9 +2,10 @@
 
 import hashlib
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gorgon.runtime.images.base import PromptImage
+from gorgon.runtime.images.base import EncodedImage, PromptImage
 
 NONE = -1  # in place of a slot or a block
 _KEY_BYTES = 16  # enough that two prefixes never collide in practice
@@ -25,6 +26,10 @@ class Sequence:
     reached: int = 0  # the most tokens that it had computed, or found cached, before its present slot
     protected_until: int = 0  # the last step in which no other request may displace it
 
+    encoded: Mapping[bytes, EncodedImage] = field(default_factory=dict)  # the loop's images, by digest
+    whole_runs: list[range] = field(default_factory=list)  # of rows that see each other, and so run in one step
+    primed: int = 0  # the end of the last such run that it has primed
+
     pages: list[int] = field(default_factory=list)  # its block table
     window_pages: list[int] = field(default_factory=list)  # the same for sliding-window layers, from `window_start`
     window_start: int = 0  # the number of pages that have left the window
@@ -37,6 +42,40 @@ class Sequence:
     def pending(self) -> int:
         """The number of tokens that have yet to run."""
         return len(self.tokens) - self.computed
+
+    @property
+    def run_to_prime(self) -> range | None:
+        """The next whole run, if every row needs logits, for which a step may have no room.
+
+        Such a run first takes a step without logits, which only stores its K/V. It then runs again in any chunks.
+        """
+        return next((run for run in self.whole_runs if run.stop > self.primed), None) if self.chunk_limit else None
+
+    @property
+    def priming(self) -> bool:
+        """Whether its next step primes a run."""
+        run = self.run_to_prime
+        return run is not None and run.start == self.computed
+
+    @property
+    def chunk_end(self) -> int:
+        """The position that its next chunk may not pass."""
+        ends = [len(self.tokens), *self.snapshots[:1]]
+        if missing := self.missing_rows():
+            image, row = missing
+            ends.append(int(image.positions[row]))
+        if run := self.run_to_prime:
+            ends.append(run.stop if self.priming else run.start)
+        return min(ends)
+
+    def missing_rows(self) -> tuple[PromptImage, int] | None:
+        """Returns the next image with rows that have to run and are not encoded, and the first of those rows."""
+        for image in self.images:
+            rows = image.rows_between(self.computed, len(self.tokens))
+            encoded = self.encoded.get(image.digest)
+            if rows and not (encoded and encoded.first_row <= rows.start):
+                return image, rows.start
+        return None
 
     def keys(self, page_size: int) -> list[bytes]:
         """Returns the prefix cache's key for each full page before the last token, which always has to run.

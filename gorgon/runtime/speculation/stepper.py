@@ -9,6 +9,7 @@ import numpy as np
 
 from gorgon.formats.state import PLANNER
 from gorgon.runtime.backends.base import Layout, Library
+from gorgon.runtime.encoding import EncoderPass
 from gorgon.runtime.jobs import Hints, Job
 from gorgon.runtime.speculation.calls import Calls, TimedCall
 from gorgon.runtime.speculation.common_steps import prepare_common_steps
@@ -16,6 +17,7 @@ from gorgon.runtime.speculation.drafting import DraftStage
 from gorgon.runtime.speculation.fixed_policy import FixedPolicy
 from gorgon.runtime.speculation.pausing import PausingPlanner
 from gorgon.runtime.speculation.policy import Batch, Drafted, DraftPolicy, LibraryPlanner, TreeSizer
+from gorgon.runtime.speculation.supplied_rows import SuppliedRows
 from gorgon.runtime.state_view import StateView
 from gorgon.runtime.text.grammar import Constraint
 from gorgon.runtime.trace import Trace
@@ -63,6 +65,7 @@ class Stepper:
         self._calls = Calls(library, trace)
         self._sizer = _choose_sizer(library, policy)
         self._draft_stage = DraftStage(library, policy, self._calls)
+        self._supplied_rows = SuppliedRows(library)
         self._unfinished: Step | None = None  # the latest step, until it finishes
         self._last_decoded = False  # whether the latest step only decoded
         self._last_ended = 0.0
@@ -90,6 +93,17 @@ class Stepper:
         with self.library.turn:
             return self._start(batch)
 
+    def encode(self, encoder_pass: EncoderPass) -> np.ndarray:
+        """Runs the encoder between two steps, neither of which is charged its time. The last must have finished."""
+        self._last_decoded = False
+        self.library.check_files()
+        began = time.perf_counter()
+        with self.library.turn:
+            rows = self.library.encode(encoder_pass)
+        if self.trace:
+            self.trace.span("encode", began, rows=sum(encoder_pass.lengths))
+        return rows
+
     def _start(self, batch: Batch) -> Step:
         sizer = self._sizer.for_step(batch)
         hints = self._hints_of_trees(batch, sizer)
@@ -100,6 +114,7 @@ class Stepper:
         self._calls.decoding_only = decoding_only
         for job, _ in batch:
             self._write_slot(job)
+        self._supplied_rows.write(batch)
         if hints:
             layout, drafted = self._draft_stage.run(batch, hints, sizer)
         else:

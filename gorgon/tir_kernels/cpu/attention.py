@@ -31,6 +31,7 @@ from gorgon.tir_kernels.dsl.expressions import Expr, Index, constant, equal, lik
 from gorgon.tir_kernels.dsl.maths import LOWEST, exp, fma, soft_cap
 from gorgon.tir_kernels.dsl.vector import LANES, iota, max_lanes, splat, sum_lanes, vectors
 from gorgon.tir_kernels.ops.attention import PagedAttention
+from gorgon.tir_kernels.portable.sight import last_seen
 
 _SEGMENTING = Segmenting()
 _TURN_ELEMENTS = 64  # of a page in one turn of a product's loop; with fewer, the loop's own instructions show
@@ -135,7 +136,7 @@ class _OnlineSoftmax:
         self._query_count = k.let(rows * op.cache.group)
         self._block_sizes = _block_sizes(k.isa.attention_queries, op.cache.group)
         most_queries = PAGE * op.cache.group
-        self._positions = k.scratch("int32", most_queries)
+        self._positions = k.scratch("int32", most_queries)  # the last that each query sees
         self._offsets = k.scratch("int32", most_queries)  # of each query in `queries`, and of its result
         self._peaks = k.scratch("float32", most_queries)
         self._totals = k.scratch("float32", most_queries, LANES)
@@ -177,7 +178,7 @@ class _OnlineSoftmax:
         self._decays[0] = splat(0.0, _MOST_QUERIES)
         with k.loop(self._query_count) as query:
             row, head = self._row_and_head(query)
-            self._positions[query] = self._places[row, Place.POSITION]
+            self._positions[query] = last_seen(self._cache, self._places.view(row))
             self._offsets[query] = row * self._cache.query_width + head * self._cache.head_size
             self._peaks[query] = LOWEST
             self._totals[query, 0] = splat(0.0)

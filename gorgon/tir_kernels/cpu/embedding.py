@@ -5,22 +5,20 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from gorgon.formats.state import Place
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.decoders import decoder_for
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr
 from gorgon.tir_kernels.ops.linear import Dequantize, Embed
+from gorgon.tir_kernels.portable.embedding import embedded_entry
 
 
 def embed(k: CpuBuilder, op: Embed) -> None:
-    s = k.state
     table = k.operand("table")
     result = k.operand("result")
     with k.each_row(k.scalar("rows")) as row:
-        wanted = s.row_place[row, Place.POSITION] if op.by_position else s.row_token[row]
-        output = k.let(tirx.min(wanted, op.entries - 1))
+        output = embedded_entry(k, op, row)
         with _each_weight(k, op.format, table, output, op.width) as (index, value):
             result[row, index] = value
 

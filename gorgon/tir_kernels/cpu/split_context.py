@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from gorgon.formats.state import PAGE, Place
+from gorgon.formats.state import PAGE
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.packing import packer_for
@@ -19,6 +19,7 @@ from gorgon.tir_kernels.dsl.expressions import Expr, Index, equal
 from gorgon.tir_kernels.dsl.maths import exp, fma
 from gorgon.tir_kernels.dsl.vector import copy, vectors
 from gorgon.tir_kernels.ops.attention import CacheShape, PagedAttention
+from gorgon.tir_kernels.portable.sight import last_seen
 
 # The statistics of a running softmax: the highest score, and the sum of exp(score - highest).
 PEAK = 0
@@ -46,10 +47,10 @@ class Partial:
 def seen_pages(k: CpuBuilder, places: Array, rows: Index, cache: CacheShape) -> tuple[Index, Expr]:
     """Returns the first page that any of these rows sees, and one past the last."""
     earliest = k.register(places[0, cache.window_from])
-    latest = k.register(places[0, Place.POSITION])
+    latest = k.register(last_seen(cache, places.view(0)))
     with k.loop(1, rows) as row:
         earliest.value = tirx.min(earliest.value, places[row, cache.window_from])
-        latest.value = tirx.max(latest.value, places[row, Place.POSITION])
+        latest.value = tirx.max(latest.value, last_seen(cache, places.view(row)))
     first = k.let(tirx.max(earliest.value - (cache.window - 1), 0) // PAGE) if cache.window else 0
     return first, k.let(latest.value // PAGE + 1)
 

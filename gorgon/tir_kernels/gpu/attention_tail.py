@@ -21,6 +21,7 @@ from gorgon.tir_kernels.gpu.packing import PACKERS, declare_packed, write_row_sc
 from gorgon.tir_kernels.gpu.split_context import TAIL, ContextSplits, Partial
 from gorgon.tir_kernels.gpu.vectors import VECTOR, unpack_vector
 from gorgon.tir_kernels.ops.attention import PagedAttention
+from gorgon.tir_kernels.portable.sight import last_seen
 
 _WARPS = 4  # of a block, whose heads mostly share their keys and values
 
@@ -68,7 +69,7 @@ def _attend_to_tail(
 ) -> Partial:
     """Lane i finds the cell of the tail's position i, and gets its score. All lanes share each key and value."""
     size = op.cache.head_size
-    last = k.let(place[Place.POSITION])
+    last = k.let(last_seen(op.cache, place))
     position = k.let(last + 1 - TAIL + (k.lane & (TAIL - 1)))
     is_seen = k.let(position >= first_seen)
     position = k.let(select(is_seen, position, last))  # whose cell is safe to read

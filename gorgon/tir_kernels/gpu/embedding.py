@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 
-from tvm import tirx
-
-from gorgon.formats.state import Place
 from gorgon.formats.weights import PANEL, WeightFormat
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.dsl.arrays import Array
@@ -13,6 +10,7 @@ from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.launches import Grid
 from gorgon.tir_kernels.gpu.simt import DEFAULT_THREADS
 from gorgon.tir_kernels.ops.linear import Dequantize, Embed
+from gorgon.tir_kernels.portable.embedding import embedded_entry
 
 
 def embed(k: GpuBuilder, op: Embed) -> None:
@@ -20,13 +18,11 @@ def embed(k: GpuBuilder, op: Embed) -> None:
 
     An entry's weights are scattered over its panel, so each gets a thread, and all their loads are in flight at once.
     """
-    s = k.state
     decoder = k.decoder(op.format)
     table = decoder.declare("table", op.entries, op.width)
     result = k.operand("result")
     with k.thread_for_each("rows", op.width) as (row, index):
-        wanted = s.row_place[row, Place.POSITION] if op.by_position else s.row_token[row]
-        output = k.let(tirx.min(wanted, op.entries - 1))
+        output = embedded_entry(k, op, row)
         result[row, index] = decoder.weight(table.view(output // PANEL), k.let(output % PANEL), index)
 
 

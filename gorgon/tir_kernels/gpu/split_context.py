@@ -1,6 +1,6 @@
 """The order in which attention sums over a context. It depends on a query's position alone, so any batch has its bits.
 
-The last `TAIL` positions are the query's tail, and hold its path in a draft tree. All before them is committed text,
+The last `TAIL` positions that a query sees are its tail, and hold its path in a draft tree. All before them is text,
 whose cells are its positions. That text is cut into steps, which are dealt out to the splits in turn. Each split, and
 then the tail, makes a softmax of its own, and these are merged in order.
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from gorgon.formats.state import MAX_DEPTH, PAGE, Place
+from gorgon.formats.state import MAX_DEPTH, PAGE
 from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Condition, Expr, Index, constant, select
@@ -22,6 +22,7 @@ from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.kv_pages import PAIR, padded_head_size
 from gorgon.tir_kernels.gpu.vectors import pack_vector, unpack_vector
 from gorgon.tir_kernels.ops.attention import CacheShape
+from gorgon.tir_kernels.portable.sight import last_seen
 
 TAIL = MAX_DEPTH
 NO_PEAK = LOWEST / 2  # of a softmax over nothing. It is above a hidden score, which so weighs 0.
@@ -107,7 +108,7 @@ class ContextSplits:
         k = self._k
         window = self._cache.window
         first = k.let(tirx.max(place[self._cache.window_from] + 1 - window, 0)) if window else constant(0, "int32")
-        return Span(first, k.let(place[Place.POSITION] + 1 - TAIL))
+        return Span(first, k.let(last_seen(self._cache, place) + 1 - TAIL))
 
     def steps(self, span: Span) -> tuple[Expr, Expr]:
         """Returns the first step that a span touches, and the step after its last."""

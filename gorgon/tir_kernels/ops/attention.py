@@ -9,13 +9,14 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from gorgon.formats.kv import KvFormat
-from gorgon.formats.state import PAGE, Place
+from gorgon.formats.state import IMAGE_ROWS, PAGE, Place
 from gorgon.formats.weights import InputPacking
 from gorgon.tir_kernels.ops.base import UNITS, Arrays, Operand, Operands, Operator, rows_of
 from gorgon.tir_kernels.ops.linear import packed_rows
 from gorgon.tir_kernels.ops.maths import sigmoid, soft_cap, softmax
 from gorgon.tir_kernels.ops.norms import rms_normed
 from gorgon.tir_kernels.ops.step import Step
+from gorgon.tir_kernels.ops.supplied import rope_positions
 
 KEYS = 0
 VALUES = 1
@@ -45,6 +46,7 @@ class CacheShape:
     window: int = 0  # how many positions a row sees, its own included; 0 for all
     table: str = "page_table"  # the tensor of the loop's state that lists a sequence's pages
     window_from: Place = Place.POSITION  # the field of a row's place from which its window reaches back
+    causal: bool = False  # whether even the rows of an image see no later ones
 
     @property
     def group(self) -> int:
@@ -111,10 +113,34 @@ class RopeTable(Operator):
 
     def reference(self, step: Step, frequencies: np.ndarray) -> Arrays:
         first = self.pairs if 0 < self.long_after < step.context_size[0] else 0
-        positions = step.row_place[: step.rows, Place.POSITION].astype(np.float32)
         # The angle is rounded to float32, as it is in training.
-        angles = np.outer(positions, frequencies[first : first + self.pairs]).astype(float)
+        angles = (self._positions(step).astype(np.float32) * frequencies[first : first + self.pairs]).astype(float)
         return {"cos_sin": self.magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)}
+
+    def _positions(self, step: Step) -> np.ndarray:
+        return step.row_place[: step.rows, Place.POSITION, None]
+
+
+@dataclass(frozen=True)
+class MRopeTable(RopeTable):
+    """The same for interleaved M-RoPE (Qwen3-VL), in which a row has a position in time, in height and in width.
+
+    The pairs take those three axes in turn, until an axis has had its section of them. The others take time.
+    """
+
+    name = "mrope_table"
+    capabilities = (IMAGE_ROWS,)
+    sections: tuple[int, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"mrope_table_{self.pairs}"
+
+    def _positions(self, step: Step) -> np.ndarray:
+        axes = np.zeros(self.pairs, int)
+        for axis, section in enumerate(self.sections):
+            axes[axis : 3 * section : 3] = axis
+        return np.array([rope_positions(step, row)[axes] for row in range(step.rows)])
 
 
 @dataclass(frozen=True)
@@ -213,6 +239,8 @@ class PagedAttention(Operator):
     the last `window` positions. With a cap, a score becomes cap * tanh(score / cap). A head's sink is one more
     score in its softmax, of a cell whose value is zero.
 
+    A row of an image may also see the later rows of that image. Its window still reaches back from its own position.
+
     Unseen cells may hold whatever another sequence stored, NaN included. Pages wholly behind the window may be gone.
     """
 
@@ -257,8 +285,10 @@ class PagedAttention(Operator):
 
     def _seen_cells(self, place: np.ndarray) -> np.ndarray:
         """Returns the cell of each position that a row sees."""
-        depth = place[Place.POSITION] + 1 - place[Place.SHARED]
+        depth = max(place[Place.POSITION] + 1 - place[Place.SHARED], 0)
         cells = np.concatenate([np.arange(place[Place.SHARED]), place[Place.PATH : Place.PATH + depth]])
+        if self.cache.causal:
+            cells = cells[: place[Place.POSITION] + 1]
         return cells[max(place[self.cache.window_from] + 1 - self.cache.window, 0) :] if self.cache.window else cells
 
 

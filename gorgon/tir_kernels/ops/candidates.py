@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gorgon.formats.state import MAX_DEPTH, MAX_NODES, PAGE, Node, NodeSource
+from gorgon.formats.state import IMAGE_ROW, MAX_DEPTH, MAX_NODES, PAGE, Node, NodeSource
 from gorgon.tir_kernels.ops import learned
 from gorgon.tir_kernels.ops.confidence import NOT_PROPOSED, NOT_RUN, Evidence, LearnedProposal, Proposal
 from gorgon.tir_kernels.ops.step import Step
@@ -141,7 +141,7 @@ class Candidates:
         history = self._text(0)
         text = self._text(node)
         latest_first = range(len(history) - 1, max(len(history) - SEARCHED_TOKENS, 0), -1)
-        ends = [end for end in latest_first if history[end - 1] == text[-1]]
+        ends = [end for end in latest_first if history[end - 1] == text[-1] and history[end] != IMAGE_ROW]
         for length in range(LONGEST_MATCH, 0, -1):
             for end in ends:
                 if end >= length and history[end - length : end] == text[-length:]:

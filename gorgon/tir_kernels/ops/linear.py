@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gorgon.formats.state import Place
+from gorgon.formats.state import IMAGE_ROW, Place
 from gorgon.formats.weights import PANEL, InputPacking, WeightFormat
 from gorgon.support.arithmetic import round_up
 from gorgon.tir_kernels.ops.activations import Activation, activate, activated_width, is_gated
@@ -147,6 +147,7 @@ class Embed(Operator):
     entries: int
     width: int
     by_position: bool = False
+    image_entry: int = 0  # that the rows of an image read
 
     @property
     def inputs(self) -> Operands:
@@ -162,5 +163,5 @@ class Embed(Operator):
 
     def reference(self, step: Step, table: np.ndarray) -> Arrays:
         wanted = step.row_place[:, Place.POSITION] if self.by_position else step.row_token
-        indices = np.minimum(wanted[: step.rows], self.entries - 1)
+        indices = np.minimum(np.where(wanted == IMAGE_ROW, self.image_entry, wanted)[: step.rows], self.entries - 1)
         return {"result": self.format.decode(table)[indices, : self.width]}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gorgon.formats.state import Place
+from gorgon.formats.state import IMAGE_ROW, Place
 from gorgon.tir_kernels.ops.maths import softmax
 from gorgon.tir_kernels.ops.step import Step
 
@@ -71,7 +71,7 @@ def adjust(step: Step, slot: int, text: list[int], scores: np.ndarray) -> None:
     """Adds the biases, and then penalises: repetition in the whole text, and presence and frequency in the answer."""
     biases = step.bias_count[slot]
     scores[step.bias_ids[slot, :biases]] += step.bias_values[slot, :biases]
-    seen = np.unique(text)
+    seen = np.setdiff1d(text, IMAGE_ROW)
     repetition = float(step.repetition_penalty[slot])
     scores[seen] *= np.where(scores[seen] > 0, 1 / repetition, repetition)
     answer = np.array(text[step.prompt_length[slot] :], int)

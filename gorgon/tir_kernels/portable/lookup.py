@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from gorgon.formats.state import Node
+from gorgon.formats.state import IMAGE_ROW, Node
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, equal
@@ -10,7 +10,7 @@ from gorgon.tir_kernels.ops.candidates import LONGEST_MATCH, SEARCHED_TOKENS
 
 
 def continuation(k: Builder, history: Array, length: Expr, suffix: Array) -> tuple[Expr, Expr]:
-    """Finds the longest, and then latest, earlier occurrence of a `suffix`.
+    """Finds the longest, and then latest, earlier occurrence of a `suffix` that a token follows, and not an image.
 
     Returns the token after that occurrence, or -1, and the length of the match. Threads take the ends in turn.
     """
@@ -21,7 +21,7 @@ def continuation(k: Builder, history: Array, length: Expr, suffix: Array) -> tup
     next_end = k.register(length - 2 - k.thread)
     with k.repeat_while(tirx.all(next_end.live >= oldest_end, best_length.live < LONGEST_MATCH)):
         end = next_end.value
-        with k.when(equal(history[end], newest)):
+        with k.when(equal(history[end], newest)), k.when(history[end + 1] > IMAGE_ROW):
             matched = k.register(1)
             most = k.let(tirx.min(end + 1, LONGEST_MATCH))
             same = equal(history[end - matched.live], suffix[matched.live])

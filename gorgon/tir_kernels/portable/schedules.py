@@ -1,6 +1,6 @@
 """The operators whose kernels are written once, and built by any back end's builder."""
 
-from gorgon.tir_kernels.ops.attention import GateHeads, RopeTable
+from gorgon.tir_kernels.ops.attention import GateHeads, MRopeTable, RopeTable
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import BlockConvolution, LayOutBlocks, PlaceBlocks
 from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
@@ -12,8 +12,21 @@ from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel
 from gorgon.tir_kernels.ops.recurrent import PlanWalks
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs, MultiplyColumns
 from gorgon.tir_kernels.ops.rwkv import FinishWkv, MultiplyAdd, PrepareWkv7
+from gorgon.tir_kernels.ops.supplied import SupplyImageRows
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
-from gorgon.tir_kernels.portable import blocks, drafting, encoder, learning, planning, rope, rows, rwkv, tree, walks
+from gorgon.tir_kernels.portable import (
+    blocks,
+    drafting,
+    encoder,
+    learning,
+    planning,
+    rope,
+    rows,
+    rwkv,
+    supplied,
+    tree,
+    walks,
+)
 from gorgon.tir_kernels.schedules import Stage
 
 PORTABLE: dict[type[Operator], Stage] = {
@@ -37,6 +50,7 @@ PORTABLE: dict[type[Operator], Stage] = {
     LoadFeatures: drafting.load_features,
     MultiplyAdd: rwkv.multiply_add,
     MultiplyColumns: rows.multiply_columns,
+    MRopeTable: rope.rope_table,
     PlaceBlocks: blocks.place_blocks,
     PlanWalks: walks.plan_walks,
     Plant: tree.plant,
@@ -50,4 +64,5 @@ PORTABLE: dict[type[Operator], Stage] = {
     ReviewStep: planning.review_step,
     RopeTable: rope.rope_table,
     StoreFeatures: drafting.store_features,
+    SupplyImageRows: supplied.supply_image_rows,
 }

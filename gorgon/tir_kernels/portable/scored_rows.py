@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gorgon.formats.state import Node, Place
+from gorgon.formats.state import IMAGE_ROW, Node, Place
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Condition, Expr, clamp, equal
@@ -38,7 +38,8 @@ class ScoredRow:
         k = self._k
         s = k.state
         with k.thread_loop(s.row_place[self._row, Place.SHARED] + self._shift) as position:
-            with self._index_of(k.let(s.tokens[self.slot, position])) as index:
+            token = k.let(s.tokens[self.slot, position])
+            with k.when(token > IMAGE_ROW), self._index_of(token) as index:
                 visit(index, position >= s.prompt_length[self.slot])
         with k.when(k.thread < 1), self._each_drafted() as token, self._index_of(token) as index:
             visit(index, True)

@@ -9,14 +9,14 @@ from gorgon.runtime.scheduling.block_pool import BlockPool
 from gorgon.runtime.scheduling.scheduler import Scheduler
 from gorgon.runtime.scheduling.sequence import Sequence
 
-PAGE, ROWS, WINDOW = 4, 10, 7
+PAGE, ROWS, SLOTS, WINDOW = 4, 10, 5, 7
 KINDS = ["attention", "window", "recurrent", "window and recurrent"]
 
 
 class Host:
     """Runs steps on memory that holds, in place of numbers, the text that each cell or state was computed from."""
 
-    def __init__(self, kind, mode="hybrid", pages=24, windows=12, states=6):
+    def __init__(self, kind, mode="hybrid", pages=24, windows=12, states=6, most_rows=ROWS):
         self.allocator = Allocator(
             PAGE,
             BlockPool(pages, pages // 3),
@@ -24,12 +24,13 @@ class Host:
             WINDOW,
             BlockPool(states, states) if "recurrent" in kind else None,
         )
-        self.scheduler = Scheduler(self.allocator, 5, ROWS, mode)
+        self.scheduler = Scheduler(self.allocator, SLOTS, most_rows, mode, chunk_rows=ROWS)
+        self.most_rows = most_rows
         self.cells, self.window_cells, self.states, self.rows = {}, {}, {}, 0
 
     def step(self, generator):
         batch = self.scheduler.next_batch()
-        assert sum(rows for _, rows in batch) <= ROWS
+        assert sum(rows for _, rows in batch) <= self.most_rows
         assert len({sequence.slot for sequence, _ in batch}) == len(batch)
         for source, target in self.allocator.copies:
             self.states[target] = self.states[source]
@@ -39,6 +40,9 @@ class Host:
             self.scheduler.advance(*step)
         return [sequence for sequence, _ in batch]
 
+    def text(self, sequence):
+        return sequence.tokens
+
     def _run(self, sequence, rows, generator):
         assert rows > 0
         self.rows += rows
@@ -47,10 +51,11 @@ class Host:
             count = min(generator.randint(1, 3), (sequence.horizon or 10**9) - len(sequence.tokens))
             assert count > 0
         sampled = [generator.randrange(2) for _ in range(count)]
-        tokens, start, end = sequence.tokens + sampled, sequence.computed, sequence.computed + rows + max(count - 1, 0)
+        tokens = self.text(sequence) + sampled
+        start, end = sequence.computed, sequence.computed + rows + max(count - 1, 0)
         tables = [(self.cells, dict(enumerate(sequence.pages)), 0)]
         if self.allocator.window_pages:
-            assert len(sequence.window_pages) <= -(-(WINDOW + ROWS) // PAGE) + 2
+            assert len(sequence.window_pages) <= -(-(WINDOW + self.most_rows) // PAGE) + 2
             pages = dict(enumerate(sequence.window_pages, sequence.window_start))
             tables.append((self.window_cells, pages, max(start - WINDOW + 1, 0)))
         for cells, pages, first in tables:

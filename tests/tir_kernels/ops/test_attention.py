@@ -198,6 +198,28 @@ def test_a_row_at_its_block_s_end_counts_its_window_from_its_cell(cache, step):
     cache.attend(layer=1)
 
 
+def see_whole_image(step, entry, image):
+    places = step.row_place[step.chain_rows(entry).start : step.root_row[entry] + 1]
+    places[np.isin(places[:, Place.POSITION], image), Place.SHARED] = image.stop
+
+
+@on(*SHAPES, layer_case(CacheShape(LAYERS, 2, 1, 16, F16, causal=True)))
+def test_an_image_s_rows_see_its_later_ones_in_any_chunk(cache, step, rng):
+    """The image is longer than a window, a page and a tile. Once it is stored, a part of it has the same bits alone."""
+    prompt, tree = random_entries(rng, [(2, 50, 120, 1), (0, 70, 1, 9)])
+    image = range(59, 161)
+    cache.fill([prompt, tree], layer=1)
+    lay_out(step, [prompt, tree])
+    see_whole_image(step, 0, image)
+    cache.store(layer=1)
+    queries = cache.random_queries()
+    whole = cache.attend(1, queries)
+
+    lay_out(step, [Entry(prompt.slot, prompt.start + 5, 20)])
+    see_whole_image(step, 0, image)
+    assert (cache.attend(1, queries[5:25]) == whole[5:25]).all()
+
+
 def packing_case(format, **options):
     """Follows attention with a matmul by the identity, which either format holds exactly."""
     cache = CacheShape(LAYERS, 2, 1, 32, F16)

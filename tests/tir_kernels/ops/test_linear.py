@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gorgon.formats.state import Place
+from gorgon.formats.state import IMAGE_ROW, Place
 from gorgon.formats.weights import INTEGER_FORMATS, PANEL, WEIGHT_FORMATS, Codes
 from gorgon.formats.weights.base import interleave, pad
 from gorgon.tir_kernels.ops.activations import GATE_FUNCTIONS, ClampedSwiglu, is_gated
@@ -135,10 +135,10 @@ def test_dequantize(run, op, rng):
         run(weight=every_code(rng, op.format), **EXACT)
 
 
-@on(*(Case(Embed(format, OUTPUTS, INPUTS), capacity=MANY_ROWS) for format in WEIGHT_FORMATS.values()))
+@on(*(Case(Embed(format, OUTPUTS, INPUTS, image_entry=3), capacity=MANY_ROWS) for format in WEIGHT_FORMATS.values()))
 def test_embed(run, op, step, rng):
-    step.row_count[0] = OUTPUTS + 1
-    step.row_token[: step.rows] = [*rng.permutation(OUTPUTS), 5000]  # a drafter's table may be short
+    step.row_count[0] = OUTPUTS + 2
+    step.row_token[: step.rows] = [*rng.permutation(OUTPUTS), IMAGE_ROW, 5000]  # a drafter's table may be short
     run(table=op.format.encode(normal(rng, OUTPUTS, INPUTS)), **EXACT)
 
 

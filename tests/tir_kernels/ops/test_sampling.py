@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from gorgon.formats.state import Capacity, Node, Place
+from gorgon.formats.state import IMAGE_ROW, Capacity, Node, Place
 from gorgon.formats.weights import PANEL
 from gorgon.formats.weights.base import pad
 from gorgon.tir_kernels.ops.maths import softmax
@@ -175,6 +175,7 @@ def long_texts(step, op, rng):
     def new_logits():
         logits = normal(rng, 6, op.vocabulary) * 2
         step.tokens[:6, :HISTORY] = np.argsort(-logits[:, :-3])[:, rng.integers(30, size=HISTORY)]
+        step.tokens[:6, 1:3] = IMAGE_ROW
         return logits
 
     return new_logits

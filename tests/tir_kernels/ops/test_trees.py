@@ -6,7 +6,7 @@ Every call of `run` is compared with the reference. What a test asserts beyond t
 import numpy as np
 import pytest
 
-from gorgon.formats.state import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, PAGE, Capacity, Node, NodeSource, Place
+from gorgon.formats.state import IMAGE_ROW, MAX_CHILDREN, MAX_DEPTH, MAX_NODES, PAGE, Capacity, Node, NodeSource, Place
 from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 from tests.support.numerics import assert_close, normal
@@ -169,6 +169,14 @@ def test_lookup_continues_the_longest_then_latest_match(stage, step, rng):
         stage.begin([text], budget=8)
         stage.run("plant")
         assert stage.choose() == [(0, *drafted[: depth + 1]) for depth in range(len(drafted))]
+
+
+def test_lookup_never_proposes_an_image_s_row(stage, step):
+    step.use_lookup[0] = 1
+    for text, drafted in [([5, IMAGE_ROW, 7, 5], []), ([5, 6, 4, 5, IMAGE_ROW, 4, 5], [(0, 6)])]:
+        stage.begin([text], budget=1)
+        stage.run("plant")
+        assert stage.choose() == drafted
 
 
 def test_lookup_and_the_drafter_share_a_node(stage, step):

@@ -89,6 +89,9 @@ const StateBinding gorgon_state_bindings[STATE_TENSORS] = {
     TENSOR(prompt_top_logprobs, "float32", "scoring", 2, NAMED(outputs), NAMED(logprobs)),
     TENSOR(use_learned, "int32", "learning", 1, FIXED(1)),
     TENSOR(learned, "int32", "learning", 3, FIXED(5), NAMED(learned_entries), FIXED(8)),
+    TENSOR(supplied_span, "int32", "image_rows", 2, NAMED(slots), FIXED(3)),
+    TENSOR(supplied_offsets, "int32", "image_rows", 2, NAMED(rows), FIXED(4)),
+    TENSOR(rope_shift, "int32", "image_rows", 1, NAMED(slots)),
 };
 
 static size_t divide_up(int32_t count, int32_t per) { return (size_t)((count + per - 1) / per); }

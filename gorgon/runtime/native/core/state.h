@@ -227,11 +227,20 @@ typedef struct {
      * and restores entries, of which an unused one is all zeros. Only a library with the capability "learning" has
      * it. */
     int32_t *learned;
+    /* int32[slots, 3], written by the host. Holds the `Supplied` fields of the sequence's part in this step. Zeros
+     * mean plain text. Only a library with the capability "image_rows" has it. */
+    int32_t *supplied_span;
+    /* int32[rows, 4], written by the host. Holds the `Offset` fields of each row in those spans. Only a library with
+     * the capability "image_rows" has it. */
+    int32_t *supplied_offsets;
+    /* int32[slots], written by the host. Is added to the M-RoPE positions of the sequence's other rows, which follow
+     * its images. Only a library with the capability "image_rows" has it. */
+    int32_t *rope_shift;
 
     StateWidths widths;
 } State;
 
-enum { STATE_TENSORS = 82, MAX_STATE_RANK = 3 };
+enum { STATE_TENSORS = 85, MAX_STATE_RANK = 3 };
 
 typedef struct {
     size_t fixed; /* the extent, or 0 for a named dimension */
