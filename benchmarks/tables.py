@@ -28,6 +28,7 @@ SECTIONS = {
     "gguf": "gguf_files:speed",
     "gguf-quality": "gguf_files:quality",
     "gguf-load": "gguf_files:load",
+    "shapes": "random_shapes:tables",
     "inheritance": "inheritance:tables",
     "chat": "speculation:chat",
     "learned": "learning:new_prompts",
