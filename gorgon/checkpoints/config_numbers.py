@@ -55,12 +55,18 @@ _KEYS = {
         *("n_embd", "n_head", "n_positions", "state_size", "conv_kernel", "num_heads", "n_groups"),
         *("mamba_n_heads", "mamba_d_state", "mamba_n_groups", "mamba_d_conv", "mamba_expand"),
         *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
+        *("head_size", "head_size_divisor", "proj_low_rank_dim", "gate_low_rank_dim", "decay_low_rank_dim"),
+        *("a_low_rank_dim", "v_low_rank_dim"),
         *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval", "global_head_dim"),
         "no_rope_layer_interval",
         *("conv_L_cache", "block_multiple_of", "block_ff_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size"),
     ),
-    _optional(_SIZE): ("num_key_value_heads", "num_global_key_value_heads", "top_k_experts", "moe_latent_size"),
+    _optional(_SIZE): (
+        *("num_key_value_heads", "num_global_key_value_heads", "top_k_experts", "moe_latent_size"),
+        "attention_hidden_size",
+    ),
     _COUNT: (
+        "halved_every",
         *("intermediate_size", "rotary_dim", "num_local_experts", "num_experts_per_tok"),
         *("shared_expert_intermediate_size", "shared_intermediate_size"),
         *("num_kv_shared_layers", "hidden_size_per_layer_input", "vocab_size_per_layer_input"),
@@ -76,6 +82,7 @@ _KEYS = {
     _optional(replace(_COUNT, wanted="a list of layers' numbers", listed=True)): ("mlp_only_layers", "full_attn_idxs"),
     _optional(_Rule("a list of zeros and ones", 0, 1, whole=True, listed=True)): ("no_rope_layers",),
     _POSITIVE: (
+        *("expand_k", "expand_v", "hidden_ratio", "head_norm_eps"),
         *("low_freq_factor", "high_freq_factor", "expand", "query_pre_attn_scalar", "logits_scaling"),
         *("swiglu_alpha", "swiglu_limit", "routed_scaling_factor"),
         *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "block_ffn_dim_multiplier"),
@@ -95,6 +102,7 @@ _KEYS = {
 }
 _RULES = {key: rule for rule, keys in _KEYS.items() for key in keys}
 _PER_LAYER = "per_layer_config"  # it has a section for each layer, under the layer's number
+_DERIVED_IN_RWKV = ("intermediate_size", "hidden_ratio", "num_heads")  # from other keys, where they are null
 # The objects within a config that describe the text model or a drafter. Those for images and sound are never read.
 _SECTIONS = (
     *("text_config", "rope_parameters", "rope_scaling", "full_attention", "sliding_attention"),
@@ -104,7 +112,10 @@ _SECTIONS = (
 
 def check_numbers(config: dict[str, Any], file: object, section: str = "") -> None:
     """Refuses a value of the wrong type or range, by its key. `section` is the path to `config` within the file."""
+    nullable = _DERIVED_IN_RWKV if config.get("model_type") in ("rwkv6", "rwkv7") else ()
     for key, value in config.items():
+        if value is None and key in nullable:
+            continue
         is_section = key in _SECTIONS or section.endswith(f"{_PER_LAYER}.")
         if is_section and isinstance(value, dict):
             check_numbers(value, file, f"{section}{key}.")

@@ -6,10 +6,12 @@ from pathlib import Path
 from gorgon.checkpoints.adapters import AdaptedCheckpoint, base_of, is_adapter
 from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.checkpoints.gguf.checkpoint import GgufCheckpoint
-from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG, is_mlc
+from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG, is_mlc, is_pth
 from gorgon.checkpoints.hub.locating import locate_named
 from gorgon.checkpoints.hub.snapshots import Contents
 from gorgon.checkpoints.quantized import QuantizedCheckpoint, is_quantized
+from gorgon.checkpoints.rwkv import MODEL_TYPES as RWKV_TYPES
+from gorgon.checkpoints.rwkv import PthCheckpoint, RwkvCheckpoint
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES
 
@@ -25,7 +27,7 @@ def open_checkpoint(
         return _adapted(open_checkpoint(model, weights), place, name)
     name, place = locate_named(model, weights=False, check_gguf=check_gguf)
     if not place.is_dir():
-        return GgufCheckpoint(name, place)
+        return RwkvCheckpoint(PthCheckpoint(name, place)) if is_pth(place) else GgufCheckpoint(name, place)
     if all(os.path.lexists(place / file) for file in (MANIFEST_FILE, WEIGHT_FILES["target"])):
         raise GorgonError(f"{place} is a bundle, whose weights are converted already; give its checkpoint")
     if is_adapter(place):
@@ -57,7 +59,9 @@ def _of_folder(name: str, folder: Path, has_weights: bool) -> Checkpoint:
     if is_mlc(folder):
         return MlcCheckpoint(name, folder, has_weights)
     checkpoint = Checkpoint(name, folder, has_weights)
-    return QuantizedCheckpoint(name, folder, has_weights) if is_quantized(folder, checkpoint.config) else checkpoint
+    if is_quantized(folder, checkpoint.config):
+        checkpoint = QuantizedCheckpoint(name, folder, has_weights)
+    return RwkvCheckpoint(checkpoint) if checkpoint.config.get("model_type") in RWKV_TYPES else checkpoint
 
 
 def _adapted(base: Checkpoint, folder: Path, adapter_name: str) -> Checkpoint:

@@ -4,6 +4,7 @@ from typing import Any
 
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.compiler.models import with_defaults
+from gorgon.errors import GorgonError
 
 
 def load_in_transformers(checkpoint: Checkpoint, dtype: Any, **options: Any) -> Any:
@@ -13,6 +14,8 @@ def load_in_transformers(checkpoint: Checkpoint, dtype: Any, **options: Any) -> 
 
     config = with_defaults(checkpoint.config)
     families = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if hasattr(config, "text_config") else MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in families:
+        raise GorgonError(f"transformers has no model of the type {config.model_type!r}; give one of another family")
     family = families[type(config)]
     if type(checkpoint) is Checkpoint:  # transformers cannot read the other kinds' files by itself
         return family.from_pretrained(checkpoint.folder, config=config, dtype=dtype, **options)

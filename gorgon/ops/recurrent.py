@@ -7,7 +7,7 @@ import numpy as np
 
 from gorgon.errors import GorgonError
 from gorgon.ops.states import States
-from gorgon.ops.tensors import Tensor, check_rank, check_writable, empty_like, floats
+from gorgon.ops.tensors import Tensor, check_rank, floats, output_of
 from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, SelectiveUpdate
 
 
@@ -73,7 +73,7 @@ def selective_state_update(
         values["z"] = floats("z", z, given.shape)
     present = {"biased": dt_bias is not None, "skip": D is not None, "gated": z is not None}
     rule = SelectiveUpdate(heads, width, d_state, groups, tied, bool(dt_softplus), **present)  # type: ignore[arg-type]
-    out, result = _output(out, x, given)
+    out, result = output_of(out, x, given)
     trail = (intermediate_states_buffer, intermediate_state_indices)
     states = States(
         "state", "state_batch_indices", state, state_batch_indices, pad_slot_id, disable_state_update, *trail, parents
@@ -122,7 +122,7 @@ def causal_conv1d_update(
     if bias is not None:
         values["bias"] = floats("bias", bias, (channels,))
     rule = CausalConvolution(1, channels, d_state, taps, bias is not None, activation is not None)
-    out, result = _output(out, x, given)
+    out, result = output_of(out, x, given)
     trail = (intermediate_states_buffer, intermediate_state_indices)
     states = States(
         "conv_state",
@@ -179,7 +179,7 @@ def gated_delta_rule_update(
     }
     scale = d_state**-0.5 if scale is None else float(scale)
     rule = DeltaRule(heads, width, d_state, key_heads, scale, bool(use_qk_l2norm), raw_gates=False)
-    out, result = _output(out, v, given)
+    out, result = output_of(out, v, given)
     trail = (intermediate_states_buffer, intermediate_state_indices)
     states = States(
         "state", "state_batch_indices", state, state_batch_indices, pad_slot_id, disable_state_update, *trail, parents
@@ -201,11 +201,3 @@ def _one_head(states: np.ndarray) -> np.ndarray:
 def _check_groups(name: str, groups: int, heads: int) -> None:
     if groups < 1 or heads % groups:
         raise GorgonError(f"{name} has {groups} groups for the {heads} heads of state; give a number that divides them")
-
-
-def _output(out: Tensor | None, model: Tensor, viewed: np.ndarray) -> tuple[Tensor, np.ndarray]:
-    """Returns the tensor to return, and a view of it."""
-    out = empty_like(model, viewed) if out is None else out
-    result = floats("out", out, viewed.shape)
-    check_writable("out", result)
-    return out, result

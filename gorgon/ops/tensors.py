@@ -87,3 +87,11 @@ class _Words:
             "strides": tuple(2 * stride for stride in tensor.strides),
             "data": (tensor.data_ptr(), False),
         }
+
+
+def output_of(out: Tensor | None, model: Tensor, viewed: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """Returns the tensor to return, and a view of it."""
+    out = empty_like(model, viewed) if out is None else out
+    result = floats("out", out, viewed.shape)
+    check_writable("out", result)
+    return out, result

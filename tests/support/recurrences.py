@@ -28,6 +28,17 @@ def delta(state, q, k, v, g, beta):
     return np.einsum("hk,hkv->hv", q, state) / np.sqrt(q.shape[-1]), state
 
 
+def rwkv6(state, r, k, v, w, u):
+    written = np.einsum("hk,hv->hkv", k, v)
+    return np.einsum("hk,hkv->hv", r, state + u[..., None] * written), state * np.exp(w)[..., None] + written
+
+
+def rwkv7(state, r, w, k, v, a, b):
+    transition = np.exp(w)[..., None] * np.eye(w.shape[-1]) + np.einsum("hi,hj->hij", b, a)
+    state = transition @ state + np.einsum("hk,hv->hkv", k, v)
+    return np.einsum("hk,hkv->hv", r, state), state
+
+
 def over_tree(step, initial, parents):
     """Every token's output and state. `step(state, token)` is one of the above."""
     outputs, states = [], []

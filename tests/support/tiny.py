@@ -46,6 +46,10 @@ def make_model(seed=0, **config):
 
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
     vocabulary = {
         token: index for index, token in enumerate(["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
     }

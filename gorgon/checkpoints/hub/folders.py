@@ -44,6 +44,11 @@ def is_mlc(folder: Path) -> bool:
     return config_name(file_names(folder)) == mlc.CONFIG_FILE
 
 
+def is_pth(path: Path) -> bool:
+    """Returns whether a file is named as RWKV's bare weights are."""
+    return path.suffix == ".pth"
+
+
 def main_weight_file(folder: Path) -> Path:
     """Returns the file that holds a folder's weights or lists their shards."""
     main = choose_weights(file_names(folder))

@@ -1,11 +1,11 @@
-"""Turns a model's name into a local folder or GGUF file, which it downloads if need be."""
+"""Turns a model's name into a local folder or file, which it downloads if need be."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from gorgon.checkpoints.hub.download import GgufCheck, download, newest_contents
-from gorgon.checkpoints.hub.folders import file_names, holds_only_gguf
+from gorgon.checkpoints.hub.folders import file_names, holds_only_gguf, is_pth
 from gorgon.checkpoints.hub.gguf_files import gguf_models, is_gguf, model_stem
 from gorgon.checkpoints.hub.names import HubName, hub_name, parse_name
 from gorgon.checkpoints.hub.snapshots import Contents, cached_contents
@@ -32,7 +32,7 @@ def locate_named(
 def local_place(model: str | os.PathLike[str]) -> Path:
     path = expand_home(model)
     if not path.is_dir():
-        if not is_gguf(path):
+        if not (is_pth(path) or is_gguf(path)):
             raise GorgonError(
                 f"{os.fspath(model)!r} is a file, but no GGUF; give the checkpoint folder, which holds config.json"
             )

@@ -14,6 +14,8 @@ from typing import Any
 
 from gorgon.checkpoints.text.folders import cached_folder, read_folder
 from gorgon.checkpoints.text.images import PROCESSOR_FILES, image_files
+from gorgon.checkpoints.text.sources import world_vocabulary
+from gorgon.checkpoints.text.world import rewrite_world
 from gorgon.errors import GorgonError
 from gorgon.support.files import LFS_POINTER, file_sha256, lfs_pointer, one_line, read_json, read_text, unreadable
 from gorgon.support.full_disk import temporary_folder
@@ -47,7 +49,8 @@ def resolved_folder(
             for file, content in sources.items():
                 (folder / file).parent.mkdir(exist_ok=True)
                 (folder / file).write_bytes(content)
-            if failure := _rewrite(folder, hub_id):
+            world = world_vocabulary(paths)
+            if failure := rewrite_world(folder, world) if world else _rewrite(folder, hub_id):
                 reason = one_line(failure.replace(f"{folder}{os.sep}", "").replace(str(folder), name)).rstrip(".")
                 raise GorgonError(
                     f"cannot load the tokenizer of {name} from {', '.join(paths)}: {reason}; "

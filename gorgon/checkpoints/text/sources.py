@@ -1,10 +1,11 @@
 """Which files of a checkpoint its text files are made from."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from gorgon.checkpoints.text.images import PROCESSOR_FILES
+from gorgon.checkpoints.text.world import VOCABULARY_FILES
 from gorgon.support.files import TEXT_FILES, unreadable
 
 _TEMPLATE_FOLDER = "additional_chat_templates"
@@ -20,13 +21,21 @@ def text_sources(names: Iterable[str]) -> list[str]:
     """Returns those of a checkpoint's file names, which may have folders, that its text files depend on."""
     names = sorted(names)
     wanted = [name for name in names if name in (*TEXT_FILES, *PROCESSOR_FILES) or _COMPANION.fullmatch(name)]
-    if "tokenizer.json" not in wanted:
+    if world := world_vocabulary(names):
+        wanted.append(world)
+    elif "tokenizer.json" not in wanted:
         wanted += [name for name in names if name == _MERGES or _OLDER_VOCABULARY.fullmatch(name)]
     return wanted
 
 
-def has_vocabulary(names: Iterable[str]) -> bool:
-    return any(name == "tokenizer.json" or _OLDER_VOCABULARY.fullmatch(name) for name in names)
+def world_vocabulary(names: Iterable[str]) -> str | None:
+    """Names the newest RWKV World vocabulary. It outranks a tokenizer.json, which can only approximate it as BPE."""
+    return max(filter(VOCABULARY_FILES.fullmatch, names), default=None)
+
+
+def has_vocabulary(names: Collection[str]) -> bool:
+    is_older = any(map(_OLDER_VOCABULARY.fullmatch, names))
+    return "tokenizer.json" in names or is_older or bool(world_vocabulary(names))
 
 
 def source_paths(folder: Path) -> dict[str, Path]:

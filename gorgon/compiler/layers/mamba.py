@@ -8,13 +8,11 @@ from typing import Any
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Embedding, Linear, RmsNorm, add
 from gorgon.compiler.layers.decoder import Block, Decoder
-from gorgon.compiler.layers.recurrence import Columns, GroupNorm, Recurrence, check_heads, split
+from gorgon.compiler.layers.recurrence import STATE_CONTEXT, Columns, GroupNorm, Recurrence, check_heads, split
 from gorgon.compiler.layers.weights import Rows, WeightScope
 from gorgon.compiler.precision import MatrixRole
 from gorgon.errors import GorgonError
 from gorgon.tir_kernels.ops.rules import SelectiveUpdate
-
-_CONTEXT = 2**17  # state has no limit of its own; this one only sizes the buffer of a sequence's tokens
 
 
 @dataclass(frozen=True)
@@ -146,4 +144,4 @@ def backbone(config: Any, store: WeightScope, mixer: Callable[[WeightScope], Mam
         layers.append(MixerLayer(RmsNorm.declare(weights, "norm", hidden, epsilon), mixers[-1]))
     embedding, output = Embedding.declare_with_output(config, store, "backbone.embeddings", "lm_head")
     norm = RmsNorm.declare(store, "backbone.norm_f", hidden, epsilon)
-    return Decoder(embedding, layers, norm, output, mixers, _CONTEXT)
+    return Decoder(embedding, layers, norm, output, mixers, STATE_CONTEXT)

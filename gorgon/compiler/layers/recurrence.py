@@ -13,6 +13,8 @@ from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate
 from gorgon.tir_kernels.ops.rows import ColumnSlice
 from gorgon.tir_kernels.ops.rules import MAX_D_STATE, CausalConvolution, Rule
 
+STATE_CONTEXT = 2**17  # state has no limit of its own; this one only sizes the buffer of a sequence's tokens
+
 
 class Columns(NamedTuple):
     """A tensor's columns from `start` on. Kernels read them where they lie."""

@@ -40,14 +40,15 @@ def with_defaults(config: dict[str, Any]) -> Any:
 
     _builder(config)  # another package's family may register its config class when it is imported
     model_type = _READ_AS.get(config["model_type"], config["model_type"])
-    if model_type not in CONFIG_MAPPING:
+    own_class = _own_config_class(model_type)
+    if not own_class and model_type not in CONFIG_MAPPING:
         raise GorgonError(
             f"transformers has no config class for {model_type!r}; "
             "upgrade it, or call AutoConfig.register in the package that adds the family"
         )
     try:
         fields = json.loads(json.dumps(config), object_hook=_special_float)
-        return CONFIG_MAPPING[model_type].from_dict({**fields, "model_type": model_type})
+        return (own_class or CONFIG_MAPPING[model_type]).from_dict({**fields, "model_type": model_type})
     except Exception as error:  # its validators raise many types
         raise GorgonError(f"config.json is not valid: {one_line(error)}; correct it or download it again") from error
 
@@ -69,6 +70,12 @@ def _builder(config: dict[str, Any]) -> Callable[[Any, "WeightScope"], "Decoder"
     if entry_point := plugins.registered(plugins.FAMILIES).get(config["model_type"]):
         return plugins.load(entry_point)
     return importlib.import_module(f"{__name__}.{config['model_type']}").build
+
+
+def _own_config_class(model_type: str) -> Any:
+    """Returns the `Config` that a family's module has if transformers lacks the family, or else None."""
+    module = importlib.import_module(f"{__name__}.{model_type}") if model_type in FAMILIES else None
+    return getattr(module, "Config", None)
 
 
 def _special_float(fields: dict[str, Any]) -> Any:

@@ -1,7 +1,6 @@
 """Only a chat template may put control tokens in a prompt; a message's text stays text."""
 
 import itertools
-import os
 import re
 import secrets
 from collections import Counter
@@ -14,6 +13,7 @@ import tokenizers
 
 from gorgon.errors import GorgonError
 from gorgon.runtime.text.chat_template import ChatTemplate, map_strings
+from gorgon.support.prefix_patterns import longest_of
 
 _LONG_TEXT = 1 << 14  # characters; from here on, tokenising takes long enough to hold up the loop's thread
 _SECRET_BITS = 96  # too many for a message to guess
@@ -36,7 +36,7 @@ class ControlTokenGuard:
         self._ids = {token.content: token_id for token_id, token in tokens.items()}
         # A mask is this number and the token's id. Digits pass unchanged through tojson, trim and upper.
         self._secret = str(secrets.randbits(_SECRET_BITS) | 1 << _SECRET_BITS)
-        controls = _longest_of(sorted(self._ids)) if self._ids else "(?!)"  # the latter matches nothing
+        controls = longest_of(sorted(self._ids)) if self._ids else "(?!)"  # the latter matches nothing
         # A template's error may quote a mask, so what would give a control token has secrets of its own.
         self._voucher = secrets.token_hex(16)
         self._alias_secret = secrets.randbits(_SECRET_BITS)
@@ -149,18 +149,6 @@ def _blanked(value: Any, template: ChatTemplate) -> Any:
         steers = key in _STEERING_KEYS and isinstance(item, str) and item.isidentifier()
         blanked[key if is_named else f"x{number}"] = item if steers else _blanked(item, template)
     return blanked
-
-
-def _longest_of(texts: list[str]) -> str:
-    """Returns a pattern for the longest of the sorted texts that matches.
-
-    It is shaped as their prefix tree. With a flat list, `re` would try each at every "<", and hold the GIL for seconds.
-    """
-    shared = os.path.commonprefix(texts)  # noqa: RUF071 - these are not paths
-    rests = [text[len(shared) :] for text in texts]
-    branches = [_longest_of(list(group)) for first, group in itertools.groupby(rests, lambda rest: rest[:1]) if first]
-    ending = f"(?:{'|'.join(branches)}){'' if rests[0] else '?'}" if branches else ""
-    return re.escape(shared) + ending
 
 
 def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

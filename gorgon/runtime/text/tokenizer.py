@@ -19,18 +19,13 @@ from gorgon.runtime.text.fitting.continuing import render_continued
 from gorgon.runtime.text.fitting.probe import Probe
 from gorgon.runtime.text.generation_config import GenerationConfig
 from gorgon.runtime.text.turn_ending import end_of_turn_ids
+from gorgon.support.byte_level import BYTE_OF_CHARACTER
 from gorgon.support.files import one_line, read_json, read_text
 
 _NO_TOKEN = 2**32 - 1
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
-_PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
-_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF_CHARACTER |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -205,8 +200,8 @@ class Tokenizer:
             if byte := _BYTE_TOKEN.fullmatch(token):
                 return bytes.fromhex(byte[1])
             byte_level = decode(["Ã©"]) == "é"
-            if byte_level and all(character in _BYTE_OF_CHARACTER for character in token):
-                return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+            if byte_level and all(character in BYTE_OF_CHARACTER for character in token):
+                return bytes(BYTE_OF_CHARACTER[character] for character in token)
         return text.encode()
 
     def _optional_json(self, name: str) -> dict[str, Any]:

@@ -141,6 +141,8 @@ _FUNCTIONS: dict[Activation, Callable[[Builder, Expr], Expr]] = {
     "gelu_tanh": gelu_tanh,
     "quick_gelu": lambda k, x: silu(k, x, QUICK_GELU_SLOPE),
     "relu2": relu2,
+    "sigmoid": sigmoid,
+    "tanh": lambda k, x: soft_cap(k, x, 1.0),
 }
 
 

@@ -24,7 +24,7 @@ class ClampedSwiglu:
         return "clamped_swiglu"
 
 
-Function: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2"]
+Function: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid", "tanh"]
 Activation: TypeAlias = ClampedSwiglu | Function | Literal["swiglu", "geglu", "geglu_tanh"]
 
 # A gated activation is function(gate) * up. Each panel of its matrix holds 16 gate outputs, then their up outputs.
@@ -79,4 +79,6 @@ _FUNCTIONS: dict[Activation, Callable[[np.ndarray], np.ndarray]] = {
     "gelu_tanh": gelu_tanh,
     "quick_gelu": lambda x: x * sigmoid(QUICK_GELU_SLOPE * x),
     "relu2": lambda x: np.maximum(x.astype(float), 0) ** 2,
+    "sigmoid": sigmoid,
+    "tanh": np.tanh,
 }

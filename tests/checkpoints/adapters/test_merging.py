@@ -98,7 +98,7 @@ def test_a_tied_base(bases, tmp_path, name):
         assert (checkpoint.config["tie_word_embeddings"] and not breaks_its_tie(checkpoint)) == stays_tied
 
 
-@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in all_cases() if case.auto_class], ids=lambda case: case.name)
 def test_every_family(saved, tmp_path, case):
     model, base = saved(case)
     # peft refuses the matrices that Mamba's fused kernels read directly.

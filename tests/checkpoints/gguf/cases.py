@@ -12,6 +12,7 @@ from tests.support.families.case import all_cases
 from tests.support.families.cases_dense import ROPE
 from tests.support.families.cases_hybrid import respell, with_pattern
 from tests.support.families.cases_recurrent import GRANITE as HYBRID
+from tests.support.families.cases_rwkv import RWKV6, RWKV7, as_in_llama_cpp
 
 _CASES = {case.name: case for case in all_cases()}
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
@@ -132,6 +133,8 @@ CASES = [
     nemotron("dense", "M-*-", as_dense_nemotron),
     nemotron("experts", "ME*E", mlp_bias=False, n_group=5, topk_group=2),
     nemotron("latent", "ME*E", with_unused_mtp, mlp_bias=False, moe_latent_size=27, norm_topk_prob=False),
+    as_in_llama_cpp(RWKV6),
+    as_in_llama_cpp(RWKV7),
     case("mamba", expand=2),
     case("mamba2", time_step_limit=[0.0, float("inf")]),
 ]

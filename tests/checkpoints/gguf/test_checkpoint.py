@@ -166,7 +166,7 @@ def test_the_file_says_what_it_was_made_from(opened, metadata, source):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "words"),
     [
-        ({"general.architecture": "rwkv7"}, {}, "unknown architecture 'rwkv7'.*llama, mamba"),
+        ({"general.architecture": "arwkv7"}, {}, "unknown architecture 'arwkv7'.*llama, mamba"),
         ({"general.architecture": "clip"}, {}, "mmproj"),
         ({"general.type": "mmproj"}, {}, "mmproj"),
         ({"general.type": "adapter"}, {}, "LoRA adapter"),

@@ -56,7 +56,7 @@ def test_the_cases_cover_every_family_and_architecture(files):
     assert {read_header(path).metadata["general.architecture"] for path in files.values()} == set(ARCHITECTURES)
 
 
-@each(CASES)
+@each([case for case in CASES if case.auto_class])
 def test_transformers_makes_the_same_model_of_the_config_and_the_tensors(case, saved, files):
     checkpoint = Checkpoint.open(files[case, "f32"])
     config = with_defaults(checkpoint.config)

@@ -1,11 +1,9 @@
 """A config's number that is null, text, not finite, negative or of another type is refused by its key."""
 
 import copy
-import json
 import math
 
 import pytest
-from transformers import AutoConfig
 
 from gorgon import Engine, GorgonError
 from gorgon.compiler.layers.weights import Store
@@ -21,6 +19,7 @@ NULLABLE = {
     *("attn_logit_softcapping", "final_logit_softcapping", "original_max_position_embeddings", "mlp_only_layers"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "moe_latent_size"),
 }
+RWKV_NULLABLE = {"intermediate_size"}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"type": "yarn", "factor": 4.0, "beta_fast": 16, "beta_slow": 2, "mscale": 0.7, "mscale_all_dim": 0.9}
 ORIGINAL = {"original_max_position_embeddings": 128}
@@ -28,10 +27,6 @@ OLDER_SPELLINGS = {
     name: {**tiny.CONFIG, "model_type": "llama", "rope_parameters": None, "rope_theta": 500.0, "rope_scaling": scaling}
     for name, scaling in {"plain": None, "llama3": LLAMA3 | ORIGINAL, "yarn": YARN | ORIGINAL}.items()
 }
-
-
-def saved_config(case):
-    return json.loads(AutoConfig.for_model(case.model_type, **copy.deepcopy(case.config)).to_json_string(False))
 
 
 def places_of_numbers(value, place=()):
@@ -56,12 +51,13 @@ def with_value(config, place, value):
 def faults(config):
     """Lists the bad values that change the model, or that fail without naming their key."""
     original = build_model(config, Store("target", "f32"))
+    nullable = NULLABLE | (RWKV_NULLABLE if config["model_type"].startswith("rwkv") else set())
     found = []
     for place in places_of_numbers(config):
         key = next(key for key in reversed(place) if isinstance(key, str))
         for value in BAD_VALUES:
             has_meaning = (key, value) in (("sliding_window", 10**40), ("mlp_only_layers", [1]))
-            if has_meaning or (value is None and place[-1] in NULLABLE):
+            if has_meaning or (value is None and place[-1] in nullable):
                 continue
             try:
                 if build_model(with_value(config, place, value), Store("target", "f32")) != original:
@@ -74,7 +70,7 @@ def faults(config):
 
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
 def test_each_number_of_a_family_is_refused_by_its_key_or_never_read(case):
-    assert faults(saved_config(case)) == []
+    assert faults(case.saved_config()) == []
 
 
 @pytest.mark.parametrize("name", OLDER_SPELLINGS)

@@ -128,8 +128,8 @@ def test_any_damage_is_noticed(good_table):
 
 
 def test_another_version_is_named(good_table):
-    with pytest.raises(GorgonError, match="format version 3, and this runtime reads 2"):
-        NativeText(good_table[:8] + struct.pack("<I", 3) + good_table[12:])
+    with pytest.raises(GorgonError, match="format version 4, and this runtime reads 3"):
+        NativeText(good_table[:8] + struct.pack("<I", 4) + good_table[12:])
 
 
 def test_an_index_out_of_range_is_noticed_under_a_right_checksum(good_table):

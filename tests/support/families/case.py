@@ -1,5 +1,6 @@
 """What a family must give to be tested. Each `cases_*.py` in this folder lists `CASES`."""
 
+import copy
 import importlib
 import json
 from collections.abc import Callable
@@ -33,7 +34,7 @@ class Case:
     variant: str = ""  # tells apart the cases of one family
     adjust: Callable = lambda model: None  # changes the random weights
     rewrite: Callable = lambda folder: None  # changes the saved checkpoint, but not its meaning
-    auto_class: type = AutoModelForCausalLM
+    auto_class: type | None = AutoModelForCausalLM  # None in a subclass that brings a reference of its own
     refused: dict = field(default_factory=dict)  # by a word of the error, changes to the config
 
     @property
@@ -54,6 +55,10 @@ class Case:
                     parameter.copy_(noise * 0.2 + ("bias" not in name and bool(parameter.any())))
             self.adjust(model)
         return model.eval()
+
+    def saved_config(self):
+        """Returns what config.json holds, with every default."""
+        return json.loads(AutoConfig.for_model(self.model_type, **copy.deepcopy(self.config)).to_json_string(False))
 
     def save(self, model, folder):
         self.rewrite(tiny.save(model, folder))

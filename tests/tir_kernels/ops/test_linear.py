@@ -17,7 +17,8 @@ from tests.tir_kernels.ops.rounding import exactly_packed
 INPUTS = 77  # fills no group
 OUTPUTS = 70  # fills no panel
 ONE_OF_EACH_KIND = ("f16", "q4", "q4_offset", "q6_halves", "iq4")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", *GATE_FUNCTIONS, ClampedSwiglu(1.3, 1.5))
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid", "tanh")
+ACTIVATIONS += (*GATE_FUNCTIONS, ClampedSwiglu(1.3, 1.5))
 EXACT = {"rtol": 0, "atol": 0}
 
 # A GPU has a kernel for up to 8, 16, 32 and 64 rows, and each is slow to compile for the emulator.

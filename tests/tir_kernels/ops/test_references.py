@@ -32,7 +32,7 @@ SIZE = 301
 CAPACITY = Capacity(sequences=2, rows=100, context=256, vocabulary=SIZE)
 F32 = WEIGHT_FORMATS["f32"]
 FUNCTIONS = {"silu": torch.nn.SiLU(), "gelu": torch.nn.GELU(), "gelu_tanh": torch.nn.GELU("tanh")}
-FUNCTIONS |= {name: ACT2FN[name] for name in ("quick_gelu", "relu2")}
+FUNCTIONS |= {name: ACT2FN[name] for name in ("quick_gelu", "relu2", "sigmoid", "tanh")}
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 

@@ -12,6 +12,7 @@ from gorgon.checkpoints.gguf.families.llama_like import Llama, Mistral3, Phi2, P
 from gorgon.checkpoints.gguf.families.mamba import Mamba, Mamba2
 from gorgon.checkpoints.gguf.families.nemotron import NemotronH
 from gorgon.checkpoints.gguf.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
+from gorgon.checkpoints.gguf.families.rwkv import Rwkv6, Rwkv7
 from gorgon.checkpoints.gguf.header import Header, damaged, quoted
 from gorgon.errors import GorgonError
 
@@ -40,6 +41,8 @@ ARCHITECTURES: dict[str, type[Translation]] = {
     "qwen35moe": Qwen35Moe,
     "qwen3moe": Qwen3Moe,
     "qwen3next": Qwen3Next,
+    "rwkv6": Rwkv6,
+    "rwkv7": Rwkv7,
     "smollm3": SmolLm3,
     "starcoder2": Starcoder2,
 }

@@ -10,9 +10,11 @@ import numpy as np
 from gorgon.checkpoints.gguf.header import quoted
 from gorgon.checkpoints.gguf.tokenizer.fields import Fields
 from gorgon.checkpoints.gguf.tokenizer.pipeline import describe_tokenizer
-from gorgon.checkpoints.gguf.tokenizer.vocabulary import Vocabulary
+from gorgon.checkpoints.gguf.tokenizer.vocabulary import WORLD, Vocabulary
+from gorgon.checkpoints.text import world
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
+_WORLD_TEMPLATE_NAME = "rwkv-world"  # which older files hold in the place of a template
 _SAMPLING_PREFIX = "general.sampling."
 # The others keep their names, by which the runtime notes those that it does not apply.
 _SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
@@ -41,7 +43,10 @@ def text_files(metadata: Mapping[str, Any], path: Path) -> dict[str, bytes]:
 
 def chat_templates(fields: Fields) -> dict[str, str]:
     keys = [key for key in fields.metadata if key == _TEMPLATE_KEY or key.startswith(f"{_TEMPLATE_KEY}.")]
-    return {key[len(_TEMPLATE_KEY) + 1 :] or "default": source for key in keys if (source := fields.value(key, str))}
+    found = {key[len(_TEMPLATE_KEY) + 1 :] or "default": source for key in keys if (source := fields.value(key, str))}
+    if fields.value("tokenizer.ggml.model", str) == WORLD and found.get("default") in (None, _WORLD_TEMPLATE_NAME):
+        found["default"] = world.CHAT_TEMPLATE
+    return found
 
 
 def _generation_config(fields: Fields, vocabulary: Vocabulary) -> dict[str, Any]:

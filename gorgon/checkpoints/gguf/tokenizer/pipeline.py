@@ -12,9 +12,11 @@ from gorgon.checkpoints.gguf.tokenizer.vocabulary import (
     SENTENCEPIECE,
     SPACE,
     SPECIAL_KINDS,
+    WORLD,
     Kind,
     Vocabulary,
 )
+from gorgon.checkpoints.gguf.tokenizer.world import describe_world
 from gorgon.errors import GorgonError
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -25,6 +27,8 @@ _logger = logging.getLogger(__name__)
 
 
 def describe_tokenizer(fields: Fields, vocabulary: Vocabulary) -> dict[str, Any]:
+    if vocabulary.model == WORLD:
+        return describe_world(fields, vocabulary) | {"post_processor": _post_processor(fields, vocabulary, Splits(()))}
     is_sentencepiece = vocabulary.model == SENTENCEPIECE
     splits = Splits((), adds_bos=True, byte_level=False) if is_sentencepiece else _find_splits(fields, vocabulary)
     space_prefix = is_sentencepiece and fields.value("tokenizer.ggml.add_space_prefix", bool, True)

@@ -13,9 +13,10 @@ Kind = enum.IntEnum("Kind", "NORMAL UNKNOWN CONTROL USER_DEFINED UNUSED BYTE")
 SPECIAL_KINDS = (Kind.UNKNOWN, Kind.CONTROL)
 ADDED_KINDS = (*SPECIAL_KINDS, Kind.USER_DEFINED)  # matched whole, before the text is split
 SENTENCEPIECE = "llama"
+WORLD = "rwkv"
 SPACE = "\u2581"  # as SentencePiece spells it
 
-_MODELS = (SENTENCEPIECE, "gpt2", "gemma4")
+_MODELS = (SENTENCEPIECE, "gpt2", "gemma4", WORLD)
 _NAMED_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 _END_TOKENS = (
@@ -23,6 +24,7 @@ _END_TOKENS = (
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
     *("<|tool_response>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<\uff5cend▁of▁sentence\uff5c>"),
 )
+_WORLD_BLANK_LINE = r"\n\n"  # ends a turn, though the first files do not say so
 _OLDER_INFILL_ROLES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 _ENDING_INFILL_ROLES = ("fim_pad", "fim_rep", "fim_sep")
 _HARMONY_MARKERS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")  # these show in an answer
@@ -69,12 +71,16 @@ class Vocabulary:
 
     def _read_named_ids(self) -> dict[str, int]:
         defaults = _SENTENCEPIECE_IDS if self.model == SENTENCEPIECE else {}
+        if self.model == WORLD:  # it has one control token, and some files name ordinary ones by mistake
+            return {"bos": 0, "eos": 0}
         ids = {name: self._declared_id(role, default=defaults.get(name)) for name, role in _NAMED_ROLES.items()}
         return {name: token_id for name, token_id in ids.items() if token_id is not None}
 
     def _mark_known_tokens(self) -> list[int]:
         """Corrects the kinds of the tokens that are known by their text, and returns the ids that end generation."""
         ends = {self.named_ids.get("eos"), self._declared_id("eot"), self._declared_id("eom")}
+        if self.model == WORLD:
+            ends.add(self.ids.get(_WORLD_BLANK_LINE))
         ends.update(self._mark(token, Kind.CONTROL) for token in _END_TOKENS)
         for role, spellings in FILL_IN_TOKENS.items():
             token_id = self._declared_id(role, _OLDER_INFILL_ROLES.get(role))

@@ -18,8 +18,10 @@ from gorgon.packaging.apps.text_export.table import (
     Table,
 )
 from gorgon.runtime.text.tokenizer import ids_around_text
+from gorgon.support.byte_level import BYTE_OF_CHARACTER
+from gorgon.support.prefix_patterns import longest_of
 
-Stage = enum.IntEnum("Stage", "ADDED ADDED_NORMAL NFC REPLACE PREPEND SPLIT", start=0)
+Stage = enum.IntEnum("Stage", "ADDED ADDED_NORMAL NFC REPLACE PREPEND SPLIT LONGEST", start=0)
 Prepend = enum.IntFlag("Prepend", "UNLESS_PRESENT ONLY_AT_START IF_PRESENT")
 SplitFlag = enum.IntFlag("SplitFlag", "JOIN_GAP_MATCH JOIN_MATCH_GAP JOIN_MATCHES DROP_GAPS DROP_MATCHES")
 Added = enum.IntFlag("Added", "LSTRIP RSTRIP SINGLE_WORD SPECIAL ALIAS")
@@ -50,7 +52,11 @@ def write_pipeline(table: Table, source: TokenizerSource) -> None:
     if table.rows[Section.ADDED_NORMAL]:
         table.add(Section.STAGES, Stage.ADDED_NORMAL, 0, 0)
     for index, pre_tokenizer in enumerate(_flatten(source.description["pre_tokenizer"], "pretokenizers")):
-        _write_pre_tokenizer(table, pre_tokenizer, is_first=index == 0)
+        if table.settings.byte_level and _takes_longest_words(pre_tokenizer, source):
+            table.takes_longest_words = True
+            table.add(Section.STAGES, Stage.LONGEST, 0, 0)
+        else:
+            _write_pre_tokenizer(table, pre_tokenizer, is_first=index == 0)
     if len(table.rows[Section.STAGES]) > MAX_STAGES:
         raise NotExportable(f"the tokenizer has more than {MAX_STAGES} steps")
     _write_post_processor(table, source)
@@ -79,6 +85,14 @@ def _write_normalizer(table: Table, normalizer: dict[str, Any]) -> None:
             raise NotExportable("the tokenizer's Replace normaliser has a regular expression or empty text")
         case _:
             raise NotExportable(f"the tokenizer has the normaliser {normalizer['type']}")
+
+
+def _takes_longest_words(step: dict[str, Any], source: TokenizerSource) -> bool:
+    """Returns whether a step cuts text into the vocabulary's longest tokens, as the RWKV World tokenizer's does."""
+    if step.get("behavior") != "Isolated" or not source.description["model"].get("ignore_merges"):
+        return False
+    tokens = source.ordinary_tokens
+    return tokens.keys() >= BYTE_OF_CHARACTER.keys() and step.get("pattern") == {"Regex": longest_of(sorted(tokens))}
 
 
 def _write_pre_tokenizer(table: Table, step: dict[str, Any], is_first: bool) -> None:

@@ -8,9 +8,7 @@ import jinja2
 import tokenizers
 
 from gorgon.runtime.text import chat_template
-from gorgon.runtime.text.tokenizer import _BYTE_OF_CHARACTER, Tokenizer
-
-BYTE_OF_CHARACTER = _BYTE_OF_CHARACTER
+from gorgon.runtime.text.tokenizer import Tokenizer
 
 
 class TokenizerSource:
@@ -21,6 +19,14 @@ class TokenizerSource:
         self.description: dict[str, Any] = json.loads(self.backend.to_str())
         self.named_tokens = self.tokenizer._named_tokens
         self.has_chat = self.tokenizer._template is not None
+
+    @property
+    def ordinary_tokens(self) -> dict[str, int]:
+        """The model's vocabulary without the added tokens."""
+        added = self.tokenizer.added_tokens
+        return {
+            text: token_id for text, token_id in self.description["model"]["vocab"].items() if token_id not in added
+        }
 
     def control_tokens(self) -> list[tuple[int, tokenizers.AddedToken]]:
         """Returns the tokens that a message cannot produce, in the order of their text."""

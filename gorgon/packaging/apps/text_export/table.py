@@ -10,6 +10,7 @@ import numpy as np
 
 MAGIC = b"GORGONTX"
 VERSION = 2
+LONGEST_WORDS_VERSION = 3  # only for a table with that stage, so that older runtimes still read all others
 NONE = 2**32 - 1
 MAX_STAGES = 32
 MAX_VARIABLES = 1024
@@ -46,6 +47,7 @@ class TableSettings:
 class Table:
     def __init__(self) -> None:
         self.settings = TableSettings()
+        self.takes_longest_words = False
         self.rows: dict[Section, list[tuple[int, ...]]] = {section: [] for section in Section}
         self._strings: dict[bytes, int] = {}
         self._classes: dict[CharacterClass, int] = {}
@@ -81,10 +83,11 @@ class Table:
         }
         counts = [len(rows[section]) for section in Section]
         cells = chain.from_iterable(chain.from_iterable(rows[section] for section in Section))
-        return seal(np.fromiter(chain(counts, cells), "<u4"))
+        version = LONGEST_WORDS_VERSION if self.takes_longest_words else VERSION
+        return seal(np.fromiter(chain(counts, cells), "<u4"), version)
 
 
-def seal(words: np.ndarray) -> bytes:
+def seal(words: np.ndarray, version: int = VERSION) -> bytes:
     """Puts the header before a table's row counts and rows."""
     checksum = (words * np.arange(1, 2 * len(words), 2, dtype=np.uint32)).sum(dtype=np.uint32)
-    return MAGIC + struct.pack("<3I", VERSION, len(MAGIC) // 4 + 3 + len(words), checksum) + words.tobytes()
+    return MAGIC + struct.pack("<3I", version, len(MAGIC) // 4 + 3 + len(words), checksum) + words.tobytes()

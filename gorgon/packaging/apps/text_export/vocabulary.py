@@ -5,8 +5,9 @@ import struct
 from bisect import bisect_left
 from typing import Any
 
-from gorgon.packaging.apps.text_export.source import BYTE_OF_CHARACTER, TokenizerSource
+from gorgon.packaging.apps.text_export.source import TokenizerSource
 from gorgon.packaging.apps.text_export.table import NONE, NotExportable, Section, Table
+from gorgon.support.byte_level import BYTE_OF_CHARACTER
 
 DEFAULT_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MAX_TOKENS = 2**24
@@ -25,7 +26,7 @@ def write_vocabulary(table: Table, source: TokenizerSource) -> None:
     _write_alphabet(table, model)
     _write_merges(table, model, tokenizer.size)
     if model["ignore_merges"]:
-        _write_words(table, model["vocab"])
+        _write_words(table, source.ordinary_tokens if table.takes_longest_words else model["vocab"])
     for token_id in range(tokenizer.size):
         if tokenizer.has_text(token_id):
             later = tokenizer.token_bytes(token_id)

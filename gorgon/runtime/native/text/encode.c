@@ -135,6 +135,17 @@ static void split(GtEncoder *encoder, Piece piece, uint32_t pattern, uint32_t fl
     pass_on(encoder, piece, splitter.start, splitter.end);
 }
 
+/* A byte that starts no word is passed on alone. */
+static void split_longest(GtEncoder *encoder, Piece piece) {
+    const GorgonText *text = encoder->text;
+    for (size_t position = 0; position < piece.span.size && !encoder->task.failed;) {
+        uint32_t row = gt_longest_prefix(text, GT_WORDS, gt_slice(piece.span, position, piece.span.size));
+        size_t end = position + (row == GT_NONE ? 1 : gt_string(text, gt_row(text, GT_WORDS, row)[0]).size);
+        pass_on(encoder, piece, position, end);
+        position = end;
+    }
+}
+
 static void replace(GtTask *task, GtSpan input, GtSpan old_text, GtSpan new_text, GtBuffer *output) {
     size_t done = 0;
     size_t found;
@@ -166,6 +177,7 @@ static void run_stage(GtEncoder *encoder, Piece piece) {
     case GT_STAGE_ADDED: split_added(encoder, piece, GT_ADDED); return;
     case GT_STAGE_ADDED_NORMAL: split_added(encoder, piece, GT_ADDED_NORMAL); return;
     case GT_STAGE_SPLIT: split(encoder, piece, stage.first, stage.second); return;
+    case GT_STAGE_LONGEST: split_longest(encoder, piece); return;
     case GT_STAGE_NFC: gt_normalize_nfc(text, task, piece.span, &rewritten); break;
     case GT_STAGE_PREPEND: prepend(task, piece, gt_string(text, stage.first), stage.second, &rewritten); break;
     default: replace(task, piece.span, gt_string(text, stage.first), gt_string(text, stage.second), &rewritten);

@@ -7,7 +7,7 @@
 #include "template.h"
 
 enum { VERSION_WORD = 2, SIZE_WORD, CHECKSUM_WORD, HEADER_WORDS };
-enum { WORD_BYTES = 4, FIRST_VERSION = 1 };
+enum { WORD_BYTES = 4, FIRST_VERSION = 1, LONGEST_VERSION = 3 };
 static const char MAGIC[] = "GORGONTX";
 
 /* A letter per column: s is a string, i an id and c a class; capitals may also be GT_NONE; a dot is not an index. */
@@ -81,6 +81,7 @@ static bool stage_is_valid(const GorgonText *text, uint32_t row) {
     switch (stage.kind) {
     case GT_STAGE_ADDED:
     case GT_STAGE_ADDED_NORMAL:
+    case GT_STAGE_LONGEST:
     case GT_STAGE_NFC: return true;
     case GT_STAGE_REPLACE:
         return stage.first < string_count(text) && stage.second < string_count(text) &&
@@ -126,8 +127,17 @@ static bool every_row(const GorgonText *text, GtSectionName name, bool (*is_vali
     return true;
 }
 
+static bool has_stage(const GorgonText *text, GtStageKind kind) {
+    for (uint32_t row = 0; row < gt_rows(text, GT_STAGES); row++) {
+        if (gt_stage(text, row).kind == (uint32_t)kind) return true;
+    }
+    return false;
+}
+
 static bool read_sections(GorgonText *text, const uint32_t *words, uint32_t count, uint32_t version) {
     if (!find_sections(text, words, count, version)) return false;
+    /* The checksum leaves out the version, and nothing else tells this one from the one before. */
+    if (has_stage(text, GT_STAGE_LONGEST) != (version == LONGEST_VERSION)) return false;
     memcpy(&text->settings, gt_row(text, GT_SETTINGS, 0), sizeof text->settings);
     if (text->settings.variable_count < GT_FIXED_VARIABLES || text->settings.variable_count > GT_MAX_VARIABLES ||
         !rises_to(text, GT_STRING_STARTS, (uint64_t)gt_rows(text, GT_STRING_BYTES) * WORD_BYTES) ||

@@ -8,7 +8,7 @@
 #include "support.h"
 
 #define GT_NONE UINT32_MAX
-enum { GT_VERSION = 2, GT_MAX_STAGES = 32, GT_MAX_VARIABLES = 1024, GT_MAX_CONTROLS = 0x40000 };
+enum { GT_VERSION = 3, GT_MAX_STAGES = 32, GT_MAX_VARIABLES = 1024, GT_MAX_CONTROLS = 0x40000 };
 
 /* A chat's control tokens pass as characters beyond Unicode, which no input holds: masks stand for their text in a
  * message, and aliases for the tokens themselves. Both count from here, by the row of GT_CONTROLS. */
@@ -62,6 +62,7 @@ typedef enum {
     GT_STAGE_REPLACE, /* old text, new text */
     GT_STAGE_PREPEND, /* text, GtPrependFlags */
     GT_STAGE_SPLIT,   /* first row of GT_PATTERNS, GtSplitFlags */
+    GT_STAGE_LONGEST, /* cuts off the longest of GT_WORDS, again and again; only in version 3 */
 } GtStageKind;
 
 typedef enum { GT_UNLESS_PRESENT = 1, GT_ONLY_AT_START = 2, GT_IF_PRESENT = 4 } GtPrependFlags;
