@@ -11,6 +11,9 @@ import numpy as np
 from gorgon.engine import Engine, Prompt, each_request
 from gorgon.protocol.async_api import AsyncChat, AsyncCompletions, AsyncStream, Doorbell
 from gorgon.runtime.backlog import Backlog
+from gorgon.runtime.embedding.embedder import Embedder
+from gorgon.runtime.embedding.inputs import Input
+from gorgon.runtime.embedding.request import PoolingRequest
 from gorgon.runtime.jobs import Generation
 from gorgon.runtime.results import Delta, Output, Statistics
 
@@ -23,6 +26,7 @@ class AsyncEngine:
         engine = Engine(model, *arguments, **options)
         self.engine = engine
         self.name = engine.name
+        self.task = engine.task
         self.manifest = engine.manifest
         self.tokenizer = engine.tokenizer
         self.threads = engine.threads
@@ -84,6 +88,27 @@ class AsyncEngine:
 
     async def features(self, token_ids: Iterable[int], layers: Sequence[int] = ()) -> np.ndarray:
         return await asyncio.to_thread(self.engine.features, token_ids, layers)
+
+    async def embed(self, texts: Iterable[Input], **options: Any) -> np.ndarray:
+        embedder = self.engine.embedder("embed")
+        return await _outcome(embedder, await asyncio.to_thread(embedder.prepare_texts, texts, **options))
+
+    async def rerank(self, query: str, documents: Iterable[str], **options: Any) -> np.ndarray:
+        embedder = self.engine.embedder("rerank")
+        return await _outcome(embedder, await asyncio.to_thread(embedder.prepare_pairs, query, documents, **options))
+
+
+async def _outcome(embedder: Embedder, request: PoolingRequest) -> np.ndarray:
+    """Submits the request and awaits it. However this ends, the request is cancelled."""
+    doorbell = Doorbell(lambda: None)  # it rings only once the work is over
+    request.wake = doorbell.ring
+    try:
+        embedder.submit(request)
+        if not request.finished:
+            await doorbell.wait()
+        return request.outcome()
+    finally:
+        request.cancel()
 
 
 class _RequestGroup:

@@ -6,19 +6,25 @@ import os
 import queue
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.formats.bundle import ModelFiles, no_compiler
+from gorgon.formats.embedder import EmbedderSpec, Task, check_task
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import LEARNING
 from gorgon.protocol.fitting import plain_prompt
 from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.backlog import Backlog
 from gorgon.runtime.config import NO_DRAFT, EngineConfig
+from gorgon.runtime.embedding.decoder_jobs import submit_to_decoder
+from gorgon.runtime.embedding.embedder import Embedder
+from gorgon.runtime.embedding.encoder_loop import EncoderLoop
+from gorgon.runtime.embedding.inputs import Input
 from gorgon.runtime.images.base import PromptImage
 from gorgon.runtime.images.processors import load_processor
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
@@ -114,25 +120,14 @@ class Engine:
         try:
             self.tokenizer = Tokenizer(loaded.files.text)
             self.tokenizer.image_processor = load_processor(loaded.files, self.tokenizer)
-            self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
-            self._grammars = Grammars(self.tokenizer, self._token_limit)
-            self._library.state.token_limit[0] = self._token_limit
-            self._library.state.context_size[0] = self.context_window_size
-            stepper = _make_stepper(config, loaded)
+            spec = EmbedderSpec.read(loaded.files.text)
+            self.task: Task = spec.task if spec else "generate"
+            self._loop = self._start_loop(config, loaded)
         except BaseException:
             self._library.close()
             raise
-        self.drafter_note = stepper.policy.describe(self.manifest)
-        limits = self.manifest.limits
-        generation = self.tokenizer.generation
-        generation.note_unapplied(self.name, self._token_limit, limits.biases, self.context_window_size)
-        self._suppressed = generation.suppressed_ids(self._token_limit)[: limits.biases]
-        allocator = loaded.memory.allocator(limits)
-        scheduler = Scheduler(
-            allocator, limits.sequences, limits.rows, config.prefill_mode, limits.outputs, limits.chunk_rows
-        )
-        self._loop = Loop(scheduler, stepper, config.max_queue)
         self._finalizer = weakref.finalize(self, self._loop.close)
+        self._embedder = spec and self._make_embedder(spec, config)
 
     def __enter__(self) -> Self:
         return self
@@ -170,11 +165,12 @@ class Engine:
     @property
     def stage_seconds(self) -> dict[str, float]:
         """The time that decoding has spent so far in each stage of the loop."""
-        return dict(self._loop.stepper.stage_seconds)
+        return dict(self._loop.stepper.stage_seconds) if isinstance(self._loop, Loop) else {}
 
     @property
     def internals(self) -> Internals:
-        return Internals(self._library, self._loop.scheduler, self._loop.stepper, self._grammars)
+        loop = self._decoder_loop
+        return Internals(self._library, loop.scheduler, loop.stepper, self._grammars)
 
     def statistics(self) -> Statistics:
         return self._loop.statistics()
@@ -237,6 +233,7 @@ class Engine:
 
     def logits(self, token_ids: Iterable[int] | Messages) -> np.ndarray:
         """Returns the logits after each token, as float32 [tokens, vocabulary]. A chat may hold images."""
+        self.check_task("generate")
         return self._score(token_ids, ("logits",))
 
     def features(self, token_ids: Iterable[int] | Messages, layers: Sequence[int] = ()) -> np.ndarray:
@@ -252,9 +249,33 @@ class Engine:
         wanted = [0, *(1 + taps.index(layer) for layer in layers)]
         return states[:, wanted]
 
+    def embed(self, texts: Iterable[Input], **options: Any) -> np.ndarray:
+        """Returns float32 [len(texts), width], pooled and normalised as the checkpoint says.
+
+        The options are `prompt_name` or `prompt`, `dimensions` and `truncate`.
+        """
+        embedder = self.embedder("embed")
+        return embedder.run(embedder.prepare_texts(texts, **options))
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Any) -> np.ndarray:
+        """Returns the model's raw score of each document. The options are `prompt_name` or `prompt`, and `truncate`."""
+        embedder = self.embedder("rerank")
+        return embedder.run(embedder.prepare_pairs(query, documents, **options))
+
+    def embedder(self, task: Task) -> Embedder:
+        """Returns what prepares and submits the requests of `embed` or `rerank`, for a caller that must not wait."""
+        self.check_task(task)
+        assert self._embedder
+        return self._embedder
+
+    def check_task(self, wanted: Task) -> None:
+        """Refuses work that the model is not made for."""
+        check_task(self.name, self.task, wanted)
+
     def prepare(self, prompt: Prompt | ChatPrompt, sink: Sink, options: Mapping[str, Any]) -> Generation:
         """Checks and tokenises a request, for `submit`. `sink` gets each delta, or an error, on the loop's thread."""
         self._loop.owner.check()
+        self.check_task("generate")
         limits = self.manifest.limits
         defaults = self.tokenizer.generation_defaults
         resolved = Options.resolve(options, defaults, self._token_limit, limits, self._suppressed)
@@ -275,7 +296,46 @@ class Engine:
 
     def submit(self, *requests: Job) -> None:
         """Queues prepared requests, all or none. Setting one's `cancelled` ends it."""
-        self._loop.submit(*requests)
+        self._decoder_loop.submit(*requests)
+
+    def _start_loop(self, config: EngineConfig, loaded: LoadedModel) -> Loop | EncoderLoop:
+        if not self.manifest.generates:
+            if self.task == "generate":
+                raise GorgonError(f"{self.name} is an encoder that does not say how to pool; add a modules.json")
+            self.drafter_note = ""
+            self._library.load_encoder()
+            return EncoderLoop(self._library, config.max_queue)
+        self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
+        self._grammars = Grammars(self.tokenizer, self._token_limit)
+        self._library.state.token_limit[0] = self._token_limit
+        self._library.state.context_size[0] = self.context_window_size
+        stepper = _make_stepper(config if self.task == "generate" else replace(config, speculation="off"), loaded)
+        self.drafter_note = stepper.policy.describe(self.manifest)
+        limits = self.manifest.limits
+        generation = self.tokenizer.generation
+        generation.note_unapplied(self.name, self._token_limit, limits.biases, self.context_window_size)
+        self._suppressed = generation.suppressed_ids(self._token_limit)[: limits.biases]
+        allocator = loaded.memory.allocator(limits)
+        scheduler = Scheduler(
+            allocator, limits.sequences, limits.rows, config.prefill_mode, limits.outputs, limits.chunk_rows
+        )
+        return Loop(scheduler, stepper, config.max_queue)
+
+    def _make_embedder(self, spec: EmbedderSpec, config: EngineConfig) -> Embedder:
+        """Unless the user has chosen a context, this also cuts that to the length that the model was trained for."""
+        if spec.max_length and not config.context_window_size:
+            self.context_window_size = min(self.context_window_size, spec.max_length)
+        loop = self._loop
+        submit = (
+            loop.submit if isinstance(loop, EncoderLoop) else partial(submit_to_decoder, loop, self._shares_prefixes)
+        )
+        return Embedder(spec, self.tokenizer, self.manifest.vocabulary, self.context_window_size, submit)
+
+    @property
+    def _decoder_loop(self) -> Loop:
+        if not isinstance(self._loop, Loop):
+            raise GorgonError(f"{self.name} is an encoder, which has no decoding loop; call {self.task} instead")
+        return self._loop
 
     def _plan_memory(self, config: EngineConfig, device: Device, manifest: Manifest) -> MemoryPlan:
         """A server of several models overrides this, to fit them into one budget."""
@@ -297,7 +357,7 @@ class Engine:
     def _run(self, jobs: Sequence[Job], events: queue.SimpleQueue[Any]) -> Generator[Any, None, None]:
         """Submits the jobs and yields what their sinks queue. However it ends, the jobs are cancelled."""
         try:
-            self._loop.submit(*jobs)
+            self.submit(*jobs)
             while not isinstance(event := events.get(), Exception):
                 yield event
                 self._loop.owner.check()
@@ -307,7 +367,7 @@ class Engine:
                 job.cancelled = True
 
     def _check_fixed_tree(self, depth: int) -> None:
-        drafter = self.manifest.drafter if self._loop.stepper.policy.drafter else None
+        drafter = self.manifest.drafter if self._decoder_loop.stepper.policy.drafter else None
         heads = drafter.depth if drafter else 0
         if depth > heads:
             raise GorgonError(f"the fixed tree is {depth} deep, but the engine has {heads} draft heads; shorten it")

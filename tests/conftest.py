@@ -9,7 +9,12 @@ from tests.support import tiny
 from tests.support.drafters import blocks, layouts
 from tests.support.workers import shared_folder
 
-pytest_plugins = ["tests.support.cuda.fixtures", "tests.support.extended", "tests.support.skips"]
+pytest_plugins = [
+    "tests.support.cuda.fixtures",
+    "tests.support.embedders",
+    "tests.support.extended",
+    "tests.support.skips",
+]
 
 _USERS_HOME = find_home()  # read before the tests move it
 

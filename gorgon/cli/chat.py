@@ -112,6 +112,7 @@ def _talk(
     if not raw and lacks_chat_template(model, engine_options.get("adapter")):
         raise _no_template(model)
     with Engine(model, **engine_options) as engine:
+        engine.check_task("generate")
         if not raw and not engine.tokenizer.has_chat_template:
             raise _no_template(model)
         conversation = Conversation(engine, Chat(system, options=request_options), raw)

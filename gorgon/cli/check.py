@@ -19,10 +19,18 @@ def check(
     adapter: Adapter = None,
     kv_cache: KvCache = "auto",
 ) -> None:
-    """Compare the model's logits with those of transformers in float32."""
+    """Compare the model's logits, embeddings or scores with those of transformers in float32."""
     from gorgon.evaluation.agreement import check_model
+    from gorgon.evaluation.embeddings import EmbeddingAgreement
 
     result = check_model(model, quantization, text, tokens, dump, threads, device, adapter, kv_cache)
+    if isinstance(result, EmbeddingAgreement):
+        print(f"texts            {result.texts}")
+        print(f"relative L2      {result.relative_l2:.3g}")
+        print(f"largest error    {result.largest_error:.3g}")
+        if result.least_cosine is not None:
+            print(f"least cosine     {result.least_cosine:.6f}")
+        return
     print(f"tokens           {result.tokens}")
     print(f"relative L2      {result.relative_l2:.3g}")
     print(f"mean KL          {result.mean_kl:.3g}")

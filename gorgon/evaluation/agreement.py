@@ -11,6 +11,7 @@ from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.compiler.torch_model import load_in_transformers
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
+from gorgon.evaluation.embeddings import EmbeddingAgreement, check_embedder
 from gorgon.formats.bundle import is_bundle
 from gorgon.support.files import one_line, read_text
 
@@ -52,13 +53,18 @@ def check_model(
     device: str = "auto",
     adapter: str | None = None,
     kv_cache: str = "auto",
-) -> Agreement:
+) -> Agreement | EmbeddingAgreement:
     """Compares the engine with transformers on `count` tokens of `text`, or of text that the model writes."""
     if find_spec("torch") is None:
         raise GorgonError("the reference runs on torch; run `pip install torch`")
     given = None if text is None else read_text(text)
     open_engine = partial(Engine, model, quantization, "off", threads=threads, adapter=adapter, kv_cache=kv_cache)
     with open_engine(device=device) as engine:
+        checkpoint = Checkpoint.open(engine.name if is_bundle(model) else model, adapter=adapter)
+        if engine.task != "generate":
+            agreement, results = check_embedder(engine, checkpoint, given)
+            _save(dump, results)
+            return agreement
         count = min(count, engine.context_window_size)
         tokens = engine.tokenizer.encode(_OPENING if given is None else given)[:count]
         if given is None and len(tokens) < count:
@@ -67,15 +73,20 @@ def check_model(
     # Longrope's frequencies follow the context here, and the number of tokens in transformers.
     with open_engine(device=engine.device, context_window_size=len(tokens) or 1) as engine:
         ours = engine.logits(tokens)
-    reference = _reference_logits(Checkpoint.open(engine.name if is_bundle(model) else model, adapter=adapter), tokens)
-    if dump:
-        try:
-            dump.mkdir(parents=True, exist_ok=True)
-            for name, values in (("tokens", np.array(tokens)), ("gorgon", ours), ("transformers", reference)):
-                np.save(dump / f"{name}.npy", values)
-        except OSError as error:
-            raise GorgonError(f"cannot write to {dump}: {one_line(error)}; choose another folder") from error
+    reference = _reference_logits(checkpoint, tokens)
+    _save(dump, {"tokens": np.array(tokens), "gorgon": ours, "transformers": reference})
     return Agreement.between(ours, reference)
+
+
+def _save(dump: Path | None, arrays: dict[str, np.ndarray]) -> None:
+    if dump is None:
+        return
+    try:
+        dump.mkdir(parents=True, exist_ok=True)
+        for name, values in arrays.items():
+            np.save(dump / f"{name}.npy", values)
+    except OSError as error:
+        raise GorgonError(f"cannot write to {dump}: {one_line(error)}; choose another folder") from error
 
 
 def _reference_logits(checkpoint: Checkpoint, tokens: list[int]) -> np.ndarray:

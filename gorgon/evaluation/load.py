@@ -92,7 +92,9 @@ def measure_load(
 
 async def _first_model(client: httpx.AsyncClient) -> str:
     try:
-        return str((await client.get("models")).raise_for_status().json()["data"][0]["id"])
+        entries = (await client.get("models")).raise_for_status().json()["data"]
+        writers = [entry for entry in entries if "task" not in entry or entry["task"] == "generate"]
+        return str((writers or entries)[0]["id"])
     except httpx.TransportError as error:
         raise GorgonError(f"cannot reach {client.base_url} ({_describe(error)}); start the server first") from error
     except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:

@@ -26,6 +26,7 @@ def engine_pair(model: str, options: Mapping[str, Any]) -> Iterator[tuple[Engine
 
     with ExitStack() as stack:
         engine = open_engine()
+        engine.check_task("generate")
         device_class = find_device(engine.device)
         common: dict[str, Any] = {"device": engine.device}
         if device_class.reserves_memory:

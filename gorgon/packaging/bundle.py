@@ -8,12 +8,14 @@ from pathlib import Path
 from gorgon.cache import Cache, JitPolicy
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.convert import convert
+from gorgon.checkpoints.embedders import library_config
 from gorgon.compiler.backends import find_backend
 from gorgon.compiler.request import config_digest, drafter_digests
 from gorgon.compiler.worker import compile_library
 from gorgon.errors import DiskFull, GorgonError
 from gorgon.formats.backends import BACKENDS
 from gorgon.formats.bundle import check_files, files_in, is_bundle, weight_origins
+from gorgon.formats.embedder import EMBEDDER_FILE, has_embedder
 from gorgon.formats.images import IMAGE_SETTINGS_FILE
 from gorgon.formats.learned import LEARNED_FILE
 from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES, Manifest
@@ -59,7 +61,7 @@ def complete_bundle(model: str, output: Path, draft: str | None = None, adapter:
     manifest = Manifest.read(output)
     target = Checkpoint.open(model, adapter=adapter)
     check_files(output, manifest, {manifest.library_file})
-    if config_digest(target.config) != manifest.config_digest:
+    if config_digest(library_config(target)) != manifest.config_digest:
         raise GorgonError(
             f"{output} was compiled for {manifest.model}, whose config differs from that of {target.name}"
         )
@@ -110,7 +112,7 @@ def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Che
         with optional_tower(checkpoints["target"].name):
             convert_vision(checkpoints["target"], manifest, folder / WEIGHT_FILES["vision"])
     write_text_files(checkpoints["target"], folder)
-    if manifest.generates and find_backend(manifest.backend).embeddable:
+    if manifest.generates and find_backend(manifest.backend).embeddable and not has_embedder(folder):
         _add_text_table(folder, checkpoints["target"])
 
 
@@ -135,7 +137,7 @@ def _add_text_table(folder: Path, target: Checkpoint) -> None:
 def _check_replaceable(output: Path) -> None:
     from gorgon.packaging.apps.text_export import TEXT_TABLE
 
-    texts = {*TEXT_FILES, IMAGE_SETTINGS_FILE}
+    texts = {*TEXT_FILES, IMAGE_SETTINGS_FILE, EMBEDDER_FILE}
     parts = {MANIFEST_FILE, *_LIBRARIES, TEXT_TABLE, LEARNED_FILE, *WEIGHT_FILES.values(), *texts}
     own = parts if is_bundle(output) else set()
     names = {path.name for path in output.iterdir() if not RECORD_NAME.fullmatch(path.name)}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from gorgon.errors import PromptTooLong
+from gorgon.formats.embedder import Task
 from gorgon.protocol.answer import Answer
 from gorgon.protocol.fields import InvalidField
 from gorgon.protocol.response_format import engine_format
@@ -30,6 +31,8 @@ class EngineInterface(Protocol):
     context_window_size: int
     limits_formats: bool
 
+    def check_task(self, wanted: Task) -> None: ...
+
     def prepare(self, prompt: Any, sink: Sink, options: Mapping[str, Any]) -> Job: ...
 
     def submit(self, *jobs: Job) -> None: ...
@@ -49,10 +52,12 @@ class Exchange:
     The jobs pause while too many of their deltas wait for `advance`.
     """
 
+    task: Task = "generate"  # that the model must have
     max_logprobs = 5_000_000  # that a request may keep, alternatives included; each takes 8 bytes
 
     def __init__(self, engine: EngineInterface, options: Mapping[str, Any], choices: int, stream: bool) -> None:
         """`options` are the engine's request options. Each prompt gets that many `choices`."""
+        engine.check_task(self.task)
         self.engine = engine
         self.streams = stream
         self.model = engine.name

@@ -10,7 +10,7 @@ from typing import Any
 
 from gorgon.engine import Engine
 from gorgon.formats.manifest import Manifest
-from gorgon.runtime.backends.base import Device
+from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.config import EngineConfig
 from gorgon.runtime.scheduling.memory import Footprint, MemoryPlan, MemoryPolicy, budget_share, plan_memory
 
@@ -50,6 +50,7 @@ class Budget:
         )
         most = footprint.fixed + footprint.pool_bytes(plan.blocks)
         reserved = device.reserves_memory or whole.typical_sequences is not None  # the latter under `ulimit -v`
+        reserved |= not manifest.generates  # an encoder has no pools that could be left untouched
         return plan, Claim(device.backend, whole.available, most, footprint, reserved)
 
 
@@ -60,6 +61,10 @@ class BudgetedEngine(Engine):
         self._budget = budget
         self._await_room = await_room
         super().__init__(model, **options)
+
+    @property
+    def library(self) -> Library:
+        return self._library
 
     def _plan_memory(self, config: EngineConfig, device: Device, manifest: Manifest) -> MemoryPlan:
         plan, claim = self._budget.plan(config, device, manifest)

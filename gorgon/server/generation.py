@@ -1,4 +1,4 @@
-"""The routes that generate."""
+"""The routes whose work runs on a model's loop."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Send
 
+from gorgon.formats.embedder import Task
 from gorgon.protocol.async_api import Doorbell
 from gorgon.protocol.exchange import Exchange
 from gorgon.protocol.pieces import json_pieces
@@ -30,8 +31,10 @@ _STREAM_HEADERS = [
 
 
 class GenerationRoute(ModelRoute):
-    def __init__(self, services: Services, dialect: Dialect, open_exchange: Handler[Exchange]) -> None:
-        super().__init__(services, dialect)
+    def __init__(
+        self, services: Services, dialect: Dialect, open_exchange: Handler[Exchange], task: Task = "generate"
+    ) -> None:
+        super().__init__(services, dialect, task)
         self._open_exchange = open_exchange
 
     async def _answer(self, call: Call, model: LoadedModel, fields: Mapping[str, Any]) -> int:

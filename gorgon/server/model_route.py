@@ -11,6 +11,7 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from gorgon.engine import Engine
+from gorgon.formats.embedder import Task, check_task
 from gorgon.protocol.exchange import Exchange, Json
 from gorgon.protocol.fields import request_object
 from gorgon.server.dialects import Dialect
@@ -64,7 +65,9 @@ class Call:
 class ModelRoute:
     """Plain ASGI, which costs least per token and sees a client hang up."""
 
-    def __init__(self, services: Services, dialect: Dialect) -> None:
+    def __init__(self, services: Services, dialect: Dialect, task: Task | None = None) -> None:
+        """`task` is what the model must be for, if not any will do."""
+        self._task = task
         self._services = services
         self._dialect = dialect
 
@@ -80,8 +83,9 @@ class ModelRoute:
             takes_images = any(model.sees_images is not False for model in services.models.all)
             body = await read_body(request, services.settings, takes_images)
             fields = await services.prepare(lambda: request_object(parse_body(body, services.settings.max_body)))
-            chosen = services.models.choose(fields.get("model"))
+            chosen = services.models.choose(fields.get("model"), self._task or "generate")
             outcome.model = chosen.name
+            check_task(chosen.name, chosen.task, self._task or chosen.task)  # before a load evicts another for nothing
             asked = time.perf_counter()
             async with services.models.use(chosen, receive) as model:  # after the body, only a hang-up can come
                 outcome.waited = time.perf_counter() - asked

@@ -16,6 +16,7 @@ from typing import Any
 
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
+from gorgon.formats.embedder import Task
 from gorgon.protocol.fields import InvalidField
 from gorgon.runtime.options import resolve_numbers
 from gorgon.server.budget import Budget, BudgetedEngine, Claim, Turns, trim_heap
@@ -49,7 +50,7 @@ class _Unwanted(Exception):
 class Models:
     def __init__(self, offers: Sequence[Offer], settings: Settings) -> None:
         """A single model is loaded at once, and has the memory to itself."""
-        self.all = [ServedModel(offer.name or "", offer.source, offer.options) for offer in offers]
+        self.all = [ServedModel(offer.name or "", offer.source, offer.options, offer.task) for offer in offers]
         self.only = self.all[0] if len(offers) == 1 else None
         self._settings = settings
         self._budget = Budget(len(offers))
@@ -82,10 +83,10 @@ class Models:
         names = " or ".join(repr(model.name) for model in self.all)
         raise HttpError(404, f"there is no model {name[:100]!r}; ask for {names}", "model_not_found")
 
-    def choose(self, name: object) -> ServedModel:
-        """Returns the model that a request's `model` field asks for. Without one, that is the first."""
+    def choose(self, name: object, task: Task) -> ServedModel:
+        """Returns the model that a request's `model` field asks for. Without one, that is the first for the task."""
         if self.only or name in (None, ""):
-            return self.all[0]
+            return next((model for model in self.all if model.task == task), self.all[0])
         if not isinstance(name, str):
             raise InvalidField("model", "model must be a string; give a name from /v1/models")
         return self.named(name)
@@ -244,10 +245,12 @@ class Models:
             engine = Engine(model.source, **options)
         else:
             engine = BudgetedEngine(model.source, self._budget, await_room, **options)
-            library = engine.internals.library
+            library = engine.library
             if library.threads and 2 * library.threads > available_cores():
                 library.turn = self._turns
         engine.limits_formats = self._settings.format_limits
+        if engine.task != "generate":
+            return engine
         try:  # bad defaults would fail every request
             engine.prepare([0], lambda event: None, self._settings.request_defaults)
             with contextlib.suppress(GorgonError):  # a request that needs a grammar is told

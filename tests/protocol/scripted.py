@@ -47,6 +47,9 @@ class ScriptedModel:
         self.tokenizer, self._random = tokenizer, random.Random(0)
         self._grammars = Grammars(tokenizer, tokenizer.size)
 
+    def check_task(self, wanted):
+        assert wanted == "generate"
+
     def encode(self, text):
         return self.tokenizer.encode(text)
 

@@ -1,8 +1,9 @@
 """Judges a GGUF on the Hub by its header, so that a refused one costs no large download."""
 
 from pathlib import Path
+from typing import Any
 
-from gorgon.checkpoints.gguf.families import known_architecture
+from gorgon.checkpoints.gguf.families import ARCHITECTURES, known_architecture
 from gorgon.checkpoints.gguf.header import Header, parse_header
 from gorgon.checkpoints.gguf.shards import read_shards
 from gorgon.checkpoints.gguf.tokenizer import chat_templates, text_files
@@ -19,10 +20,15 @@ def check_remote(contents: Contents, shards: list[str]) -> None:
     text_files(header.metadata, header.path)
 
 
-def check_remote_model(contents: Contents) -> None:
-    """Does as `check_remote`, outside a download."""
+def check_remote_model(contents: Contents) -> dict[str, Any]:
+    """Does as `check_remote`, outside a download. Returns the keys of its config that tell what the model is for."""
     with explaining(contents.name):
-        check_remote(contents, _shards(contents))
+        header = _read_model_header(contents, _shards(contents))
+    text_files(header.metadata, header.path)
+    architecture = known_architecture(header)
+    translation = ARCHITECTURES[architecture](header, architecture)
+    translation.pooling()
+    return translation.config
 
 
 def has_remote_template(contents: Contents) -> bool:

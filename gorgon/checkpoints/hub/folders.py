@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from gorgon.checkpoints import mlc, text
+from gorgon.checkpoints.embedder_files import embedder_sources
 from gorgon.checkpoints.hub.gguf_files import gguf_models
 from gorgon.errors import GorgonError
 from gorgon.support.files import read_json
@@ -24,7 +25,7 @@ _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 def small_files(names: Collection[str]) -> list[str]:
     """Returns those of `names` that are read before the weights, with the config first. An adapter is all small."""
     wanted = (config_name(names), *text.text_sources(names), *QUANTIZATION_FILES, *adapter_files(names))
-    return [name for name in dict.fromkeys(wanted) if name in names]
+    return [name for name in dict.fromkeys([*wanted, *embedder_sources(names)]) if name in names]
 
 
 def adapter_files(names: Collection[str]) -> list[str]:

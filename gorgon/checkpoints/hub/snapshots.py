@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from gorgon.checkpoints.embedder_files import embedder_sources
 from gorgon.checkpoints.hub.folders import CONFIG_FILES, adapter_files, holds_only_gguf, small_files, weight_files
 from gorgon.checkpoints.hub.gguf_files import (
     choose_gguf,
@@ -110,7 +111,8 @@ class Contents:
         return bool(self.gguf) or all(map(self.has_or_lacks, (*TEXT_FILES, *small_files(self.names))))
 
     def has_usual_text_files(self) -> bool:
-        return all(map(self.has_or_lacks, (*_USUAL_TEXT_FILES, *self.names.intersection(TEXT_FILES))))
+        listed = (*self.names.intersection(TEXT_FILES), *embedder_sources(self.names))
+        return all(map(self.has_or_lacks, (*_USUAL_TEXT_FILES, *listed)))
 
     def has_or_lacks(self, file: str) -> bool:
         """Returns whether a file is downloaded, or known not to exist."""

@@ -17,9 +17,11 @@ from gorgon.support.files import one_line
 
 if TYPE_CHECKING:
     from gorgon.compiler.layers.decoder import Decoder
+    from gorgon.compiler.layers.encoder import Encoder
     from gorgon.compiler.layers.weights import WeightScope
 
-FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+_HYPHENATED = {"xlm_roberta": "xlm-roberta"}  # the families whose names no module can have
+FAMILIES = tuple(_HYPHENATED.get(module.name, module.name) for module in pkgutil.iter_modules(__path__))
 
 _READ_AS = {"mimo": "qwen2"}  # families that transformers knows under another name only
 
@@ -58,18 +60,18 @@ def mixed_layers(config: dict[str, Any]) -> int:
     return 0 if config.get(ROUNDED_KEY) else with_defaults(config).get_text_config().num_hidden_layers
 
 
-def build_model(config: dict[str, Any], store: "WeightScope") -> "Decoder":
+def build_model(config: dict[str, Any], store: "WeightScope") -> "Decoder | Encoder":
     settings = with_defaults(config)
     if not all(getattr(part, "is_causal", True) for part in (settings, settings.get_text_config())):
         raise GorgonError("config.json turns is_causal off, so tokens see later ones; give a model that generates text")
     return _builder(config)(settings, store)
 
 
-def _builder(config: dict[str, Any]) -> Callable[[Any, "WeightScope"], "Decoder"]:
+def _builder(config: dict[str, Any]) -> Callable[[Any, "WeightScope"], "Decoder | Encoder"]:
     check_family(config, "the model")
     if entry_point := plugins.registered(plugins.FAMILIES).get(config["model_type"]):
         return plugins.load(entry_point)
-    return importlib.import_module(f"{__name__}.{config['model_type']}").build
+    return importlib.import_module(f"{__name__}.{config['model_type'].replace('-', '_')}").build
 
 
 def _own_config_class(model_type: str) -> Any:

@@ -8,12 +8,14 @@ from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint, text_config
 from gorgon.checkpoints.config_numbers import check_numbers
 from gorgon.checkpoints.drafters.origin import check_format, check_tokenizer
+from gorgon.checkpoints.embedders import task_of
 from gorgon.compiler.backends.cpu.platforms import Platform
 from gorgon.compiler.models import check_family
 from gorgon.compiler.request import MAX_SEQUENCES, LibraryRequest
 from gorgon.compiler.worker import check_model
 from gorgon.errors import GorgonError
 from gorgon.formats.bundle import is_bundle
+from gorgon.formats.embedder import check_task
 from gorgon.packaging.apps.config import ModelEntry, PackageConfig
 from gorgon.packaging.apps.config_places import Keys
 from gorgon.packaging.apps.libraries import library_folder
@@ -81,6 +83,7 @@ def _open_target(config: PackageConfig, entry: ModelEntry) -> Checkpoint:
         raise GorgonError(f"{name} is a compiled bundle; give the checkpoint that it was made from")
     target = Checkpoint.open(name, weights=False, adapter=entry.adapter and config.model_name(entry.adapter))
     check_family(target.config, target.name)
+    check_task(target.name, task_of(target), "generate")  # the embedded runtime does nothing else
     return target
 
 

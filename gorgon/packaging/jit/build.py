@@ -12,6 +12,7 @@ from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.convert import convert
 from gorgon.checkpoints.drafters.vocabulary import rows_before_cut
+from gorgon.checkpoints.embedders import library_config, runtime_folder, task_of, write_embedder
 from gorgon.compiler.backends import find_backend, find_target
 from gorgon.compiler.models import check_family
 from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest
@@ -48,6 +49,7 @@ def text_digests(checkpoint: Checkpoint) -> dict[str, str]:
 def write_text_files(checkpoint: Checkpoint, folder: Path) -> None:
     for name, content in checkpoint.text_files().items():
         (folder / name).write_bytes(content)
+    write_embedder(checkpoint, folder)
 
 
 def _check_compiler(model: str | os.PathLike[str]) -> None:
@@ -121,11 +123,13 @@ class ModelBuild:
         if weights or keeps_formats:  # only the weights' files tell each matrix's format
             main = Checkpoint.open(model, adapter=adapter)
             main.shapes  # noqa: B018 - checks the files before any time is spent on compiling
+        if weights:
+            runtime_folder(main)  # an embedder's modules are checked before that too
         if quantization == "auto":
             quantization = main.default_quantization
-        untied: tuple[Origin, ...] = ("target",) if breaks_its_tie(main) else ()
+        untied: tuple[Origin, ...] = ("target",) if task_of(main) == "generate" and breaks_its_tie(main) else ()
         request = LibraryRequest(
-            main.config, quantization, target or find_target("host"), untied=untied, kv_cache=kv_cache
+            library_config(main), quantization, target or find_target("host"), untied=untied, kv_cache=kv_cache
         )
         if keeps_formats:
             request = replace(request, stored_formats=main.formats, stored_as=main.stored_as)
@@ -178,8 +182,8 @@ class ModelBuild:
         return obtain_library(self.name, self.request, cache)
 
     def text(self, cache: Cache) -> Path:
-        """Returns the folder of the tokenizer, the chat template and the generation defaults."""
-        return self.checkpoints["target"].text_folder
+        """Returns the folder of the tokenizer, the chat template, the generation defaults and any embedder."""
+        return runtime_folder(self.checkpoints["target"])
 
     def weights(self, cache: Cache, manifest: Manifest, file: Origin) -> Path:
         """Returns the converted weights of the model or of its drafter."""

@@ -13,7 +13,9 @@ from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.checkpoints.drafters.kinship import kinship, weight_signs
 from gorgon.checkpoints.drafters.mtp import own_mtp
 from gorgon.checkpoints.drafters.origin import other_base
+from gorgon.checkpoints.embedders import task_of
 from gorgon.errors import GorgonError
+from gorgon.formats.embedder import check_task
 from gorgon.home import gorgon_home
 from gorgon.packaging.jit.catalogue import catalogue_drafter
 from gorgon.packaging.jit.choice import DrafterChoice, failure_text
@@ -57,6 +59,9 @@ def find_drafters(
     check_draft(speculation, draft)
     if speculation in ("off", "lookup") or draft == NO_DRAFT:
         return
+    if (task := task_of(target)) != "generate" and speculation == "auto" and not draft:
+        return
+    check_task(target.name, task, "generate")
     if draft:
         yield _named(target, speculation, draft)
         return

@@ -151,7 +151,8 @@ def _blanked(value: Any, template: ChatTemplate) -> Any:
     return blanked
 
 
-def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def check_text(text: str) -> None:
+    """Refuses what a tokenizer cannot take."""
     if not isinstance(text, str):
         raise GorgonError(f"cannot tokenise a {type(text).__name__}; give a string")
     try:
@@ -160,6 +161,10 @@ def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bo
         raise GorgonError(
             f"the text holds the lone surrogate U+{ord(text[error.start]):04X}; send valid Unicode"
         ) from error
+
+
+def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    check_text(text)
     if len(text) > _LONG_TEXT:  # only the batch call lets other threads, such as the loop's, run meanwhile
         return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return backend.encode(text, add_special_tokens=add_special_tokens).ids

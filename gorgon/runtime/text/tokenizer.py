@@ -13,7 +13,7 @@ import tokenizers
 from gorgon.errors import GorgonError
 from gorgon.runtime.images.base import ImageProcessor
 from gorgon.runtime.text.chat_template import Chat, ChatTemplate, check_messages
-from gorgon.runtime.text.control_tokens import ControlTokenGuard, encode_text
+from gorgon.runtime.text.control_tokens import ControlTokenGuard, check_text, encode_text
 from gorgon.runtime.text.fitting import fit_chat
 from gorgon.runtime.text.fitting.continuing import render_continued
 from gorgon.runtime.text.fitting.probe import Probe
@@ -83,6 +83,13 @@ class Tokenizer:
         runs = ids_around_text(self._backend)
         return runs[0], runs[-1]
 
+    @cached_property
+    def pair_layout(self) -> list[tuple[int | str, int]]:
+        """The parts of a pair, each with its token type: special tokens' ids, and "A" and "B" for the texts."""
+        places = {_NO_TOKEN: "A", _NO_TOKEN - 1: "B"}
+        pair = self._backend.post_process(*(_placeholder(self._backend, place) for place in places))
+        return [(places.get(token_id, token_id), kind) for token_id, kind in zip(pair.ids, pair.type_ids, strict=True)]
+
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
@@ -97,6 +104,12 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Returns the ids of raw text, with the special tokens that the tokenizer adds around it."""
         return encode_text(self._backend, text, add_special_tokens=True)
+
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
+        """Returns the ids of each raw text, without the special tokens around it. Other threads run meanwhile."""
+        for text in texts:
+            check_text(text)
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_variables: Any) -> list[int]:
         """Returns the ids of a chat, ready for the answer. Only the template can put control tokens in it."""
@@ -261,16 +274,20 @@ class Tokenizer:
 
 def ids_around_text(backend: tokenizers.Tokenizer) -> list[list[int]]:
     """Returns the runs of ids that the post-processor puts around a text: two, unless it repeats or drops the text."""
-    # One token of padding shows where the text goes, whatever the vocabulary can spell.
-    text = backend.encode("", add_special_tokens=False)
-    text.pad(1, pad_id=_NO_TOKEN)
     runs: list[list[int]] = [[]]
-    for token_id in backend.post_process(text).ids:
+    for token_id in backend.post_process(_placeholder(backend, _NO_TOKEN)).ids:
         if token_id == _NO_TOKEN:
             runs.append([])
         else:
             runs[-1].append(token_id)
     return runs
+
+
+def _placeholder(backend: tokenizers.Tokenizer, token_id: int) -> tokenizers.Encoding:
+    """Returns one token of padding, which shows where a text goes whatever the vocabulary can spell."""
+    text = backend.encode("", add_special_tokens=False)
+    text.pad(1, pad_id=token_id)
+    return text
 
 
 def _token_content(value: Any) -> str | None:

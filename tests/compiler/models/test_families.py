@@ -14,6 +14,7 @@ from gorgon.compiler.models import FAMILIES, build_model
 from gorgon.evaluation.agreement import Agreement
 from gorgon.formats.state import PAGE
 from tests.support import tiny
+from tests.support.embedders import ENCODER_CASES
 from tests.support.families.case import all_cases
 from tests.support.families.running import TOKENS, load
 from tests.support.numerics import row_errors
@@ -79,7 +80,7 @@ def run(engine, prompt, hints=None, **options):
 
 def test_every_family_has_a_case(saved):
     written = {json.loads((saved(case)[1] / "config.json").read_text())["model_type"] for case in CASES}
-    assert written == set(FAMILIES)
+    assert written | {case.model_type for case in ENCODER_CASES} == set(FAMILIES)
 
 
 def test_logits_match_transformers(case, saved, engine):

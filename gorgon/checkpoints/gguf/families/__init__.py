@@ -3,6 +3,7 @@
 from gguf import GGUFType, Keys
 
 from gorgon.checkpoints.gguf.families.base import Translation
+from gorgon.checkpoints.gguf.families.bert import Bert
 from gorgon.checkpoints.gguf.families.gemma import Gemma2, Gemma3
 from gorgon.checkpoints.gguf.families.gpt2 import Gpt2
 from gorgon.checkpoints.gguf.families.gpt_oss import GptOss
@@ -17,6 +18,7 @@ from gorgon.checkpoints.gguf.header import Header, damaged, quoted
 from gorgon.errors import GorgonError
 
 ARCHITECTURES: dict[str, type[Translation]] = {
+    "bert": Bert,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gpt-oss": GptOss,

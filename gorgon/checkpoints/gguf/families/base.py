@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 from gguf import MODEL_TENSOR as Role
-from gguf import Keys
+from gguf import Keys, PoolingType
 
+from gorgon.checkpoints.embedder_files import POOLING_KEY, RANK
 from gorgon.checkpoints.gguf.header import Header, damaged
 from gorgon.checkpoints.gguf.settings import Settings
 from gorgon.checkpoints.gguf.tensors import StoredTensors, tensor_name
@@ -15,6 +16,7 @@ from gorgon.checkpoints.gguf.views import Piece, View, minus_one
 
 BIAS = ".bias"
 _MAX_LAYERS = 4096
+_POOLING = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken", PoolingType.RANK: RANK}
 _TOKEN_IDS = {"bos_token_id": Keys.Tokenizer.BOS_ID, "eos_token_id": Keys.Tokenizer.EOS_ID}
 
 
@@ -51,6 +53,9 @@ class Translation:
         for layer in range(self.layers):
             self.layer(layer, self.layer_prefix.format(layer))
         self.norm(self.final_norm_name, self.final_norm_role, None)
+        self.pooling()
+        if self.config.get(POOLING_KEY) == RANK:
+            self.head()
         self.config |= {"model_type": self.model_type, **self.own_config()}
         self.settings.check_all_read()
         self.tensors.check_all_taken()
@@ -61,6 +66,16 @@ class Translation:
     def own_config(self) -> dict[str, Any]:
         """Returns the family's part of the config. The layers have been checked against the metadata by now."""
         raise NotImplementedError
+
+    def pooling(self) -> None:
+        """Notes how the file of an embedder or a reranker pools its hidden states."""
+        self.settings.ignore(Keys.Classifier.OUTPUT_LABELS)
+        if kind := self.settings.count(Keys.LLM.POOLING_TYPE, 0, least=0, most=max(_POOLING)):
+            self.config[POOLING_KEY] = _POOLING[PoolingType(kind)]
+
+    def head(self) -> None:
+        """Presents a reranker's head. A decoder's is the output layer's rows for "yes" and "no"."""
+        self.linear("score", Role.CLS_OUT, None, (2, self.hidden))
 
     def has(self, role: Role, layer: int | None = None, suffix: str = ".weight") -> bool:
         return tensor_name(role, layer, suffix) in self.tensors

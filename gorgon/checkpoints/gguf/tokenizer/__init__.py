@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gorgon.checkpoints.gguf.header import quoted
+from gorgon.checkpoints.gguf.tokenizer.encoders import describe_encoder_tokenizer, rerank_template
 from gorgon.checkpoints.gguf.tokenizer.fields import Fields
 from gorgon.checkpoints.gguf.tokenizer.pipeline import describe_tokenizer
 from gorgon.checkpoints.gguf.tokenizer.vocabulary import WORLD, Vocabulary
@@ -28,11 +29,14 @@ def text_files(metadata: Mapping[str, Any], path: Path) -> dict[str, bytes]:
     config |= {f"{role}_token": vocabulary.tokens[token_id] for role, token_id in vocabulary.named_ids.items()}
     texts = {}
     templates = chat_templates(fields)
+    if "rerank" in templates:
+        templates["rerank"] = rerank_template(templates["rerank"])
     if templates.keys() == {"default"}:
         texts["chat_template.jinja"] = templates["default"]
     elif templates:
         config["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
-    texts["tokenizer.json"] = json.dumps(describe_tokenizer(fields, vocabulary), ensure_ascii=False)
+    describe = describe_encoder_tokenizer if fields.is_of_encoder else describe_tokenizer
+    texts["tokenizer.json"] = json.dumps(describe(fields, vocabulary), ensure_ascii=False)
     texts["tokenizer_config.json"] = json.dumps(config, indent=2)
     texts["generation_config.json"] = json.dumps(_generation_config(fields, vocabulary), indent=2)
     try:

@@ -17,6 +17,10 @@ class Fields:
     metadata: Mapping[str, Any]
     path: Path
 
+    @property
+    def is_of_encoder(self) -> bool:
+        return self.value("general.architecture", str) == "bert"
+
     def value(self, key: str, kind: type | UnionType, default: Any = None) -> Any:
         if key not in self.metadata:
             return default

@@ -14,9 +14,12 @@ SPECIAL_KINDS = (Kind.UNKNOWN, Kind.CONTROL)
 ADDED_KINDS = (*SPECIAL_KINDS, Kind.USER_DEFINED)  # matched whole, before the text is split
 SENTENCEPIECE = "llama"
 WORLD = "rwkv"
+WORDPIECE = "bert"
+UNIGRAM = "t5"
 SPACE = "\u2581"  # as SentencePiece spells it
 
 _MODELS = (SENTENCEPIECE, "gpt2", "gemma4", WORLD)
+_ENCODER_MODELS = (WORDPIECE, UNIGRAM, "gpt2")
 _NAMED_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 _END_TOKENS = (
@@ -45,16 +48,17 @@ class Vocabulary:
         self.kinds: list[int] = self._per_token("tokenizer.ggml.token_type", int, Kind.NORMAL)
         self.scores: list[float] = self._per_token("tokenizer.ggml.scores", int | float, 0.0)
         self.named_ids = self._read_named_ids()
-        self.end_ids = self._mark_known_tokens()
+        self.end_ids = [] if fields.is_of_encoder else self._mark_known_tokens()
 
     def _read_model(self) -> str:
         model = self._fields.value("tokenizer.ggml.model", str, "none")
         if model in ("none", "no_vocab"):
             raise GorgonError(f"{self._fields.path} holds no tokenizer; use a GGUF that was converted with one")
-        if model not in _MODELS:
+        known = _ENCODER_MODELS if self._fields.is_of_encoder else _MODELS
+        if model not in known:
             raise GorgonError(
                 f"{self._fields.path} has the tokenizer model {quoted(model)} (tokenizer.ggml.model), and "
-                f"Gorgon reads {', '.join(_MODELS)}; use the model's Hugging Face checkpoint"
+                f"Gorgon reads {', '.join(known)}; use the model's Hugging Face checkpoint"
             )
         return model
 

@@ -8,7 +8,8 @@ import {showDefaults} from "./settings.js";
 let models = [];
 
 export async function loadModels() {
-  models = await listModels();
+  models = (await listModels()).filter(model => model.task === "generate");
+  if (!models.length) throw new Error("This server only embeds or reranks. To chat, serve a language model too.");
 }
 
 /** Returns the entry of /v1/models that answers for `name`: its own, or else the last one picked, or else the first. */
