@@ -127,7 +127,8 @@ class RecipeRows(ABC, Generic[_Rows]):
 class FloatRows(RecipeRows[np.ndarray]):
     def _read(self, found: FoundSource, rows: slice | None) -> np.ndarray:
         values = found.checkpoint.read(found.name, rows)
-        if values.dtype != np.float32 or not np.isfinite(values).all():
+        is_sound = ~np.isnan(values) if found.source.unbounded else np.isfinite(values)
+        if values.dtype != np.float32 or not is_sound.all():
             raise found.unsound("finite floats")
         return values
 

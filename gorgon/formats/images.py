@@ -17,7 +17,7 @@ VERSION = 1
 class ImageSettings:
     """What a checkpoint's configs say of images, with transformers' defaults filled in."""
 
-    processor: str  # "idefics3", "gemma3", "gemma4", "qwen3_5" or "phi3_v"
+    processor: str  # names one of the runtime's processors, such as "gemma3"
     patch_size: int  # in pixels
     merge_size: int  # a square of this many patches a side becomes one row of the prompt
     resample: int  # Pillow's filter

@@ -32,6 +32,7 @@ class Source:
     otherwise: "Source | None" = None  # for a checkpoint that has none of the names
     # If set, the tensor is read as a matrix of that width. The digests of released recipes lack this field.
     columns: int = field(default=0, repr=False)
+    unbounded: bool = field(default=False, repr=False)  # whether it may hold infinities, as a clamp's bound does
 
     @property
     def kept_runs(self) -> list[range]:

@@ -1,7 +1,7 @@
 """Pictures, the processor files of tiny vision checkpoints, and what transformers' processors make of both."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import numpy as np
@@ -120,6 +120,7 @@ GEMMA4 = Family(
             "use_clipped_linears": True,
             "standardize": True,
         },
+        "vision_soft_tokens_per_image": 70,
         "image_token_id": ROW_TOKEN,
     },
     tokens={
@@ -133,6 +134,22 @@ GEMMA4 = Family(
     written="<|image|>",
     settings={**_COLOURS, "do_normalize": True, "patch_size": 3, "pooling_kernel_size": 2, "max_soft_tokens": 70},
     nested=True,
+)
+# Its own processor needs torchvision, and equals Gemma 4's with large patches and no pooling.
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    config={
+        **GEMMA4.config,
+        "vision_config": {
+            "patch_size": 3,
+            "pooling_kernel_size": 2,
+            "mm_embed_dim": 37,
+            "output_proj_dims": 37,
+            "mm_posemb_size": 71,
+            "rms_norm_eps": 0.01,
+        },
+    },
+    settings={**GEMMA4.settings, "patch_size": 6, "pooling_kernel_size": 1},
 )
 QWEN3_5 = Family(
     "Qwen3VL",
@@ -169,6 +186,7 @@ FAMILIES = {
     "smolvlm": IDEFICS3,
     "gemma3": GEMMA3,
     "gemma4": GEMMA4,
+    "gemma4_unified": GEMMA4_UNIFIED,
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe": QWEN3_5,
     "phi3_v": PHI3_V,

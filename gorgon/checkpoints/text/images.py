@@ -189,6 +189,15 @@ def _gemma4(processor: _Fields, model: _Fields) -> ImageSettings:
     return ImageSettings("gemma4", patch_size, merge_size, **pixels, position_side=positions, max_pixels=max_pixels)
 
 
+def _gemma4_unified(processor: _Fields, model: _Fields) -> ImageSettings:
+    processor.require_resizing()
+    vision = model.within("vision_config")
+    patch_size = vision.size("patch_size", 16) * vision.size("pooling_kernel_size", 3)
+    rows = processor.size("max_soft_tokens", 280, highest=vision.size("mm_posemb_size", 1120))
+    pixels = _pixels(processor, _BICUBIC, (0, 0, 0), (1, 1, 1), normalizes=False)
+    return ImageSettings("gemma4_unified", patch_size, merge_size=1, **pixels, max_pixels=rows * patch_size**2)
+
+
 def _qwen3_5(processor: _Fields, model: _Fields) -> ImageSettings:
     processor.require_resizing()
     vision = model.within("vision_config")
@@ -222,6 +231,7 @@ _READERS: dict[Any, Callable[[_Fields, _Fields], ImageSettings]] = {
     "smolvlm": _idefics3,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "gemma4_unified": _gemma4_unified,
     "qwen3_5": _qwen3_5,
     "qwen3_5_moe": _qwen3_5,
     "phi3_v": _phi3_v,

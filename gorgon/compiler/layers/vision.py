@@ -12,6 +12,24 @@ from gorgon.compiler.layers.weights import WeightScope
 from gorgon.errors import GorgonError
 from gorgon.formats.recipes import Recipe
 
+CHANNELS = 3  # red, green and blue
+
+
+def check_sizes(config: Any, *keys: str) -> None:
+    """Checks numbers of a tower's config that are computed with. Declaring a weight checks those of its shape."""
+    for key in keys:
+        if type(value := getattr(config, key)) is not int or value < 1:
+            raise GorgonError(f"vision_config.{key} in config.json is {value!r}; give a positive whole number")
+
+
+def axial_theta(config: Any) -> float:
+    """Returns the base of a tower's 2-D RoPE."""
+    kind = config.rope_parameters["rope_type"]
+    theta = config.rope_parameters["rope_theta"]
+    if kind != "axial" or type(theta) not in (int, float) or not 0 < theta < math.inf:
+        raise GorgonError(f"config.json gives the tower {kind} RoPE with the base {theta!r}; give axial, and a number")
+    return theta
+
 
 def patch_embedding(store: WeightScope, name: str, stored_shape: tuple[int, ...], bias: bool = True) -> Linear:
     """Declares a convolution whose stride is its size, as a matrix over whole patches. Pixels are never quantised."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _HYPHENATED = {"xlm_roberta": "xlm-roberta"}  # the families whose names no module can have
 FAMILIES = tuple(_HYPHENATED.get(module.name, module.name) for module in pkgutil.iter_modules(__path__))
 
-_READ_AS = {"mimo": "qwen2"}  # families that transformers knows under another name only
+_READ_AS = {"mimo": "qwen2", "phi3_v": "phi3"}  # families that transformers knows under another name only
 
 
 def check_family(config: dict[str, Any], name: str) -> None:

@@ -3,6 +3,7 @@
 from gorgon.tir_kernels.ops.attention import GateHeads, MRopeTable, RopeTable
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import BlockConvolution, LayOutBlocks, PlaceBlocks
+from gorgon.tir_kernels.ops.clamps import Clamp, ClampedGate
 from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
 from gorgon.tir_kernels.ops.encoder import AxialRopeTable, GatherRows, PrepareHeads
 from gorgon.tir_kernels.ops.learned import LearnSuccessors, RankSuccessors
@@ -16,6 +17,7 @@ from gorgon.tir_kernels.ops.supplied import SupplyImageRows
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 from gorgon.tir_kernels.portable import (
     blocks,
+    clamps,
     drafting,
     encoder,
     learning,
@@ -37,6 +39,8 @@ PORTABLE: dict[type[Operator], Stage] = {
     AxialRopeTable: encoder.axial_rope_table,
     BlockConvolution: blocks.block_convolution,
     Choose: tree.choose,
+    Clamp: clamps.clamp,
+    ClampedGate: clamps.clamped_gate,
     Concat: rows.concat,
     FinishWkv: rwkv.finish_wkv,
     FollowAccepted: drafting.follow_accepted,

@@ -1,5 +1,7 @@
+import torch
 from transformers import AutoModelForImageTextToText
 
+from tests.support import vision
 from tests.support.families.case import SIZES, Case
 from tests.support.families.cases_hybrid import respell
 
@@ -47,6 +49,17 @@ def adjust(model):
             parameter *= 0.3
 
 
+def adjust_with_tower(model):
+    """The tower's clamps and its standardisation are buffers too. Some bounds stay infinite."""
+    adjust(model)
+    generator = torch.Generator().manual_seed(1)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("_min", "_max")) and "layers.1.self_attn.o_proj" not in name:
+            buffer.copy_(buffer.sign() * torch.empty(()).uniform_(0.7, 2, generator=generator))
+        elif name.endswith(("std_bias", "std_scale")):
+            buffer.uniform_(0.5, 3, generator=generator)
+
+
 def as_published(folder):
     """Google's configs give the full layers' heads under keys of their own."""
     respell(folder, ("per_layer_config",), global_head_dim=26, num_global_key_value_heads=3)
@@ -68,13 +81,21 @@ GEMMA4_TEXT = Case(
 )
 GEMMA4 = Case(
     "gemma4",
-    {"text_config": {**UNIFIED, **PER_LAYER, "attention_k_eq_v": False}},
+    {"text_config": {**UNIFIED, **PER_LAYER, "attention_k_eq_v": False}, **vision.GEMMA4.config},
+    adjust=adjust_with_tower,
+    rewrite=vision.GEMMA4.save,
+    auto_class=AutoModelForImageTextToText,
+)
+GEMMA4_UNIFIED = Case(
+    "gemma4_unified",
+    {"text_config": UNIFIED, **vision.GEMMA4_UNIFIED.config},
     adjust=adjust,
+    rewrite=vision.GEMMA4_UNIFIED.save,
     auto_class=AutoModelForImageTextToText,
 )
 CASES = [
     GEMMA4_TEXT,
     GEMMA4,
     Case("gemma4_unified_text", UNIFIED, adjust=adjust),
-    Case("gemma4_unified", {"text_config": UNIFIED}, adjust=adjust, auto_class=AutoModelForImageTextToText),
+    GEMMA4_UNIFIED,
 ]

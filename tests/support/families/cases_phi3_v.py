@@ -25,4 +25,4 @@ PHI3_V = Case(
     adjust=phi3_vision.add_images,
     rewrite=as_published,
 )
-CASES = []
+CASES = [PHI3_V]

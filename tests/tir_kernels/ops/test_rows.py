@@ -1,5 +1,6 @@
 import numpy as np
 
+from gorgon.tir_kernels.ops.clamps import Clamp, ClampedGate
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs, MultiplyColumns, Rescale
 from tests.support.numerics import normal
 from tests.tir_kernels.ops.cases import Chain, on
@@ -44,3 +45,16 @@ def test_squares_accumulate_in_float64(run, rng):
 @on(Chain(MultiplyColumns(21, 63), start=21))
 def test_multiply_columns(run, op, rng):
     run(x=normal(rng, 9, op.width), factors=normal(rng, 9, op.factors_width))
+
+
+@on(Clamp((WIDTH,)), Clamp((21, WIDE, 5)))
+def test_clamp(run, op, rng):
+    parts = {name: normal(rng, 9, width) for name, width in zip(op.parts, op.widths, strict=True)}
+    bounds = np.array([-0.3, 0.8, -np.inf, 0.1, -1, np.inf], np.float32)
+    run(**parts, bounds=bounds[: 2 * len(parts)], **EXACT)
+
+
+@on(ClampedGate("gelu_tanh", WIDTH))
+def test_clamped_gate(run, op, rng):
+    bounds = np.array([-0.5, 0.8, -0.9, 1.1, -0.2, 0.4], np.float32)
+    run(gate=normal(rng, 9, op.width), up=normal(rng, 9, op.width), bounds=bounds)

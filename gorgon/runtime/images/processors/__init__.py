@@ -7,7 +7,7 @@ from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.images import read_settings
 from gorgon.runtime.images.base import ImageProcessor
 from gorgon.runtime.images.processors.gemma3 import Gemma3Processor
-from gorgon.runtime.images.processors.gemma4 import Gemma4Processor
+from gorgon.runtime.images.processors.gemma4 import Gemma4Processor, Gemma4UnifiedProcessor
 from gorgon.runtime.images.processors.idefics3 import Idefics3Processor
 from gorgon.runtime.images.processors.patches import PatchProcessor
 from gorgon.runtime.images.processors.phi3_v import Phi3VisionProcessor
@@ -18,6 +18,7 @@ PROCESSORS: dict[str, type[PatchProcessor]] = {
     "idefics3": Idefics3Processor,
     "gemma3": Gemma3Processor,
     "gemma4": Gemma4Processor,
+    "gemma4_unified": Gemma4UnifiedProcessor,
     "qwen3_5": Qwen35Processor,
     "phi3_v": Phi3VisionProcessor,
 }

@@ -31,8 +31,12 @@ class Gemma4Processor(PatchProcessor):
             merged,
             np.arange(len(merged)),
             coordinates=coordinates,
-            positions=coordinates + np.array([0, settings.position_side], np.int32),  # the table of y follows that of x
+            positions=self._positions(coordinates),
         )
+
+    def _positions(self, coordinates: np.ndarray) -> np.ndarray:
+        """Returns the entries for x and y in the learned table, which has all those of x first."""
+        return coordinates + np.array([0, self.settings.position_side], np.int32)
 
     def _rows(self, width: int, height: int) -> tuple[int, int]:
         """Returns how many of the prompt's rows lie across and down."""
@@ -46,3 +50,11 @@ class Gemma4Processor(PatchProcessor):
             return across, down
         line = min(max(width, height) // min(width, height), pixels // unit**2)
         return (line, 1) if width >= height else (1, line)
+
+
+class Gemma4UnifiedProcessor(Gemma4Processor):
+    """For the model without a tower, whose patches are as large as the others' pooled windows."""
+
+    def _positions(self, coordinates: np.ndarray) -> np.ndarray:
+        """Its table alternates between x and y."""
+        return 2 * coordinates + np.array([0, 1], np.int32)
