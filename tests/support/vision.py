@@ -200,6 +200,10 @@ def picture(width, height, seed=0):
     return Image.blend(blotches, Image.fromarray(generator.integers(0, 256, (height, width, 3), np.uint8)), 0.3)
 
 
+ONE_IMAGE = [picture(70, 32), "What is this?"]
+TWO_IMAGES = ["Compare ", picture(33, 29, seed=1), " with ", picture(40, 95, seed=2), " in a few words, please."]
+
+
 def reference_logits(model, folder, content):
     """Returns transformers' token ids and logits for one user's message, whose `content` lists texts and pictures."""
     family = FAMILIES[json.loads((folder / "config.json").read_text())["model_type"]]
@@ -210,6 +214,20 @@ def reference_logits(model, folder, content):
         parts = phi3_vision.numbered(content)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     text = tokenizer.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
-    inputs = family.inputs(folder, text, images)
+    inputs = dict(family.inputs(folder, text, images))
+    if family is GEMMA4_UNIFIED:
+        # Its `forward` lets an image's rows see each other in every layer, unlike `generate` and llama.cpp.
+        rows = model.get_input_embeddings()(inputs["input_ids"])
+        kinds = inputs["mm_token_type_ids"]
+        inputs["attention_mask"] = model.create_masks_for_generate(model.config, rows, None, None, None, kinds)
     with torch.no_grad():
         return inputs["input_ids"][0].tolist(), model(**inputs).logits[0].numpy()
+
+
+def chat(content):
+    """Returns the same message for Gorgon."""
+    parts = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+        for part in content
+    ]
+    return [{"role": "user", "content": parts}]

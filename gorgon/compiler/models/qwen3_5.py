@@ -17,6 +17,7 @@ from gorgon.errors import GorgonError
 # It holds 1920 x 1080 pixels. Checkpoints allow eight times as many, whose attention would cost 64 times as much.
 _MAX_PATCHES = 8192
 _EPSILON = 1e-6  # which the config cannot change
+_ROPE_SECTIONS = (11, 11, 10)  # unless the config says otherwise
 _TAPS = 4  # a patch's position is interpolated between that many learned ones
 
 
@@ -25,13 +26,23 @@ def build(config: Any, store: WeightScope) -> Decoder:
 
 
 def with_tower(config: Any, decoder: Decoder) -> Decoder:
-    return replace(decoder, vision=Vision(partial(_tower, config)))
+    return replace(decoder, vision=Vision(partial(_tower, config), rope_sections=_rope_sections(config)))
+
+
+def _rope_sections(config: Any) -> tuple[int, ...]:
+    """Returns nothing if they are faulty, which only the tower refuses."""
+    match config.text_config.rope_parameters.get("mrope_section", _ROPE_SECTIONS):
+        case [int(time), int(height), int(width)] if min(time, height, width) >= 0:
+            return time, height, width
+    return ()
 
 
 def _tower(config: Any, store: WeightScope) -> Encoder:
     """A pass is one image."""
     settings = config.vision_config
     check_sizes(settings, "patch_size", "temporal_patch_size", "spatial_merge_size", "depth", "num_heads")
+    if not _rope_sections(config):
+        raise GorgonError("mrope_section in config.json is not three whole numbers; correct it")
     weights = store.within("model.visual.")
     width = settings.hidden_size
     size = settings.patch_size

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support import tiny
+from tests.support import tiny, vision
 
 TOKENS = {"vocab_size": 267, "bos_token_id": 0, "eos_token_id": tiny.EOS, "pad_token_id": None}
 # No size is a multiple of a vector, a panel or a quantisation group.
@@ -68,3 +68,8 @@ class Case:
 def all_cases():
     paths = sorted(Path(__file__).parent.glob("cases_*.py"))
     return [case for path in paths for case in importlib.import_module(f"{__package__}.{path.stem}").CASES]
+
+
+def seeing_cases():
+    """Returns the cases that have a vision tower and an image processor."""
+    return [case for case in all_cases() if case.model_type in vision.FAMILIES or case.variant == "vision"]

@@ -11,10 +11,11 @@ import torch
 from gorgon import Engine
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.weights import WEIGHT_FORMATS
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.cuda import models, reference
 from tests.support.drafters.reference import Weights
 from tests.support.drafters.watching import blocks_of, watch
+from tests.support.families.case import seeing_cases
 from tests.support.numerics import row_errors
 from tests.support.packed_weights import decode_weights
 from tests.support.routing import clearly_routed_prompt, routing_margins
@@ -59,6 +60,17 @@ def test_logits_match_transformers_in_every_row(made, name):
             logits = engine.logits(tokens[:length])
             reference.assert_logits_close(logits, expected[:length])
     print(f"{name}: the worst row's relative L2 is {row_errors(logits, expected).max():.1e}")
+
+
+@pytest.mark.parametrize("name", [f"family-{case.name}" for case in seeing_cases()])
+def test_logits_with_images_match_transformers(made):
+    with load(made) as engine:
+        assert engine.device == "cuda"
+        for content in (vision.ONE_IMAGE, vision.TWO_IMAGES):
+            _, expected = vision.reference_logits(made.reference.cpu(), made.checkpoint, content)
+            errors = row_errors(engine.logits(vision.chat(content)), expected)
+            # With experts only the median counts, since rounding sends a few of an image's rows to other ones.
+            assert np.quantile(errors, 0.5 if "moe" in made.reference.config.model_type else 1) < reference.ROW_ERROR
 
 
 @pytest.mark.parametrize("name", ["dense", *models.WIDE])
