@@ -36,6 +36,7 @@ class LlamaCpp:
     def __init__(self, source: Path | None, threads: int, home: Path | None = None) -> None:
         """`source` is a llama.cpp tree; without one, a known release is fetched into `home`, or else Gorgon's."""
         self._work = (home or gorgon_home()) / "peer"
+        self._unfinished = self._work / f"unfinished-{os.getpid()}.gguf"  # so an interrupted run leaves no half model
         self._threads = threads
         self._flash_attention: dict[tuple[object, ...], str] = {}  # the faster setting for each test so far
         self._work.mkdir(parents=True, exist_ok=True)
@@ -61,15 +62,23 @@ class LlamaCpp:
         """`quantization` is one of ours, for its counterpart, or one of llama.cpp's."""
         format = FORMATS.get(quantization, quantization)
         full, quantized = (self._work / f"{Path(model).name}-{kind}.gguf" for kind in ("f16", format))
-        unfinished = self._work / f"unfinished-{os.getpid()}.gguf"  # so that an interrupted run leaves no half model
-        if not full.exists():
-            converter = self.source / "convert_hf_to_gguf.py"
-            _run(sys.executable, converter, locate(model), "--outtype", "f16", "--outfile", unfinished)
-            unfinished.rename(full)
+        self._convert(model, full, "--outtype", "f16")
         if not quantized.exists():
-            _run(self.program("llama-quantize"), full, unfinished, format)
-            unfinished.rename(quantized)
+            _run(self.program("llama-quantize"), full, self._unfinished, format)
+            self._unfinished.rename(quantized)
         return quantized
+
+    def projector(self, model: str, format: str) -> Path:
+        """Returns the model's vision tower as an mmproj file, in one of the converter's formats."""
+        path = self._work / f"mmproj-{Path(model).name}-{format}.gguf"
+        self._convert(model, path, "--mmproj", "--outtype", format)
+        return path
+
+    def _convert(self, model: str, path: Path, *flags: str) -> None:
+        if not path.exists():
+            converter = self.source / "convert_hf_to_gguf.py"
+            _run(sys.executable, converter, locate(model), *flags, "--outfile", self._unfinished)
+            self._unfinished.rename(path)
 
     def prefill(self, gguf: Path, tokens: int) -> float:
         """A short prompt warms it up, since llama-bench's own warm-up would run the long one twice."""

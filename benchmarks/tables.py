@@ -39,6 +39,7 @@ SECTIONS = {
     "server": "serving:tables",
     "fairness": "fairness:tables",
     "scoring": "scoring:tables",
+    "images": "images:tables",
     "editing": "editing:tables",
     "load": "start_up:tables",
     "embedded": "embedded:tables",
