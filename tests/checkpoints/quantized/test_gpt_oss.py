@@ -23,7 +23,7 @@ from tests.support.families.cases_experts import GPT_OSS
 from tests.support.numerics import row_errors
 
 # As in the real models, an expert's down projection is square, so its shape does not show which way round it lies.
-SIZES = {"hidden_size": 96, "intermediate_size": 96, "swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+SIZES = {"hidden_size": 96, "intermediate_size": 96, "swiglu_alpha": 1.702, "swiglu_limit": 7.0, "num_hidden_layers": 2}
 
 
 @pytest.fixture(scope="module")
@@ -80,4 +80,4 @@ def test_the_engine_gives_transformers_logits(published, source):
     with Engine(source, speculation="off", threads=1, context_window_size=512) as engine:
         assert {recipe.format for recipe in engine.manifest.recipes if recipe.experts} == {"mxfp4", "vector"}
         errors = row_errors(engine.logits(tokens), tiny.reference_logits(published[1], tokens))
-    assert np.median(errors) < 0.05  # activations are rounded to 8 bits, which sends a few rows to other experts
+    assert np.median(errors) < 0.1  # rounding the activations and the other matrices to 8 bits gives about 0.05

@@ -65,6 +65,9 @@ class OwnMtp:
         projection = torch.nn.Linear(2 * size, size, bias=False)
         parts = {**norms, "projection": projection, "block": self.stack.layers[0], "final_norm": self.stack.norm}
         self.parts = tiny.randomise(torch.nn.ModuleDict(parts), 5)
+        # Stacks of experts were taken for vectors, whose mean is one.
+        for stack in (each for each in self.parts.parameters() if each.ndim == 3):
+            stack.data -= 1
 
     def tensors(self, names):
         split = ((name.split(".", 1), tensor) for name, tensor in self.parts.state_dict().items())
