@@ -58,7 +58,7 @@ _KEYS = {
         *("head_size", "head_size_divisor", "proj_low_rank_dim", "gate_low_rank_dim", "decay_low_rank_dim"),
         *("a_low_rank_dim", "v_low_rank_dim"),
         *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval", "global_head_dim"),
-        "no_rope_layer_interval",
+        *("no_rope_layer_interval", "centroid_intermediate_top_k"),
         *("conv_L_cache", "block_multiple_of", "block_ff_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size"),
     ),
     _optional(_SIZE): (

@@ -28,7 +28,10 @@ Adapter = Annotated[
     str | None, Option(help="Hub id or folder of a peft LoRA to merge into the model.", rich_help_panel=MODEL_PANEL)
 ]
 Speculation = Annotated[
-    str, Option(help="auto, off, lookup, medusa, eagle3, mtp, block or model.", rich_help_panel=SPECULATION_PANEL)
+    str,
+    Option(
+        help="auto, off, lookup, medusa, eagle3, mtp, assistant, block or model.", rich_help_panel=SPECULATION_PANEL
+    ),
 ]
 Draft = Annotated[
     str | None,

@@ -2,6 +2,7 @@
 
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.config_numbers import check_numbers
+from gorgon.checkpoints.drafters.assistant import assistant_options, is_assistant
 from gorgon.checkpoints.drafters.block import block_options, is_block_drafter
 from gorgon.checkpoints.drafters.heads import MEDUSA_BLOCK, chained_options, eagle3_options, medusa_options
 from gorgon.checkpoints.drafters.mtp import mtp_options
@@ -11,7 +12,7 @@ from gorgon.checkpoints.drafters.vocabulary import cut_size, draft_vocabulary, l
 from gorgon.errors import GorgonError
 from gorgon.formats.weights import INTEGER_FORMATS
 
-_CUT_BY_DEFAULT = ("mtp", "block", "model")
+_CUT_BY_DEFAULT = ("mtp", "assistant", "block", "model")
 
 
 def recognise(draft: Checkpoint, target: Checkpoint, same_tokenizer: bool = False) -> DrafterShape:
@@ -26,6 +27,9 @@ def recognise(draft: Checkpoint, target: Checkpoint, same_tokenizer: bool = Fals
     if draft.config.get("model_type") == "gorgon_chained":
         kind = "chained"
         options = chained_options(draft, target)
+    elif is_assistant(draft):
+        kind = "assistant"
+        options = assistant_options(draft, target)
     elif any(MEDUSA_BLOCK.fullmatch(name) for name in draft.shapes):
         kind = "medusa"
         options = medusa_options(draft, target)
@@ -47,7 +51,7 @@ def recognise(draft: Checkpoint, target: Checkpoint, same_tokenizer: bool = Fals
     else:
         raise GorgonError(
             f"{draft.name} is no drafter that Gorgon knows; give Medusa, EAGLE-3 or MTP heads, "
-            "a DFlash or DSpark drafter, or a model with its tokenizer.json"
+            "a DFlash or DSpark drafter, Gemma 4's assistant, or a model with its tokenizer.json"
         )
     if tokens is not None:
         return DrafterShape(kind, len(tokens), options)

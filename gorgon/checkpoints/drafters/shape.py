@@ -10,7 +10,7 @@ from gorgon.formats.manifest import speculation_of
 class DrafterShape:
     """All that the compiler needs to know of a drafter."""
 
-    kind: str  # "medusa", "chained", "eagle3", "mtp", "block" or "model"
+    kind: str  # "medusa", "chained", "eagle3", "mtp", "assistant", "block" or "model"
     vocabulary: int | None = None  # if it is cut down: to the checkpoint's list of tokens, or else by default
     options: dict[str, Any] = field(default_factory=dict)
 

@@ -55,7 +55,8 @@ def draft_vocabulary(draft: Checkpoint) -> np.ndarray | None:
     if "d2t" in draft.shapes:
         offsets = draft.read("d2t").astype(np.int64)
         return offsets + np.arange(len(offsets))
-    for name in ("token_map", "medusa_heads.token_map"):
+    by_centroid = ["masked_embedding.token_ordering"] if draft.config.get("use_ordered_embeddings") else []
+    for name in ("token_map", "medusa_heads.token_map", *by_centroid):
         if name in draft.shapes:
             return draft.read(name).astype(np.int64)
     listed = (draft.config.get("gorgon") or {}).get("token_map")

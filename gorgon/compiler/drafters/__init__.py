@@ -1,6 +1,7 @@
 """Neural drafters, one module per kind. Lookup needs no weights and is part of every library."""
 
 from gorgon.checkpoints.drafters import DrafterShape
+from gorgon.compiler.drafters.assistant import Assistant
 from gorgon.compiler.drafters.base import Drafter
 from gorgon.compiler.drafters.block import BlockDrafter
 from gorgon.compiler.drafters.chained import ChainedHeads
@@ -15,6 +16,7 @@ _KINDS: dict[str, type[Drafter]] = {
     "chained": ChainedHeads,
     "eagle3": Eagle3,
     "mtp": MtpLayer,
+    "assistant": Assistant,
     "block": BlockDrafter,
     "model": DraftModel,
 }

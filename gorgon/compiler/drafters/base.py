@@ -39,10 +39,15 @@ class Drafter(ABC):
     def read(self, g: Graph) -> None:
         """Takes in committed rows: their tokens if `reads_text`, else the hidden states that the target published."""
 
+    def tokens(self, g: Graph) -> Tensor:
+        """Returns the target's id for each of the level's logits: one list, or one for each output row."""
+        return g.weight(self.vocabulary)
+
     def grow(self, g: Graph, logits: Tensor) -> None:
         """Adds a level's best tokens to the trees, and lays out the next level."""
-        propose = Propose(dimensions(logits)[1], self.shift)
-        proposed, probabilities = g.call(propose, logits=logits, vocabulary=g.weight(self.vocabulary))
+        tokens = self.tokens(g)
+        propose = Propose(dimensions(logits)[1], self.shift, per_output=len(dimensions(tokens)) > 1)
+        proposed, probabilities = g.call(propose, logits=logits, vocabulary=tokens)
         g.call(Grow(self.shift), proposed=proposed, probabilities=probabilities)
 
     def output(self, g: Graph, x: Tensor, name: str | None = None, rows: int | None = None) -> Tensor:

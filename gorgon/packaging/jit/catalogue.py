@@ -68,6 +68,7 @@ def listed_drafters(target: Checkpoint, speculation: str, notes: Notes) -> list[
 def _has_shape(target: Checkpoint, model: dict[str, Any]) -> bool:
     config = text_config(target.config)
     family = target.config["model_type"].removesuffix("_text")  # a copy may have dropped the vision tower
+    family = family.removesuffix("_unified")  # which a GGUF file does not tell from plain Gemma 4
     return (family, config.get("hidden_size"), config.get("num_hidden_layers")) == tuple(model["shape"])
 
 

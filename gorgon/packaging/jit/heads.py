@@ -24,7 +24,7 @@ from gorgon.runtime.config import NO_DRAFT, check_draft
 from gorgon.support.files import read_json
 from gorgon.support.sources import PACKAGE_FOLDER
 
-SPECULATIONS = ("auto", "off", "lookup", "medusa", "eagle3", "mtp", "block", "model")
+SPECULATIONS = ("auto", "off", "lookup", "medusa", "eagle3", "mtp", "assistant", "block", "model")
 PREFERRED_HEADS = ("eagle3", "chained", "medusa")  # the kinds that `auto` takes, best first
 
 _logger = logging.getLogger(__name__)

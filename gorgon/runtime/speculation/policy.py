@@ -20,6 +20,7 @@ _KIND_NAMES = {
     "chained": "chained Medusa heads",
     "eagle3": "EAGLE-3 heads",
     "mtp": "an MTP layer",
+    "assistant": "an assistant",
     "model": "a draft model",
     "block": "a block drafter",
 }

@@ -20,23 +20,29 @@ from gorgon.tir_kernels.portable.scored_rows import DraftRow, invert_vocabulary
 def propose(k: CpuBuilder, op: Propose) -> None:
     s = k.state
     logits = k.operand("logits")
-    vocabulary = k.operand("vocabulary")
+    vocabularies = k.operand("vocabulary")
     proposed = k.operand("proposed")
     probabilities = k.operand("probabilities")
     work = k.tensor("work", "float32", ("outputs", WORK_ROWS, round_up(op.size, LANES)), output=True)
-    indices = k.tensor("indices", "int32", (k.capacity.vocabulary,), output=True)
-    tokens = vocabulary.reshape(op.size)
+    inverses = k.tensor("indices", "int32", ("outputs" if op.per_output else 1, k.capacity.vocabulary), output=True)
 
-    adjusted = k.register(0)
-    with k.loop(k.scalar("outputs")) as output:
-        with k.when(is_adjusted(k, k.let(s.row_place[s.output_row[output], Place.SLOT]))):
-            adjusted.value = 1
-    with k.when(adjusted.value > 0):
-        invert_vocabulary(k, tokens, indices)
+    if not op.per_output:
+        adjusted = k.register(0)
+        with k.loop(k.scalar("outputs")) as output:
+            with k.when(is_adjusted(k, k.let(s.row_place[s.output_row[output], Place.SLOT]))):
+                adjusted.value = 1
+        with k.when(adjusted.value > 0):
+            invert_vocabulary(k, vocabularies.reshape(op.size), inverses.view(0))
 
     with k.parallel(k.scalar("outputs")) as output:
         scores, spare, weights = (work.view(output, row) for row in range(WORK_ROWS))
+        vocabulary = vocabularies.view(output) if op.per_output else vocabularies
+        tokens = vocabulary.reshape(op.size)
+        indices = inverses.view(output if op.per_output else 0)
         row = DraftRow(k, output, op.shift, tokens, indices)
+        if op.per_output:
+            with k.when(is_adjusted(k, row.slot)):
+                invert_vocabulary(k, tokens, indices)
         limit = k.let(s.token_limit[0])
         temperature = k.let(s.temperature[row.slot])
         for start, lanes in vectors(k, op.size):

@@ -7,6 +7,7 @@ from gorgon.formats.state import Capacity
 from gorgon.tir_kernels.cpu import (
     acceptance,
     attention,
+    centroids,
     dense_attention,
     drafting,
     embedding,
@@ -25,6 +26,7 @@ from gorgon.tir_kernels.cpu.isa import Isa
 from gorgon.tir_kernels.ops.attention import CommitKv, PagedAttention, RopeAndStore
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import GrowBlocks
+from gorgon.tir_kernels.ops.centroids import CentroidLogits
 from gorgon.tir_kernels.ops.encoder import DenseAttention, Lookup
 from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
 from gorgon.tir_kernels.ops.linear import Dequantize, Embed, Matmul, PackInput
@@ -43,6 +45,7 @@ class CpuSchedules(Schedules):
     table: ClassVar[dict[type[Operator], Schedule]] = {
         **PORTABLE,
         Accept: acceptance.accept,
+        CentroidLogits: (centroids.pack, centroids.multiply),
         CommitKv: kv_cache.commit_kv,
         CommitState: state_update.commit_state,
         DenseAttention: dense_attention.dense_attention,

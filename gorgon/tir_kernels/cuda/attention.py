@@ -10,14 +10,13 @@ from gorgon.tir_kernels.cuda.online_softmax import WARP_QUERIES, OnlineSoftmax
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, select
 from gorgon.tir_kernels.gpu.attention_tail import finish_attention
-from gorgon.tir_kernels.gpu.kv_pages import KEYS, VALUES
+from gorgon.tir_kernels.gpu.kv_pages import KEYS, VALUES, head_slices
 from gorgon.tir_kernels.gpu.launches import Grid
 from gorgon.tir_kernels.gpu.limits import WARP
 from gorgon.tir_kernels.gpu.split_context import ContextSplits, RunningSoftmax, Span
 from gorgon.tir_kernels.ops.attention import PagedAttention
 
 _WARPS = 4
-_BLOCK_QUERIES = _WARPS * WARP_QUERIES
 _NO_STEP = 2**30
 
 
@@ -27,6 +26,7 @@ def paged_attention(k: CudaBuilder, op: PagedAttention) -> None:
     A tile is up to 64 rows of one sequence. For one K/V head, each of its rows has a query for each head of the group,
     and a block takes 64 of those queries, rows and heads alike. They all read the same pages, which so pass through
     shared memory once. When that makes too few blocks, as in decoding, they also divide the splits along z.
+    With heads larger than 256, a block's warps divide the values of the same 16 queries.
 
     This launch covers the committed text. A second one adds each row's tail, and so its path in the tree.
     """
@@ -36,10 +36,12 @@ def paged_attention(k: CudaBuilder, op: PagedAttention) -> None:
     layer = k.scalar("layer")
     queries = k.operand("queries").reshape(rows, cache.heads, cache.head_size)
     codec = k.kv_codec(cache)
-    splits = ContextSplits(k, cache, _BLOCK_QUERIES)
+    slices = head_slices(cache)
+    block_queries = _WARPS // slices * WARP_QUERIES
+    splits = ContextSplits(k, cache, block_queries)
 
     def grid(rows: int, sequences: int) -> Grid:
-        blocks_per_head = ceil_div(min(rows, PAGE) * cache.group, _BLOCK_QUERIES)
+        blocks_per_head = ceil_div(min(rows, PAGE) * cache.group, block_queries)
         tiles = min(sequences + (rows - 1) // PAGE, rows)
         blocks = splits.blocks(rows, sequences)
         return Grid(blocks_per_head * cache.kv_heads, tiles, blocks, split_count=blocks)
@@ -47,11 +49,11 @@ def paged_attention(k: CudaBuilder, op: PagedAttention) -> None:
     with k.launch(["rows", "sequences"], grid, _WARPS * WARP, starts_early=True):
         tile = k.let(tirx.max(s.tile_count[0] - 1 - k.block_y, 0))  # a prompt's last rows see the most, so start first
         kv_head = k.let(k.block_x % cache.kv_heads)
-        block_start = k.let(k.block_x // cache.kv_heads * _BLOCK_QUERIES)
+        block_start = k.let(k.block_x // cache.kv_heads * block_queries)
         first_row = k.let(s.tile_start[tile])
         query_count = k.let((s.tile_start[tile + 1] - first_row) * cache.group)
         with k.when(k.block_y < s.tile_count[0], block_start < query_count):
-            warp_start = block_start + k.warp * WARP_QUERIES
+            warp_start = block_start + k.warp // slices * WARP_QUERIES
             lane_queries = [k.let(warp_start + (k.lane >> 2) + offset) for offset in (0, WARP_QUERIES // 2)]
             places = []
             for query in lane_queries:
@@ -67,7 +69,7 @@ def paged_attention(k: CudaBuilder, op: PagedAttention) -> None:
                 k.await_inputs()
             stream.fetch()
             warp_has_queries = warp_start < query_count
-            softmax = OnlineSoftmax(k, codec, op.cap, spans)
+            softmax = OnlineSoftmax(k, codec, op.cap, spans, slices)
             with k.when(warp_has_queries, stream.upcoming.value < _NO_STEP):
                 softmax.load_queries([queries.view(*place) for place in places])
             merged = [RunningSoftmax(k, len(softmax.elements)) for _ in places]

@@ -31,9 +31,13 @@ class OnlineSoftmax:
 
     Lane 4 g + t serves the warp's queries g and g + 8, which are its queries 0 and 1. Of every eight columns of S and
     of O it holds 2 t and 2 t + 1. That is also how `mma` takes its A operand, so P never leaves the registers.
+
+    With several `slices`, that many consecutive warps have the same queries. Each computes all of S, and a slice of O.
     """
 
-    def __init__(self, k: CudaBuilder, codec: TensorCoreKvCodec, cap: float | None, spans: list[Span]) -> None:
+    def __init__(
+        self, k: CudaBuilder, codec: TensorCoreKvCodec, cap: float | None, spans: list[Span], slices: int = 1
+    ) -> None:
         size = padded_head_size(codec.cache)
         self._k = k
         self._codec = codec
@@ -41,7 +45,8 @@ class OnlineSoftmax:
         self._spans = spans
         self._column = k.let((k.lane & 3) * 2)  # the first of this lane's two
         self._queries = [[k.register(0) for _ in range(4)] for _ in range(0, size, _MMA_DEPTH)]  # each an A operand
-        self._outputs = _zeroed_tiles(k, size)
+        self._outputs = _zeroed_tiles(k, size // slices)
+        self._first_output = k.let(k.warp % slices * (size // slices)) if slices > 1 else 0
         self._peaks = [k.register(NO_PEAK, "float32") for _ in spans]
         self._totals = [k.register(0.0, "float32") for _ in spans]  # of this lane's columns alone
 
@@ -63,7 +68,8 @@ class OnlineSoftmax:
     @property
     def elements(self) -> list[Expr]:
         """The elements of a head that this lane holds of O, which come in pairs."""
-        return [self._column + tile * _MMA_COLUMNS + offset for tile in range(len(self._outputs)) for offset in (0, 1)]
+        first = self._first_output + self._column
+        return [first + tile * _MMA_COLUMNS + offset for tile in range(len(self._outputs)) for offset in (0, 1)]
 
     def take(self, query: int) -> Partial:
         """Returns one query's m, l and O, and starts them afresh. All lanes must call it together."""
@@ -135,7 +141,7 @@ class OnlineSoftmax:
     def _accumulate(self, weights: list[list[Expr]], values: Array) -> None:
         """O += P @ V."""
         k = self._k
-        read = self._codec.value_reader(values)
+        read = self._codec.value_reader(values.view(0, self._first_output // 2, shape=values.shape))
         for step in range(values.extent() // _MMA_DEPTH):
             a_operand = [pairs[2 * step + offset] for offset in (0, 1) for pairs in weights]
             for tile in range(0, len(self._outputs), 2):

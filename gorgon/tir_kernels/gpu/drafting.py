@@ -21,19 +21,20 @@ def propose(k: GpuBuilder, op: Propose) -> None:
     """
     s = k.state
     logits = k.operand("logits")
-    vocabulary = k.operand("vocabulary")
+    vocabularies = k.operand("vocabulary")
     proposed = k.operand("proposed")
     probabilities = k.operand("probabilities")
     all_scores = k.workspace("scores", "float32", k.capacity.most_outputs, padded_scores(op.size))
     counts = k.workspace("counts", "int32", k.capacity.most_outputs, padded_scores(op.size))
     # Each block inverts the vocabulary for itself, since a launch for that would slow the requests that need none.
     indices = k.workspace("indices", "int32", k.capacity.most_outputs, k.capacity.vocabulary)
-    tokens = vocabulary.reshape(op.size)
-
-    def token_at(index: Expr) -> Expr:
-        return vocabulary[tirx.min(index, op.size - 1)]
 
     with k.block_for_each("outputs", score_threads(op.size)) as output:
+        tokens = (vocabularies.view(output) if op.per_output else vocabularies).reshape(op.size)
+
+        def token_at(index: Expr) -> Expr:
+            return tokens[tirx.min(index, op.size - 1)]
+
         scores = BlockScores(k, all_scores.view(output))
         row = DraftRow(k, output, op.shift, tokens, indices.view(output))
         sampler = BlockSampler(k, row.slot, scores, counts.view(output))

@@ -34,14 +34,21 @@ PAIR = 2  # a lane holds a head's elements in consecutive pairs
 CODE_BIAS = 128
 
 _HEAD_MULTIPLE = 16  # elements, which is what a matrix instruction multiplies at once
+_LARGEST_WHOLE_HEAD = 256
+_SLICES = 4
 # The last place of a float32 of this size is 1, so setting its low bits adds an integer, without a slow conversion.
 _MAGIC = 2.0**MANTISSA_BITS
 _MAGIC_BITS = (EXPONENT_BIAS + MANTISSA_BITS) << MANTISSA_BITS
 
 
+def head_slices(cache: CacheShape) -> int:
+    """Returns how many warps share a query. Each sums a slice of the values, if all would not fit its registers."""
+    return 1 if cache.head_size <= _LARGEST_WHOLE_HEAD else _SLICES
+
+
 def padded_head_size(cache: CacheShape) -> int:
     """Returns the size of a head once it is padded with zeros."""
-    return round_up(cache.head_size, _HEAD_MULTIPLE)
+    return round_up(cache.head_size, _HEAD_MULTIPLE * head_slices(cache))
 
 
 def lane_elements(k: "GpuBuilder", cache: CacheShape) -> list[Expr]:

@@ -6,6 +6,7 @@ from typing import ClassVar
 from gorgon.formats.state import Capacity
 from gorgon.tir_kernels.gpu import (
     acceptance,
+    centroids,
     drafting,
     embedding,
     gating,
@@ -23,6 +24,7 @@ from gorgon.tir_kernels.gpu.rwkv import block_for_each_head
 from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore, RopeTable
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import GrowBlocks, LayOutBlocks
+from gorgon.tir_kernels.ops.centroids import CentroidLogits
 from gorgon.tir_kernels.ops.drafting import KeepRootFeatures, LoadFeatures, StoreFeatures
 from gorgon.tir_kernels.ops.encoder import AxialRopeTable, Lookup, PrepareHeads
 from gorgon.tir_kernels.ops.experts import TopKGating
@@ -61,6 +63,7 @@ class GpuSchedules(Schedules):
     table: ClassVar[dict[type[Operator], Schedule]] = {
         **PORTABLE,
         Accept: acceptance.accept,
+        CentroidLogits: centroids.centroid_logits,
         CommitKv: kv_cache.commit_kv,
         CommitState: state_update.commit_state,
         Concat: rows.concat,

@@ -19,7 +19,7 @@ from gorgon.tir_kernels.dsl.expressions import Condition, Expr, Index, constant,
 from gorgon.tir_kernels.dsl.maths import LOWEST, fma
 from gorgon.tir_kernels.dsl.vector import splat
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
-from gorgon.tir_kernels.gpu.kv_pages import PAIR, padded_head_size
+from gorgon.tir_kernels.gpu.kv_pages import PAIR, head_slices, padded_head_size
 from gorgon.tir_kernels.gpu.vectors import pack_vector, unpack_vector
 from gorgon.tir_kernels.ops.attention import CacheShape
 from gorgon.tir_kernels.portable.sight import last_seen
@@ -30,7 +30,7 @@ NO_PEAK = LOWEST / 2  # of a softmax over nothing. It is above a hidden score, w
 _MOST_SPLITS = 32
 _BLOCKS_PER_MULTIPROCESSOR = 2  # that dividing the splits aims for, since about that many fit
 _MOST_DIVIDED_ROWS = 128  # beyond that many, storing every split's result costs more than idle multiprocessors do
-_LARGEST_HEAD_FOR_WHOLE_PAGES = 128  # a larger one takes half a page at a time, to spare registers and shared memory
+_LARGEST_HEAD_FOR_WHOLE_PAGES = 128  # a larger one takes part of a page at a time, to spare registers and shared memory
 _SPLITS_IN_FLIGHT = 8  # whose loads a merge starts together
 
 
@@ -74,7 +74,9 @@ class RunningSoftmax:
 
 def step_cells(cache: CacheShape) -> int:
     """Returns how many cells a block attends to at once."""
-    return PAGE if padded_head_size(cache) <= _LARGEST_HEAD_FOR_WHOLE_PAGES else PAGE // 2
+    if padded_head_size(cache) <= _LARGEST_HEAD_FOR_WHOLE_PAGES:
+        return PAGE
+    return PAGE // max(head_slices(cache), 2)
 
 
 class ContextSplits:

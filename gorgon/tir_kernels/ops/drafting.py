@@ -1,6 +1,7 @@
 """How a drafter that starts from the target's hidden states hands a feature vector from each node to its children."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -96,4 +97,29 @@ class FollowAccepted(Operator):
                 step.row_token[row] = step.tokens[place[Place.SLOT], place[Place.POSITION] + 1]
             else:
                 place[Place.CELL] = -1
+        return {}
+
+
+@dataclass(frozen=True)
+class PlaceNodes(Operator):
+    """Sets where the rows of a drafter's pass stand for the operators that follow, if it reads the target's K/V.
+
+    root  Each stands at its tree's root, for RoPE.
+    text  Each stands just before that, so attention shows it all that the target has stored.
+    own   Each stands where it was laid out, with a shift of one.
+    """
+
+    name = "place_nodes"
+    updates_state = ("row_place",)
+    view: Literal["root", "text", "own"]
+
+    @property
+    def label(self) -> str:
+        return f"place_nodes_{self.view}"
+
+    def reference(self, step: Step) -> Arrays:
+        rows = slice(step.rows)
+        depths = step.nodes[step.output_entry[rows], step.row_node[rows], Node.DEPTH]
+        offsets = {"root": 0, "text": -1, "own": depths - 1}[self.view]
+        step.row_place[rows, Place.POSITION] = step.row_place[rows, Place.SHARED] + offsets
         return {}

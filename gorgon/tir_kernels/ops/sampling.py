@@ -131,8 +131,9 @@ class Propose(Operator):
     would draw from the same logits. The others follow by how far they fall short of being drawn. That includes those
     which a filter removes, since the target's own logits may keep them.
 
-    `vocabulary` has the target's id for each of the drafter's logits. Only the first `proposals` columns of the results
-    are defined, and -1 stands where the drafter has no more tokens to offer.
+    `vocabulary` has the target's id for each of the drafter's logits, and with `per_output` a row of them for each
+    output. Only the first `proposals` columns of the results are defined, and -1 stands where the drafter has no more
+    tokens to offer.
 
     A `shortlist` is for logits that a later operator corrects. It has that many columns. Where the slot has filters,
     it is made without them and without the noise, which both are left to that operator.
@@ -143,12 +144,14 @@ class Propose(Operator):
     size: int  # of the drafter's vocabulary
     shift: int  # as in `Plant`
     shortlist: int = 0
+    per_output: bool = False
 
     @property
     def inputs(self) -> Operands:
+        padded = round_up(self.size, PANEL)
         return {
             "logits": Operand(("outputs", self.size)),
-            "vocabulary": Operand((round_up(self.size, PANEL),), "int32"),
+            "vocabulary": Operand(("outputs", padded) if self.per_output else (padded,), "int32"),
         }
 
     @property
@@ -156,10 +159,10 @@ class Propose(Operator):
         return {"proposed": PROPOSED_TOKENS, "probabilities": PROPOSAL_PROBABILITIES}
 
     def reference(self, step: Step, logits: np.ndarray, vocabulary: np.ndarray) -> Arrays:
-        tokens = vocabulary[: self.size]
         proposed = np.ma.masked_all((step.outputs, MAX_CHILDREN), np.int32)
         probabilities = np.ma.masked_all((step.outputs, MAX_CHILDREN), float)
         for output in range(step.outputs):
+            tokens = (vocabulary[output] if self.per_output else vocabulary)[: self.size]
             usable = (np.abs(logits[output]) < LARGEST_LOGIT) & (tokens < step.token_limit[0])
             scores = np.full(self.size, -np.inf)
             if usable.any():

@@ -5,7 +5,7 @@ from tvm import tirx
 from gorgon.formats.state import Node, Place
 from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.vector import copy
-from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, PlaceNodes, StoreFeatures
 
 
 def keep_root_features(k: Builder, op: KeepRootFeatures) -> None:
@@ -50,3 +50,12 @@ def follow_accepted(k: Builder, op: FollowAccepted) -> None:
         place[Place.CELL] = place[Place.POSITION]
     with k.thread_loop(rows) as row, k.when(s.row_place[row, Place.CELL] >= 0):
         s.row_token[row] = s.tokens[s.row_place[row, Place.SLOT], s.row_place[row, Place.POSITION] + 1]
+
+
+def place_nodes(k: Builder, op: PlaceNodes) -> None:
+    s = k.state
+    with k.thread_loop(k.scalar("rows")) as row:
+        position = s.row_place[row, Place.SHARED] - int(op.view != "root")
+        if op.view == "own":
+            position = position + s.nodes[s.output_entry[row], s.row_node[row], Node.DEPTH]
+        s.row_place[row, Place.POSITION] = position

@@ -4,7 +4,7 @@ from gorgon.tir_kernels.ops.attention import GateHeads, MRopeTable, RopeTable
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import BlockConvolution, LayOutBlocks, PlaceBlocks
 from gorgon.tir_kernels.ops.clamps import Clamp, ClampedGate
-from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, PlaceNodes, StoreFeatures
 from gorgon.tir_kernels.ops.encoder import AxialRopeTable, GatherRows, PrepareHeads
 from gorgon.tir_kernels.ops.learned import LearnSuccessors, RankSuccessors
 from gorgon.tir_kernels.ops.linear import Activate
@@ -56,6 +56,7 @@ PORTABLE: dict[type[Operator], Stage] = {
     MultiplyColumns: rows.multiply_columns,
     MRopeTable: rope.rope_table,
     PlaceBlocks: blocks.place_blocks,
+    PlaceNodes: drafting.place_nodes,
     PlanWalks: walks.plan_walks,
     Plant: tree.plant,
     PrepareWkv7: rwkv.prepare_wkv7,

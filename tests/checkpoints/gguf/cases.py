@@ -26,6 +26,7 @@ LLAMA3 = {
 }
 GEMMA = {"query_pre_attn_scalar": 20, "attention_bias": False, "hidden_activation": "gelu_pytorch_tanh"}
 GEMMA3 = {**GEMMA, "vocab_size": 260, "num_hidden_layers": 7, "sliding_window_pattern": 6}
+GEMMA4 = {"attention_bias": False, "vocab_size": 260}
 GRANITE = {"hidden_size": 48, "head_dim": 8}
 GPT_OSS_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 # Multiples of a block, so that the converter and llama-quantize quantise the matrices.
@@ -119,6 +120,9 @@ CASES = [
     case("gemma3_text", **GEMMA3),
     case("gemma3", **GEMMA3),
     case("phi", hidden_size=120, num_key_value_heads=6, rope_parameters={"partial_rotary_factor": 0.4}),
+    case("gemma4_text", **GEMMA4, vocab_size_per_layer_input=260),
+    case("gemma4", **GEMMA4, vocab_size_per_layer_input=260),
+    case("gemma4_unified", **GEMMA4, moe_intermediate_size=None),
     case("phi3"),
     case("starcoder2", **NO_WINDOW, hidden_act="gelu_pytorch_tanh"),
     gpt2(),

@@ -8,6 +8,7 @@ import pytest
 from gorgon import Engine
 from gorgon.packaging.apps.text_export import export_text
 from tests.runtime.native.support import GREEDY, HOT, make_bundle, outcome, seal, text
+from tests.support.drafters.assistant import CENTROID_HEAD, TARGET
 from tests.support.drafters.layouts import speculation
 from tests.support.families.case import all_cases
 
@@ -94,6 +95,21 @@ def test_every_drafter_saves_steps_and_changes_nothing(runtime, plain, tiny_fold
             session.reset()
             session.generate(prompt, **{**HOT, "max_tokens": 100})
             assert session.statistics.steps == engine.generate(prompt, **{**HOT, "max_tokens": 100}).steps < 99
+
+
+def test_gemma_4_s_assistant_takes_the_same_steps_as_in_python(runtime, saved, tmp_path):
+    folder = make_bundle(saved(TARGET)[1], tmp_path, "assistant", saved(CENTROID_HEAD)[1])
+    options = {**HOT, "max_tokens": 100}
+    with (
+        Engine(folder, speculation="assistant", draft_rows=7, threads=1) as engine,
+        runtime.open(folder, "drafter", draft_rows=7) as model,
+        model.session() as session,
+    ):
+        for prompt in PROMPTS:
+            session.reset()
+            expected = engine.generate(prompt, **options)
+            assert outcome(session.generate(prompt, **options)) == outcome(expected)
+            assert session.statistics.steps == expected.steps < 99
 
 
 def test_lookup_saves_steps_unasked(session, plain):

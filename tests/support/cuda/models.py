@@ -28,6 +28,7 @@ from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit.build import ModelBuild
 from tests.support import tiny
 from tests.support.drafters import blocks, layouts
+from tests.support.drafters.assistant import CENTROID_HEAD, TARGET
 from tests.support.families.case import TOKENS, Case, all_cases
 from tests.support.packed_weights import decode_weights
 
@@ -63,6 +64,12 @@ def _huge_activations(model):
         layer.mlp.gate_proj.weight.mul_(30)
 
 
+def _small_queries(model):
+    """Gemma 4's scores have no scale but that of these norms."""
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.mul_(0.1)
+
+
 def _wide(model_type, **config):
     return Usual(model_type, {**TOKENS, "vocab_size": 8192, "max_position_embeddings": 8192, **config})
 
@@ -77,6 +84,7 @@ SMALL = {
         (8, 6),
     ),
     "block": Model(LLAMA, drafter=blocks.dflash2),
+    "assistant": Model(TARGET, drafter=lambda _, folder: CENTROID_HEAD.save(CENTROID_HEAD.make(), folder)),
     "moe": Model(FAMILIES["qwen2_moe"], "q8"),
     # V is cut off from Q and K, whose input is packed in another form, and the experts' matrices differ.
     "mixed": Model(
@@ -101,7 +109,7 @@ SMALL = {
 }
 EVERY_FAMILY = {f"family-{name}": Model(case) for name, case in FAMILIES.items()}
 _ATTENTION = {"num_attention_heads": 32, "num_key_value_heads": 8}
-# Layers of real models: Llama 3.1 8B and 3.2 1B, Gemma 2 2B, Granite 3.1 1B and Granite 4 H Micro.
+# Layers of real models: Llama 3.1 8B and 3.2 1B, Gemma 2 2B, Gemma 4 E2B, Granite 3.1 1B and Granite 4 H Micro.
 WIDE = {
     "wide-dense": Model(_wide("llama", hidden_size=4096, intermediate_size=14336, num_hidden_layers=2, **_ATTENTION)),
     "wide-q4": Model(
@@ -116,6 +124,19 @@ WIDE = {
         "q4",
     ),
     "wide-heads": Model(_wide("gemma2", num_hidden_layers=2, sliding_window=512), "q8"),
+    "wide-gemma4": Model(
+        Case(
+            "gemma4_text",
+            {
+                **_wide("gemma4_text", hidden_size=1536, intermediate_size=6144, num_key_value_heads=1).config,
+                "num_hidden_layers": 3,
+                "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+                "num_kv_shared_layers": 1,
+                "vocab_size_per_layer_input": 8192,
+            },
+            adjust=_small_queries,
+        )
+    ),
     "wide-moe": Model(
         _wide(
             "granitemoe",
@@ -150,7 +171,7 @@ WIDE = {
 MODELS = {**SMALL, **EVERY_FAMILY, **WIDE}
 # CI emulates their rules in the operator suite, and a whole recurrent model in "hybrid". It has the operators
 # of block drafters there too.
-EMULATED_IN_SLOW_TESTS = {"block", "mixed", "delta", "mamba", "mamba2"}
+EMULATED_IN_SLOW_TESTS = {"block", "assistant", "mixed", "delta", "mamba", "mamba2"}
 
 
 @dataclass(frozen=True)

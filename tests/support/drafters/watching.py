@@ -10,6 +10,7 @@ from gorgon.formats.state import Node
 @dataclass
 class Seen:
     drafts: list = field(default_factory=list)  # (text, path, the drafter's logits after both)
+    tokens: dict = field(default_factory=dict)  # by (text, path): those of the logits, if they differ from row to row
     trees: list = field(default_factory=list)  # (text, the paths that the target verifies)
     accepted: list = field(default_factory=list)  # (tokens gained, the tree's depth)
 
@@ -18,6 +19,7 @@ def watch(engine):
     library = engine.internals.library
     seen = Seen()
     call = library.call
+    lists_tokens = any(spec.name == "draft_tokens" for spec in library.manifest.tensors)
 
     def text(entry):
         length = library["batch_start"][entry] + library["batch_chain"][entry]
@@ -38,6 +40,8 @@ def watch(engine):
         call(name, sequences, level)
         for output, (entry, node) in enumerate(nodes):
             seen.drafts.append((text(entry), path(entry, node), np.array(library["draft_logits"][output])))
+            if lists_tokens:
+                seen.tokens[seen.drafts[-1][:2]] = np.array(library["draft_tokens"][output])
         for entry in range(sequences if name == "accept" else 0):
             if paths := tree(entry):
                 seen.trees.append((text(entry), paths))

@@ -132,7 +132,7 @@ SHAPES = [
     layer_case(CacheShape(LAYERS, 2, 1, 128, Q8), slow=True),
     layer_case(CacheShape(LAYERS, 2, 1, 256, Q8), slow=True),
     layer_case(CacheShape(LAYERS, 8, 1, 512, F16), slow=True),
-    layer_case(CacheShape(LAYERS, 2, 1, 512, Q8), slow=True),
+    layer_case(CacheShape(LAYERS, 2, 1, 272, Q8), slow=True),
 ]
 
 # With so many K/V heads a GPU has few splits, each of which gets several pages.

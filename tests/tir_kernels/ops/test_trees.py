@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gorgon.formats.state import IMAGE_ROW, MAX_CHILDREN, MAX_DEPTH, MAX_NODES, PAGE, Capacity, Node, NodeSource, Place
-from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, StoreFeatures
+from gorgon.tir_kernels.ops.drafting import FollowAccepted, KeepRootFeatures, LoadFeatures, PlaceNodes, StoreFeatures
 from gorgon.tir_kernels.ops.trees import Choose, Grow, Plant, RecordAccepted
 from tests.support.numerics import assert_close, normal
 from tests.tir_kernels.ops.cases import Case, on
@@ -25,6 +25,7 @@ STAGE = Case(
     keep=KeepRootFeatures(WIDTH),
     load=LoadFeatures(WIDTH),
     store=StoreFeatures(WIDTH),
+    **{f"at_{view}": PlaceNodes(view) for view in ("root", "text", "own")},
     name="stage",
     capacity=CAPACITY,
 )
@@ -313,6 +314,16 @@ def test_each_row_loads_the_feature_that_its_parent_stored(stage, step, rng):
         x = normal(rng, step.rows, WIDTH)
         stage.run("store", x=x)
         left |= {(*path, token): feature for path, feature in zip(paths, x, strict=True) for token in (100, 101, 102)}
+
+
+def test_rows_stand_at_their_root_then_at_the_text_s_end_and_then_where_they_were(stage, step):
+    stage.begin([range(9), range(5)])
+    stage.draft(2, lambda _: [0.3, 0.5, 0.1], width=3)
+    places = step.row_place[: step.rows].copy()
+    for view, positions in {"root": {8, 4}, "text": {7, 3}, "own": {9, 5}}.items():
+        stage.run(f"at_{view}")
+        assert set(step.row_place[: step.rows, Place.POSITION]) == positions
+    assert np.array_equal(step.row_place[: step.rows], places)
 
 
 @pytest.mark.parametrize("sequences", [2, 10])  # a GPU's threads divide the nodes of few, and else the sequences

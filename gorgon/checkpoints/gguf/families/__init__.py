@@ -5,6 +5,7 @@ from gguf import GGUFType, Keys
 from gorgon.checkpoints.gguf.families.base import Translation
 from gorgon.checkpoints.gguf.families.bert import Bert
 from gorgon.checkpoints.gguf.families.gemma import Gemma2, Gemma3
+from gorgon.checkpoints.gguf.families.gemma4 import Gemma4, Gemma4Assistant
 from gorgon.checkpoints.gguf.families.gpt2 import Gpt2
 from gorgon.checkpoints.gguf.families.gpt_oss import GptOss
 from gorgon.checkpoints.gguf.families.granite import Granite
@@ -21,6 +22,8 @@ ARCHITECTURES: dict[str, type[Translation]] = {
     "bert": Bert,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4-assistant": Gemma4Assistant,
     "gpt-oss": GptOss,
     "gpt2": Gpt2,
     "granite": Granite,

@@ -148,7 +148,8 @@ def test_steps_that_are_queued_ahead_give_the_bits_of_steps_that_wait(made):
 
 
 @pytest.mark.parametrize(
-    ("name", "speculation", "heat"), [("dense", "eagle3", 2.5), ("q4", "model", 0.0), ("block", "block", 2.5)]
+    ("name", "speculation", "heat"),
+    [("dense", "eagle3", 2.5), ("q4", "model", 0.0), ("block", "block", 2.5), ("assistant", "assistant", 4.0)],
 )
 def test_drafters_gain_tokens_and_change_none(made, speculation, heat):
     """A drafter shares the target's noise, so in great heat even a random one is often right."""
