@@ -8,7 +8,8 @@ from gorgon.checkpoints.checkpoint import Checkpoint, MlcCheckpoint
 from gorgon.checkpoints.gguf.checkpoint import GgufCheckpoint
 from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG, is_mlc, is_pth
 from gorgon.checkpoints.hub.locating import locate_named
-from gorgon.checkpoints.hub.snapshots import Contents
+from gorgon.checkpoints.hub.names import hub_name
+from gorgon.checkpoints.hub.snapshots import Contents, cached_contents
 from gorgon.checkpoints.quantized import QuantizedCheckpoint, is_quantized
 from gorgon.checkpoints.rwkv import MODEL_TYPES as RWKV_TYPES
 from gorgon.checkpoints.rwkv import PthCheckpoint, RwkvCheckpoint
@@ -27,7 +28,10 @@ def open_checkpoint(
         return _adapted(open_checkpoint(model, weights), place, name)
     name, place = locate_named(model, weights=False, check_gguf=check_gguf)
     if not place.is_dir():
-        return RwkvCheckpoint(PthCheckpoint(name, place)) if is_pth(place) else GgufCheckpoint(name, place)
+        if is_pth(place):
+            return RwkvCheckpoint(PthCheckpoint(name, place))
+        on_hub = hub_name(model)
+        return GgufCheckpoint(name, place, cached_contents(on_hub) if on_hub else None)
     if all(os.path.lexists(place / file) for file in (MANIFEST_FILE, WEIGHT_FILES["target"])):
         raise GorgonError(f"{place} is a bundle, whose weights are converted already; give its checkpoint")
     if is_adapter(place):

@@ -204,9 +204,10 @@ ONE_IMAGE = [picture(70, 32), "What is this?"]
 TWO_IMAGES = ["Compare ", picture(33, 29, seed=1), " with ", picture(40, 95, seed=2), " in a few words, please."]
 
 
-def reference_logits(model, folder, content):
+def reference_logits(model, folder, content, family=None):
     """Returns transformers' token ids and logits for one user's message, whose `content` lists texts and pictures."""
-    family = FAMILIES[json.loads((folder / "config.json").read_text())["model_type"]]
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    family = family or FAMILIES[model_type]
     images = [part for part in content if not isinstance(part, str)]
     if family.written:
         parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in content]
@@ -215,7 +216,7 @@ def reference_logits(model, folder, content):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     text = tokenizer.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
     inputs = dict(family.inputs(folder, text, images))
-    if family is GEMMA4_UNIFIED:
+    if model_type == "gemma4_unified":
         # Its `forward` lets an image's rows see each other in every layer, unlike `generate` and llama.cpp.
         rows = model.get_input_embeddings()(inputs["input_ids"])
         kinds = inputs["mm_token_type_ids"]

@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gorgon.checkpoints.checkpoint import FINGERPRINT_VALUES, Checkpoint
+from gorgon.checkpoints.gguf.projector import CHOICE_FILE, Projector, find_projectors, seeing_files
 from gorgon.checkpoints.hub.gguf_files import shard_names
-from gorgon.checkpoints.text import cached_folder
+from gorgon.checkpoints.hub.snapshots import Contents
+from gorgon.checkpoints.text import cached_folder, read_folder
 from gorgon.errors import GorgonError
+from gorgon.formats.images import IMAGE_SETTINGS_FILE, dump_settings
 from gorgon.formats.weights import Codes
 from gorgon.support.files import read_json
 
@@ -28,15 +31,18 @@ _SUMMARY_VERSION = 1
 
 
 class GgufCheckpoint(Checkpoint):
-    """Opens a GGUF file, or any shard of a split one."""
+    """Opens a GGUF file, or any shard of a split one. `hub` is the commit that it came from, if it was named so."""
 
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, path: Path, hub: Contents | None = None) -> None:
         self._paths = _shard_paths(path)
         self._views: dict[str, View] | None = None
         self._views_lock = threading.Lock()
         key = {"gguf": self.stamp(), "version": _SUMMARY_VERSION}
         self.text_folder = cached_folder(key, name, self._derived_files)
         summary = read_json(self.text_folder / _SUMMARY_FILE)
+        self._projector: Projector | None = None
+        if summary["may_see"] and (candidates := find_projectors(path, hub)):
+            self._choose_projector(name, key, candidates)
         super().__init__(name, path.parent)
         self.shapes = {tensor: tuple(shape) for tensor, shape in summary["shapes"].items()}
         self.formats = summary["formats"]
@@ -59,6 +65,9 @@ class GgufCheckpoint(Checkpoint):
 
     def weight_paths(self) -> list[Path]:
         return list(self._paths)
+
+    def vision_checkpoint(self) -> Checkpoint:
+        return self._projector.open() if self._projector else self
 
     @property
     def vocabulary_file(self) -> Path:
@@ -84,29 +93,50 @@ class GgufCheckpoint(Checkpoint):
     def _translate(self) -> "Translation":
         from gorgon.checkpoints.gguf.families import translate
         from gorgon.checkpoints.gguf.shards import read_shards
+        from gorgon.checkpoints.gguf.summary import source_name
 
-        return translate(read_shards(self._paths))
+        model = translate(read_shards(self._paths))
+        if source := source_name(model.header.metadata):
+            model.config["_name_or_path"] = source
+        return model
+
+    def _choose_projector(self, name: str, key: dict[str, Any], candidates: list[Projector]) -> None:
+        """Moves `text_folder` to a copy that has the config and the image settings of the model with its tower."""
+        summaries = [(each.path.name, each.summary(name)) for each in candidates]
+        plain = self.text_folder
+
+        def make_files() -> dict[str, bytes]:
+            return read_folder(plain) | seeing_files(self._translate(), summaries)
+
+        self.text_folder = cached_folder(key | {"projectors": summaries}, name, make_files)
+        if (choice := self.text_folder / CHOICE_FILE).is_file():
+            self._projector = candidates[read_json(choice)["index"]]
 
     def _derived_files(self) -> dict[str, bytes]:
-        from gorgon.checkpoints.gguf.summary import conversion_note, file_type, source_name
+        from gorgon.checkpoints.gguf.summary import conversion_note, file_type
         from gorgon.checkpoints.gguf.tokenizer import text_files
+        from gorgon.checkpoints.gguf.towers import may_see
 
         model = self._translate()
         header = model.header
         self._views = model.views
         self.shapes = {name: view.shape for name, view in model.views.items()}
-        source = source_name(header.metadata)
-        config = model.config | ({"_name_or_path": source} if source else {})
         summary = {
             "shapes": self.shapes,
             "formats": {name: view.format for name, view in model.views.items() if view.is_matrix},
             "stored_as": file_type(header),
             "conversion_note": conversion_note(header.path.name, model.views),
             "fingerprint": super().fingerprint(),
+            "may_see": may_see(model),
         }
+        refusal = (
+            f"{header.path.name} has no mmproj file beside it, so it takes only text; "
+            "if the model sees images, put its mmproj*.gguf in the same folder"
+        )
         return {
+            **({IMAGE_SETTINGS_FILE: dump_settings(refusal)} if summary["may_see"] else {}),
             **text_files(header.metadata, header.path),
-            "config.json": json.dumps(config, indent=2).encode(),
+            "config.json": json.dumps(model.config, indent=2).encode(),
             _SUMMARY_FILE: json.dumps(summary).encode(),
         }
 

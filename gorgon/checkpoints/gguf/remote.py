@@ -22,8 +22,7 @@ def check_remote(contents: Contents, shards: list[str]) -> None:
 
 def check_remote_model(contents: Contents) -> dict[str, Any]:
     """Does as `check_remote`, outside a download. Returns the keys of its config that tell what the model is for."""
-    with explaining(contents.name):
-        header = _read_model_header(contents, _shards(contents))
+    header = _read_model_header(contents, _shards(contents))
     text_files(header.metadata, header.path)
     architecture = known_architecture(header)
     translation = ARCHITECTURES[architecture](header, architecture)
@@ -32,9 +31,14 @@ def check_remote_model(contents: Contents) -> dict[str, Any]:
 
 
 def has_remote_template(contents: Contents) -> bool:
-    with explaining(contents.name):
-        header = _read_model_header(contents, _shards(contents))
+    header = _read_model_header(contents, _shards(contents))
     return bool(chat_templates(Fields(header.metadata, header.path)))
+
+
+def remote_header(contents: Contents, file: str) -> Header:
+    """Reads the header of the file with that path in the repository."""
+    with explaining(contents.name), streaming(contents, file) as (stream, size):
+        return parse_header(Path(contents.name.repo, file), stream, size)
 
 
 def _shards(contents: Contents) -> list[str]:
@@ -44,11 +48,6 @@ def _shards(contents: Contents) -> list[str]:
 
 def _read_model_header(contents: Contents, shards: list[str]) -> Header:
     files = {Path(contents.name.repo, shard): shard for shard in shards}
-
-    def read(path: Path) -> Header:
-        with streaming(contents, files[path]) as (stream, size):
-            return parse_header(path, stream, size)
-
-    header = read_shards(list(files), read)
+    header = read_shards(list(files), lambda path: remote_header(contents, files[path]))
     known_architecture(header)
     return header

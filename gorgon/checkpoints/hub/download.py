@@ -81,6 +81,12 @@ def download(contents: Contents, weights: bool, check_gguf: GgufCheck | None = N
         )
 
 
+def fetch_file(contents: Contents, file: str) -> None:
+    """Downloads one more file of the same commit, by its path in the repository."""
+    with explaining(contents.name):
+        _fetch(contents, file, prefix="")
+
+
 @contextmanager
 def streaming(contents: Contents, file: str) -> Iterator[tuple[io.BufferedReader, int]]:
     """Yields a file of the repository as it arrives, and its size. What is not read is not downloaded."""
@@ -130,13 +136,15 @@ def _require(contents: Contents, files: list[str], reason: str) -> None:
             raise GorgonError(f"{contents.name} lacks {file}, though {reason}; choose another repository")
 
 
-def _fetch(contents: Contents, file: str) -> Path:
+def _fetch(contents: Contents, file: str, prefix: str | None = None) -> Path:
+    """`file` lies in the model's folder, unless `prefix` names another."""
     import huggingface_hub
 
     repo = contents.name.repo
+    name = (contents.prefix if prefix is None else prefix) + file
     with _reporting(f"{file} of {repo}") as bar_class:
         path = huggingface_hub.hf_hub_download(
-            repo, contents.prefix + file, revision=contents.commit, cache_dir=cache_folder(), tqdm_class=bar_class
+            repo, name, revision=contents.commit, cache_dir=cache_folder(), tqdm_class=bar_class
         )
     return Path(path)
 

@@ -15,6 +15,8 @@ _ANY_TAG = "latest"  # ollama's word for no tag
 _SHARD = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 # Files that accompany a model: vision towers, importance matrices and drafters.
 _COMPANION = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-|^\.", re.IGNORECASE)
+_PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")  # a tower is rounded anew, so floats are the better source
+_WORD = re.compile(r"\w+(?:\.\d\w*)?")
 _TYPE = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4)(?:_(?:[A-Z0-9]{1,3}))*(?![A-Z0-9])")
 
 
@@ -56,6 +58,26 @@ def gguf_models(names: Iterable[str]) -> list[str]:
         if has_suffix(name) and not _COMPANION.search(PurePosixPath(name).name):
             models.setdefault(model_stem(name), name)
     return sorted(models.values())
+
+
+def projectors(names: Iterable[str], model: str) -> list[str]:
+    """Returns the mmproj files in the model's folder or above it. The nearest, in place and in name, come first."""
+    folder = PurePosixPath(model).parent
+    words = set(_WORD.findall(_base_stem(model).upper())) - {_type_of(model)}
+
+    def distance(name: str) -> tuple[int, int, int, str]:
+        kind = _type_of(name)
+        shared = words.intersection(_WORD.findall(_base_stem(name).upper()))
+        preference = _PROJECTOR_TYPES.index(kind) if kind in _PROJECTOR_TYPES else len(_PROJECTOR_TYPES)
+        return -name.count("/"), -len(shared), preference, name
+
+    paths = map(PurePosixPath, filter(is_projector, names))
+    return sorted((str(path) for path in paths if folder.is_relative_to(path.parent)), key=distance)
+
+
+def is_projector(name: str) -> bool:
+    file = PurePosixPath(name).name
+    return has_suffix(file) and "mmproj" in file.lower() and not file.startswith(".")
 
 
 def tag_of(name: str, models: Collection[str]) -> str:

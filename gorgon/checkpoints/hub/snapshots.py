@@ -17,6 +17,7 @@ from gorgon.checkpoints.hub.gguf_files import (
     gguf_models,
     has_suffix,
     model_stem,
+    projectors,
     shard_names,
     tag_of,
 )
@@ -77,6 +78,11 @@ class Contents:
         if self.gguf:
             return replace(self._name, tag=tag_of(self.gguf, gguf_models(self._listing)), path="")
         return replace(self._name, path=self.prefix.rstrip("/"))
+
+    @property
+    def projectors(self) -> list[str]:
+        """The paths of the GGUF's mmproj files in the repository, best first."""
+        return projectors(self._listing, self.gguf) if self.gguf else []
 
     def spellings(self) -> list[HubName]:
         """Returns the usual names of this model."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from gorgon.cache import Cache, folder_bytes
 from gorgon.checkpoints.hub.folders import ADAPTER_CONFIG, choose_weights, config_name
-from gorgon.checkpoints.hub.gguf_files import gguf_models, shard_names, tag_of
+from gorgon.checkpoints.hub.gguf_files import gguf_models, is_projector, shard_names, tag_of
 from gorgon.checkpoints.hub.names import MAIN, HubName
 from gorgon.checkpoints.hub.snapshots import cache_folder, cached_contents
 from gorgon.compiler.models import check_family
@@ -108,6 +108,8 @@ def downloads() -> Iterator[Download]:
         files = {_name(file, revision): file for file in revision.files}
         models = gguf_models(files)
         groups = {_gguf_name(name, model, models): files.keys() & shard_names(model) for model in models}
+        if len(groups) == 1:  # several models share a projector, which then stands alone
+            groups[next(iter(groups))].update(filter(is_projector, files))
         if (rest := set(files).difference(*groups.values())) or not groups:
             groups[name] = rest
         for owner, names in groups.items():

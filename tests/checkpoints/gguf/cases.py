@@ -94,6 +94,11 @@ def gpt2(variant="", **sizes):
 QWEN35 = case("qwen3_5", rewrite=add_mtp, linear_num_value_heads=6)
 QWEN35_MOE = case("qwen3_5_moe", rewrite=add_mtp, linear_num_value_heads=6)
 QWEN3_NEXT = case("qwen3_next", rewrite=add_mtp, linear_num_value_heads=6, norm_topk_prob=True, mlp_only_layers=[])
+IDEFICS3 = case("idefics3", architectures=["VLlama3ForCausalLM"])
+# The converter keeps only the rows that have a token, and these have more tokens, for their images.
+GEMMA3_WITH_IMAGES = case("gemma3", **GEMMA3 | {"vocab_size": 263})
+GEMMA4_WITH_IMAGES = case("gemma4", **GEMMA4 | {"vocab_size": 266}, vocab_size_per_layer_input=266)
+GEMMA4_UNIFIED = case("gemma4_unified", **GEMMA4 | {"vocab_size": 266}, moe_intermediate_size=None)
 LLAMA = case("llama", "yarn")
 ALL_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
 CASES = [
@@ -118,11 +123,13 @@ CASES = [
     case("gpt_oss", **GPT_OSS_SWIGLU),
     case("gemma2", **GEMMA),
     case("gemma3_text", **GEMMA3),
-    case("gemma3", **GEMMA3),
+    GEMMA3_WITH_IMAGES,
     case("phi", hidden_size=120, num_key_value_heads=6, rope_parameters={"partial_rotary_factor": 0.4}),
     case("gemma4_text", **GEMMA4, vocab_size_per_layer_input=260),
-    case("gemma4", **GEMMA4, vocab_size_per_layer_input=260),
-    case("gemma4_unified", **GEMMA4, moe_intermediate_size=None),
+    GEMMA4_WITH_IMAGES,
+    GEMMA4_UNIFIED,
+    IDEFICS3,
+    case("smolvlm", architectures=["VLlama3ForCausalLM"]),
     case("phi3"),
     case("starcoder2", **NO_WINDOW, hidden_act="gelu_pytorch_tanh"),
     gpt2(),

@@ -52,8 +52,8 @@ def files(llama_cpp, saved, tmp_path_factory):
 
 def test_the_cases_cover_every_family_and_architecture(files):
     # llama.cpp does not convert MiMo-7B, whose published GGUFs are of the architecture qwen2. Nor has it LFM3,
-    # or the class of gemma4_unified_text. Gemma 4's assistant is tested with the drafters.
-    assert {case.model_type for case in CASES} == set(FAMILIES) - {"mimo", "lfm3", "gemma4_unified_text"}
+    # Phi-3 vision or the class of gemma4_unified_text. Gemma 4's assistant is tested with the drafters.
+    assert {case.model_type for case in CASES} == set(FAMILIES) - {"mimo", "lfm3", "phi3_v", "gemma4_unified_text"}
     converted = {read_header(path).metadata["general.architecture"] for path in files.values()}
     assert converted == set(ARCHITECTURES) - {"gemma4-assistant"}
 
