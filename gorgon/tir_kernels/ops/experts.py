@@ -39,6 +39,10 @@ class TopKGating(Operator):
     top_groups: int = 1
     epsilon: float = 1e-20  # added to the sum that renormalises, since all scores may be zero
 
+    def __post_init__(self) -> None:
+        if not self.sigmoid and (self.has_selection_bias or self.drops_groups):
+            raise ValueError("a selection bias and groups need sigmoid scores")
+
     @property
     def drops_groups(self) -> bool:
         return self.top_groups < self.groups
