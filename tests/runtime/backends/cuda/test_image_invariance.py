@@ -1,0 +1,25 @@
+"""The tests of `tests.runtime.images.test_invariance` on a GPU."""
+
+import functools
+
+import pytest
+
+from gorgon import Engine
+from tests.runtime.images.test_invariance import (  # noqa: F401
+    test_a_batch_equals_its_members_alone,
+    test_a_preempted_sequence_gets_its_images_again,
+    test_a_prompt_resumes_inside_its_image,
+    test_any_chunks_give_the_same_logits,
+    test_the_prefix_cache_tells_two_images_behind_the_same_tokens_apart,
+    test_trees_after_an_image_give_the_tokens_of_plain_decoding,
+)
+
+
+@pytest.fixture(params=["images", "family-idefics3", "family-gemma4", "family-qwen3_5"])
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def load(gpu, name):
+    return functools.partial(Engine, gpu(name).bundle, speculation="off", context_window_size=512, max_memory=2 * 10**9)
