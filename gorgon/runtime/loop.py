@@ -82,14 +82,14 @@ class Loop:
         )
 
     def close(self) -> None:
-        """Ends every job with an error, and waits for the loop's thread unless that is the caller."""
+        """Ends every job with an error, and waits for the loop's thread unless a finaliser calls it on one of ours."""
         if not self.owner.is_here:  # a forked child has nothing to end
             self.closed = True
             return
         with self._changed:
             self.closed = True
             self._changed.notify()
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() not in (self._thread, self.images.thread):
             self._thread.join()
 
     @property

@@ -3,6 +3,7 @@
 Decoding and resizing run on a thread of their own, a pass ahead of the encoder.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -37,10 +38,11 @@ class ImageEncoder:
     def __init__(self, library: Library, encode: Callable[[EncoderPass], np.ndarray], wake: Callable[[], None]) -> None:
         """`wake` is called, on any thread, when a pass has been prepared."""
         self.encoded: dict[bytes, EncodedImage] = {}  # by digest
+        self.thread: threading.Thread | None = None  # the worker's, which starts with the first image
         self._library = library
         self._encode = encode
         self._wake = wake
-        self._worker = ThreadPoolExecutor(1, "gorgon-images")  # its thread starts with the first image
+        self._worker = ThreadPoolExecutor(1, "gorgon-images", initializer=self._note_thread)
         self._jobs: list[Job] = []  # that have images, the next to be served first
         self._current: _Encoding | None = None
 
@@ -54,12 +56,9 @@ class ImageEncoder:
         return self._current is not None and self._current.next_pass.done()
 
     def admit(self, job: Job) -> None:
-        """Raises if the library cannot take the job's images."""
-        manifest = self._library.manifest
-        if job.images and not manifest.sees_images:
-            raise GorgonError(f"this {manifest.model_type} model reads no images; choose a model that does")
+        """Tells the job where its rows will be and which must run together. Raises if no step holds those."""
         job.encoded = self.encoded
-        if most := manifest.limits.whole_rows:
+        if most := self._library.manifest.limits.whole_rows:
             job.whole_runs = [run for image in job.images for run in image.runs]
             if (longest := max(map(len, job.whole_runs), default=0)) > most:
                 raise GorgonError(f"an image has {longest} rows and the model takes {most}; use a smaller image size")
@@ -106,6 +105,9 @@ class ImageEncoder:
         self._jobs = []
         self._current = None
         self.encoded.clear()
+
+    def _note_thread(self) -> None:
+        self.thread = threading.current_thread()
 
     def _start_next(self) -> None:
         for job in self._jobs:

@@ -118,7 +118,10 @@ def test_another_answer_streams_between_the_passes_and_is_not_charged_their_time
             threading.Event().wait(0.1)
         return step
 
-    with mock.patch.object(stepper.library, "encode", watched_encode), mock.patch.object(stepper, "start", watched_start):
+    with (
+        mock.patch.object(stepper.library, "encode", watched_encode),
+        mock.patch.object(stepper, "start", watched_start),
+    ):
         engine.submit(text, with_image)
         output_of(events)
     assert len(set(lengths)) == TILES

@@ -103,6 +103,7 @@ SMALL = {
     "mamba": Model(FAMILIES["mamba"]),
     "mamba2": Model(FAMILIES["mamba2"]),
     "window": Model(FAMILIES["gemma2"]),
+    "images": Model(FAMILIES["gemma3"]),
     "bf16": Model(
         Case("llama", {**LLAMA.config, "num_hidden_layers": 2}, adjust=_huge_activations), dtype=torch.bfloat16
     ),
@@ -171,7 +172,7 @@ WIDE = {
 MODELS = {**SMALL, **EVERY_FAMILY, **WIDE}
 # CI emulates their rules in the operator suite, and a whole recurrent model in "hybrid". It has the operators
 # of block drafters there too.
-EMULATED_IN_SLOW_TESTS = {"block", "assistant", "mixed", "delta", "mamba", "mamba2"}
+EMULATED_IN_SLOW_TESTS = {"block", "assistant", "images", "mixed", "delta", "mamba", "mamba2"}
 
 
 @dataclass(frozen=True)
