@@ -8,6 +8,7 @@ import torch
 
 from gorgon import Engine
 from gorgon.formats.state import IMAGE_ROW
+from gorgon.runtime.speculation.stepper import Stepper
 from tests.compiler.models.test_drafters import with_mtp  # noqa: F401 - a fixture
 from tests.runtime.images.support import FIRST, OPENING, TALL, answer, chat
 from tests.support import tiny, vision
@@ -45,8 +46,16 @@ def test_lookup_and_the_learned_drafter(saved):
 
 
 @torch.no_grad()
-def test_an_mtp_layer_reads_the_image_s_rows_at_their_positions(with_mtp):  # noqa: F811
+def test_an_mtp_layer_reads_the_image_s_rows_at_their_positions(with_mtp, monkeypatch):  # noqa: F811
     folder, mtp = with_mtp(QWEN35)
+    chunk_starts = []
+    start = Stepper.start
+
+    def watched(stepper, batch):
+        chunk_starts.extend(job.computed for job, _ in batch if stepper.policy.drafter and not job.reused)
+        return start(stepper, batch)
+
+    monkeypatch.setattr(Stepper, "start", watched)
     text, _, logits = check_drafter(folder, speculation="auto").drafts[0]
 
     given = {}
@@ -56,6 +65,9 @@ def test_an_mtp_layer_reads_the_image_s_rows_at_their_positions(with_mtp):  # no
     vision.reference_logits(mtp.target, folder, CONTENT)
     hook.remove()
     following = torch.cat([given["inputs_embeds"][:, 1:], mtp.text.embed_tokens(torch.tensor([text[-1:]]))], dim=1)
+    for position in chunk_starts:  # the layer reads a row with the chunk before it, which lacks its embedding
+        if position < len(text) and text[position] == IMAGE_ROW:
+            following[0, position - 1] = mtp.text.embed_tokens.weight[0]
     x = mtp.parts.projection(torch.cat([mtp.parts.token_norm(following), mtp.parts.hidden_norm(given["hidden"])], -1))
     hidden = mtp.stack(inputs_embeds=x, position_ids=given["position_ids"], use_cache=False).last_hidden_state
     np.testing.assert_allclose(logits, mtp.target.lm_head(hidden[0, -1]), atol=1e-3)
