@@ -12,8 +12,10 @@ from gorgon.runtime.speculation.stepper import Stepper
 from tests.compiler.models.test_drafters import with_mtp  # noqa: F401 - a fixture
 from tests.runtime.images.support import FIRST, OPENING, TALL, answer, chat
 from tests.support import tiny, vision
+from tests.support.drafters import assistant
 from tests.support.drafters.watching import watch
 from tests.support.families.cases_dense import GEMMA3_WITH_IMAGES, QWEN35
+from tests.support.families.cases_gemma4 import GEMMA4
 from tests.support.families.cases_siglip import IDEFICS3
 from tests.support.families.running import load
 
@@ -83,3 +85,10 @@ def test_heads_and_blocks(saved, drafters, layout):
 def test_a_draft_model_that_could_see_images_reads_only_the_text(saved):
     folder = saved(GEMMA3_WITH_IMAGES)[1]
     check_drafter(folder, draft=folder)
+
+
+@pytest.mark.slow
+def test_gemma_4_s_assistant(saved):
+    text = {**assistant.TEXT, "vocab_size": GEMMA4.config["text_config"]["vocab_size"]}
+    case = replace(assistant.PLAIN_HEAD, config={**assistant.PLAIN_HEAD.config, "text_config": text})
+    check_drafter(saved(GEMMA4)[1], draft=saved(case)[1])
