@@ -13,6 +13,7 @@ pytest_plugins = [
     "tests.support.cuda.fixtures",
     "tests.support.embedders",
     "tests.support.extended",
+    "tests.support.seeing",
     "tests.support.skips",
 ]
 
