@@ -167,10 +167,6 @@ class Gemma4(Transformer):
     def experts(self) -> int:
         return self.settings.count(Keys.LLM.EXPERT_COUNT, 0, least=0)
 
-    @cached_property
-    def mlp_width(self) -> int:
-        return self.settings.count(Keys.LLM.EXPERT_FEED_FORWARD_LENGTH)
-
     def mlp(self, layer: int, prefix: str) -> None:
         is_wide = self._has_wide_mlps and layer >= self.layers - self._shared_layers
         self.gated_mlp(f"{prefix}mlp.", MLP, layer, self._dense_width(0) * (2 if is_wide else 1), bias=False)
