@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from gorgon.compiler.graph import Graph, Tensor
 from gorgon.compiler.layers.basic import Embedding, Linear, Mlp, add
 from gorgon.compiler.layers.weights import WeightScope
+from gorgon.compiler.precision import MatrixRole
 from gorgon.formats.recipes import Recipe
 from gorgon.tir_kernels.ops.linear import Activate
 from gorgon.tir_kernels.ops.norms import GroupNorm
@@ -40,7 +41,8 @@ class PerLayerInputs:
 
     def compute(self, g: Graph, embedded: Tensor) -> None:
         """Takes the residual stream that enters the first layer, and keeps the result for `scale`."""
-        [projected] = g.call(self.norm, x=self.projection(g, embedded), weight=g.weight(self.norm_weight))
+        projected = self.projection(g, embedded, MatrixRole.VOCABULARY)  # as precise as the table that it joins
+        [projected] = g.call(self.norm, x=projected, weight=g.weight(self.norm_weight))
         g.shared[self.table.table.name] = add(g, projected, self.table(g), _MIX * self.norm.group_width**0.5)
 
     def scale(self, g: Graph, x: Tensor, layer: int) -> Tensor:

@@ -210,6 +210,7 @@ class Gemma4Assistant(Gemma4):
         backbone = self.settings.count(Keys.LLM.EMBEDDING_LENGTH_OUT)
         shapes = {"pre_projection": (self.hidden, 2 * backbone), "post_projection": (backbone, self.hidden)}
         for name, shape in shapes.items():
-            self.views[f"{name}.weight"] = View(shape, [self.tensors.take(f"nextn.{name}.weight", shape)], True)
+            piece = self.tensors.take(f"nextn.{name}.weight", shape)
+            self.views[f"{name}.weight"] = View(shape, [piece], is_matrix=True)
         super().translate()
         self.config = {"model_type": "gemma4_assistant", "backbone_hidden_size": backbone, "text_config": self.config}
