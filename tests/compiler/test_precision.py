@@ -45,3 +45,9 @@ def test_q4_spends_more_bits_by_role_and_depth(family):
 def test_routers_and_recurrent_gates_stay_floats(quantization):
     assert set(by_layer(formats("mixtral", quantization), "router")) == {"f16"}
     assert set(by_layer(formats("mamba", quantization), "dt_proj")) == {"f16"}
+
+
+@pytest.mark.parametrize("family", ["rwkv6", "rwkv7"])
+def test_only_rwkvs_low_rank_matrices_stay_floats(family):
+    kinds = {(".lora." in name, format == "f16") for name, format in formats(family, "q4").items()}
+    assert kinds == {(True, True), (False, False)}

@@ -128,7 +128,7 @@ def test_rwkv6_of_flash_linear_attention_has_narrower_keys(saved):
 
 @pytest.mark.slow
 @each(RWKV6, RWKV7)
-def test_a_quantised_gguf_with_the_world_vocabulary_chats(llama_cpp, case, tmp_path):
+def test_a_quantised_gguf_reads_a_chat(llama_cpp, case, tmp_path):
     sizes = {"vocab_size": 65536, "hidden_size": 64, "attention_hidden_size": 64, "intermediate_size": 96}
     sizes |= {"head_size": 32} if case is RWKV6 else {"head_dim": 32, "value_dim": None}
     wide = as_in_llama_cpp(replace(case, config=case.config | sizes))
@@ -147,5 +147,3 @@ def test_a_quantised_gguf_with_the_world_vocabulary_chats(llama_cpp, case, tmp_p
         prompt = engine.tokenizer.encode_chat(CHAT)
         assert (prompt, engine.tokenizer.stop_ids) == (own.encode_chat(CHAT), own.stop_ids)
         assert np.median(row_errors(engine.logits(prompt), tiny.reference_logits(model, prompt))) < 0.1
-        formats = {recipe.format for recipe in engine.manifest.recipes if ".lora." in recipe.name}
-        assert formats == {"f16", "vector"}

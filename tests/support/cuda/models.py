@@ -102,6 +102,8 @@ SMALL = {
     "delta": Model(FAMILIES["qwen3_5_text"]),
     "mamba": Model(FAMILIES["mamba"]),
     "mamba2": Model(FAMILIES["mamba2"]),
+    "rwkv6": Model(FAMILIES["rwkv6"]),
+    "rwkv7": Model(FAMILIES["rwkv7"]),
     "window": Model(FAMILIES["gemma2"]),
     "images": Model(FAMILIES["gemma3"]),
     "bf16": Model(
@@ -172,7 +174,7 @@ WIDE = {
 MODELS = {**SMALL, **EVERY_FAMILY, **WIDE}
 # CI emulates their rules in the operator suite, and a whole recurrent model in "hybrid". It has the operators
 # of block drafters there too.
-EMULATED_IN_SLOW_TESTS = {"block", "assistant", "images", "mixed", "delta", "mamba", "mamba2"}
+EMULATED_IN_SLOW_TESTS = {"block", "assistant", "images", "mixed", "delta", "mamba", "mamba2", "rwkv6", "rwkv7"}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from transformers import PreTrainedConfig
 
 PACKAGE_EPSILONS = (1e-5, 64e-5)  # of its LayerNorms and its heads' norm
 
@@ -65,6 +66,9 @@ def random_weights(version, vocabulary, hidden, width, layers, heads, ranks):
 class Reference(torch.nn.Module):
     """Its `layers` and its output layer do nothing, but hooks on them see what the package's own were given."""
 
+    config = PreTrainedConfig()
+    device = torch.device("cpu")
+
     def __init__(self, version, weights, epsilons=PACKAGE_EPSILONS):
         super().__init__()
         self.version = version
@@ -81,7 +85,11 @@ class Reference(torch.nn.Module):
     def get_output_embeddings(self):
         return self.head
 
-    def forward(self, input_ids):
+    def to(self, device):
+        """The package runs on the CPU, wherever a test would like it."""
+        return self
+
+    def forward(self, input_ids, **options):
         [tokens] = input_ids.tolist()
         model = self._model
         with self._norms() as seen:
@@ -99,20 +107,17 @@ class Reference(torch.nn.Module):
     @contextmanager
     def _norms(self):
         """Gives the package's norms this model's epsilons, and collects each LayerNorm's input and output."""
-        functional = torch.nn.functional
-        layer_norm = functional.layer_norm
-        group_norm = functional.group_norm
         seen = []
 
         def watched(x, *arguments, **options):
-            seen.append((x, layer_norm(x, *arguments, **options, eps=self._epsilons[0])))
+            seen.append((x, torch.layer_norm(x, *arguments, **options, eps=self._epsilons[0])))
             return seen[-1][1]
 
         def by_head(*arguments, eps, **options):
             assert eps == PACKAGE_EPSILONS[1]
-            return group_norm(*arguments, **options, eps=self._epsilons[1])
+            return torch.group_norm(*arguments, **options, eps=self._epsilons[1])
 
-        with mock.patch.multiple(functional, layer_norm=watched, group_norm=by_head):
+        with mock.patch.multiple(torch.nn.functional, layer_norm=watched, group_norm=by_head):
             yield seen
 
 
