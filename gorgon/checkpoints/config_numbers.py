@@ -11,6 +11,7 @@ from gorgon.support.files import one_line
 _LARGEST_COUNT = 2**31 - 1  # kernels index with int32
 _LARGEST_FLOAT = 3.4e38  # and compute in float32
 _SMALLEST_FLOAT = 1.2e-38
+_MOST_IMAGE_ROWS = 1120  # that Gemma 4 was trained with
 _MOST_LAYERS = 4096  # far above any model's, and few enough that declaring them takes seconds
 
 
@@ -58,7 +59,7 @@ _KEYS = {
         *("head_size", "head_size_divisor", "proj_low_rank_dim", "gate_low_rank_dim", "decay_low_rank_dim"),
         *("a_low_rank_dim", "v_low_rank_dim"),
         *("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval", "global_head_dim"),
-        *("no_rope_layer_interval", "centroid_intermediate_top_k"),
+        *("no_rope_layer_interval", "centroid_intermediate_top_k", "mm_tokens_per_image"),
         *("conv_L_cache", "block_multiple_of", "block_ff_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size"),
     ),
     _optional(_SIZE): (
@@ -81,6 +82,10 @@ _KEYS = {
     _optional(_WINDOW): ("sliding_window", "sliding_window_size", "context_window_size"),
     _optional(replace(_COUNT, wanted="a list of layers' numbers", listed=True)): ("mlp_only_layers", "full_attn_idxs"),
     _optional(_Rule("a list of zeros and ones", 0, 1, whole=True, listed=True)): ("no_rope_layers",),
+    replace(_COUNT, wanted="a list of whole numbers from 0", listed=True): ("mrope_section",),
+    _Rule(f"a whole number from 1 to {_MOST_IMAGE_ROWS}", 1, _MOST_IMAGE_ROWS, whole=True): (
+        "vision_soft_tokens_per_image",
+    ),
     _POSITIVE: (
         *("expand_k", "expand_v", "hidden_ratio", "head_norm_eps"),
         *("low_freq_factor", "high_freq_factor", "expand", "query_pre_attn_scalar", "logits_scaling"),

@@ -16,11 +16,9 @@ from gorgon.compiler.layers.encoder import AxialRope, Encoder, EncoderAttention,
 from gorgon.compiler.layers.vision import CHANNELS, axial_theta, check_sizes
 from gorgon.compiler.layers.weights import WeightScope
 from gorgon.compiler.models.gemma4_text import Gemma4
-from gorgon.errors import GorgonError
 from gorgon.tir_kernels.ops.norms import AddNormed
 
 _IMAGE_ROWS = 280  # unless the config says otherwise
-_MAX_IMAGE_ROWS = 1120  # the most that it was trained with
 
 
 def build(config: Any, store: WeightScope) -> Decoder:
@@ -32,9 +30,7 @@ def with_tower(config: Any, store: WeightScope, tower: Callable[[Any, int, Weigh
     decoder = Gemma4.build(*text_part(config, store))
     if config.vision_config is None:
         return decoder
-    rows = getattr(config, "vision_soft_tokens_per_image", None) or _IMAGE_ROWS
-    if type(rows) is not int or not 0 < rows <= _MAX_IMAGE_ROWS:
-        raise GorgonError(f"vision_soft_tokens_per_image in config.json is {rows!r}; give 1 to {_MAX_IMAGE_ROWS}")
+    rows = getattr(config, "vision_soft_tokens_per_image", _IMAGE_ROWS)
     whole_rows = rows if config.text_config.use_bidirectional_attention == "vision" else 0
     return replace(decoder, vision=Vision(partial(tower, config, rows), whole_rows))
 

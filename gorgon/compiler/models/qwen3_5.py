@@ -26,23 +26,16 @@ def build(config: Any, store: WeightScope) -> Decoder:
 
 
 def with_tower(config: Any, decoder: Decoder) -> Decoder:
-    return replace(decoder, vision=Vision(partial(_tower, config), rope_sections=_rope_sections(config)))
-
-
-def _rope_sections(config: Any) -> tuple[int, ...]:
-    """Returns nothing if they are faulty, which only the tower refuses."""
-    match config.text_config.rope_parameters.get("mrope_section", _ROPE_SECTIONS):
-        case [int(time), int(height), int(width)] if min(time, height, width) >= 0:
-            return time, height, width
-    return ()
+    sections = tuple(config.text_config.rope_parameters.get("mrope_section", _ROPE_SECTIONS))
+    if len(sections) != len(_ROPE_SECTIONS):
+        raise GorgonError(f"mrope_section in config.json is {list(sections)}; give time's, height's and width's")
+    return replace(decoder, vision=Vision(partial(_tower, config), rope_sections=sections))
 
 
 def _tower(config: Any, store: WeightScope) -> Encoder:
     """A pass is one image."""
     settings = config.vision_config
     check_sizes(settings, "patch_size", "temporal_patch_size", "spatial_merge_size", "depth", "num_heads")
-    if not _rope_sections(config):
-        raise GorgonError("mrope_section in config.json is not three whole numbers; correct it")
     weights = store.within("model.visual.")
     width = settings.hidden_size
     size = settings.patch_size

@@ -192,3 +192,10 @@ def test_the_processors_template_replaces_one_that_knows_no_images(tmp_path):
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": tiny.TEMPLATE}))
     assert load(tmp_path)[1].template_mentions("<image>")
+
+
+def test_gemma_3_needs_no_token_for_its_rows(tmp_path):
+    tokens = vision.GEMMA3.tokens | {"image_token": "<pad>"}
+    processor, tokenizer = load(save(tmp_path, "gemma3", replace(vision.GEMMA3, tokens=tokens)))
+    layout = processor.layout(36, 36)
+    assert tokenizer.encode_rendered(layout.text).count(processor.row_token) == layout.rows
