@@ -168,7 +168,9 @@ class Gemma4(Assembly):
             raise GorgonError(f"vocab_size_per_layer_input in config.json is {entries}; give at least vocab_size")
         store = self.store.within("model.")
         layers = len(self.layer_types)
-        pad_token = (config.pad_token_id or 0) % entries
+        pad_token = config.pad_token_id or 0  # whose entry an image's rows read
+        if not 0 <= pad_token < entries:
+            raise GorgonError(f"pad_token_id in config.json is {pad_token}; give a token of the vocabulary")
         return PerLayerInputs.declare(store, entries, self.hidden, layers, width, config.rms_norm_eps, pad_token)
 
 
