@@ -18,6 +18,7 @@ NULLABLE = {
     *("head_dim", "num_key_value_heads", "n_inner", "sliding_window", "partial_rotary_factor", "time_step_limit"),
     *("attn_logit_softcapping", "final_logit_softcapping", "original_max_position_embeddings", "mlp_only_layers"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "moe_latent_size"),
+    *("no_rope_layers", "llama_4_scaling_beta"),
 }
 RWKV_NULLABLE = {"intermediate_size"}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -94,8 +94,10 @@ GEMMA2 = Case(
 MINISTRAL3 = {
     **SIZES,
     "sliding_window": 90,
+    "max_position_embeddings": 518,
     "rope_parameters": {
         **YARN,
+        "factor": 14.0,
         "original_max_position_embeddings": 37,
         "mscale": 1.0,
         "mscale_all_dim": 0.6,
