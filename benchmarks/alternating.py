@@ -35,25 +35,25 @@ def random_prompt(engine: Engine, length: int) -> list[int]:
     return [random.randrange(100, engine.tokenizer.size) for _ in range(length)]
 
 
-def prefill_speed(engine: Engine) -> float:
-    return PREFILL / engine.generate(random_prompt(engine, PREFILL), max_tokens=1).prefill_seconds
+def prefill_speed(engine: Engine, tokens: int = PREFILL) -> float:
+    return tokens / engine.generate(random_prompt(engine, tokens), max_tokens=1).prefill_seconds
 
 
-def decode_speed(engine: Engine, prompt: list[int] | None = None) -> float:
+def decode_speed(engine: Engine, prompt: list[int] | None = None, tokens: int = DECODE) -> float:
     prompt = prompt or random_prompt(engine, 1)
-    return engine.generate(prompt, max_tokens=DECODE + 1, ignore_eos=True).tokens_per_second
+    return engine.generate(prompt, max_tokens=tokens + 1, ignore_eos=True).tokens_per_second
 
 
 def alternate(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> Versus:
     return Versus.of([(ours(), theirs()) for _ in range(rounds)])
 
 
-def versus_prefill(settings: Settings, engine: Engine, gguf: Path, rounds: int) -> Versus:
-    return alternate(partial(prefill_speed, engine), partial(settings.peer.prefill, gguf, PREFILL), rounds)
+def versus_prefill(settings: Settings, engine: Engine, gguf: Path, rounds: int, tokens: int = PREFILL) -> Versus:
+    return alternate(partial(prefill_speed, engine, tokens), partial(settings.peer.prefill, gguf, tokens), rounds)
 
 
-def versus_decode(settings: Settings, engine: Engine, gguf: Path, rounds: int) -> Versus:
-    return alternate(partial(decode_speed, engine), partial(settings.peer.decode, gguf, DECODE), rounds)
+def versus_decode(settings: Settings, engine: Engine, gguf: Path, rounds: int, tokens: int = DECODE) -> Versus:
+    return alternate(partial(decode_speed, engine, tokens=tokens), partial(settings.peer.decode, gguf, tokens), rounds)
 
 
 def plain_rows(

@@ -19,6 +19,9 @@ from benchmarks.random_gguf import TYPES, Shape, Tensors, finish_with, layer_ten
 from benchmarks.settings import Settings
 from gorgon.home import gorgon_home
 
+# Half the usual lengths, since these models are large.
+_DECODE = 32
+_PREFILL = 256
 _UNROTATED = 1e30  # the RoPE factor by which llama.cpp stops a pair from turning
 
 
@@ -170,6 +173,7 @@ def tables(settings: Settings) -> Iterator[Table]:
     for (name, model), (quantization, kind) in product(MODELS.items(), FORMATS.items()):
         gguf = cached_file(model, quantization)
         with settings.engine(str(gguf), "auto") as engine:
-            rows.append(versus_decode(settings, engine, gguf, settings.rounds(3)).row("decode", name, kind))
-            rows.append(versus_prefill(settings, engine, gguf, settings.rounds(1)).row("prefill", name, kind))
+            decode = versus_decode(settings, engine, gguf, settings.rounds(3), _DECODE)
+            prefill = versus_prefill(settings, engine, gguf, settings.rounds(1), _PREFILL)
+        rows += [decode.row("decode", name, kind), prefill.row("prefill", name, kind)]
         yield Table("shapes", VERSUS, rows)
