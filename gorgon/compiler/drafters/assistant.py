@@ -50,7 +50,7 @@ class _Blocks(Gemma4):
         # The window ends at the root, which has no K/V yet. The host may have freed the page before that window.
         window = cache.shape.window and max(cache.shape.window - 1, 1)
         rope = self.rope(kind)
-        frequencies = rope and self.store.constant(f"{kind}_frequencies", rope.frequencies)
+        frequencies = self.store.constant(f"{kind}_frequencies", rope.frequencies) if rope else None
         return replace(
             cache, shape=replace(cache.shape, heads=heads, window=window), rope=rope, frequencies=frequencies
         )

@@ -19,7 +19,10 @@ class DraftModel(Drafter):
         config = shape.options["config"]
         # Plain q4 loses more in hits than it saves in bytes.
         store = replace(self.store, mixed_layers=mixed_layers(config), stored=shape.options.get("formats", {}))
-        self._model = replace(build_model(config, store), vision=None)  # it reads an image's rows as padding
+        model = build_model(config, store)
+        if not isinstance(model, Decoder):
+            raise GorgonError(f"a {config['model_type']} model is an encoder; choose a draft that generates text")
+        self._model = replace(model, vision=None)  # it reads an image's rows as padding
         if self._model.recurrent:
             raise GorgonError(
                 f"a {config['model_type']} model cannot be the draft, since its recurrent state "

@@ -118,7 +118,7 @@ class Gemma4(Assembly):
         is_wide = config.use_double_wide_mlp and index >= self.storing_layers
         width = config.intermediate_size * (2 if is_wide else 1)
         mlp = GatedMlp.declare(weights.within("mlp."), self.hidden, width, config.hidden_activation)
-        blocks = [self.norm(weights, "pre_feedforward_layernorm"), mlp]
+        blocks: list[Block] = [self.norm(weights, "pre_feedforward_layernorm"), mlp]
         if not getattr(config, "enable_moe_block", False):
             return Chain(blocks)
         if not config.num_experts or not config.moe_intermediate_size or not config.top_k_experts:

@@ -7,7 +7,7 @@ from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.kv_pages import HeadPages, KvCodec, declare_pages
 from gorgon.tir_kernels.dsl.arrays import Array
-from gorgon.tir_kernels.dsl.expressions import Expr, select
+from gorgon.tir_kernels.dsl.expressions import Expr, Number, select
 from gorgon.tir_kernels.dsl.maths import fma, inverse_rms, sum_of_squares
 from gorgon.tir_kernels.dsl.vector import LANES, iota, vectors
 from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore
@@ -31,7 +31,7 @@ def rope_and_store(k: CpuBuilder, op: RopeAndStore) -> None:
     codec = declare_pages(k, cache) if op.stores else None
     queries = k.operand("queries").reshape(rows, cache.heads, size)
 
-    def prepare_head(row: Expr, head: Expr, norm: Array | None, target: Array, scale: Expr) -> None:
+    def prepare_head(row: Expr, head: Expr, norm: Array | None, target: Array, scale: Number) -> None:
         source = projected.view(row, head)
         if norm and op.norm_epsilon is not None:
             source = _normed(k, source, norm, op.norm_epsilon)
@@ -75,7 +75,7 @@ def _normed(k: CpuBuilder, head: Array, weight: Array | None, epsilon: float) ->
     return normed
 
 
-def _rotate(k: CpuBuilder, head: Array, cos_sin: Array, target: Array, scale: Expr) -> None:
+def _rotate(k: CpuBuilder, head: Array, cos_sin: Array, target: Array, scale: Number) -> None:
     pairs = cos_sin.extent(1)
     for start, lanes in vectors(k, pairs):
         cos = k.let(cos_sin.load((COS, start), lanes))

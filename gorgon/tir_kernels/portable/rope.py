@@ -7,7 +7,7 @@ from tvm import tirx
 from gorgon.formats.state import Offset, Place
 from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.builder import Builder
-from gorgon.tir_kernels.dsl.expressions import Expr, Index, cast, equal, like, select
+from gorgon.tir_kernels.dsl.expressions import Expr, Index, Number, cast, equal, like, select
 from gorgon.tir_kernels.dsl.maths import fma, log, polynomial
 from gorgon.tir_kernels.dsl.vector import iota, vectors
 from gorgon.tir_kernels.ops.attention import MRopeTable, RopeAndStore, RopeTable
@@ -68,7 +68,7 @@ def _of_pairs(k: Builder, op: MRopeTable, positions: list[Expr], start: Index, l
     return k.let(chosen)
 
 
-def query_scale(k: Builder, op: RopeAndStore, row: Expr) -> Expr:
+def query_scale(k: Builder, op: RopeAndStore, row: Expr) -> Number:
     if not op.growth:
         return op.scale
     periods = k.state.row_place[row, Place.POSITION] // op.growth.period
