@@ -35,7 +35,7 @@ def compile_library(
 
 
 def check_model(request: LibraryRequest) -> int:
-    """Raises what compiling for an app would about the config, but quickly. Returns the model's longest context."""
+    """Raises what compiling would about the model's config, but quickly. Returns the model's longest context."""
     answers: list[float] = []
     _run(request, answers.append, folders=[])
     return int(answers[-1])
@@ -44,17 +44,13 @@ def check_model(request: LibraryRequest) -> int:
 def _work(request: LibraryRequest, report: Callable[[float], None], folders: list[Path]) -> None:
     """Builds the library in the first folder, and dumps IR in any second. With none, it reports only the context."""
     from gorgon.compiler.build import build_library
-    from gorgon.compiler.layers.encoder import Encoder
     from gorgon.compiler.layers.weights import WeightScope
     from gorgon.compiler.models import build_model
 
     if folders:
         build_library(request, folders[0], report, *folders[1:])
-        return
-    model = build_model(request.config, WeightScope("target", request.quantization))
-    if isinstance(model, Encoder):
-        raise GorgonError("the model is an encoder, and an app's runtime only generates text; use `gorgon compile`")
-    report(model.context)
+    else:
+        report(build_model(request.config, WeightScope("target", request.quantization)).context)
 
 
 def _run(request: LibraryRequest, report: Callable[[float], None], folders: list[Path]) -> None:
