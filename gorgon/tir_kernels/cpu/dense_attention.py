@@ -14,15 +14,15 @@ from tvm import tirx
 
 from gorgon.support.arithmetic import ceil_div, round_up
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
-from gorgon.tir_kernels.dsl.arrays import Array, Register
+from gorgon.tir_kernels.cpu.float_tiles import add_outer_product, tile_shape
+from gorgon.tir_kernels.dsl.arrays import Array
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, like
-from gorgon.tir_kernels.dsl.maths import LOWEST, exp, fma
+from gorgon.tir_kernels.dsl.maths import LOWEST, exp
 from gorgon.tir_kernels.dsl.vector import copy, splat
 from gorgon.tir_kernels.ops.encoder import START, STOP, DenseAttention
 
 _TASK_ROWS = 256  # queries that share each copy of a block of keys and values
 _BLOCK_KEYS = 96
-_MOST_LANES = 32  # more would mostly be padding for a short text
 
 
 def dense_attention(k: CpuBuilder, op: DenseAttention) -> None:
@@ -58,8 +58,8 @@ class _Flash:
     def __init__(self, k: CpuBuilder, size: int) -> None:
         self._k = k
         self._size = size
-        self._lanes = lanes = min(k.isa.attention_lanes, _MOST_LANES)
-        self._tile = k.isa.attention_queries  # vectors of sums that stay in registers
+        self._tile, self._lanes = tile_shape(k)
+        lanes = self._lanes
         self.block_keys = round_up(_BLOCK_KEYS, self._tile)
         panels = _TASK_ROWS // lanes
         self._queries = k.scratch("float32", panels, size, lanes)
@@ -124,7 +124,7 @@ class _Flash:
             tile = self._keys.view(first, shape=(self._tile, self._size))
             sums = [k.register(splat(0.0, self._lanes)) for _ in range(self._tile)]
             with k.loop(self._size) as element:
-                self._multiply(sums, queries.view(element), lambda key: tile[key, element])
+                add_outer_product(k, sums, queries.load((element, 0), self._lanes), lambda key: tile[key, element])
             for key, total in enumerate(sums):
                 self._scores[first + key, 0] = total.value
                 peak.value = tirx.max(peak.value, total.value)
@@ -149,11 +149,6 @@ class _Flash:
         sums = [k.register(outputs.load((element, 0), self._lanes) * correction) for element in range(elements)]
         with k.loop(keys) as key:
             values = self._values.view(key, first, shape=(elements,))
-            self._multiply(sums, self._scores.view(key), values.__getitem__)
+            add_outer_product(k, sums, self._scores.load((key, 0), self._lanes), values.__getitem__)
         for element, total in enumerate(sums):
             outputs[element, 0] = total.value
-
-    def _multiply(self, sums: list[Register], vector: Array, factor: Callable[[int], Expr]) -> None:
-        loaded = self._k.let(vector.load(0, self._lanes))
-        for index, total in enumerate(sums):
-            total.value = fma(loaded, factor(index), total.value)

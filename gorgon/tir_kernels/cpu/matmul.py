@@ -17,6 +17,7 @@ from gorgon.support.arithmetic import ceil_div
 from gorgon.tir_kernels.cpu.builder import CACHE_LINE, CpuBuilder
 from gorgon.tir_kernels.cpu.decoders import RowUpdate, WeightDecoder, decoder_for
 from gorgon.tir_kernels.cpu.epilogue import store_panel
+from gorgon.tir_kernels.cpu.float_tiles import TILED_ROWS, multiply_tiled
 from gorgon.tir_kernels.cpu.isa import Isa
 from gorgon.tir_kernels.cpu.packing import packer_for
 from gorgon.tir_kernels.dsl.arrays import Array
@@ -58,10 +59,14 @@ def multiply_panel(
     """Adds to `sums` the products of one panel of weights and `count` packed rows from `first_row` on."""
     decoder = decoder_for(k, format)
     micro_kernels = decoder.micro_kernels
-    for fewest, limit in itertools.pairwise([*micro_kernels, ROW_TILE + 1]):
+    is_float = format.input_packing == "float"
+    for fewest, limit in itertools.pairwise([*micro_kernels, TILED_ROWS if is_float else ROW_TILE + 1]):
         with k.when(count >= fewest, count < limit):
             rows = fewest if limit == fewest + 1 else count
             _stream_panel(k, micro_kernels[fewest], decoder, panel, x, first_row, rows, sums)
+    if is_float:
+        with k.when(count >= TILED_ROWS):
+            multiply_tiled(k, panel, x, first_row, count, sums)
 
 
 def _stream_panel(
