@@ -44,10 +44,11 @@ def compile_model(
 ) -> None:
     backend = find_backend(request.target.backend)
     capacity = _loop_capacity(model, request)
-    loop_share = 0.0 if not model.program.entry_points else 1 - _TOWER_SHARE if model.encoder else 1.0
 
     tensors: tuple[TensorSpec, ...] = ()
-    if loop_share:
+    loop_share = 0.0
+    if model.program.entry_points:
+        loop_share = 1 - _TOWER_SHARE if model.encoder else 1.0
         loop = _Part(model.program, capacity, is_encoder=False)
         tensors = loop.compile(request, folder, lambda done: report(done * loop_share), IrDump(dump_folder))
     encoder = None
@@ -77,7 +78,8 @@ def _loop_capacity(model: ImportedModel, request: LibraryRequest) -> state.Capac
 
 def _encoder_capacity(encoder: ImportedEncoder) -> state.Capacity:
     rows, outputs = (round_up(count, _ENCODER_ROW_MULTIPLE) for count in (encoder.rows, encoder.outputs))
-    return state.Capacity(sequences=1, rows=rows, context=0, vocabulary=0, outputs=outputs)
+    is_tower = encoder.origin == "vision"  # whose compilation delays a user who may never send an image
+    return state.Capacity(sequences=1, rows=rows, context=0, vocabulary=0, outputs=outputs, only_many_rows=is_tower)
 
 
 @dataclass(frozen=True)

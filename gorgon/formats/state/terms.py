@@ -36,6 +36,7 @@ class Capacity:
     context: int
     vocabulary: int
     outputs: int = 0  # if fewer than all rows may get logits
+    only_many_rows: bool = False  # a few rows need not be fast, so kernels may leave out their special cases
 
     @property
     def most_outputs(self) -> int:

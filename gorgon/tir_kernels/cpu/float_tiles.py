@@ -29,7 +29,7 @@ def add_outer_product(k: CpuBuilder, sums: list[Register], vector: Expr, factor:
         total.value = fma(loaded, factor(index), total.value)
 
 
-def multiply_tiled(k: CpuBuilder, panel: Array, x: Array, first_row: Expr, count: Expr, sums: Array) -> None:
+def multiply_tiled(k: CpuBuilder, panel: Array, x: Array, first_row: Expr, count: Index, sums: Array) -> None:
     """Is `multiply_panel` for float weights and many rows. It too sums each output over its inputs in order."""
     tile_rows, lanes = tile_shape(k)
     groups = panel.extent()

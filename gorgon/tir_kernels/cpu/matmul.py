@@ -8,6 +8,8 @@ groups in order, whatever the other rows are.
 """
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -58,15 +60,17 @@ def multiply_panel(
 ) -> None:
     """Adds to `sums` the products of one panel of weights and `count` packed rows from `first_row` on."""
     decoder = decoder_for(k, format)
-    micro_kernels = decoder.micro_kernels
-    is_float = format.input_packing == "float"
-    for fewest, limit in itertools.pairwise([*micro_kernels, TILED_ROWS if is_float else ROW_TILE + 1]):
+    ways: dict[int, Callable[[Index], None]] = {  # by the number of rows from which each is the fastest
+        fewest: partial(_stream_panel, k, isa, decoder, panel, x, first_row, sums=sums)
+        for fewest, isa in decoder.micro_kernels.items()
+    }
+    if format.input_packing == "float":
+        ways[TILED_ROWS] = partial(multiply_tiled, k, panel, x, first_row, sums=sums)
+    if k.capacity.only_many_rows:
+        ways = {1: ways[max(ways)]}
+    for fewest, limit in itertools.pairwise([*ways, ROW_TILE + 1]):
         with k.when(count >= fewest, count < limit):
-            rows = fewest if limit == fewest + 1 else count
-            _stream_panel(k, micro_kernels[fewest], decoder, panel, x, first_row, rows, sums)
-    if is_float:
-        with k.when(count >= TILED_ROWS):
-            multiply_tiled(k, panel, x, first_row, count, sums)
+            ways[fewest](fewest if limit == fewest + 1 else count)
 
 
 def _stream_panel(

@@ -57,6 +57,8 @@ class _MatmulKernel:
 
     def tiling(self, rows: int) -> Tiling:
         """Returns the tiling for a bucket: the shortest that holds its rows, or else the tallest that fills the GPU."""
+        if self._k.capacity.only_many_rows:
+            rows = max(rows, _BLOCK_ROWS[-1])
         block_rows = next((each for each in _BLOCK_ROWS if each >= rows), _BLOCK_ROWS[-1])
         if block_rows >= COMPUTE_BOUND_ROWS:
             tallest = self._tilings.tall(block_rows)

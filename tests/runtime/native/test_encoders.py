@@ -7,7 +7,6 @@ import pytest
 from gorgon import Engine
 from tests.runtime.native.binding import NativeError
 from tests.runtime.native.support import make_bundle, seal
-from tests.support import tiny
 from tests.support.families.cases_siglip import IDEFICS3
 
 
@@ -16,7 +15,7 @@ def test_text_runs_without_a_look_at_the_towers_weights(runtime, saved, tmp_path
     (bundle / "vision.safetensors").write_bytes(b"listed, and then removed")
     seal(bundle)
     (bundle / "vision.safetensors").unlink()
-    prompt = tiny.prompt(20)
+    prompt = "Once upon a time"
     with Engine(bundle) as engine:
         expected = engine.generate(prompt, max_tokens=6, temperature=0).token_ids
     with runtime.open(bundle) as model, model.session() as session:

@@ -22,6 +22,7 @@ def test_the_tower_is_uploaded_at_the_first_image_if_there_is_room(emulator, sav
         assert engine.generate("Hi", max_tokens=2).token_ids
 
         hidden.value = 0
+        before = used.value
         assert encodes_as(engine, model, tolerance=5e-3)
         assert used.value - before >= Footprint.of(engine.manifest).tower
     assert used.value == 0
