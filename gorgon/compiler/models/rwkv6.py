@@ -84,7 +84,7 @@ class TimeMix:
         keys = int(hidden * config.expand_k)
         if config.expand_v != 1:
             raise GorgonError(f"config.json has expand_v {config.expand_v}; Gorgon supports RWKV-6 with 1 only")
-        if hidden % heads or keys % heads:
+        if not heads or hidden % heads or keys % heads:
             raise GorgonError(f"config.json has {heads} heads of {keys} keys and {hidden} values; correct num_heads")
         sizes = {"r_proj": keys, "k_proj": keys, "v_proj": hidden}
         rule = Wkv6(heads, hidden // heads, keys // heads)

@@ -1,6 +1,7 @@
 """RWKV-7 "Goose", with the config of flash-linear-attention."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -22,6 +23,7 @@ _FIRST_VALUE = "first_value"  # the first layer's values, which all later ones m
 
 class Config(PreTrainedConfig):
     model_type = "rwkv7"
+    attribute_map: ClassVar = {"head_size": "head_dim", "layer_norm_epsilon": "norm_eps"}  # as RWKV's own name them
     vocab_size: int = 32000
     hidden_size: int = 2048
     num_hidden_layers: int = 24

@@ -17,11 +17,13 @@ from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import build_model
 from gorgon.compiler.torch_model import load_in_transformers
 from gorgon.runtime.text.tokenizer import Tokenizer
+from tests.checkpoints.quantized.writers import Compressed, matrix, save_matrix
 from tests.support import tiny
 from tests.support.drafters.layouts import edit_config
 from tests.support.families.cases_rwkv import FLA6, RWKV6, RWKV7, as_in_llama_cpp
 from tests.support.families.running import TOKENS, load
 from tests.support.families.rwkv_reference import vocabulary_file
+from tests.support.gguf_models import decoded
 from tests.support.numerics import row_errors
 
 CHAT = [{"role": "user", "content": "Grüße, 世界!"}]
@@ -98,6 +100,21 @@ def test_rwkv6_derives_the_sizes_that_published_configs_leave_out(config, width,
     low_ranks = (layer.time_mix.shares[0], layer.time_mix.decay)
     assert layer.channel_mix.mlp.up.weight.shape[0] == width
     assert tuple(each.down.weight.shape[0] for each in low_ranks) == ranks
+
+
+def test_rwkv7_reads_the_keys_of_rwkvs_own_configs():
+    common = {"model_type": "rwkv7", "hidden_size": 96, "num_hidden_layers": 2}
+    own = built(common | {"head_size": 32, "layer_norm_epsilon": 0.1})
+    assert own == built(common | {"head_dim": None, "num_heads": 3, "norm_eps": 0.1})
+
+
+def test_a_quantised_matrix_keeps_its_codes_under_its_new_name(tmp_path):
+    writer = Compressed("int-quantized", num_bits=8, strategy="channel")
+    expected = save_matrix(tmp_path, writer, matrix(64, 64), "rwkv.blocks.0.attention.key", model_type="rwkv6")
+    checkpoint = Checkpoint.open(tmp_path)
+    name = "model.layers.0.attn.k_proj.weight"
+    assert checkpoint.formats == {name: "q8"}
+    np.testing.assert_allclose(decoded(checkpoint.read_codes(name, slice(0, 64))), expected, rtol=1e-3)
 
 
 def test_an_adapter_of_rwkv7_is_merged(saved, tmp_path):
