@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gorgon.support.byte_level import spell_bytes
+from gorgon.support.byte_level import BYTE_LEVEL_STEP, spell_bytes
 from gorgon.support.files import read_json, read_text
 from gorgon.support.prefix_patterns import longest_of
 
@@ -30,7 +30,6 @@ CHAT_TEMPLATE = r"""{{- bos_token -}}
 """
 
 _END_OF_TEXT = "<|endoftext|>"  # token 0, which the vocabulary's file leaves out
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _LONGEST_TOKEN = 256  # bytes, twice the vocabulary's; each may nest the pattern once more
 _MOST_TOKENS = 2**20
 _LINE = re.compile(r"(\d+) (b?['\"].*['\"]) (\d+)")  # the id, a Python literal and its length in bytes
@@ -52,8 +51,8 @@ def describe_world_tokenizer(tokens: Mapping[int, bytes], controls: Mapping[int,
     return {
         "version": "1.0",
         "added_tokens": [{"id": token_id, "content": content, **flags} for content, token_id in added.items()],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [_BYTE_LEVEL, cut]},
-        "decoder": _BYTE_LEVEL,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [BYTE_LEVEL_STEP, cut]},
+        "decoder": BYTE_LEVEL_STEP,
         "model": {"type": "BPE", "ignore_merges": True, "vocab": ids | added, "merges": []},
     }
 

@@ -18,8 +18,8 @@ from gorgon.checkpoints.gguf.tokenizer.vocabulary import (
 )
 from gorgon.checkpoints.gguf.tokenizer.world import describe_world
 from gorgon.errors import GorgonError
+from gorgon.support.byte_level import BYTE_LEVEL_STEP
 
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _PHI3_NAMES = ("phi-3", "phi3")
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -144,7 +144,10 @@ def _steps(splits: Splits, space_prefix: bool) -> dict[str, Any]:
         for pattern in splits.patterns
     ]
     if splits.byte_level:
-        return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, _BYTE_LEVEL]}, "decoder": _BYTE_LEVEL}
+        return {
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, BYTE_LEVEL_STEP]},
+            "decoder": BYTE_LEVEL_STEP,
+        }
     normalizers: list[Any] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     decoders: list[Any] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
