@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gorgon import Engine
+from tests.runtime.images import test_large_image
 from tests.runtime.native.binding import NativeError
 from tests.runtime.native.support import make_bundle, seal
 from tests.support.families.cases_siglip import IDEFICS3
@@ -20,6 +21,17 @@ def test_text_runs_without_a_look_at_the_towers_weights(runtime, saved, tmp_path
         expected = engine.generate(prompt, max_tokens=6, temperature=0).token_ids
     with runtime.open(bundle) as model, model.session() as session:
         assert session.generate(prompt, max_tokens=6, temperature=0).token_ids == expected
+
+
+@pytest.mark.slow
+def test_text_runs_in_a_library_whose_rows_were_raised_for_an_image(runtime, saved, tmp_path):
+    bundle = make_bundle(saved(test_large_image.CASE)[1], tmp_path)
+    prompt = "Once upon a time, " * 22  # more than one chunk
+    with Engine(bundle) as engine:
+        assert engine.manifest.limits.rows > engine.manifest.limits.outputs > 0
+        expected = engine.generate(prompt, max_tokens=20, temperature=0).token_ids
+    with runtime.open(bundle) as model, model.session() as session:
+        assert session.generate(prompt, max_tokens=20, temperature=0).token_ids == expected
 
 
 def test_an_encoder_is_refused_by_name(runtime, copied):

@@ -1,7 +1,5 @@
 """The tests of `tests.runtime.images.test_invariance` on a GPU."""
 
-import functools
-
 import pytest
 
 from gorgon import Engine
@@ -14,6 +12,8 @@ from tests.runtime.images.test_invariance import (  # noqa: F401
     test_trees_after_an_image_give_the_tokens_of_plain_decoding,
 )
 
+EXACT_RECURRENT_ROWS = 128  # a longer chunk takes the chunked scan, whose last bits differ
+
 
 @pytest.fixture(params=["images", "family-idefics3", "family-gemma4", "family-qwen3_5"])
 def name(request):
@@ -22,4 +22,10 @@ def name(request):
 
 @pytest.fixture
 def load(gpu, name):
-    return functools.partial(Engine, gpu(name).bundle, speculation="off", context_window_size=512, max_memory=2 * 10**9)
+    def loaded(**options):
+        engine = Engine(gpu(name).bundle, speculation="off", context_window_size=512, max_memory=2 * 10**9, **options)
+        if engine.internals.scheduler.allocator.states:
+            engine.internals.scheduler._rows = EXACT_RECURRENT_ROWS
+        return engine
+
+    return loaded
