@@ -8,9 +8,8 @@ from gorgon.runtime.scheduling.allocator import Allocator
 from gorgon.runtime.scheduling.block_pool import BlockPool
 from gorgon.runtime.scheduling.scheduler import PATIENCE, Scheduler
 from gorgon.runtime.scheduling.sequence import Sequence
-from tests.runtime.scheduling.test_scheduler import KINDS, PAGE, ROWS, Host
+from tests.runtime.scheduling.test_scheduler import KINDS, PAGE, ROWS, SLOTS, Host
 
-SLOTS = 5
 ENDLESS = 10**6
 every_model = pytest.mark.parametrize("kind", KINDS)
 both_modes = pytest.mark.parametrize("mode", ["hybrid", "chunked"])

@@ -35,7 +35,7 @@ class ImageHost(Host):
         super().__init__(kind, most_rows=LARGEST + SLOTS, **sizes)
         self.encoded = {}
 
-    def text(self, sequence):
+    def content(self, sequence):
         text = list(sequence.tokens)
         for image in sequence.images:
             for row, position in enumerate(image.positions):

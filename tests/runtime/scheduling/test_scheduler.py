@@ -40,7 +40,7 @@ class Host:
             self.scheduler.advance(*step)
         return [sequence for sequence, _ in batch]
 
-    def text(self, sequence):
+    def content(self, sequence):
         return sequence.tokens
 
     def _run(self, sequence, rows, generator):
@@ -51,7 +51,7 @@ class Host:
             count = min(generator.randint(1, 3), (sequence.horizon or 10**9) - len(sequence.tokens))
             assert count > 0
         sampled = [generator.randrange(2) for _ in range(count)]
-        tokens = self.text(sequence) + sampled
+        tokens = self.content(sequence) + sampled
         start, end = sequence.computed, sequence.computed + rows + max(count - 1, 0)
         tables = [(self.cells, dict(enumerate(sequence.pages)), 0)]
         if self.allocator.window_pages:
