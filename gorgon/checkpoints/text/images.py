@@ -69,7 +69,7 @@ def image_files(name: str, paths: Mapping[str, Path], config: Mapping[str, Any])
 
     Faulty settings are stored as a refusal, because they must not keep the model from reading text.
     """
-    if config.get("model_type") not in _READERS:
+    if str(config.get("model_type")) not in _READERS:
         return {}
     try:
         settings = image_settings(config, _processor_fields(name, paths))
@@ -226,7 +226,7 @@ def _phi3_v(processor: _Fields, model: _Fields) -> ImageSettings:
     )
 
 
-_READERS: dict[Any, Callable[[_Fields, _Fields], ImageSettings]] = {
+_READERS: dict[str, Callable[[_Fields, _Fields], ImageSettings]] = {
     "idefics3": _idefics3,
     "smolvlm": _idefics3,
     "gemma3": _gemma3,
