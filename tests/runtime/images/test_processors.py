@@ -16,7 +16,7 @@ from gorgon.checkpoints.text import text_sources
 from gorgon.formats.images import IMAGE_SETTINGS_FILE
 from gorgon.runtime.images import processors
 from gorgon.runtime.text.tokenizer import Tokenizer
-from tests.support import tiny, vision
+from tests.support import phi3_vision, tiny, vision
 from tests.support.vision import FAMILIES, picture
 
 MODEL_TYPES = ["idefics3", "gemma3", "gemma4", "qwen3_5", "phi3_v"]
@@ -82,7 +82,8 @@ def expected_patches(family, inputs, size):
 
 def check(folder, family, image, loaded=None):
     processor, tokenizer = loaded or load(folder)
-    inputs = family.inputs(folder, f"a {processor.placeholder if family.written else '<|image_1|>'} b", [image])
+    written = processor.placeholder if family.written else phi3_vision.numbered([image])
+    inputs = family.inputs(folder, f"a {written} b", [image])
     layout = processor.layout(*image.size)
     tokens = tokenizer.encode_rendered(f"{processor.prompt_prefix}a {layout.text} b")
     assert tokens == inputs["input_ids"][0].tolist()
