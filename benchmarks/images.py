@@ -65,6 +65,6 @@ def tables(settings: Settings) -> Iterator[Table]:
             pairs.append((ours, theirs))
     seconds = Versus.of(pairs)
     setting = f"{fastest.projector.upper()} tower, flash attention {fastest.flash_attention}"
-    lengths = f"{tokens} and {their_tokens}" if tokens != their_tokens else str(tokens)
+    lengths = f"{tokens}, and {their_tokens} in llama.cpp" if tokens != their_tokens else str(tokens)
     row = [lengths, f"{seconds.ours:.2f} s", f"{seconds.theirs:.2f} s", setting, f"{1 / seconds.ratio:.2f}x"]
     yield Table("images", _COLUMNS, [row])

@@ -93,7 +93,7 @@ class EncoderAttention:
         return self.output(g, mixed)
 
     def _prepare(self, g: Graph, heads: Heads, x: Tensor) -> Tensor:
-        arguments = {}
+        arguments: dict[str, Tensor] = {}
         epsilon = None
         rope_parts = 0
         if self.norms:

@@ -139,8 +139,8 @@ class AxialRopeTable(Operator):
         return {"cos_sin": Operand(("rows", 2, self.axes * self.axis_pairs))}
 
     def reference(self, coordinates: np.ndarray) -> Arrays:
-        frequencies = np.float32(self.theta ** (-np.arange(self.axis_pairs) / self.axis_pairs))
-        angles = (np.float32(coordinates)[:, :, None] * frequencies).reshape(len(coordinates), -1).astype(float)
+        frequencies = (self.theta ** (-np.arange(self.axis_pairs) / self.axis_pairs)).astype(np.float32)
+        angles = (coordinates.astype(np.float32)[..., None] * frequencies).reshape(len(coordinates), -1).astype(float)
         return {"cos_sin": np.stack([np.cos(angles), np.sin(angles)], axis=1)}
 
 

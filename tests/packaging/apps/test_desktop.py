@@ -20,7 +20,9 @@ from gorgon.formats.manifest import Manifest
 from gorgon.packaging.apps.cmake import CMake
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
-from tests.packaging.apps.projects import CHAT, QUESTION, chat_tokens, keep_one_variant, output_of, tool
+from tests.packaging.apps.projects import CHAT, QUESTION, Project, chat_tokens, keep_one_variant, output_of, tool
+from tests.support.families.cases_siglip import IDEFICS3
+from tests.support.families.siglip import encodes_as
 from tests.support.folders import snapshot
 
 ARM_CPUS = {"cortex-a53": "neon", "cortex-a76": "dotprod", "max": "i8mm"}
@@ -42,6 +44,19 @@ def test_a_moved_package_gives_the_engines_tokens_in_an_empty_environment(host_d
     assert len(set(expected)) > 5
     for bundle in ("bundle/small", "upload/hosted"):
         assert chat_tokens(host_dist / "bin" / "gorgon-chat", host_dist / bundle) == expected
+
+
+@pytest.mark.slow
+def test_a_vision_model_chats_in_the_app_and_sees_in_python(saved, tmp_path, monkeypatch):
+    keep_one_variant(monkeypatch)
+    model, folder = saved(IDEFICS3)
+    project = Project(tmp_path, folder)
+    project.package("host", {"quantization": "f32"})
+    bundle = project.dist / "bundle" / "small"
+    with Engine(bundle, speculation="off", threads=1) as engine:
+        expected = engine.generate(CHAT, max_tokens=24).token_ids
+        assert encodes_as(engine, model)
+    assert chat_tokens(project.dist / "bin" / "gorgon-chat", bundle) == expected
 
 
 def test_the_layout_is_mlcs_and_the_runtime_is_small(host_dist):
