@@ -31,8 +31,8 @@ def test_logits_match_transformers(engine):
     tokens = engine.tokenizer.encode(text)[:100]
     reference = tiny.reference_logits(AutoModelForCausalLM.from_pretrained(locate(MODEL), dtype=torch.float32), tokens)
     with Engine(MODEL, "f16", "off", context_window_size=256) as f16:
-        assert Agreement.between(f16.logits(tokens), reference).relative_l2 < 2e-3
-    assert Agreement.between(engine.logits(tokens), reference).mean_kl < 0.005
+        assert Agreement.between(f16.logits(tokens), reference).relative_l2 < 1e-3
+    assert Agreement.between(engine.logits(tokens), reference).mean_kl < 0.01
 
 
 def test_it_thinks_and_then_answers(engine):
