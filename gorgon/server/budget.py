@@ -30,7 +30,9 @@ class Claim:
         if self.reserved:
             return self.most
         pools = engine.internals.scheduler.allocator.pools
-        return self.footprint.fixed + self.footprint.pool_bytes({role: pool.touched for role, pool in pools.items()})
+        blocks = {role: pool.touched for role, pool in pools.items()}
+        tower = self.footprint.tower if engine.internals.library.encoder_is_loaded else 0
+        return self.footprint.fixed + tower + self.footprint.pool_bytes(blocks)
 
 
 class Budget:
@@ -48,7 +50,7 @@ class Budget:
         plan = plan_memory(
             manifest, config.context_window_size, replace(whole, available=share, typical_sequences=None)
         )
-        most = footprint.fixed + footprint.pool_bytes(plan.blocks)
+        most = footprint.fixed + footprint.pool_bytes(plan.blocks) + (0 if plan.encoder_refusal else footprint.tower)
         reserved = device.reserves_memory or whole.typical_sequences is not None  # the latter under `ulimit -v`
         reserved |= not manifest.generates  # an encoder has no pools that could be left untouched
         return plan, Claim(device.backend, whole.available, most, footprint, reserved)

@@ -142,6 +142,10 @@ class Library(ABC):
                 self._encoder = self._open_encoder()
             return self._encoder
 
+    @property
+    def encoder_is_loaded(self) -> bool:
+        return self._encoder is not None
+
     def close_encoder(self) -> None:
         """Frees the encoder, once any thread that is loading it has finished. It cannot be loaded again."""
         with self._encoder_lock:

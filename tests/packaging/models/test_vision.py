@@ -14,6 +14,7 @@ from gorgon.formats.bundle import verify_bundle
 from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit.build import ModelBuild
 from gorgon.runtime.scheduling.memory import Footprint, MemoryPolicy, plan_memory
+from gorgon.server.budget import Budget, BudgetedEngine
 from tests.packaging.models.conftest import answer, kinds, models
 from tests.support.families.cases_siglip import IDEFICS3
 from tests.support.families.siglip import encodes_as
@@ -114,6 +115,19 @@ def test_the_plan_leaves_the_tower_spare_memory_and_never_a_sequences(folder):
         assert engine.context_window_size == manifest.limits.context
         with pytest.raises(GorgonError, match=r"images need \d+ MB more.*raise max_memory"):
             engine.internals.library.load_encoder()
+
+
+def test_a_servers_budget_counts_the_tower_once_it_is_loaded(folder):
+    claims = []
+    with BudgetedEngine(folder, Budget(models=2), claims.append, quantization="f32", threads=1) as engine:
+        [claim] = claims
+        before = claim.touched(engine)
+        engine.library.load_encoder()
+        assert claim.touched(engine) - before == claim.footprint.tower > 0
+        pools = engine.internals.scheduler.allocator.pools
+        assert claim.most == claim.touched(engine) + claim.footprint.pool_bytes(
+            {role: pools[role].size for role in pools}
+        )
 
 
 def test_a_bundle_carries_the_tower_and_checks_it_at_the_first_image(model, folder, tmp_path, caplog):
