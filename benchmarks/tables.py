@@ -40,6 +40,7 @@ SECTIONS = {
     "fairness": "fairness:tables",
     "scoring": "scoring:tables",
     "images": "images:tables",
+    "embeddings": "embeddings:tables",
     "editing": "editing:tables",
     "load": "start_up:tables",
     "embedded": "embedded:tables",

@@ -30,7 +30,8 @@ def _main(source, jobs):
 
     def with_tiny_vocabulary(architecture, mmproj):
         model_class = conversion.get_model_class(architecture, mmproj=mmproj)
-        model_class.set_vocab = set_vocab
+        if model_class.model_arch.name != "BERT":  # an encoder's kind of vocabulary is part of what is tested
+            model_class.set_vocab = set_vocab
         model_class.get_vocab_base_pre = lambda model, tokenizer: "gpt-2"
         return model_class
 

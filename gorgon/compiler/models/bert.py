@@ -1,6 +1,6 @@
 """BERT: an encoder with learned positions and post-norm layers. The host pools its rows, and applies any head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gorgon.compiler.graph import Graph, Tensor
@@ -11,7 +11,9 @@ from gorgon.compiler.layers.weights import Rows, WeightScope
 from gorgon.errors import GorgonError
 
 _LEAST_ROWS = 4096  # in a pass, which is enough to fill a GPU
-_ATTENTION_NAMES = ("self.query", "self.key", "self.value", "output.dense")
+_LAST_EXACT_MLPS = 2  # layers, whose up projections stay floats at q8
+_PROJECTIONS = ("attention.self.query", "attention.self.key", "attention.self.value")
+_ATTENTION_OUTPUT = "attention.output.dense"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def encoder(config: Any, store: WeightScope, first_position: int = 0) -> Encoder
         "types": tables.unquantized().matrix({"token_type_embeddings.weight": config.type_vocab_size}, hidden),
         "positions": tables.unquantized().matrix({"position_embeddings.weight": positions}, hidden),
     }
-    layers = [_layer(config, store.in_layer(i, f"encoder.layer.{i}.")) for i in range(config.num_hidden_layers)]
+    layers = [_layer(config, store, index) for index in range(config.num_hidden_layers)]
     stack = Chain([_norm(config, tables), *layers])
 
     def forward(g: Graph) -> Tensor:
@@ -63,14 +65,19 @@ def _check(config: Any, first_position: int) -> None:
         raise GorgonError("config.json has no position after its pad_token_id; correct that or max_position_embeddings")
 
 
-def _layer(config: Any, weights: WeightScope) -> Block:
+def _layer(config: Any, store: WeightScope, index: int) -> Block:
+    weights = store.in_layer(index, f"encoder.layer.{index}.")
     hidden = config.hidden_size
     width = config.intermediate_size
-    attention = EncoderAttention.declare(
-        weights.within("attention."), hidden, config.num_attention_heads, _ATTENTION_NAMES
+    # The special tokens' rows have a few huge elements. As int8, they would spoil a short text in these matmuls.
+    exact = weights.unquantized() if weights.quantization == "q8" else weights
+    is_late = index >= config.num_hidden_layers - _LAST_EXACT_MLPS
+    attention = replace(
+        EncoderAttention.declare(weights, hidden, config.num_attention_heads, (*_PROJECTIONS, _ATTENTION_OUTPUT)),
+        qkv=Linear.declare(exact, dict.fromkeys(_PROJECTIONS, hidden), hidden, bias=True),
     )
     mlp = Mlp(
-        Linear.declare(weights, {"intermediate.dense": width}, hidden, bias=True),
+        Linear.declare(exact if is_late else weights, {"intermediate.dense": width}, hidden, bias=True),
         Linear.declare(weights, {"output.dense": hidden}, width, bias=True),
         activation_of(config.hidden_act, gated=False),
     )

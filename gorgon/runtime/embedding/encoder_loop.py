@@ -14,7 +14,7 @@ from gorgon.runtime.encoding import EncoderPass
 from gorgon.runtime.results import Statistics
 from gorgon.support.fork import Owner
 
-_CPU_ROWS = 512  # in a pass. More would leave the cache, and keep a newcomer waiting longer.
+CPU_ROWS = 512  # in a pass. More would leave the cache, and keep a newcomer waiting longer.
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class EncoderLoop:
         self._library = library
         self._max_queue = max_queue
         most_rows = library.manifest.encoder.rows
-        self._rows = min(most_rows, _CPU_ROWS) if library.threads else most_rows
+        self._rows = min(most_rows, CPU_ROWS) if library.threads else most_rows
         self._changed = threading.Condition()  # guards `closed` and the turns
         self._turns: deque[_Turn] = deque()
         self._running: list[tuple[PoolingRequest, int]] = []  # the texts of the present pass

@@ -8,6 +8,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from gorgon import Engine
 from gorgon.checkpoints.checkpoint import Checkpoint
+from gorgon.checkpoints.embedders.tasks import ENCODER_HEADS
 from gorgon.checkpoints.gguf.families import ARCHITECTURES
 from gorgon.checkpoints.gguf.header import read_header
 from gorgon.compiler.models import FAMILIES, with_defaults
@@ -53,9 +54,10 @@ def files(llama_cpp, saved, tmp_path_factory):
 def test_the_cases_cover_every_family_and_architecture(files):
     # llama.cpp does not convert MiMo-7B, whose published GGUFs are of the architecture qwen2. Nor has it LFM3,
     # Phi-3 vision or the class of gemma4_unified_text. Gemma 4's assistant is tested with the drafters.
-    assert {case.model_type for case in CASES} == set(FAMILIES) - {"mimo", "lfm3", "phi3_v", "gemma4_unified_text"}
+    elsewhere = {"mimo", "lfm3", "phi3_v", "gemma4_unified_text", *ENCODER_HEADS}  # see test_embedders.py
+    assert {case.model_type for case in CASES} == set(FAMILIES) - elsewhere
     converted = {read_header(path).metadata["general.architecture"] for path in files.values()}
-    assert converted == set(ARCHITECTURES) - {"gemma4-assistant"}
+    assert converted == set(ARCHITECTURES) - {"gemma4-assistant", "bert"}
 
 
 @each([case for case in CASES if case.auto_class])

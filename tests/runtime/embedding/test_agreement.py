@@ -28,6 +28,8 @@ PROMPTS = {"prompts": {"query": "Find this: ", "other": "x "}, "default_prompt_n
 LONG_TEXTS = ["abc " * 9, "too long " * 30, "de"]
 REAL_TEXTS = [
     *TEXTS,
+    "?",
+    "ok",
     "How many people live in Berlin?",
     "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
     "Der Nachtzug nach Wien fährt um 19 Uhr ab. Поезд отправляется вечером.",

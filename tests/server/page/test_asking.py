@@ -61,6 +61,10 @@ def test_a_full_chat_says_so_and_offers_two_ways_on(visit, cramped):
 
 
 @on_both_screens
+def test_only_a_language_model_can_be_picked(visit, searching):
+    expect(visit(searching.url).picker.locator("option")).to_have_text(["g"])
+
+
 def test_each_chat_keeps_the_model_that_was_picked_for_it(visit, cramped):
     cramped.script.say("Yes")
     tab = visit(cramped.url)
