@@ -19,7 +19,7 @@ from gorgon.server.settings import MAX_BODY, Settings
 MAX_NESTING = 64
 _BODY_SECONDS = 60
 _BYTES_PER_VALUE = 64  # of the limit on a body's size, for each value that it may hold
-_TOKEN_FIELDS = ("prompt", "tokens")
+_TOKEN_FIELDS = ("prompt", "tokens", "input")
 
 
 def is_loopback(host: str) -> bool:

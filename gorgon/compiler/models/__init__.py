@@ -71,12 +71,16 @@ def _builder(config: dict[str, Any]) -> Callable[[Any, "WeightScope"], "Decoder 
     check_family(config, "the model")
     if entry_point := plugins.registered(plugins.FAMILIES).get(config["model_type"]):
         return plugins.load(entry_point)
-    return importlib.import_module(f"{__name__}.{config['model_type'].replace('-', '_')}").build
+    return _module(config["model_type"]).build
+
+
+def _module(model_type: str) -> Any:
+    return importlib.import_module(f"{__name__}.{model_type.replace('-', '_')}")
 
 
 def _own_config_class(model_type: str) -> Any:
     """Returns the `Config` that a family's module has if transformers lacks the family, or else None."""
-    module = importlib.import_module(f"{__name__}.{model_type}") if model_type in FAMILIES else None
+    module = _module(model_type) if model_type in FAMILIES else None
     return getattr(module, "Config", None)
 
 
