@@ -44,7 +44,7 @@ class _RouterWatch(TorchFunctionMode):
 def routing_margins(model, tokens):
     """Returns, as [router, row], how far the last chosen expert leads the next, in units of the logits' spread."""
     with torch.no_grad(), _RouterWatch(len(tokens)) as watch:
-        model(torch.tensor([tokens], device=model.device), use_cache=False, logits_to_keep=1)
+        model(torch.tensor([tokens], device=model.device), use_cache=False)
     return np.reshape(watch.margins, (-1, len(tokens)))
 
 

@@ -207,20 +207,7 @@ def _save(model, folder):
             parameter.data = parameter.data.to(dtype)
         if not (folder / "target").exists():
             model.case.save(reference, folder / "target")
-    _group_norms(reference)
     return reference, model.drafter and model.drafter(reference, folder / "draft")
-
-
-def _group_norms(reference):
-    """Older releases of transformers, such as 5.17, norm a Mamba-2 block across all its groups at once."""
-    for mixer in (each for each in reference.modules() if getattr(each, "n_groups", 1) > 1):
-        if not hasattr(mixer.norm, "group_size"):
-            mixer.norm.forward = partial(_gated_norm, mixer.norm, mixer.n_groups)
-
-
-def _gated_norm(norm, groups, hidden_states, gate):
-    x = (hidden_states * torch.nn.functional.silu(gate)).unflatten(-1, (groups, -1))
-    return norm.weight * torch.nn.functional.rms_norm(x, x.shape[-1:], eps=norm.variance_epsilon).flatten(-2)
 
 
 def _asking_for_formats(model, folder):

@@ -31,8 +31,8 @@ def noise(seed, position, size):
     return gumbel_noise(np.array([seed & 0xFFFFFFFF, seed >> 32]), position, np.arange(size))
 
 
-def shortfalls(model, prompt, answer, temperature=0.0, seed=0):
+def shortfalls(model, prompt, answer, temperature=0.0, seed=0, vocabulary=tiny.TOKENS):
     """How far each token of the answer lies below transformers' choice there, in units of the logits' spread."""
-    scores = logits(model, prompt + answer)[len(prompt) - 1 : -1, : tiny.TOKENS]
-    merits = scores + [temperature * noise(seed, len(prompt) + index, tiny.TOKENS) for index in range(len(answer))]
+    scores = logits(model, prompt + answer)[len(prompt) - 1 : -1, :vocabulary]
+    merits = scores + [temperature * noise(seed, len(prompt) + index, vocabulary) for index in range(len(answer))]
     return (merits.max(1) - merits[np.arange(len(answer)), answer]) / scores.std()

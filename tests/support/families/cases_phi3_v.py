@@ -18,7 +18,8 @@ PHI3_V = Case(
         "num_attention_heads": 3,
         "num_key_value_heads": 1,
         "original_max_position_embeddings": 8,  # so that transformers takes the long factors for every prompt
-        "rope_parameters": without(LONGROPE, "partial_rotary_factor"),
+        # The factor that follows from so short a context would make rounding to float16 move some rows by 5%.
+        "rope_parameters": {**without(LONGROPE, "partial_rotary_factor"), "attention_factor": 1.1},
         **vision.PHI3_V.config,
     },
     "vision",

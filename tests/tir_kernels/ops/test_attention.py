@@ -274,7 +274,7 @@ def test_values_beyond_float16_saturate(cache, op, step, rng):
     assert cache.attend(layer=0)[0, -2:].tolist() == pytest.approx([65504, -65504])
 
 
-@on(GROUPED_Q8)
+@on(layer_case(CacheShape(LAYERS, 6, 2, 24, Q8), pairs=6))
 @pytest.mark.parametrize(("peak", "stored"), [(0, 0), (1e-9, 0), (127 * 2.0**-20, 127 * 2.0**-20), (1e30, 127 * 515.5)])
 def test_a_scale_may_be_zero_subnormal_or_saturated(cache, op, step, peak, stored):
     lay_out(step, [Entry(0, 0)])

@@ -111,7 +111,11 @@ def test_trees_give_the_tokens_of_plain_decoding(made):
             drafted = engine.generate(prompt, **options)
         assert 0 < engine.statistics().accepted_tokens < engine.statistics().drafted_tokens
     assert drafted.logprobs == plain.logprobs
-    assert reference.shortfalls(made.reference, prompt, plain.token_ids, **SAMPLED).max() < reference.NEAR_TIE
+    vocabulary = min(engine.tokenizer.size, engine.manifest.vocabulary)
+    gaps = reference.shortfalls(made.reference, prompt, plain.token_ids, vocabulary=vocabulary, **SAMPLED)
+    # Where a router nearly ties, rounding may give a row other experts.
+    margins = routing_margins(made.reference, prompt + plain.token_ids)[:, len(prompt) - 1 : -1]
+    assert gaps[(margins >= reference.ROUTING_MARGIN).all(axis=0)].max() < reference.NEAR_TIE
 
 
 @pytest.mark.parametrize("name", ["dense", "moe", "hybrid", "wide-dense", "wide-moe", "wide-hybrid"])
