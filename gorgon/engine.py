@@ -26,6 +26,7 @@ from gorgon.runtime.embedding.embedder import Embedder
 from gorgon.runtime.embedding.encoder_loop import EncoderLoop
 from gorgon.runtime.embedding.inputs import Input
 from gorgon.runtime.images.base import PromptImage
+from gorgon.runtime.images.encoder import RECENT_IMAGE_BYTES
 from gorgon.runtime.images.processors import load_processor
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.loading import LoadedModel, load_model
@@ -319,7 +320,7 @@ class Engine:
         scheduler = Scheduler(
             allocator, limits.sequences, limits.rows, config.prefill_mode, limits.outputs, limits.chunk_rows
         )
-        return Loop(scheduler, stepper, config.max_queue)
+        return Loop(scheduler, stepper, config.max_queue, RECENT_IMAGE_BYTES if self._shares_prefixes else 0)
 
     def _make_embedder(self, spec: EmbedderSpec, config: EngineConfig) -> Embedder:
         """Unless the user has chosen a context, this also cuts that to the length that the model was trained for."""

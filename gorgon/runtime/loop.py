@@ -34,10 +34,11 @@ _STEPS_AFTER_PASS = 0.25  # of a pass's time, for which steps go on before the n
 class Loop:
     """Starts its thread at once. That thread owns the scheduler and the library, and closes the library at the end."""
 
-    def __init__(self, scheduler: Scheduler, stepper: Stepper, max_queue: int | None) -> None:
+    def __init__(self, scheduler: Scheduler, stepper: Stepper, max_queue: int | None, image_bytes: int = 0) -> None:
+        """The rows of recent images may take `image_bytes`."""
         self.scheduler = scheduler
         self.stepper = stepper
-        self.images = ImageEncoder(stepper.library, stepper.encode, self._wake)
+        self.images = ImageEncoder(stepper.library, stepper.encode, self._wake, image_bytes)
         self.closed = False
         self.owner = Owner()
         self._max_queue = max_queue
@@ -158,6 +159,7 @@ class Loop:
         began = time.perf_counter()
         self.images.run_pass()
         ended = time.perf_counter()
+        self._idle = False  # the rows may be what a job was waiting for
         self._next_pass = ended + _STEPS_AFTER_PASS * (ended - began)
 
     def _step(self, batch: Batch) -> None:

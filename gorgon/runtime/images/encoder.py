@@ -4,6 +4,7 @@ Decoding and resizing run on a thread of their own, a pass ahead of the encoder.
 """
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from gorgon.runtime.encoding import EncoderPass
 from gorgon.runtime.images.base import EncodedImage, ImagePass, PromptImage
 from gorgon.runtime.jobs import Job
 from gorgon.runtime.scheduling.sequence import NONE
+
+RECENT_IMAGE_BYTES = 64 << 20  # the largest image of the widest model fits
+_LEAD = 4096  # how far along a prompt, in tokens, encoding may get ahead of the steps
 
 
 @dataclass
@@ -32,18 +36,23 @@ class _Encoding:
 class ImageEncoder:
     """Encodes one image at a time, and keeps its rows for as long as any job has yet to run them.
 
+    The latest rows stay after that, since the prefix cache lacks those that share a page with a new question.
     Jobs take turns, an image each. All but `admit` belongs to the loop's thread.
     """
 
-    def __init__(self, library: Library, encode: Callable[[EncoderPass], np.ndarray], wake: Callable[[], None]) -> None:
-        """`wake` is called, on any thread, when a pass has been prepared."""
-        self.encoded: dict[bytes, EncodedImage] = {}  # by digest
+    def __init__(
+        self, library: Library, encode: Callable[[EncoderPass], np.ndarray], wake: Callable[[], None], recent_bytes: int
+    ) -> None:
+        """`wake` is called, on any thread, when a pass has been prepared. Unneeded rows may take `recent_bytes`."""
+        self.encoded: OrderedDict[bytes, EncodedImage] = OrderedDict()  # by digest, the least recently sent first
         self.thread: threading.Thread | None = None  # the worker's, which starts with the first image
         self._library = library
         self._encode = encode
         self._wake = wake
+        self._recent_bytes = recent_bytes
         self._worker = ThreadPoolExecutor(1, "gorgon-images", initializer=self._note_thread)
         self._jobs: list[Job] = []  # that have images, the next to be served first
+        self._needed: set[bytes] = set()  # the digests of their images ahead
         self._current: _Encoding | None = None
 
     @property
@@ -65,6 +74,9 @@ class ImageEncoder:
 
     def add(self, jobs: Sequence[Job]) -> None:
         self._jobs += [job for job in jobs if job.images]
+        for digest in (image.digest for job in jobs for image in job.images):
+            if digest in self.encoded:
+                self.encoded.move_to_end(digest)
 
     def update(self) -> None:
         """Drops what no job needs any more, and starts on the next image that a running job lacks."""
@@ -72,8 +84,9 @@ class ImageEncoder:
             return
         self._jobs = [job for job in self._jobs if not job.done]
         needed = {image.digest for job in self._jobs for image in _images_ahead(job)}
-        for digest in self.encoded.keys() - needed:
-            del self.encoded[digest]
+        if needed != self._needed:
+            self._needed = needed
+            self._evict()
         if self._current and self._current.image.digest not in needed:
             self._current = None
         if not self._current:
@@ -109,10 +122,18 @@ class ImageEncoder:
     def _note_thread(self) -> None:
         self.thread = threading.current_thread()
 
+    def _evict(self) -> None:
+        room = self._recent_bytes
+        for digest, image in reversed(list(self.encoded.items())):
+            if digest not in self._needed and (room := room - image.rows.nbytes) < 0:
+                del self.encoded[digest]
+
     def _start_next(self) -> None:
         for job in self._jobs:
             if job.slot != NONE and not job.decoding and (missing := job.missing_rows()):
                 image, first_row = missing
+                if image.positions[first_row] - job.computed > _LEAD:
+                    continue
                 passes = self._passes(image, first_row)
                 self._current = _Encoding(image, first_row, passes, self._prepare(passes))
                 self._jobs.remove(job)

@@ -44,14 +44,42 @@ def output_of(events):
 
 
 @pytest.mark.parametrize("sharing", ["all", "none"])
-def test_choices_share_an_image_s_rows_which_are_then_freed(saved, sharing):
+def test_choices_share_an_image_s_rows_which_stay_only_if_requests_may_share(saved, sharing):
     with load(saved(IDEFICS3)[1], sharing=sharing) as engine, counting_passes(engine) as encode:
         engine.generate_many([chat(OPENING, FIRST, "Again:", FIRST)] * 3, **SAMPLED)
         assert encode.call_count == TILES
-        assert not engine._loop.images.encoded
+        answer(engine, chat("Other words before it:", FIRST))
+        assert encode.call_count == (TILES if sharing == "all" else 2 * TILES)
+
+
+def test_the_rows_that_were_sent_longest_ago_make_room(engine):
+    answer(engine, chat("a", FIRST))
+    images = engine._loop.images
+    [first] = images.encoded.values()
+    images._recent_bytes = 2 * first.rows.nbytes
+    third = FIRST.rotate(180)
+    counts = []
+    for opening, image in zip("bcdef", (SECOND, FIRST, third, FIRST, SECOND), strict=True):
+        with counting_passes(engine) as encode:
+            answer(engine, chat(opening, image))
+        counts.append(encode.call_count)
+    assert counts == [TILES, 0, TILES, 0, TILES]
+
+
+def test_encoding_gets_only_so_far_ahead_of_the_steps(engine, monkeypatch):
+    monkeypatch.setattr("gorgon.runtime.images.encoder._LEAD", 20)
+    engine.internals.scheduler._rows = 1
+    job, events = request(engine, chat(FIRST, SECOND))
+    progress = []
+    with counting_passes(engine) as encode:
+        encode.side_effect = lambda _: progress.append(job.computed) or mock.DEFAULT
+        engine.submit(job)
+        output_of(events)
+    assert progress[TILES] >= job.images[1].positions[0] - 20
 
 
 def test_only_the_tiles_that_the_prefix_cache_lacks_are_encoded(engine):
+    engine._loop.images._recent_bytes = 0
     answer(engine, chat(FIRST, "What?"))
     with counting_passes(engine) as encode:
         assert engine.generate(chat(FIRST, "Who?"), **SAMPLED).cached_tokens

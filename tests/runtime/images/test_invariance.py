@@ -57,6 +57,7 @@ def test_the_prefix_cache_tells_two_images_behind_the_same_tokens_apart(load):
 
 def test_a_prompt_resumes_inside_its_image(load):
     with load() as engine:
+        engine._loop.images._recent_bytes = 0  # so that only the last tiles are encoded again
         [image] = engine.prepare(chat(TALL), None, {}).images
         # The last page's end lies just before the last rows of the image.
         prompt = chat("x" * (-(image.positions[-1] - 2) % PAGE), TALL)
