@@ -73,7 +73,9 @@ def image_files(name: str, paths: Mapping[str, Path], config: Mapping[str, Any])
         return {}
     try:
         settings = image_settings(config, _processor_fields(name, paths))
-        return {IMAGE_SETTINGS_FILE: dump_settings(settings), **_processor_template(paths)}
+        # SmolVLM's tokenizer has kept its text model's template. Elsewhere, one without images is a fine-tune's own.
+        template = _processor_template(paths) if settings.processor == "idefics3" else {}
+        return {IMAGE_SETTINGS_FILE: dump_settings(settings), **template}
     except GorgonError as error:
         return {IMAGE_SETTINGS_FILE: dump_settings(str(error))}
 

@@ -34,7 +34,7 @@ class ImagePass:
 class ImageProcessor(ABC):
     """Does what transformers' processor does for one family."""
 
-    placeholder: str  # what the chat template writes for an image
+    placeholder: str  # all that the chat template writes for an image
     row_token: int  # stands in a prompt for each of an image's rows
     prompt_prefix: str = ""  # precedes the template's text in a prompt that has images
 

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from gorgon import GorgonError
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.text import text_sources
 from gorgon.formats.images import IMAGE_SETTINGS_FILE
+from gorgon.protocol.fitting import plain_prompt
 from gorgon.runtime.images import processors
 from gorgon.runtime.text.tokenizer import Tokenizer
 from tests.support import phi3_vision, tiny, vision
@@ -186,13 +188,29 @@ def test_the_processors_files_are_downloaded():
     assert text_sources([*names, "video_preprocessor_config.json"]) == names
 
 
-def test_the_processors_template_replaces_one_that_knows_no_images(tmp_path):
-    template = (save(tmp_path, "idefics3") / "chat_template.jinja").read_text()
+@pytest.mark.parametrize("model_type", ["idefics3", "gemma3"])
+def test_only_smolvlms_template_without_images_gives_way_to_the_processors(tmp_path, model_type):
+    template = (save(tmp_path, model_type) / "chat_template.jinja").read_text()
     (tmp_path / "chat_template.jinja").unlink()
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": tiny.TEMPLATE}))
-    assert load(tmp_path)[1].template_mentions("<image>")
+    assert load(tmp_path)[1].template_mentions(FAMILIES[model_type].written) == (model_type == "idefics3")
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "gemma3", "gemma4", "qwen3_5"])
+def test_a_tools_image_has_the_tokens_around_it_that_the_template_gives_a_users(folders, model_type):
+    processor, tokenizer = load(folders(model_type))
+    tokenizer.image_processor = processor
+    content = ["[", {"type": "image", "image": picture(36, 36)}, "]"]
+    call = {"id": "a", "function": {"name": "look", "arguments": {}}}
+    chat = [
+        {"role": "user", "content": content},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": content},
+    ]
+    from_user, from_tool = re.findall(r"\[.*?\]", plain_prompt(tokenizer, chat, False).text, re.DOTALL)
+    assert from_user == from_tool
 
 
 def test_gemma_3_needs_no_token_for_its_rows(tmp_path):

@@ -1,5 +1,6 @@
 """What all the processors share: colours, resizing, patches, and the windows of patches that merge."""
 
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 WHITE = (255, 255, 255)
+_TOKEN = re.compile("<[^>]+>")
 
 
 class PatchProcessor(ImageProcessor):
@@ -26,7 +28,7 @@ class PatchProcessor(ImageProcessor):
         self.settings = settings
         self.max_patches = max_patches
         ids = {text: token_id for token_id, text in tokenizer.added_tokens.items()}
-        for text in (self.placeholder, self.row_text):
+        for text in (self.row_text, *_TOKEN.findall(self.placeholder)):
             if text not in ids:
                 raise GorgonError(f"the tokenizer has no token {text} for images; use the vision model's own tokenizer")
         self.row_token = ids[self.row_text]

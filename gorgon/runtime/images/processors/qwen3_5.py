@@ -13,15 +13,18 @@ from gorgon.runtime.images.processors.patches import PatchProcessor, grid_coordi
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_IMAGE = "<|vision_start|>{}<|vision_end|>"
 _MAX_ASPECT_RATIO = 200  # as in transformers
 
 
 class Qwen35Processor(PatchProcessor):
-    placeholder = row_text = "<|image_pad|>"
+    row_text = "<|image_pad|>"
+    placeholder = _IMAGE.format(row_text)
 
     def layout(self, width: int, height: int) -> ImageLayout:
         across, down = self._rows(width, height)
-        return ImageLayout(self.row_text * (across * down), across * down, grid=(down, across))
+        rows = across * down
+        return ImageLayout(_IMAGE.format(self.row_text * rows), rows, grid=(down, across))
 
     def passes(self, image: "Image") -> Iterator[ImagePass]:
         settings = self.settings
