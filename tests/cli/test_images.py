@@ -18,6 +18,7 @@ def test_images_go_with_the_first_question_and_stay_in_the_chat(seeing_arguments
 
 def test_an_image_is_attached_saved_and_loaded_at_a_terminal(seeing_arguments, seen, tmp_path):
     (tmp_path / "a photo.png").write_bytes(FIRST)
+    (tmp_path / "at 9\u202fAM (2).png").write_bytes(SECOND)
     history = asking(part(FIRST), {"type": "text", "text": "What?"})
     with on_terminal("run", *seeing_arguments) as terminal:
         terminal.expect(">>>")
@@ -27,6 +28,7 @@ def test_an_image_is_attached_saved_and_loaded_at_a_terminal(seeing_arguments, s
         history.append(assistant(seen(history)))
         terminal.enter(f"/save {tmp_path}/chat.json")
         assert json.loads((tmp_path / "chat.json").read_text())["messages"] == history
+        assert "next question" in terminal.enter(f"/image {tmp_path}/at\\ 9\u202fAM\\ \\(2\\).png")
         terminal.enter("/reset")
         terminal.enter(f"/load {tmp_path}/chat.json")
         assert terminal.enter("And?").splitlines()[0] == seen([*history, user("And?")])

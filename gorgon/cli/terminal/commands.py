@@ -153,8 +153,11 @@ def _load(session: Session, name: str) -> None:
 
 
 def _path(name: str) -> Path:
-    """A terminal puts quotes around the name of a file that is dragged into it."""
-    if not (name := name.strip("\"'")) or not name.isprintable():
+    """A terminal quotes the name of a file that is dragged into it, or else escapes its spaces and brackets."""
+    if "\\ " in name:
+        name = re.sub(r"\\(.)", r"\1", name)
+    # macOS names a screenshot with a narrow space, which Python calls unprintable.
+    if not (name := name.strip("\"'")) or not name.replace("\N{NARROW NO-BREAK SPACE}", " ").isprintable():
         raise GorgonError("the file's name is missing, or holds a control character; give one such as chat.json")
     return expand_home(name)
 

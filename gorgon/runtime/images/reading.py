@@ -24,6 +24,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")
 _URL_HEADER = 256  # characters before a data URL's comma, at most
 _ORIENTATION = 0x0112  # EXIF's tag
 _SIDEWAYS = (5, 6, 7, 8)  # its values that swap width and height
+_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")  # the chunks that may hold that tag
 
 
 @dataclass(frozen=True)
@@ -60,17 +61,21 @@ def read_image(source: Any, name: str) -> SourceImage:
     with _decoding(name), Image.open(io.BytesIO(content), formats=FORMATS) as header:
         _check_pixels(header, name)
         width, height = header.size
-        is_sideways = header.getexif().get(_ORIENTATION) in _SIDEWAYS
+        # Pillow decodes a whole PNG to look for a tag after its pixels.
+        has_tags = header.format != "PNG" or any(chunk in content for chunk in _PNG_METADATA)
+        is_sideways = has_tags and header.getexif().get(_ORIENTATION) in _SIDEWAYS
     return SourceImage(hashlib.sha256(content).digest(), (height, width) if is_sideways else (width, height), decode)
 
 
 def data_url(path: Path) -> str:
-    """Returns an image file as a message holds it."""
+    """Returns an image file as a message holds it. A damaged one is refused here, before it has joined a chat."""
     from PIL import Image
 
     content = _file_content(path, str(path))
-    with _decoding(str(path)), Image.open(io.BytesIO(content), formats=FORMATS) as header:
-        return f"data:{header.get_format_mimetype()};base64,{base64.b64encode(content).decode()}"
+    with _decoding(str(path)), Image.open(io.BytesIO(content), formats=FORMATS) as image:
+        _check_pixels(image, str(path))
+        image.load()
+        return f"data:{image.get_format_mimetype()};base64,{base64.b64encode(content).decode()}"
 
 
 def _file_content(source: Any, name: str) -> bytes:

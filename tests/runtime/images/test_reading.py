@@ -94,6 +94,26 @@ def test_refusals_come_before_any_decoding(make, cause, monkeypatch):
     assert not decoded
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_sound_file_is_not_decoded_for_its_size(format, monkeypatch):
+    content = encoded(PICTURE, format)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
+    assert read_image(content, "it").size == PICTURE.size
+
+
+def test_a_png_s_orientation_may_follow_its_pixels():
+    chunk = b"eXIf" + turned(6).tobytes().removeprefix(b"Exif\0\0")
+    tag = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    image = read_image(PNG[:-12] + tag + PNG[-12:], "it")
+    assert image.size == image.decode().size == (18, 31)
+
+
+def test_a_file_that_is_cut_short_never_joins_a_chat(tmp_path):
+    (tmp_path / "cut.jpg").write_bytes(encoded(picture(90, 90), "JPEG")[:-900])
+    with pytest.raises(GorgonError, match=r"cut\.jpg is damaged"):
+        data_url(tmp_path / "cut.jpg")
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_damaged_file_is_an_error_or_has_the_size_that_it_claimed(format):
