@@ -15,7 +15,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 _MAX_ARGUMENT_MARKS = 1 << 18  # commas and opening brackets, of which each may become an object when it is parsed
-_IMAGE_STRING = re.compile(rb'("data:|"data"\s*:\s*")[^"]*+"')  # a data URL, or Anthropic's bare base64
+# A data URL, or Anthropic's bare base64. A document's text has the same key as that, but spaces.
+_IMAGE_STRING = re.compile(rb'("(?:url|image|image_url)"\s*:\s*"data:|"data"\s*:\s*")[^" ]*+"')
 
 FunctionName = Annotated[StrictStr, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Stops = Annotated[list[Annotated[StrictStr, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]

@@ -103,7 +103,12 @@ def test_no_protocol_fetches_an_address_or_reads_a_path(seeing_server, messages_
 
 
 def test_only_images_may_exceed_the_usual_body(seeing_server):
-    for content, flag in ([part(HEAVY)] * 2, "--max-image-body"), ([part(FIRST), "x" * 100_000], "raise --max-body"):
+    for content, flag in (
+        ([part(HEAVY)] * 2, "--max-image-body"),
+        ([part(FIRST), "x" * 100_000], "raise --max-body"),
+        (["data:" + "x" * 100_000], "raise --max-body"),
+        ([{"type": "document", "source": {"type": "text", "data": "x " * 50_000}}], "raise --max-body"),
+    ):
         response = seeing_server.http.post("/v1/chat/completions", json={"messages": asking(*content)})
         assert response.status_code == 413 and flag in response.json()["error"]["message"]
 
