@@ -68,9 +68,10 @@ class Siglip:
 
     @classmethod
     def declare(cls, config: Any, store: WeightScope) -> "Siglip":
+        check_sizes(config, "image_size", "patch_size")
         width = config.hidden_size
         size = config.patch_size
-        if not 0 < size <= config.image_size:
+        if size > config.image_size:
             raise GorgonError(f"config.json has patches of {size} pixels in images of {config.image_size}; correct it")
         patches = patch_embedding(store, "embeddings.patch_embedding", (width, config.num_channels, size, size))
         places = (config.image_size // size) ** 2

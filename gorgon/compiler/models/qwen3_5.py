@@ -26,14 +26,19 @@ def build(config: Any, store: WeightScope) -> Decoder:
 
 
 def with_tower(config: Any, decoder: Decoder) -> Decoder:
-    sections = tuple(config.text_config.rope_parameters.get("mrope_section", _ROPE_SECTIONS))
-    if len(sections) != len(_ROPE_SECTIONS):
-        raise GorgonError(f"mrope_section in config.json is {list(sections)}; give time's, height's and width's")
-    return replace(decoder, vision=Vision(partial(_tower, config), rope_sections=sections))
+    return replace(decoder, vision=Vision(partial(_tower, config), rope_sections=_rope_sections(config)))
+
+
+def _rope_sections(config: Any) -> tuple[int, ...]:
+    """Returns none if the config has too few, since text needs none. As in transformers, a fourth is ignored."""
+    sections = config.text_config.rope_parameters.get("mrope_section", _ROPE_SECTIONS)
+    return tuple(sections[: len(_ROPE_SECTIONS)]) if len(sections) >= len(_ROPE_SECTIONS) else ()
 
 
 def _tower(config: Any, store: WeightScope) -> Encoder:
     """A pass is one image."""
+    if not _rope_sections(config):
+        raise GorgonError("mrope_section in config.json is too short; give time's, height's and width's")
     settings = config.vision_config
     check_sizes(settings, "patch_size", "temporal_patch_size", "spatial_merge_size", "depth", "num_heads")
     weights = store.within("model.visual.")

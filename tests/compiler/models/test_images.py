@@ -11,7 +11,7 @@ from gorgon.compiler.layers.weights import Store
 from gorgon.compiler.models import build_model
 from tests.support import vision
 from tests.support.families.case import seeing_cases
-from tests.support.families.cases_dense import QWEN35
+from tests.support.families.cases_dense import GEMMA3_WITH_IMAGES, QWEN35
 from tests.support.families.cases_gemma4 import GEMMA4
 from tests.support.families.cases_phi3_v import PHI3_V
 from tests.support.families.running import load
@@ -50,6 +50,8 @@ def _within(key, **changes):
         (PHI3_V, _within("embd_layer", hd_transform_order="glb_sub"), "hd_transform_order"),
         (PHI3_V, _within("img_processor", layer_idx=-1), "layer_idx"),
         (QWEN35, _within("vision_config", patch_size=[3, 3]), "patch_size"),
+        (GEMMA3_WITH_IMAGES, _within("vision_config", image_size=[36, 36]), "image_size"),
+        (QWEN35, lambda config: config["text_config"]["rope_parameters"].update(mrope_section=[2]), "mrope_section"),
         (QWEN35, _within("vision_config", num_heads=2), "heads of size 18"),
         (GEMMA4, _within("vision_config", num_key_value_heads=0), "num_key_value_heads"),
         (GEMMA4, _within("vision_config", hidden_activation="tanh"), "tanh"),
