@@ -76,8 +76,8 @@ def files_in(folder: Path, manifest: Manifest) -> ModelFiles:
 
 def _checked_vision_weights(folder: Path, manifest: Manifest) -> Path:
     name = WEIGHT_FILES["vision"]
-    if name not in manifest.files:
-        raise GorgonError(f"{folder} has no weights for images; add them with `gorgon convert MODEL -o {folder}`")
+    if not (name in manifest.files and (folder / name).exists()):
+        raise GorgonError(f"{folder} has no weights for images; make a bundle that has with `gorgon compile`")
     check_files(folder, manifest, {name})
     return folder / name
 

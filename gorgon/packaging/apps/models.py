@@ -14,7 +14,6 @@ from gorgon.packaging.apps.entries import CheckedEntry
 from gorgon.packaging.apps.libraries import AppLibrary
 from gorgon.packaging.bundle import seal
 from gorgon.packaging.jit.build import ModelBuild, write_text_files
-from gorgon.packaging.jit.vision import optional_tower, vision_weights
 from gorgon.packaging.jit.warming import warmed_for_app
 
 
@@ -67,10 +66,6 @@ class PlannedModel:
             manifest = replace(manifest, model=self.entry.model_id, drafter_name=plan.drafter_name)
             with self.config.blaming(keys):
                 weights = {WEIGHT_FILES[file]: plan.weights(cache, manifest, file) for file in weight_origins(manifest)}
-                # An app's own runtime takes no images, but Python can run a bundle that has a shared library.
-                if manifest.sees_images and any(platform.linked for platform in platforms):
-                    with optional_tower(plan.name):
-                        weights[WEIGHT_FILES["vision"]] = vision_weights(plan.checkpoints["target"], manifest, cache)
             return BuiltModel(library, manifest, weights)
 
         return self.plan.attempt(build_with)

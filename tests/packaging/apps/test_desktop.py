@@ -22,7 +22,6 @@ from gorgon.packaging.bundle import complete_bundle, write_bundle
 from gorgon.packaging.jit import build as jit
 from tests.packaging.apps.projects import CHAT, QUESTION, Project, chat_tokens, keep_one_variant, output_of, tool
 from tests.support.families.cases_siglip import IDEFICS3
-from tests.support.families.siglip import encodes_as
 from tests.support.folders import snapshot
 
 ARM_CPUS = {"cortex-a53": "neon", "cortex-a76": "dotprod", "max": "i8mm"}
@@ -47,15 +46,14 @@ def test_a_moved_package_gives_the_engines_tokens_in_an_empty_environment(host_d
 
 
 @pytest.mark.slow
-def test_a_vision_model_chats_in_the_app_and_sees_in_python(saved, tmp_path, monkeypatch):
+def test_a_vision_model_chats_in_an_app_that_does_not_carry_its_tower(saved, tmp_path, monkeypatch):
     keep_one_variant(monkeypatch)
-    model, folder = saved(IDEFICS3)
-    project = Project(tmp_path, folder)
+    project = Project(tmp_path, saved(IDEFICS3)[1])
     project.package("host", {"quantization": "f32"})
     bundle = project.dist / "bundle" / "small"
     with Engine(bundle, speculation="off", threads=1) as engine:
         expected = engine.generate(CHAT, max_tokens=24).token_ids
-        assert encodes_as(engine, model)
+    assert not (bundle / "vision.safetensors").exists()
     assert chat_tokens(project.dist / "bin" / "gorgon-chat", bundle) == expected
 
 

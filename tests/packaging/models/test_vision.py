@@ -145,6 +145,10 @@ def test_a_bundle_carries_the_tower_and_checks_it_at_the_first_image(model, fold
     with load(bundle) as engine, pytest.raises(GorgonError, match=f"{TOWER_FILE} is missing or damaged"):
         engine.internals.library.load_encoder()
 
+    (bundle / TOWER_FILE).unlink()
+    with load(bundle) as engine, pytest.raises(GorgonError, match="has no weights for images"):
+        engine.internals.library.load_encoder()
+
     drop_a_tower_tensor(folder)
     complete_bundle(str(folder), bundle)
     assert "will take no images" in caplog.text
