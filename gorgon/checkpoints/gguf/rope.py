@@ -27,6 +27,12 @@ def rope_parameters(settings: Settings, tensors: StoredTensors, rotated: int, co
     return {"rope_theta": theta, **_scaling(settings, tensors, theta, rotated // 2, context)}
 
 
+def rotary_factor(rotated: int, total: int) -> float:
+    """Returns the `partial_rotary_factor` of `rotated` among `total`. transformers rounds their product down."""
+    share = rotated / total
+    return share if int(total * share) == rotated else math.nextafter(share, 1)
+
+
 def _scaling(settings: Settings, tensors: StoredTensors, theta: float, pairs: int, context: int) -> dict[str, Any]:
     kind = settings.choice(Keys.Rope.SCALING_TYPE, ("linear", "none", "yarn", "longrope"))
     factor = settings.factor(Keys.Rope.SCALING_FACTOR, settings.factor(_OLD_LINEAR_FACTOR))

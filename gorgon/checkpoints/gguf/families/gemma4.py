@@ -1,6 +1,5 @@
 """The text model of Gemma 4, and its assistant."""
 
-import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from gguf import Keys
 
 from gorgon.checkpoints.gguf.families.transformer import FULL, MLP, QKV, SLIDING, Transformer
 from gorgon.checkpoints.gguf.header import unsupported
-from gorgon.checkpoints.gguf.rope import DEFAULT_THETA
+from gorgon.checkpoints.gguf.rope import DEFAULT_THETA, rotary_factor
 from gorgon.checkpoints.gguf.tensors import tensor_name
 from gorgon.checkpoints.gguf.views import View
 
@@ -127,12 +126,10 @@ class Gemma4(Transformer):
         turning = int((factors == 1).sum())
         if not turning or not np.all(factors[turning:] > _STILL):
             raise unsupported(self.header.path, f"has factors in {name!r} that are not those of proportional RoPE")
-        share = turning / pairs
-        is_exact = int(pairs * share) == turning  # transformers rounds the product down
         return {
             "rope_type": "proportional",
             "rope_theta": self.settings.number(Keys.Rope.FREQ_BASE, above=1),
-            "partial_rotary_factor": share if is_exact else math.nextafter(share, 1),
+            "partial_rotary_factor": rotary_factor(turning, pairs),
         }
 
     def attention(self, layer: int, prefix: str) -> None:

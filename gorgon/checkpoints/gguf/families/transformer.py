@@ -1,6 +1,5 @@
 """The Llama-style layer that most architectures vary: attention with RoPE, then an MLP or experts."""
 
-import math
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -10,7 +9,7 @@ from gguf import MODEL_TENSOR as Role
 from gguf import Keys
 
 from gorgon.checkpoints.gguf.families.base import BIAS, Translation
-from gorgon.checkpoints.gguf.rope import rope_parameters
+from gorgon.checkpoints.gguf.rope import rope_parameters, rotary_factor
 from gorgon.checkpoints.gguf.tensors import tensor_name
 from gorgon.checkpoints.gguf.views import Piece, View
 
@@ -83,9 +82,7 @@ class Transformer(Translation):
             raise self.settings.refusal(Keys.Rope.DIMENSION_COUNT)
         parameters = rope_parameters(self.settings, self.tensors, rotated, self.context)
         if self.partial_rotary:
-            share = rotated / self.head_size
-            is_exact = int(self.head_size * share) == rotated  # transformers rounds the product down
-            parameters["partial_rotary_factor"] = share if is_exact else math.nextafter(share, 1)
+            parameters["partial_rotary_factor"] = rotary_factor(rotated, self.head_size)
         return parameters
 
     @cached_property
