@@ -14,13 +14,12 @@ from gorgon.tir_kernels.ops.attention import (
     CacheShape,
     CommitKv,
     GateHeads,
-    MRopeTable,
     PagedAttention,
     Projected,
     QueryGrowth,
     RopeAndStore,
-    RopeTable,
 )
+from gorgon.tir_kernels.ops.rope import MRopeTable, RopeTable
 
 
 def head_size(config: Any) -> int:

@@ -21,7 +21,7 @@ from gorgon.tir_kernels.gpu import (
 from gorgon.tir_kernels.gpu.builder import GpuBuilder
 from gorgon.tir_kernels.gpu.limits import MAX_BLOCK_THREADS, WARP, GpuLimits
 from gorgon.tir_kernels.gpu.rwkv import block_for_each_head
-from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.attention import CommitKv, RopeAndStore
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import GrowBlocks, LayOutBlocks
 from gorgon.tir_kernels.ops.centroids import CentroidLogits
@@ -34,6 +34,7 @@ from gorgon.tir_kernels.ops.links import GatherSuccessors
 from gorgon.tir_kernels.ops.norms import AddNormed, GroupNorm, Norm
 from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import CommitState, PlanWalks, StateUpdate
+from gorgon.tir_kernels.ops.rope import RopeTable
 from gorgon.tir_kernels.ops.rows import Add, Concat, GatherOutputs, Rescale
 from gorgon.tir_kernels.ops.rwkv import FinishWkv, MultiplyAdd, PrepareWkv7
 from gorgon.tir_kernels.ops.sampling import Accept, Propose

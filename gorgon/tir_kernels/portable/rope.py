@@ -10,7 +10,8 @@ from gorgon.tir_kernels.dsl.builder import Builder
 from gorgon.tir_kernels.dsl.expressions import Expr, Index, Number, cast, equal, like, select
 from gorgon.tir_kernels.dsl.maths import fma, log, polynomial
 from gorgon.tir_kernels.dsl.vector import iota, vectors
-from gorgon.tir_kernels.ops.attention import MRopeTable, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.attention import RopeAndStore
+from gorgon.tir_kernels.ops.rope import MRopeTable, RopeTable
 from gorgon.tir_kernels.portable.supplied import supplied_index
 
 COS = 0

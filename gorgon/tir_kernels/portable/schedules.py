@@ -1,6 +1,6 @@
 """The operators whose kernels are written once, and built by any back end's builder."""
 
-from gorgon.tir_kernels.ops.attention import GateHeads, MRopeTable, RopeTable
+from gorgon.tir_kernels.ops.attention import GateHeads
 from gorgon.tir_kernels.ops.base import Operator
 from gorgon.tir_kernels.ops.blocks import BlockConvolution, LayOutBlocks, PlaceBlocks
 from gorgon.tir_kernels.ops.clamps import Clamp, ClampedGate
@@ -11,6 +11,7 @@ from gorgon.tir_kernels.ops.linear import Activate
 from gorgon.tir_kernels.ops.norms import AddNormed
 from gorgon.tir_kernels.ops.planning import PriceStep, ResetPlanner, ReviewLevel, ReviewStep
 from gorgon.tir_kernels.ops.recurrent import PlanWalks
+from gorgon.tir_kernels.ops.rope import MRopeTable, RopeTable
 from gorgon.tir_kernels.ops.rows import AccumulateSquares, Add, Concat, GatherOutputs, MultiplyColumns
 from gorgon.tir_kernels.ops.rwkv import FinishWkv, MultiplyAdd, PrepareWkv7
 from gorgon.tir_kernels.ops.supplied import SupplyImageRows

@@ -7,7 +7,8 @@ from gorgon.tir_kernels.cpu.attention import paged_attention
 from gorgon.tir_kernels.cpu.builder import CpuBuilder
 from gorgon.tir_kernels.cpu.isa import ISAS
 from gorgon.tir_kernels.cpu.split_context import Segmenting
-from gorgon.tir_kernels.ops.attention import KEYS, CacheShape, CommitKv, PagedAttention, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.attention import KEYS, CacheShape, CommitKv, PagedAttention, RopeAndStore
+from gorgon.tir_kernels.ops.rope import RopeTable
 from tests.support.numerics import assert_close, assert_same_bits, normal
 from tests.tir_kernels.cpu.harness import Library
 from tests.tir_kernels.ops.test_attention import on_grid

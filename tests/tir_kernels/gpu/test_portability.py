@@ -14,9 +14,10 @@ from gorgon.tir_kernels.cuda.schedules import CudaSchedules
 from gorgon.tir_kernels.gpu.launches import device_functions, read_launches
 from gorgon.tir_kernels.gpu.limits import GpuLimits
 from gorgon.tir_kernels.gpu.schedules import GpuSchedules
-from gorgon.tir_kernels.ops.attention import PagedAttention, RopeTable
+from gorgon.tir_kernels.ops.attention import PagedAttention
 from gorgon.tir_kernels.ops.experts import ExpertMatmul
 from gorgon.tir_kernels.ops.linear import Matmul, PackInput
+from gorgon.tir_kernels.ops.rope import RopeTable
 from gorgon.tir_kernels.ops.rows import AccumulateSquares
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
 from tests.support.cuda.plain import is_shared

@@ -6,16 +6,9 @@ import pytest
 from gorgon.formats.kv import KV_FORMATS
 from gorgon.formats.state import PAGE, Capacity, Place
 from gorgon.formats.weights import WEIGHT_FORMATS
-from gorgon.tir_kernels.ops.attention import (
-    CacheShape,
-    CommitKv,
-    GateHeads,
-    PagedAttention,
-    QueryGrowth,
-    RopeAndStore,
-    RopeTable,
-)
+from gorgon.tir_kernels.ops.attention import CacheShape, CommitKv, GateHeads, PagedAttention, QueryGrowth, RopeAndStore
 from gorgon.tir_kernels.ops.linear import Matmul
+from gorgon.tir_kernels.ops.rope import RopeTable
 from tests.support.numerics import normal
 from tests.support.programs import POOL_UNITS
 from tests.tir_kernels.ops.cases import Case, Chain, on
@@ -132,6 +125,7 @@ SHAPES = [
     layer_case(CacheShape(LAYERS, 2, 1, 128, Q8), slow=True),
     layer_case(CacheShape(LAYERS, 2, 1, 256, Q8), slow=True),
     layer_case(CacheShape(LAYERS, 8, 1, 512, F16), slow=True),
+    layer_case(CacheShape(LAYERS, 16, 1, 512, Q8), slow=True),  # Gemma 4 12B's full layers
     layer_case(CacheShape(LAYERS, 2, 1, 272, Q8), slow=True),
 ]
 

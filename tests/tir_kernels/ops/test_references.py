@@ -13,12 +13,13 @@ from gorgon.formats.kv import KV_FORMATS
 from gorgon.formats.state import Capacity, Place
 from gorgon.formats.weights import PANEL, WEIGHT_FORMATS
 from gorgon.formats.weights.base import interleave, pad
-from gorgon.tir_kernels.ops.attention import CacheShape, GateHeads, PagedAttention, RopeAndStore, RopeTable
+from gorgon.tir_kernels.ops.attention import CacheShape, GateHeads, PagedAttention, RopeAndStore
 from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
 from gorgon.tir_kernels.ops.linear import Matmul
 from gorgon.tir_kernels.ops.maths import softmax
 from gorgon.tir_kernels.ops.norms import GroupNorm, Norm
 from gorgon.tir_kernels.ops.recurrent import PlanWalks, StateUpdate
+from gorgon.tir_kernels.ops.rope import RopeTable
 from gorgon.tir_kernels.ops.rows import ColumnSlice, Rescale
 from gorgon.tir_kernels.ops.rules import CausalConvolution, DeltaRule, SelectiveUpdate
 from gorgon.tir_kernels.ops.sampler import gumbel_noise, log_weights

@@ -1,7 +1,7 @@
 import numpy as np
 
 from gorgon.formats.state import IMAGE_ROW, Capacity, Offset, Place
-from gorgon.tir_kernels.ops.attention import MRopeTable
+from gorgon.tir_kernels.ops.rope import MRopeTable
 from gorgon.tir_kernels.ops.supplied import SupplyImageRows
 from tests.support.numerics import normal
 from tests.tir_kernels.ops.cases import Case, on
