@@ -245,7 +245,9 @@ def test_the_real_vocabularies_of_llama_cpp(llama_cpp, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "gpt-2", "starcoder"])
+@pytest.mark.parametrize(
+    "name", ["llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "gemma-4", "gpt-2", "starcoder"]
+)
 def test_real_vocabularies_run_in_the_embedded_runtime(llama_cpp, tmp_path, name):
     make(read_header(llama_cpp.source / "models" / f"ggml-vocab-{name}.gguf").metadata, tmp_path)
     export_text(tmp_path, tmp_path, check=True)  # raises unless the C code gives Python's ids and text

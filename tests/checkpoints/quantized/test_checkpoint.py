@@ -27,12 +27,14 @@ from tests.checkpoints.quantized.writers import (
     Compressed,
     Fp8,
     Gptq,
+    StaticFp8,
     matrix,
     quantize_model,
     save,
     save_matrix,
 )
 from tests.support import tiny
+from tests.support.families.case import all_cases
 from tests.support.families.cases_dense import GPT2, ROPE
 from tests.support.families.cases_experts import QWEN3_NEXT, QWEN35_MOE_ALONE
 from tests.support.families.cases_moe import QWEN3_MOE
@@ -243,6 +245,14 @@ def test_a_delta_net_with_experts(tmp_path, case, writer, quantization):
     model = replace(case, config=case.config | sizes | {"num_experts": 3}).make()  # all are chosen, so none ties
     reference = quantize_model(model, tmp_path, writer, re.compile(r"_proj(_qkv|_z|_qkvz)?\.weight$").search)
     assert_logits(tmp_path, reference, quantization, rounding=0.1)  # 8 bits move this model's logits by 0.05
+
+
+@pytest.mark.slow
+def test_ministral_3_with_its_static_scales(tmp_path):
+    [case] = (case for case in all_cases() if case.name == "mistral3")
+    wanted = re.compile(r"language_model\..*_proj\.weight$").search
+    assert_logits(tmp_path, quantize_model(case.make(), tmp_path, StaticFp8(), wanted), "f32")
+    assert Checkpoint.open(tmp_path).formats
 
 
 @pytest.mark.slow

@@ -178,3 +178,18 @@ class Fp8:
         each = each[..., : weights.shape[-2], : weights.shape[-1]]
         codes = (weights / each).to(torch.float8_e4m3fn)
         return {"weight": codes, "weight_scale_inv": scales}, codes.float() * each
+
+
+@dataclass(frozen=True)
+class StaticFp8:
+    """As in Ministral 3: a matrix has one scale without axes, and another for its input."""
+
+    @property
+    def settings(self):
+        return {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+
+    def __call__(self, weights):
+        scale = (weights.abs().max() / 440).bfloat16()
+        codes = (weights / scale.float()).to(torch.float8_e4m3fn)
+        parts = {"weight": codes, "weight_scale_inv": scale, "activation_scale": torch.tensor(0.1).bfloat16()}
+        return parts, codes.float() * scale.float()

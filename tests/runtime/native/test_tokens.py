@@ -119,6 +119,11 @@ def test_lookup_saves_steps_unasked(session, plain):
 
 
 STATEFUL = [case for case in all_cases() if case.model_type in ("gemma2", "mistral", "mamba2", "qwen3_5")]
+STATEFUL += [
+    pytest.param(case, marks=pytest.mark.slow)
+    for case in all_cases()
+    if case.name in ("lfm2_moe", "lfm3", "nemotron_h", "rwkv6", "rwkv7", "gpt_oss", "gemma4_text", "qwen3_next")
+]
 
 
 @pytest.mark.parametrize("case", STATEFUL, ids=lambda case: case.name)

@@ -4,7 +4,7 @@ import numpy as np
 
 from gorgon.formats.weights import WEIGHT_FORMATS
 from gorgon.tir_kernels.ops.activations import ClampedSwiglu
-from gorgon.tir_kernels.ops.experts import ExpertMatmul
+from gorgon.tir_kernels.ops.experts import ExpertMatmul, TopKGating
 from gorgon.tir_kernels.ops.linear import Matmul
 from tests.support.numerics import normal
 from tests.support.programs import CAPACITY
@@ -15,6 +15,7 @@ from tests.tir_kernels.ops.rounding import exactly_packed
 
 MANY_ROWS = replace(CAPACITY, rows=152)
 GATE_CASES = [Case(gate, capacity=MANY_ROWS) for gate in GATES]
+NEMOTRON_GATE = TopKGating(512, 22, renormalize=True, scale=5.0, sigmoid=True, has_selection_bias=True)
 
 
 @on(*GATE_CASES)
@@ -34,7 +35,7 @@ def test_ties_go_to_the_lowest_index_and_nan_ranks_last(run, op, rng):
     assert result["weights"][-1, 0] == 1
 
 
-@on(*(Case(gate, capacity=MANY_ROWS) for gate in OTHER_GATES))
+@on(*(Case(gate, capacity=MANY_ROWS) for gate in OTHER_GATES), Case(NEMOTRON_GATE, capacity=MANY_ROWS, slow=True))
 def test_sigmoids_biases_groups_and_scales_and_their_ties_and_nan(run, op, rng):
     weights = gate_weights(rng, op)
     for logits in (normal(rng, 19, op.experts) * 2, normal(rng, 1, op.experts), odd_router_logits(rng, op)):
@@ -76,6 +77,7 @@ def mixture_error(rounding, op, x, chosen, weights, gate_up, down, gate_up_bias=
     mixture("f16", 7, 3, 77, 41, down="mxfp4", slow=True),
     mixture("q5_offset", 7, 3, 77, 41, down="q8", slow=True),
     mixture("q8", 4, 4, 64, 64, slow=True),
+    mixture("q8", 512, 22, 33, 41, activation="relu2", slow=True),  # as many as in Nemotron 3 Super
     *(mixture(format, 40, 2, 300, 150, activation="geglu_tanh", slow=True) for format in WEIGHT_FORMATS),
 )
 def test_experts(run, op, rounding, rng):
