@@ -21,8 +21,8 @@ def with_classifier(spec: EmbedderSpec, checkpoint: Checkpoint) -> EmbedderSpec:
         return replace(spec, pooling=("cls",), head=head)
     # A decoder is scored at its last token that is not padding.
     padding = Settings(text_config(config), f"the config.json of {checkpoint.name}").get("pad_token_id", int)
-    head = (read_dense(checkpoint, "score", 1, spec.hidden),)
-    return replace(spec, pooling=("lasttoken",), head=head, skipped_end=padding)
+    score = read_dense(checkpoint, "score", 1, spec.hidden)
+    return replace(spec, pooling=("lasttoken",), head=(score,), skipped_end=padding)
 
 
 def with_first_less_second(spec: EmbedderSpec, checkpoint: Checkpoint) -> EmbedderSpec:

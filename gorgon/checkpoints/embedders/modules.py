@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import get_args
+from typing import Any, get_args
 
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.embedder_files import MODULES_FILE
@@ -88,7 +88,7 @@ def with_module(spec: EmbedderSpec, module: Module, checkpoint: Checkpoint) -> E
 def _with_pooling(spec: EmbedderSpec, settings: Settings) -> EmbedderSpec:
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag, bool)]
     named = settings.fields.get("pooling_mode") or flagged or "mean"
-    modes = named if isinstance(named, list) else [named]
+    modes: list[Any] = named if isinstance(named, list) else [named]
     if not all(mode in get_args(PoolingMode) for mode in modes):
         raise settings.refusal("pooling_mode")
     return replace(spec, pooling=tuple(modes), include_prompt=settings.get("include_prompt", bool, True))

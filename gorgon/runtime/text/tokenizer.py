@@ -86,7 +86,7 @@ class Tokenizer:
     @cached_property
     def pair_layout(self) -> list[tuple[int | str, int]]:
         """The parts of a pair, each with its token type: special tokens' ids, and "A" and "B" for the texts."""
-        places = {_NO_TOKEN: "A", _NO_TOKEN - 1: "B"}
+        places: dict[int, int | str] = {_NO_TOKEN: "A", _NO_TOKEN - 1: "B"}
         pair = self._backend.post_process(*(_placeholder(self._backend, place) for place in places))
         return [(places.get(token_id, token_id), kind) for token_id, kind in zip(pair.ids, pair.type_ids, strict=True)]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gorgon.errors import GorgonError
-from gorgon.formats.manifest import ENCODE, ENCODED, SIZES, EncoderInfo, encoder_name
+from gorgon.formats.manifest import ENCODE, ENCODED, SIZES, EncoderInfo
 from gorgon.runtime.backends.base import LoadedEncoder
 from gorgon.runtime.backends.cuda.driver import CudaError, GpuContext
 from gorgon.runtime.backends.cuda.graphs import NodeChain
@@ -26,7 +26,7 @@ class CudaEncoder(LoadedEncoder):
         with gpu.current():
             self._stream = CudaStream(gpu)
             try:
-                self._kernels = LoadedKernels(self._stream, library, encoder_name(variant))
+                self._kernels = LoadedKernels(self._stream, library, variant, of_encoder=True)
                 self._addresses = self._allocate(encoder, map_weights([weights]))
                 self._stream.wait()
             except BaseException as error:

@@ -8,12 +8,12 @@ import contextlib
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from gorgon.errors import GorgonError
-from gorgon.formats.manifest import PLAN_VERSION
+from gorgon.formats.manifest import PLAN_VERSION, Manifest, encoder_name
 from gorgon.runtime.backends.cuda.driver import CudaError
 from gorgon.runtime.backends.cuda.graphs import KernelArguments, NodeChain
 from gorgon.runtime.backends.cuda.stream import CudaStream
@@ -27,11 +27,11 @@ class CodeRefused(GorgonError):
 
 
 class LoadedKernels:
-    def __init__(self, stream: CudaStream, path: Path, variant: str) -> None:
+    def __init__(self, stream: CudaStream, path: Path, variant: str, of_encoder: bool) -> None:
         self.variant = variant
         self._stream = stream
         self._functions: dict[str, int] = {}
-        files, self.plan = _read_variant(path, variant)
+        files, self.plan = _read_variant(path, encoder_name(variant) if of_encoder else variant)
         for index, names in enumerate(self.plan["parts"]):
             module = self._load_module(path, files[f"{index}.cubin"], files.get(f"{index}.ptx"))
             for name in names:
@@ -86,16 +86,17 @@ class LoadedKernels:
         ) from failure
 
 
-def load_best_variant(stream: CudaStream, path: Path, offered: Sequence[str]) -> LoadedKernels:
-    """Goes on to the next best for as long as the driver refuses one."""
+def load_best_variant(stream: CudaStream, path: Path, manifest: Manifest) -> LoadedKernels:
+    """Goes on to the next best for as long as the driver refuses one. Without a loop, it loads the encoder's code."""
     gpu = stream.gpu
+    offered = [variant.isa for variant in manifest.variants]
     variants = gpu.runnable_variants(offered)
     if not variants:
         raise GorgonError(f"{path} is for {', '.join(offered)}, not for {gpu.name}; compile it with `--target cuda`")
     for variant in variants[:-1]:
         with contextlib.suppress(CodeRefused):
-            return LoadedKernels(stream, path, variant)
-    return LoadedKernels(stream, path, variants[-1])
+            return LoadedKernels(stream, path, variant, not manifest.generates)
+    return LoadedKernels(stream, path, variants[-1], not manifest.generates)
 
 
 def step_size(call: Mapping[str, Any], size: str) -> str:

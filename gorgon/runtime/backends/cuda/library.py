@@ -10,6 +10,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.manifest import Role
 from gorgon.runtime.backends.base import KernelTime, Layout, Library
@@ -71,15 +73,10 @@ class CudaLibrary(Library):
         with gpu.current():
             stream = CudaStream(gpu)
             try:
-                self._kernels = load_best_variant(stream, files.library, [each.isa for each in self.manifest.variants])
+                self._kernels = load_best_variant(stream, files.library, self.manifest)
                 self.isa = self._kernels.variant
-                self._entry_points = {name: _EntryPoint(self._kernels.plan, name) for name in self.manifest.entries}
-                written = {name for entry_point in self._entry_points.values() for name in entry_point.writes}
-                self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, blocks, written, self.flush)
-                self.bind_state()
-                for each in self._entry_points.values():
-                    each.arguments = [call_arguments(call, self._tensors.addresses) for call in each.calls]
-                self._timers = itertools.cycle([(stream.event(), stream.event()) for _ in range(_TIMERS)])
+                if self.manifest.generates:
+                    self._prepare_loop(stream, weights, blocks)
                 stream.wait()
             except BaseException:
                 stream.close()
@@ -139,11 +136,20 @@ class CudaLibrary(Library):
     def close(self) -> None:
         self.close_encoder()
         self._graph_recipe.cache_clear()
-        # Some of the arrays are about to lose their memory.
-        self.unbind_state()
-        self._tensors.arrays.clear()
+        if self.manifest.generates:  # some of the arrays are about to lose their memory
+            self.unbind_state()
+            self._tensors.arrays.clear()
         with self._gpu.current():
             self._stream.close()
+
+    def _prepare_loop(self, stream: CudaStream, weights: Mapping[str, np.ndarray], blocks: Mapping[Role, int]) -> None:
+        self._entry_points = {name: _EntryPoint(self._kernels.plan, name) for name in self.manifest.entries}
+        written = {name for entry_point in self._entry_points.values() for name in entry_point.writes}
+        self._tensors = DeviceTensors(stream, self.manifest.tensors, weights, blocks, written, self.flush)
+        self.bind_state()
+        for each in self._entry_points.values():
+            each.arguments = [call_arguments(call, self._tensors.addresses) for call in each.calls]
+        self._timers = itertools.cycle([(stream.event(), stream.event()) for _ in range(_TIMERS)])
 
     def _open_encoder(self) -> CudaEncoder:
         assert self.manifest.encoder
