@@ -327,9 +327,7 @@ class Engine:
         if spec.max_length and not config.context_window_size:
             self.context_window_size = min(self.context_window_size, spec.max_length)
         loop = self._loop
-        submit = (
-            loop.submit if isinstance(loop, EncoderLoop) else partial(submit_to_decoder, loop, self._shares_prefixes)
-        )
+        submit = partial(submit_to_decoder, loop, self._shares_prefixes) if isinstance(loop, Loop) else loop.submit
         return Embedder(spec, self.tokenizer, self.manifest.vocabulary, self.context_window_size, submit)
 
     @property

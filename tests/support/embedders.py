@@ -13,7 +13,6 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from gorgon import Engine
 from tests.support.families.case import SIZES, Case
-from tests.support.server import serving
 
 CONTEXT = 90  # tokens, of which each character makes about one
 TEXTS = ["the Cat sat", "", "a", "Crème brûlée, 2 of them! 日本", "what [SEP] is </s> this?", "long " * 15]
@@ -151,12 +150,3 @@ def embedder(embedder_folder):
 def reranker(saved):
     with load(saved(BERT_RERANKER)[1]) as engine:
         yield engine
-
-
-@pytest.fixture(scope="session")
-def searching(embedder_folder, saved, tiny_folder):
-    """A server of the embedder "e", the reranker "r" and the language model "g"."""
-    models = (embedder_folder, saved(BERT_RERANKER)[1], tiny_folder)
-    names = [word for name in "erg" for word in ("--model-name", name)]
-    with serving(*models, *names, "--quantization", "f32", "--speculation", "off", "--threads", 1) as server:
-        yield server

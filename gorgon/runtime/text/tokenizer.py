@@ -87,7 +87,8 @@ class Tokenizer:
     def pair_layout(self) -> list[tuple[int | str, int]]:
         """The parts of a pair, each with its token type: special tokens' ids, and "A" and "B" for the texts."""
         places: dict[int, int | str] = {_NO_TOKEN: "A", _NO_TOKEN - 1: "B"}
-        pair = self._backend.post_process(*(_placeholder(self._backend, place) for place in places))
+        first, second = (_placeholder(self._backend, place) for place in places)
+        pair = self._backend.post_process(first, second)
         return [(places.get(token_id, token_id), kind) for token_id, kind in zip(pair.ids, pair.type_ids, strict=True)]
 
     @property
