@@ -17,5 +17,5 @@ def searching(embedder_folder, saved, tiny_folder):
     """A server of the embedder "e", the reranker "r" and the language model "g"."""
     models = (embedder_folder, saved(BERT_RERANKER)[1], tiny_folder)
     names = [word for name in "erg" for word in ("--model-name", name)]
-    with serving(*models, *names, "--quantization", "f32", "--speculation", "off", "--threads", 1) as server:
-        yield server
+    with serving(*models, *names, "--quantization", "f32", "--speculation", "off", "--threads", 1) as running:
+        yield running

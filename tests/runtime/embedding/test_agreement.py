@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from gorgon import Engine
 from tests.support.embedders import (
@@ -37,19 +36,25 @@ REAL_TEXTS = [
 ]
 
 
-def embeddings(folder, texts, **options):
-    return SentenceTransformer(str(folder), device="cpu").encode(texts, **options)
+def reference(model, kind="SentenceTransformer"):
+    import sentence_transformers  # takes seconds, which every collection of tests would pay
+
+    return getattr(sentence_transformers, kind)(str(model), device="cpu")
+
+
+def embeddings(folder, texts):
+    return reference(folder).encode(texts)
 
 
 def scores(folder, query, documents, **options):
     pairs = [(query, document) for document in documents]
-    return CrossEncoder(str(folder), device="cpu").predict(pairs, activation_fn=torch.nn.Identity(), **options)
+    return reference(folder, "CrossEncoder").predict(pairs, activation_fn=torch.nn.Identity(), **options)
 
 
-def assert_close(ours, reference, tolerance=1e-4):
+def assert_close(ours, expected, tolerance=1e-4):
     assert ours.dtype == np.float32
-    assert ours.shape == reference.shape
-    assert np.abs(ours - reference).max() < tolerance
+    assert ours.shape == expected.shape
+    assert np.abs(ours - expected).max() < tolerance
 
 
 def cosines(first, second):
@@ -82,7 +87,7 @@ def test_modules_are_followed(modules, settings, saved, tmp_path):
 
 def test_todays_files_and_the_choice_of_a_prompt(saved, tmp_path):
     older = with_modules(saved(BERT)[1], tmp_path / "older", pooling("max_tokens"), dense(42, 9), NORMALIZE, **PROMPTS)
-    model = SentenceTransformer(str(older), device="cpu")
+    model = reference(older)
     model.max_seq_length = 30
     model.save(str(tmp_path / "saved"), create_model_card=False)
     with load(tmp_path / "saved") as engine:
@@ -151,10 +156,10 @@ def test_a_decoder_reranks_by_its_score_head(saved):
 )
 def test_real_embeddings(model):
     with Engine(model, "f32") as engine:
-        reference = SentenceTransformer(model, device="cpu")
-        reference.max_seq_length = min(reference.max_seq_length, 512)  # it counts RoBERTa's two unused positions
-        assert engine.context_window_size == reference.max_seq_length
-        expected = reference.encode(REAL_TEXTS)
+        theirs = reference(model)
+        theirs.max_seq_length = min(theirs.max_seq_length, 512)  # it counts RoBERTa's two unused positions
+        assert engine.context_window_size == theirs.max_seq_length
+        expected = theirs.encode(REAL_TEXTS)
         assert_close(engine.embed(REAL_TEXTS, truncate=True), expected, 1e-3)
     with Engine(model, "q8") as engine:
         assert cosines(engine.embed(REAL_TEXTS, truncate=True), expected).min() >= 0.999
