@@ -26,7 +26,7 @@ class AsyncEngine:
         engine = Engine(model, *arguments, **options)
         self.engine = engine
         self.name = engine.name
-        self.task = engine.task
+        self.tasks = engine.tasks
         self.manifest = engine.manifest
         self.tokenizer = engine.tokenizer
         self.threads = engine.threads

@@ -7,44 +7,37 @@ import queue
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from gorgon.errors import GorgonError, PromptTooLong
+from gorgon.errors import GorgonError
 from gorgon.formats.bundle import ModelFiles, no_compiler
-from gorgon.formats.embedder import EmbedderSpec, Task, check_task
+from gorgon.formats.embedder import EmbedderSpec, Task, check_task, tasks_by_spec
 from gorgon.formats.manifest import Manifest
-from gorgon.formats.state import LEARNING
 from gorgon.protocol.fitting import plain_prompt
 from gorgon.runtime.backends.base import Device, Library
 from gorgon.runtime.backlog import Backlog
-from gorgon.runtime.config import NO_DRAFT, EngineConfig
-from gorgon.runtime.embedding.decoder_jobs import submit_to_decoder
+from gorgon.runtime.config import EngineConfig
 from gorgon.runtime.embedding.embedder import Embedder
 from gorgon.runtime.embedding.encoder_loop import EncoderLoop
 from gorgon.runtime.embedding.inputs import Input
-from gorgon.runtime.images.base import PromptImage
-from gorgon.runtime.images.encoder import RECENT_IMAGE_BYTES
 from gorgon.runtime.images.processors import load_processor
 from gorgon.runtime.jobs import Generation, Job, Scoring, Sink
 from gorgon.runtime.loading import LoadedModel, load_model
 from gorgon.runtime.loop import Loop
 from gorgon.runtime.options import Options
+from gorgon.runtime.prompts import checked_prompt
 from gorgon.runtime.results import Delta, Output, Statistics
 from gorgon.runtime.scheduling.memory import MemoryPlan, plan_memory
 from gorgon.runtime.scheduling.scheduler import Scheduler
-from gorgon.runtime.speculation.learning import Learning
-from gorgon.runtime.speculation.policy import DraftPolicy
 from gorgon.runtime.speculation.stepper import Stepper
+from gorgon.runtime.startup import make_embedder, start_loop
 from gorgon.runtime.text.chat_prompt import ChatPrompt
 from gorgon.runtime.text.grammar import Grammars
 from gorgon.runtime.text.text_stream import TextStream
 from gorgon.runtime.text.tokenizer import Tokenizer
-from gorgon.runtime.trace import Trace
 from gorgon.support.checks import check_number
-from gorgon.support.files import expand_home
 from gorgon.support.host import available_cores
 
 if TYPE_CHECKING:
@@ -122,13 +115,16 @@ class Engine:
             self.tokenizer = Tokenizer(loaded.files.text)
             self.tokenizer.image_processor = load_processor(loaded.files, self.tokenizer)
             spec = EmbedderSpec.read(loaded.files.text)
-            self.task: Task = spec.task if spec else "generate"
+            self.tasks = tasks_by_spec(spec)
             self._loop = self._start_loop(config, loaded)
         except BaseException:
             self._library.close()
             raise
         self._finalizer = weakref.finalize(self, self._loop.close)
-        self._embedder = spec and self._make_embedder(spec, config)
+        self.drafter_note = self._loop.stepper.policy.describe(self.manifest) if isinstance(self._loop, Loop) else ""
+        self._embedder = spec and make_embedder(spec, config, loaded, self.tokenizer, self._loop)
+        if self._embedder and "generate" not in self.tasks:
+            self.context_window_size = self._embedder.context
 
     def __enter__(self) -> Self:
         return self
@@ -265,13 +261,15 @@ class Engine:
 
     def embedder(self, task: Task) -> Embedder:
         """Returns what prepares and submits the requests of `embed` or `rerank`, for a caller that must not wait."""
+        if self._embedder and self._embedder.spec.refusal:
+            raise GorgonError(self._embedder.spec.refusal)
         self.check_task(task)
         assert self._embedder
         return self._embedder
 
     def check_task(self, wanted: Task) -> None:
-        """Refuses work that the model is not made for."""
-        check_task(self.name, self.task, wanted)
+        """Refuses work that the model cannot do."""
+        check_task(self.name, self.tasks, wanted)
 
     def prepare(self, prompt: Prompt | ChatPrompt, sink: Sink, options: Mapping[str, Any]) -> Generation:
         """Checks and tokenises a request, for `submit`. `sink` gets each delta, or an error, on the loop's thread."""
@@ -288,7 +286,7 @@ class Engine:
         elif _is_chat(prompt):
             prompt = plain_prompt(self.tokenizer, prompt, bound=constraint is not None)
         opens_turn = isinstance(prompt, ChatPrompt) and not prompt.continues
-        tokens, images = self._tokens_and_images(prompt, room=1)
+        tokens, images = checked_prompt(prompt, self.manifest.vocabulary, self.context_window_size, room=1)
         text = TextStream(self.tokenizer, tokens, resolved.stop, continues_prompt=not opens_turn)
         stop_ids = self.tokenizer.stop_ids
         job = Generation(tokens, sink, resolved, self.context_window_size, stop_ids, text, constraint, images)
@@ -300,40 +298,23 @@ class Engine:
         self._decoder_loop.submit(*requests)
 
     def _start_loop(self, config: EngineConfig, loaded: LoadedModel) -> Loop | EncoderLoop:
+        generates = "generate" in self.tasks
         if not self.manifest.generates:
-            if self.task == "generate":
+            if generates:
                 raise GorgonError(f"{self.name} is an encoder that does not say how to pool; add a modules.json")
-            self.drafter_note = ""
-            self._library.load_encoder()
             return EncoderLoop(self._library, config.max_queue)
         self._token_limit = min(self.tokenizer.size, self.manifest.vocabulary)
         self._grammars = Grammars(self.tokenizer, self._token_limit)
-        self._library.state.token_limit[0] = self._token_limit
-        self._library.state.context_size[0] = self.context_window_size
-        stepper = _make_stepper(config if self.task == "generate" else replace(config, speculation="off"), loaded)
-        self.drafter_note = stepper.policy.describe(self.manifest)
-        limits = self.manifest.limits
+        biases = self.manifest.limits.biases
         generation = self.tokenizer.generation
-        generation.note_unapplied(self.name, self._token_limit, limits.biases, self.context_window_size)
-        self._suppressed = generation.suppressed_ids(self._token_limit)[: limits.biases]
-        allocator = loaded.memory.allocator(limits)
-        scheduler = Scheduler(
-            allocator, limits.sequences, limits.rows, config.prefill_mode, limits.outputs, limits.chunk_rows
-        )
-        return Loop(scheduler, stepper, config.max_queue, RECENT_IMAGE_BYTES if self._shares_prefixes else 0)
-
-    def _make_embedder(self, spec: EmbedderSpec, config: EngineConfig) -> Embedder:
-        """Unless the user has chosen a context, this also cuts that to the length that the model was trained for."""
-        if spec.max_length and not config.context_window_size:
-            self.context_window_size = min(self.context_window_size, spec.max_length)
-        loop = self._loop
-        submit = partial(submit_to_decoder, loop, self._shares_prefixes) if isinstance(loop, Loop) else loop.submit
-        return Embedder(spec, self.tokenizer, self.manifest.vocabulary, self.context_window_size, submit)
+        generation.note_unapplied(self.name, self._token_limit, biases, self.context_window_size)
+        self._suppressed = generation.suppressed_ids(self._token_limit)[:biases]
+        return start_loop(config if generates else replace(config, speculation="off"), loaded, self._token_limit)
 
     @property
     def _decoder_loop(self) -> Loop:
         if not isinstance(self._loop, Loop):
-            raise GorgonError(f"{self.name} is an encoder, which has no decoding loop; call {self.task} instead")
+            raise GorgonError(f"{self.name} is an encoder, which has no decoding loop; call {self.tasks[0]} instead")
         return self._loop
 
     def _plan_memory(self, config: EngineConfig, device: Device, manifest: Manifest) -> MemoryPlan:
@@ -343,7 +324,7 @@ class Engine:
     def _score(self, token_ids: Iterable[int] | Messages, tensors: tuple[str, ...]) -> np.ndarray:
         events: queue.SimpleQueue[np.ndarray | Exception | None] = queue.SimpleQueue()
         prompt = plain_prompt(self.tokenizer, token_ids, bound=False) if _is_chat(token_ids) else token_ids
-        tokens, images = self._tokens_and_images(prompt, room=0)
+        tokens, images = checked_prompt(prompt, self.manifest.vocabulary, self.context_window_size, room=0)
         running = self._run([Scoring(tokens, events.put, tensors, images)], events)
         try:
             chunks = []
@@ -371,28 +352,6 @@ class Engine:
         if depth > heads:
             raise GorgonError(f"the fixed tree is {depth} deep, but the engine has {heads} draft heads; shorten it")
 
-    def _tokens_and_images(self, prompt: Any, room: int) -> tuple[list[int], tuple[PromptImage, ...]]:
-        if isinstance(prompt, ChatPrompt):
-            return self._checked(prompt.tokens, room), prompt.images
-        return self._checked(prompt, room), ()
-
-    def _checked(self, token_ids: Any, room: int) -> list[int]:
-        """Returns the ids as a list, provided that the context has `room` for that many more."""
-        if not isinstance(token_ids, Iterable) or isinstance(token_ids, Mapping | bytes):
-            raise GorgonError(f"the prompt is a {type(token_ids).__name__}; give text, token ids or a list of messages")
-        tokens = list(token_ids)
-        highest = self.manifest.vocabulary - 1
-        if not all(type(token) is int and 0 <= token <= highest for token in tokens):  # the usual case is much faster
-            tokens = [check_number("a token id", token, int, 0, highest) for token in tokens]
-        if not tokens:
-            raise GorgonError("the prompt is empty; give at least one token")
-        if len(tokens) + room > self.context_window_size:
-            raise PromptTooLong(
-                f"the prompt has {len(tokens)} tokens and the context holds {self.context_window_size}"
-                f"{', answer included' if room else ''}; shorten the prompt"
-            )
-        return tokens
-
 
 def each_request(prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[tuple[Prompt, dict[str, Any]]]:
     """Returns each prompt of a batch with its own options."""
@@ -415,28 +374,3 @@ def _jit(config: EngineConfig, device: Device) -> ModelFiles:
     from gorgon.packaging.jit.loading import model_files
 
     return model_files(config, device)
-
-
-def _learning(config: EngineConfig, files: ModelFiles) -> Learning | None:
-    kept = None if config.learned_file is None else expand_home(config.learned_file).resolve()
-    if config.speculation == "auto" and LEARNING in files.manifest.capabilities:
-        return Learning(config.sharing == "all", files.learned, kept)
-    if kept and config.speculation != "auto":
-        raise GorgonError(f"speculation={config.speculation!r} learns nothing; leave out learned_file, or choose auto")
-    if kept:
-        raise GorgonError(f"the bundle {files.library.parent} has no learned drafter; run `gorgon compile` again")
-    return None
-
-
-def _make_stepper(config: EngineConfig, loaded: LoadedModel) -> Stepper:
-    library = loaded.library
-    has_drafter = library.manifest.drafter is not None and config.draft != NO_DRAFT
-    policy = DraftPolicy(
-        lookup=config.speculation in ("auto", "lookup"),
-        drafter=has_drafter and config.speculation not in ("off", "lookup"),
-        forced=config.speculation not in ("auto", "off"),
-        rows=config.draft_rows,
-        learning=_learning(config, loaded.files),
-    )
-    trace = None if config.trace is None else Trace(config.trace)
-    return Stepper(library, policy, trace)

@@ -14,7 +14,7 @@ import numpy as np
 
 from gorgon.checkpoints.checkpoint import OUTPUT_SUFFIX, Checkpoint
 from gorgon.checkpoints.drafters.vocabulary import predicted_tokens
-from gorgon.checkpoints.embedders import task_of
+from gorgon.checkpoints.embedders import tasks_of
 from gorgon.checkpoints.recipe_rows import CodeRows, FloatRows, FoundSource
 from gorgon.errors import GorgonError
 from gorgon.formats.manifest import FORMAT_VERSION
@@ -164,7 +164,7 @@ def _check_tie(source: Source, checkpoint: Checkpoint) -> None:
     """Refuses a tie of two matrices that differ, which a library compiled from the config alone may have."""
     stored = [name for name in source.names if name in checkpoint.shapes]
     for name in stored[1:]:
-        if name.endswith(OUTPUT_SUFFIX) and task_of(checkpoint) == "generate" and checkpoint.differ(stored[0], name):
+        if name.endswith(OUTPUT_SUFFIX) and "generate" in tasks_of(checkpoint) and checkpoint.differ(stored[0], name):
             raise GorgonError(
                 f"the library ties {name!r} to {stored[0]!r}, but they differ in {checkpoint.name}; "
                 "set tie_word_embeddings to false in its config.json, and compile it again"

@@ -2,9 +2,17 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 POOLING_KEY = "gguf_pooling"  # in the config of a GGUF: a pooling mode, or RANK
 RANK = "rank"
+
+# The families that have no decoder, each with the two layers of its sequence-classification head.
+ENCODER_HEADS = {
+    "bert": ("pooler.dense", "classifier"),
+    "roberta": ("classifier.dense", "classifier.out_proj"),
+    "xlm-roberta": ("classifier.dense", "classifier.out_proj"),
+}
 
 MODULES_FILE = "modules.json"
 MODEL_SETTINGS_FILE = "config_sentence_transformers.json"
@@ -13,6 +21,10 @@ TRANSFORMER_FILES = tuple(f"sentence_{family}_config.json" for family in ("bert"
 
 _MODULE_FILE = re.compile(r"\d+_[\w-]+/config\.json|\d+_Dense[\w-]*/model\.safetensors")
 _PICKLED_DENSE = re.compile(r"(\d+_Dense[\w-]*)/pytorch_model\.bin")
+
+
+def is_encoder(config: dict[str, Any]) -> bool:
+    return config.get("model_type") in tuple(ENCODER_HEADS)
 
 
 def embedder_sources(names: Collection[str]) -> list[str]:

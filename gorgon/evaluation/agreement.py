@@ -61,7 +61,7 @@ def check_model(
     open_engine = partial(Engine, model, quantization, "off", threads=threads, adapter=adapter, kv_cache=kv_cache)
     with open_engine(device=device) as engine:
         checkpoint = Checkpoint.open(engine.name if is_bundle(model) else model, adapter=adapter)
-        if engine.task != "generate":
+        if "generate" not in engine.tasks:
             agreement, results = check_embedder(engine, checkpoint, given)
             _save(dump, results)
             return agreement

@@ -36,8 +36,9 @@ def check_embedder(
     lines = list(_SAMPLES) if text is None else [line for line in text.splitlines() if line.strip()]
     if not lines:
         raise GorgonError("the text is empty; give a file with one text a line")
-    embedder = engine.embedder(engine.task)
-    if engine.task == "rerank":
+    task = engine.tasks[0]
+    embedder = engine.embedder(task)
+    if task == "rerank":
         request = embedder.prepare_pairs(lines[0], lines, truncate=True)
     else:
         request = embedder.prepare_texts(lines, truncate=True)
@@ -49,7 +50,7 @@ def check_embedder(
         texts=len(lines),
         relative_l2=float(np.linalg.norm(ours - reference) / np.linalg.norm(reference)),
         largest_error=float(np.abs(ours - reference).max()),
-        least_cosine=float(cosines.min()) if engine.task == "embed" else None,
+        least_cosine=float(cosines.min()) if task == "embed" else None,
     )
     return agreement, {"gorgon": ours, "transformers": reference}
 

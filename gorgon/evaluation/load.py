@@ -93,7 +93,7 @@ def measure_load(
 async def _first_model(client: httpx.AsyncClient) -> str:
     try:
         entries = (await client.get("models")).raise_for_status().json()["data"]
-        writers = [entry for entry in entries if "task" not in entry or entry["task"] == "generate"]
+        writers = [entry for entry in entries if "tasks" not in entry or "generate" in entry["tasks"]]
         return str((writers or entries)[0]["id"])
     except httpx.TransportError as error:
         raise GorgonError(f"cannot reach {client.base_url} ({_describe(error)}); start the server first") from error

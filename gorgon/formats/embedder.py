@@ -16,6 +16,7 @@ EMBEDDER_FILE = "embedder.safetensors"  # its metadata holds the settings, and i
 EMBEDDER_VERSION = 1
 
 Task: TypeAlias = Literal["generate", "embed", "rerank"]
+Tasks: TypeAlias = tuple[Task, ...]  # all that a model does, starting with what it was made for
 PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 HeadActivation: TypeAlias = Literal["identity", "tanh", "relu"]
 
@@ -27,10 +28,10 @@ _LACKS: dict[Task, str] = {
 }
 
 
-def check_task(name: str, task: Task, wanted: Task) -> None:
-    """Refuses work that the named model is not made for."""
-    if task != wanted:
-        raise GorgonError(f"{name} is {_KINDS[task]}, which {_LACKS[wanted]}; choose {_KINDS[wanted]} for that")
+def check_task(name: str, tasks: Tasks, wanted: Task) -> None:
+    """Refuses work that the named model cannot do."""
+    if wanted not in tasks:
+        raise GorgonError(f"{name} is {_KINDS[tasks[0]]}, which {_LACKS[wanted]}; choose {_KINDS[wanted]} for that")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,8 @@ class EmbedderSpec:
     token_types: bool = False  # whether the model tells the texts of a pair apart
     skipped_end: int | None = None  # a token that is dropped from a text's end
     template_variables: dict[str, Any] | None = None  # if inputs are rendered by the chat template
+    generates: bool = False  # whether the model is a language model too
+    refusal: str = ""  # why such a model's files cannot be followed, which leaves it only its text
 
     @property
     def width(self) -> int:
@@ -77,8 +80,8 @@ class EmbedderSpec:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """Returns None for a model that generates text."""
-        if not has_embedder(folder):
+        """Returns None for a model that only generates text."""
+        if not os.path.lexists(folder / EMBEDDER_FILE):
             return None
         file = TensorFile(folder / EMBEDDER_FILE)
         if (version := file.metadata.get("version")) != str(EMBEDDER_VERSION):
@@ -94,11 +97,12 @@ class EmbedderSpec:
         return from_known_fields(cls, {**settings, "head": head, "pooling": tuple(settings["pooling"])})
 
 
-def has_embedder(folder: Path) -> bool:
-    return os.path.lexists(folder / EMBEDDER_FILE)
+def tasks_by_spec(spec: EmbedderSpec | None) -> Tasks:
+    if spec is None:
+        return ("generate",)
+    return (spec.task, "generate") if spec.generates else (spec.task,)
 
 
-def stored_task(folder: Path) -> Task:
-    """Returns the task of the model whose tokenizer is in the folder, which may be a bundle."""
-    spec = EmbedderSpec.read(folder)
-    return spec.task if spec else "generate"
+def stored_tasks(folder: Path) -> Tasks:
+    """Returns the tasks of the model whose tokenizer is in the folder, which may be a bundle."""
+    return tasks_by_spec(EmbedderSpec.read(folder))

@@ -15,7 +15,7 @@ from gorgon.compiler.worker import compile_library
 from gorgon.errors import DiskFull, GorgonError
 from gorgon.formats.backends import BACKENDS
 from gorgon.formats.bundle import check_files, files_in, is_bundle, weight_origins
-from gorgon.formats.embedder import EMBEDDER_FILE, has_embedder
+from gorgon.formats.embedder import EMBEDDER_FILE, stored_tasks
 from gorgon.formats.images import IMAGE_SETTINGS_FILE
 from gorgon.formats.learned import LEARNED_FILE
 from gorgon.formats.manifest import MANIFEST_FILE, WEIGHT_FILES, Manifest
@@ -61,7 +61,7 @@ def complete_bundle(model: str, output: Path, draft: str | None = None, adapter:
     manifest = Manifest.read(output)
     target = Checkpoint.open(model, adapter=adapter)
     check_files(output, manifest, {manifest.library_file})
-    if config_digest(library_config(target)) != manifest.config_digest:
+    if manifest.config_digest not in map(config_digest, (target.config, library_config(target))):
         raise GorgonError(
             f"{output} was compiled for {manifest.model}, whose config differs from that of {target.name}"
         )
@@ -112,7 +112,7 @@ def _add_weights(folder: Path, manifest: Manifest, checkpoints: dict[Origin, Che
         with optional_tower(checkpoints["target"].name):
             convert_vision(checkpoints["target"], manifest, folder / WEIGHT_FILES["vision"])
     write_text_files(checkpoints["target"], folder)
-    if manifest.generates and find_backend(manifest.backend).embeddable and not has_embedder(folder):
+    if find_backend(manifest.backend).embeddable and "generate" in stored_tasks(folder):
         _add_text_table(folder, checkpoints["target"])
 
 

@@ -37,11 +37,11 @@ def model_entry(model: ServedModel, created: int, request_defaults: Mapping[str,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "lifecycle": "active",
         "loaded": model.loaded,
-        "task": model.task,
+        "tasks": list(model.tasks),
     }
     if model.generation_defaults is None:
         return entry
-    if model.task != "generate":
+    if "generate" not in model.tasks:
         return entry | {"max_model_len": model.context}
     defaults = {**_NEUTRAL, **model.generation_defaults, **request_defaults}
     shown = {option: defaults[option] for option in _NEUTRAL if defaults[option] is not None}

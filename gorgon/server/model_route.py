@@ -66,7 +66,7 @@ class ModelRoute:
     """Plain ASGI, which costs least per token and sees a client hang up."""
 
     def __init__(self, services: Services, dialect: Dialect, task: Task | None = None) -> None:
-        """`task` is what the model must be for, if not any will do."""
+        """`task` is what the model must be able to do, if anything."""
         self._task = task
         self._services = services
         self._dialect = dialect
@@ -85,7 +85,8 @@ class ModelRoute:
             fields = await services.prepare(lambda: request_object(parse_body(body, services.settings.max_body)))
             chosen = services.models.choose(fields.get("model"), self._task or "generate")
             outcome.model = chosen.name
-            check_task(chosen.name, chosen.task, self._task or chosen.task)  # before a load evicts another for nothing
+            if self._task:
+                check_task(chosen.name, chosen.tasks, self._task)  # before a load evicts another for nothing
             asked = time.perf_counter()
             async with services.models.use(chosen, receive) as model:  # after the body, only a hang-up can come
                 outcome.waited = time.perf_counter() - asked

@@ -50,7 +50,7 @@ class _Unwanted(Exception):
 class Models:
     def __init__(self, offers: Sequence[Offer], settings: Settings) -> None:
         """A single model is loaded at once, and has the memory to itself."""
-        self.all = [ServedModel(offer.name or "", offer.source, offer.options, offer.task) for offer in offers]
+        self.all = [ServedModel(offer.name or "", offer.source, offer.options, offer.tasks) for offer in offers]
         self.only = self.all[0] if len(offers) == 1 else None
         self._settings = settings
         self._budget = Budget(len(offers))
@@ -86,7 +86,7 @@ class Models:
     def choose(self, name: object, task: Task) -> ServedModel:
         """Returns the model that a request's `model` field asks for. Without one, that is the first for the task."""
         if self.only or name in (None, ""):
-            return next((model for model in self.all if model.task == task), self.all[0])
+            return next((model for model in self.all if task in model.tasks), self.all[0])
         if not isinstance(name, str):
             raise InvalidField("model", "model must be a string; give a name from /v1/models")
         return self.named(name)
@@ -249,7 +249,7 @@ class Models:
             if library.threads and 2 * library.threads > available_cores():
                 library.turn = self._turns
         engine.limits_formats = self._settings.format_limits
-        if engine.task != "generate":
+        if "generate" not in engine.tasks:
             return engine
         try:  # bad defaults would fail every request
             engine.prepare([0], lambda event: None, self._settings.request_defaults)

@@ -8,7 +8,7 @@ from typing import Any
 
 from gorgon.errors import GorgonError
 from gorgon.formats.bundle import is_bundle
-from gorgon.formats.embedder import Task, stored_task
+from gorgon.formats.embedder import Tasks, stored_tasks
 from gorgon.formats.manifest import Manifest
 from gorgon.runtime.config import COUNTS, NO_DRAFT, EngineConfig
 from gorgon.support.files import expand_home
@@ -26,7 +26,7 @@ class Offer:
     name: str | None  # None only for a server's one model, which then takes its engine's name
     source: str
     options: Mapping[str, Any]  # of its `Engine`
-    task: Task = "generate"  # as far as is known before a load
+    tasks: Tasks = ("generate",)  # as far as is known before a load
 
 
 def read_offers(
@@ -48,7 +48,7 @@ def read_offers(
         options[name][option] = value
     offers = [Offer(name, source, options[name]) for name, source in zip(names, sources, strict=True)]
     _refuse_shared_files(offers)
-    return [replace(offer, task=_check(offer)) for offer in offers]
+    return [replace(offer, tasks=_check(offer)) for offer in offers]
 
 
 def _refuse_options_of_one_model(shared: Mapping[str, Any]) -> None:
@@ -100,12 +100,12 @@ def _refuse_shared_files(offers: Sequence[Offer]) -> None:
             raise GorgonError(f"{path} would be written twice; give each model files of its own")
 
 
-def _check(offer: Offer) -> Task:
-    """Returns what the model is for."""
+def _check(offer: Offer) -> Tasks:
+    """Returns what the model can do."""
     config = EngineConfig.resolve(**vars(EngineConfig(model=offer.source, **offer.options)))
     if is_bundle(offer.source):
         Manifest.read(expand_home(offer.source))
-        return stored_task(expand_home(offer.source))
+        return stored_tasks(expand_home(offer.source))
     from gorgon.packaging.jit.naming import check_sources
 
     return check_sources(config)

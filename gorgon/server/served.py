@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gorgon.engine import Engine
-from gorgon.formats.embedder import Task
+from gorgon.formats.embedder import Tasks
 from gorgon.server.budget import Claim
 
 
@@ -41,7 +41,7 @@ class ServedModel:
     name: str  # as clients know it
     source: str
     options: Mapping[str, Any]
-    task: Task
+    tasks: Tasks
     state: State = State.UNLOADED
     engine: Engine | None = None  # while it is loaded or unloading
     claim: Claim | None = None  # a server's only model needs none
@@ -76,7 +76,7 @@ class ServedModel:
         self.state = State.LOADED
         self.engine = engine
         self.loads += 1
-        self.task = engine.task
+        self.tasks = engine.tasks
         self.context = engine.context_window_size
         self.sees_images = engine.sees_images
         self.generation_defaults = engine.tokenizer.generation_defaults

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gorgon.checkpoints.checkpoint import Checkpoint, text_config
 from gorgon.checkpoints.config_numbers import check_numbers
-from gorgon.checkpoints.embedders import task_of
+from gorgon.checkpoints.embedders import tasks_of
 from gorgon.errors import GorgonError
 from gorgon.formats.embedder import check_task
 from gorgon.runtime.text.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ class Base:
     def __init__(self, model: str) -> None:
         self.checkpoint = Checkpoint.open(model)
         self.name = self.checkpoint.name
-        check_task(self.name, task_of(self.checkpoint), "generate")
+        check_task(self.name, tasks_of(self.checkpoint), "generate")
         check_numbers(self.checkpoint.config, f"the config.json of {self.name}")
         self.config = text_config(self.checkpoint.config)
         self.tokenizer = Tokenizer(self.checkpoint.text_folder)

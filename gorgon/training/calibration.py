@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from gorgon.checkpoints.embedders import task_of
+from gorgon.checkpoints.embedders import tasks_of
 from gorgon.engine import Engine
 from gorgon.errors import GorgonError
 from gorgon.formats.embedder import check_task
@@ -24,7 +24,7 @@ _TEMPERATURE = 0.9
 def calibrate(model: str, tokens: int, threads: int | None = None) -> Path:
     """Returns the calibration's file, which later q4 conversions of the model use."""
     plan = ModelBuild.make(model, "q8", "off")
-    check_task(plan.name, task_of(plan.checkpoints["target"]), "generate")
+    check_task(plan.name, tasks_of(plan.checkpoints["target"]), "generate")
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch) / "bundle"
         write_bundle(replace(plan, request=replace(plan.request, calibrating=True)), bundle)

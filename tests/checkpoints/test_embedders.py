@@ -129,7 +129,7 @@ def test_a_bundle_keeps_the_modules(embedder_folder, embedder, tmp_path):
     with Engine(bundle) as engine:
         assert EMBEDDER_FILE in engine.manifest.files
         assert np.array_equal(engine.embed(TEXTS, prompt_name="query"), embedder.embed(TEXTS, prompt_name="query"))
-    assert [offer.task for offer in read_offers([str(bundle)] * 2, ["a", "b"], {}, [])] == ["embed"] * 2
+    assert [offer.tasks for offer in read_offers([str(bundle)] * 2, ["a", "b"], {}, [])] == [("embed",)] * 2
 
 
 def test_a_later_version_of_the_file_is_refused(tmp_path, monkeypatch):

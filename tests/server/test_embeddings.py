@@ -18,7 +18,7 @@ DOCUMENTS = TEXTS[:5]
 
 def test_each_models_task_is_known_before_its_load_and_picks_the_default(searching):
     entries = searching.http.get("/v1/models").json()["data"]
-    assert [(entry["id"], entry["task"]) for entry in entries] == [("e", "embed"), ("r", "rerank"), ("g", "generate")]
+    assert {entry["id"]: entry["tasks"] for entry in entries} == {"e": ["embed"], "r": ["rerank"], "g": ["generate"]}
     bodies = {
         EMBEDDINGS: {"input": "a"},
         RERANK: {"query": "a", "documents": ["b"]},

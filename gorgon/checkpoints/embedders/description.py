@@ -6,13 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from gorgon.checkpoints.checkpoint import Checkpoint, text_config
-from gorgon.checkpoints.embedder_files import MODEL_SETTINGS_FILE, MODULES_FILE, POOLING_KEY, RANK, TRANSFORMER_FILES
+from gorgon.checkpoints.embedder_files import (
+    MODEL_SETTINGS_FILE,
+    MODULES_FILE,
+    POOLING_KEY,
+    RANK,
+    TRANSFORMER_FILES,
+    is_encoder,
+)
 from gorgon.checkpoints.embedders.heads import with_classifier, with_first_less_second
 from gorgon.checkpoints.embedders.modules import read_modules, with_module
 from gorgon.checkpoints.embedders.settings import Settings
-from gorgon.checkpoints.embedders.tasks import has_modules, is_encoder, settings_folder, task_of
+from gorgon.checkpoints.embedders.tasks import has_modules, settings_folder, tasks_of
 from gorgon.errors import GorgonError
-from gorgon.formats.embedder import EmbedderSpec
+from gorgon.formats.embedder import EmbedderSpec, Task
 
 _CLASSIFICATION = "sequence-classification"
 _TRANSFORMER_TASKS = ("feature-extraction", _CLASSIFICATION, "text-generation")
@@ -26,7 +33,24 @@ _PAIR_ROLE = re.compile(r"""["']document["']""")
 
 
 def describe(checkpoint: Checkpoint) -> EmbedderSpec:
-    """Reads the head's weights too, so the checkpoint must have them."""
+    """Reads the head's weights too, so the checkpoint must have them. A language model outlives any fault here."""
+    tasks = tasks_of(checkpoint)
+    if "generate" not in tasks:
+        return _describe(checkpoint, tasks[0])
+    try:
+        if lowers_case(checkpoint):  # the two tasks share one tokenizer
+            raise Settings.optional(settings_folder(checkpoint), *TRANSFORMER_FILES).refusal("do_lower_case")
+        return replace(_describe(checkpoint, tasks[0]), generates=True)
+    except GorgonError as error:
+        return EmbedderSpec(tasks[0], hidden=0, pooling=(), generates=True, refusal=str(error))
+
+
+def lowers_case(checkpoint: Checkpoint) -> bool:
+    folder = settings_folder(checkpoint)
+    return has_modules(folder) and Settings.optional(folder, *TRANSFORMER_FILES).get("do_lower_case", bool, False)
+
+
+def _describe(checkpoint: Checkpoint, task: Task) -> EmbedderSpec:
     config = checkpoint.config
     if isinstance(code := config.get("auto_map"), dict) and "AutoModel" in code:  # such code often drops the mask
         raise GorgonError(f"{checkpoint.name} names its own code in auto_map, which Gorgon never runs; choose another")
@@ -34,7 +58,7 @@ def describe(checkpoint: Checkpoint) -> EmbedderSpec:
     tokenizer = Settings.optional(folder, "tokenizer_config.json")
     length = tokenizer.fields.get("model_max_length")  # a huge float stands for no limit
     spec = EmbedderSpec(
-        task=task_of(checkpoint),
+        task=task,
         hidden=_hidden_size(checkpoint),
         pooling=(),
         max_length=length if type(length) is int and length > 0 else None,
@@ -50,11 +74,6 @@ def describe(checkpoint: Checkpoint) -> EmbedderSpec:
         return with_first_less_second(spec, checkpoint)
     template = checkpoint.text_files().get("chat_template.jinja", b"").decode()
     return with_classifier(replace(spec, template_variables={} if _PAIR_ROLE.search(template) else None), checkpoint)
-
-
-def lowers_case(checkpoint: Checkpoint) -> bool:
-    folder = settings_folder(checkpoint)
-    return has_modules(folder) and Settings.optional(folder, *TRANSFORMER_FILES).get("do_lower_case", bool, False)
 
 
 def _hidden_size(checkpoint: Checkpoint) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.embedder_files import embedder_sources
 from gorgon.checkpoints.embedders.description import describe, lowers_case
-from gorgon.checkpoints.embedders.tasks import settings_folder, task_of
+from gorgon.checkpoints.embedders.tasks import settings_folder, tasks_of
 from gorgon.checkpoints.text import cached_folder, read_folder
 from gorgon.formats.embedder import EMBEDDER_FILE
 from gorgon.support.files import file_sha256, read_json
@@ -15,7 +15,7 @@ from gorgon.support.full_disk import temporary_folder
 
 def runtime_folder(checkpoint: Checkpoint) -> Path:
     """Returns the checkpoint's `text_folder` or, for an embedder, a copy to which `write_embedder` has added."""
-    if task_of(checkpoint) == "generate":
+    if tasks_of(checkpoint) == ("generate",):
         return checkpoint.text_folder
 
     def make_files() -> dict[str, bytes]:
@@ -36,11 +36,12 @@ def runtime_folder(checkpoint: Checkpoint) -> Path:
 
 
 def write_embedder(checkpoint: Checkpoint, folder: Path) -> None:
-    """Completes a folder that holds the checkpoint's text files. A model that generates text needs nothing."""
-    if task_of(checkpoint) == "generate":
+    """Completes a folder that holds the checkpoint's text files. A mere language model needs nothing."""
+    if tasks_of(checkpoint) == ("generate",):
         return
-    describe(checkpoint).write(folder)
-    if lowers_case(checkpoint):
+    spec = describe(checkpoint)
+    spec.write(folder)
+    if not spec.generates and lowers_case(checkpoint):
         path = folder / "tokenizer.json"
         tokenizer = read_json(path)
         steps = [{"type": "Lowercase"}, *filter(None, [tokenizer.get("normalizer")])]

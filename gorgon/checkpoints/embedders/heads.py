@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from gorgon.checkpoints.checkpoint import Checkpoint, text_config
+from gorgon.checkpoints.embedder_files import ENCODER_HEADS, is_encoder
 from gorgon.checkpoints.embedders.settings import Settings
-from gorgon.checkpoints.embedders.tasks import ENCODER_HEADS, is_encoder
 from gorgon.errors import GorgonError
 from gorgon.formats.embedder import Dense, EmbedderSpec, HeadActivation
 

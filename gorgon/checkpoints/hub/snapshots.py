@@ -10,8 +10,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from gorgon.checkpoints.embedder_files import embedder_sources
-from gorgon.checkpoints.hub.folders import CONFIG_FILES, adapter_files, holds_only_gguf, small_files, weight_files
+from gorgon.checkpoints.embedder_files import MODULES_FILE, embedder_sources, is_encoder
+from gorgon.checkpoints.hub.folders import (
+    CONFIG_FILES,
+    adapter_files,
+    config_name,
+    holds_only_gguf,
+    small_files,
+    weight_files,
+)
 from gorgon.checkpoints.hub.gguf_files import (
     choose_gguf,
     gguf_models,
@@ -117,7 +124,13 @@ class Contents:
         return bool(self.gguf) or all(map(self.has_or_lacks, (*TEXT_FILES, *small_files(self.names))))
 
     def has_usual_text_files(self) -> bool:
-        listed = (*self.names.intersection(TEXT_FILES), *embedder_sources(self.names))
+        """A decoder that lacks all of sentence-transformers' files still generates. An encoder would pool wrongly."""
+        listed = [*self.names.intersection(TEXT_FILES)]
+        sources = embedder_sources(self.names)
+        if sources and (
+            (self.place / MODULES_FILE).is_file() or is_encoder(read_json(self.place / config_name(self.names)))
+        ):
+            listed += sources
         return all(map(self.has_or_lacks, (*_USUAL_TEXT_FILES, *listed)))
 
     def has_or_lacks(self, file: str) -> bool:

@@ -8,7 +8,7 @@ from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint, text_config
 from gorgon.checkpoints.config_numbers import check_numbers
 from gorgon.checkpoints.drafters.origin import check_format, check_tokenizer
-from gorgon.checkpoints.embedders import task_of
+from gorgon.checkpoints.embedders import tasks_of
 from gorgon.compiler.backends.cpu.platforms import Platform
 from gorgon.compiler.models import check_family
 from gorgon.compiler.request import MAX_SEQUENCES, LibraryRequest
@@ -83,7 +83,7 @@ def _open_target(config: PackageConfig, entry: ModelEntry) -> Checkpoint:
         raise GorgonError(f"{name} is a compiled bundle; give the checkpoint that it was made from")
     target = Checkpoint.open(name, weights=False, adapter=entry.adapter and config.model_name(entry.adapter))
     check_family(target.config, target.name)
-    check_task(target.name, task_of(target), "generate")  # the embedded runtime does nothing else
+    check_task(target.name, tasks_of(target), "generate")  # the embedded runtime does nothing else
     return target
 
 

@@ -12,7 +12,7 @@ from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
 from gorgon.checkpoints.convert import convert
 from gorgon.checkpoints.drafters.vocabulary import rows_before_cut
-from gorgon.checkpoints.embedders import library_config, runtime_folder, task_of, write_embedder
+from gorgon.checkpoints.embedders import library_config, runtime_folder, tasks_of, write_embedder
 from gorgon.compiler.backends import find_backend, find_target
 from gorgon.compiler.models import check_family
 from gorgon.compiler.request import QUANTIZATIONS, LibraryRequest
@@ -127,7 +127,7 @@ class ModelBuild:
             runtime_folder(main)  # an embedder's modules are checked before that too
         if quantization == "auto":
             quantization = main.default_quantization
-        untied: tuple[Origin, ...] = ("target",) if task_of(main) == "generate" and breaks_its_tie(main) else ()
+        untied: tuple[Origin, ...] = ("target",) if "generate" in tasks_of(main) and breaks_its_tie(main) else ()
         request = LibraryRequest(
             library_config(main), quantization, target or find_target("host"), untied=untied, kv_cache=kv_cache
         )

@@ -13,7 +13,7 @@ from gorgon.checkpoints.drafters import DrafterShape
 from gorgon.checkpoints.drafters.kinship import kinship, weight_signs
 from gorgon.checkpoints.drafters.mtp import own_mtp
 from gorgon.checkpoints.drafters.origin import other_base
-from gorgon.checkpoints.embedders import task_of
+from gorgon.checkpoints.embedders import tasks_of
 from gorgon.errors import GorgonError
 from gorgon.formats.embedder import check_task
 from gorgon.home import gorgon_home
@@ -59,9 +59,10 @@ def find_drafters(
     check_draft(speculation, draft)
     if speculation in ("off", "lookup") or draft == NO_DRAFT:
         return
-    if (task := task_of(target)) != "generate" and speculation == "auto" and not draft:
+    tasks = tasks_of(target)
+    if "generate" not in tasks and speculation == "auto" and not draft:
         return
-    check_task(target.name, task, "generate")
+    check_task(target.name, tasks, "generate")
     if draft:
         yield _named(target, speculation, draft)
         return

@@ -48,8 +48,7 @@ def model_files(config: EngineConfig, device: Device) -> ModelFiles:
             kv_cache=config.kv_cache,
         )
         plan, files = best.attempt(prepare)
-        if files.manifest.generates:
-            files = replace(files, learned=warmed_for_load(plan, files, device, config, cache))
+        files = replace(files, learned=warmed_for_load(plan, files, device, config, cache))
     load = record_load(config, plan, files, cache, asked)
     if not files.manifest.sees_images:
         return files

@@ -4,11 +4,11 @@ import os
 
 from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
-from gorgon.checkpoints.embedders import task_by_config, task_of
+from gorgon.checkpoints.embedders import tasks_of, tasks_of_gguf
 from gorgon.checkpoints.hub import locate
 from gorgon.checkpoints.sources import is_gone, spellings_of
 from gorgon.compiler.models import check_family
-from gorgon.formats.embedder import Task, stored_task
+from gorgon.formats.embedder import Tasks, stored_tasks
 from gorgon.packaging.jit.build import check_settings
 from gorgon.packaging.jit.loads import Load
 from gorgon.packaging.jit.preflight import undownloaded_gguf
@@ -26,25 +26,25 @@ def model_name(model: str | os.PathLike[str]) -> str:
     return Checkpoint.open(model, weights=False).name
 
 
-def check_sources(config: EngineConfig) -> Task:
-    """Raises what a load would about a misspelt name or setting, or a family that Gorgon lacks. Returns the task."""
+def check_sources(config: EngineConfig) -> Tasks:
+    """Raises what a load would about a misspelt name or setting, or a family that Gorgon lacks. Returns the tasks."""
     check_settings(config.quantization, config.speculation, config.kv_cache)
     check_draft(config.speculation, config.draft)
     if converted := _converted_load(config):
-        return stored_task(Cache().folder / converted.text)
+        return stored_tasks(Cache().folder / converted.text)
     if contents := undownloaded_gguf(config.model):
         from gorgon.checkpoints.gguf.remote import check_remote_model  # `gguf` is slow to import
 
-        task = task_by_config(check_remote_model(contents))
+        tasks = tasks_of_gguf(check_remote_model(contents))
         if config.adapter:  # which opens only on a base that is downloaded
             locate(config.adapter, weights=False)
     else:
         checkpoint = Checkpoint.open(config.model, weights=False, adapter=config.adapter)
         check_family(checkpoint.config, checkpoint.name)
-        task = task_of(checkpoint)
+        tasks = tasks_of(checkpoint)
     if config.draft and config.draft != NO_DRAFT and not undownloaded_gguf(config.draft):
         locate(config.draft, weights=False)
-    return task
+    return tasks
 
 
 def _converted_load(config: EngineConfig) -> Load | None:

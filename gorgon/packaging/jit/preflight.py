@@ -4,7 +4,7 @@ import os
 
 from gorgon.cache import Cache
 from gorgon.checkpoints.checkpoint import Checkpoint
-from gorgon.checkpoints.embedders import task_of
+from gorgon.checkpoints.embedders import tasks_of
 from gorgon.checkpoints.hub.download import newest_contents
 from gorgon.checkpoints.hub.names import hub_name
 from gorgon.checkpoints.hub.snapshots import Contents, cached_contents
@@ -31,7 +31,7 @@ def lacks_chat_template(model: str, adapter: str | None) -> bool:
     checkpoint = Checkpoint.open(model, weights=False, adapter=adapter)
     # These faults come first, since raw text would not cure them.
     check_family(checkpoint.config, checkpoint.name)
-    check_task(checkpoint.name, task_of(checkpoint), "generate")
+    check_task(checkpoint.name, tasks_of(checkpoint), "generate")
     checkpoint.check_text()
     return not Tokenizer(checkpoint.text_folder).has_chat_template
 

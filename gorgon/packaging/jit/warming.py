@@ -12,7 +12,7 @@ from gorgon.compiler.backends import find_target
 from gorgon.errors import GorgonError
 from gorgon.formats.backends import CPU
 from gorgon.formats.bundle import ModelFiles
-from gorgon.formats.embedder import has_embedder
+from gorgon.formats.embedder import stored_tasks
 from gorgon.formats.learned import LEARNED_FILE, LEARNED_VERSION
 from gorgon.formats.manifest import Manifest
 from gorgon.formats.state import LEARNING
@@ -35,7 +35,7 @@ def warmed_for_load(
     def run(path: Path, seconds: float) -> None:
         warm(files, device, path, seconds, config.threads, config.max_memory)
 
-    learns = config.speculation == "auto" and not has_embedder(files.text)
+    learns = config.speculation == "auto" and "generate" in stored_tasks(files.text)
     return _cached(plan, _LOAD_SECONDS, cache, run) if learns else None
 
 
@@ -55,7 +55,7 @@ def warmed_for_app(plan: ModelBuild, cache: Cache) -> Path | None:
 
 def warm_bundle(files: ModelFiles) -> None:
     """Adds the file to a bundle that is being written, if this machine can run it."""
-    learns = LEARNING in files.manifest.capabilities and not has_embedder(files.text)
+    learns = LEARNING in files.manifest.capabilities and "generate" in stored_tasks(files.text)
     if learns and (seconds := _seconds(_LOAD_SECONDS)):
         try:
             device = find_device(files.manifest.backend).probe()

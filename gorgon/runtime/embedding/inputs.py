@@ -10,8 +10,8 @@ import numpy as np
 from gorgon.errors import GorgonError, PromptTooLong
 from gorgon.formats.embedder import EmbedderSpec
 from gorgon.runtime.embedding.request import Text
+from gorgon.runtime.prompts import checked_ids
 from gorgon.runtime.text.tokenizer import Tokenizer
-from gorgon.support.checks import check_number
 
 Input: TypeAlias = str | Iterable[int]  # a text, or token ids that are taken as they are
 
@@ -112,13 +112,11 @@ class Inputs:
         return self._tokenizer.encode_rendered(self._tokenizer.render_as_given(messages, **variables))
 
     def _given_ids(self, name: str, given: Any) -> Text:
-        if not isinstance(given, list | tuple | range | np.ndarray):
+        if not (isinstance(given, list | tuple | range) or (isinstance(given, np.ndarray) and given.ndim)):
             raise GorgonError(f"{name} is a {type(given).__name__}; give a string, or a list of token ids")
         self._check_length(name, len(given), self._context)
         ids = self._cut(list(given), self._context)
-        if not all(type(token) is int and 0 <= token < self._vocabulary for token in ids):  # the usual case is fast
-            ids = [check_number(f"a token id of {name}", token, int, 0, self._vocabulary - 1) for token in ids]
-        return self._text(name, ids)
+        return self._text(name, checked_ids(ids, self._vocabulary, f"a token id of {name}"))
 
     def _text(self, name: str, ids: list[int], types: np.ndarray | None = None, skipped: int = 0) -> Text:
         while len(ids) > 1 and ids[-1] == self._spec.skipped_end:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gorgon import Engine
+from gorgon.errors import GorgonError
 from tests.support.embedders import (
     BERT,
     BERT_RERANKER,
@@ -116,6 +117,8 @@ def test_a_decoder_embeds_without_an_output_layer(modes, saved, tmp_path):
         assert_close(ours, embeddings(folder, texts))
         assert np.array_equal(ours, np.concatenate([engine.embed([text]) for text in texts]))
         assert engine.drafter_note == ""
+        with pytest.raises(GorgonError, match="is an embedding model, which writes no text"):
+            engine.generate("Hi")
 
 
 @pytest.mark.extended

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from gorgon import Engine
+from gorgon.formats.embedder import EmbedderSpec
+from gorgon.packaging.apps.text_export import TEXT_TABLE
 from tests.runtime.images import test_large_image
 from tests.runtime.native.binding import NativeError
 from tests.runtime.native.support import make_bundle, seal
@@ -32,6 +34,17 @@ def test_text_runs_in_a_library_whose_rows_were_raised_for_an_image(runtime, sav
         expected = engine.generate(prompt, max_tokens=20, temperature=0).token_ids
     with runtime.open(bundle) as model, model.session() as session:
         assert session.generate(prompt, max_tokens=20, temperature=0).token_ids == expected
+
+
+def test_a_decoder_that_only_embeds_is_refused_by_name(runtime, copied):
+    EmbedderSpec("embed", 8, ("lasttoken",), generates=True).write(copied)
+    seal(copied)
+    with runtime.open(copied):
+        pass
+    (copied / TEXT_TABLE).unlink()  # which is written only for a model that generates
+    seal(copied)
+    with pytest.raises(NativeError, match="is of an embedder and this runtime only generates text"):
+        runtime.open(copied)
 
 
 def test_an_encoder_is_refused_by_name(runtime, copied):

@@ -57,6 +57,10 @@ static gorgon_status check_files(const Bundle *bundle) {
                            folder);
     }
     if (!gorgon_json_get(files, GORGON_TEXT_FILE)) {
+        if (gorgon_json_get(files, EMBEDDER_FILE)) { /* one that generates too has a text table */
+            return gorgon_fail(GORGON_ERROR_BUNDLE, "%s is of an embedder and this runtime only generates text; %s",
+                               folder, "embed or rerank with it in Python");
+        }
         return gorgon_fail(GORGON_ERROR_BUNDLE, "%s has no " GORGON_TEXT_FILE "; make it with `gorgon package`",
                            folder);
     }

@@ -10,6 +10,7 @@
 #define TARGET_WEIGHTS_FILE "weights.safetensors"
 #define DRAFT_WEIGHTS_FILE "draft.safetensors"
 #define VISION_WEIGHTS_FILE "vision.safetensors"
+#define EMBEDDER_FILE "embedder.safetensors"
 #define LEARNED_FILE "learned.bin"
 
 /* Bounds on a manifest's limits, well above what the compiler writes. */

@@ -11,7 +11,7 @@ from tests.support.embedders import ENCODER_CASES, QUERY, QWEN3, TEXTS, XLMR_RER
 
 def assert_agrees(folder, quantization, tolerance):
     def results(engine, texts):
-        return (engine.embed if engine.task == "embed" else partial(engine.rerank, QUERY))(texts, truncate=True)
+        return (engine.embed if "embed" in engine.tasks else partial(engine.rerank, QUERY))(texts, truncate=True)
 
     with Engine(folder, quantization, device="cuda") as gpu, load(folder, device="cpu") as cpu:
         ours = results(gpu, TEXTS)

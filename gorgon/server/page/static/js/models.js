@@ -8,7 +8,7 @@ import {showDefaults} from "./settings.js";
 let models = [];
 
 export async function loadModels() {
-  models = (await listModels()).filter(model => model.task === "generate");
+  models = (await listModels()).filter(model => model.tasks.includes("generate"));
   if (!models.length) throw new Error("This server only embeds or reranks. To chat, serve a language model too.");
 }
 
