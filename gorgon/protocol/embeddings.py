@@ -16,6 +16,7 @@ from gorgon.runtime.embedding.request import PoolingRequest
 
 MAX_INPUTS = 2048  # texts or documents in a request, as at OpenAI
 MAX_TOKENS = 512 * MAX_INPUTS  # in all of them
+_MAX_REPEATED = 8 * MAX_TOKENS  # characters of a prompt or a query, counted once for each text that it goes with
 
 
 class EmbeddingEngine(EngineInterface, Protocol):
@@ -48,6 +49,7 @@ class _EmbeddingRequest(_Request):
         if not (isinstance(texts, list) and texts and all(map(is_one, texts))):
             raise InvalidField("input", "input is malformed or empty; give text, token ids, or a list of either")
         _check_count("input", len(texts))
+        _check_repeats("prompt", self.prompt, len(texts))
         return texts
 
 
@@ -59,6 +61,8 @@ class _RerankRequest(_Request):
 
     def texts(self) -> list[str]:
         _check_count("documents", len(self.documents))
+        _check_repeats("prompt", self.prompt, len(self.documents))
+        _check_repeats("query", self.query, len(self.documents))
         texts: list[Any] = [each.get("text") if isinstance(each, Mapping) else each for each in self.documents]
         for index, text in enumerate(texts):
             if not isinstance(text, str):
@@ -142,6 +146,12 @@ class RerankExchange(_PoolingExchange):
 
         best_first = np.argsort(-scores, kind="stable")[: self._top_n].tolist()
         return self._envelope("results", LazyList(item, best_first))
+
+
+def _check_repeats(field: str, text: str | None, count: int) -> None:
+    """Such a text is tokenised again for each input, so a small body could cost minutes."""
+    if text and len(text) * count > _MAX_REPEATED:
+        raise InvalidField(field, f"{field} is too long to go with {count:,} texts; shorten it, or send fewer")
 
 
 def _check_count(field: str, count: int) -> None:

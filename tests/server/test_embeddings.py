@@ -70,6 +70,8 @@ def test_documents_come_back_best_first(searching, reranker):
         (EMBEDDINGS, {"input": [[]]}, "text 0 is empty"),
         (EMBEDDINGS, {"input": [-1]}, "a token id of text 0 is -1"),
         (EMBEDDINGS, {"input": ["a"] * (MAX_INPUTS + 1)}, "send at most 2,048"),
+        (EMBEDDINGS, {"input": ["a"] * 1000, "prompt": " " * 9000}, "prompt is too long to go with 1,000 texts"),
+        (RERANK, {"query": " " * 9000, "documents": ["a"] * 1000}, "query is too long"),
         (EMBEDDINGS, {"input": "a", "dimensions": 43}, "from 1 to 42"),
         (EMBEDDINGS, {"input": "a", "encoding_format": "int8"}, "encoding_format is 'int8'"),
         (EMBEDDINGS, {"input": "a", "stream": True}, "stream is not supported"),

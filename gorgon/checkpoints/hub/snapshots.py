@@ -124,14 +124,15 @@ class Contents:
         return bool(self.gguf) or all(map(self.has_or_lacks, (*TEXT_FILES, *small_files(self.names))))
 
     def has_usual_text_files(self) -> bool:
-        """A decoder that lacks all of sentence-transformers' files still generates. An encoder would pool wrongly."""
-        listed = [*self.names.intersection(TEXT_FILES)]
-        sources = embedder_sources(self.names)
-        if sources and (
-            (self.place / MODULES_FILE).is_file() or is_encoder(read_json(self.place / config_name(self.names)))
-        ):
-            listed += sources
+        listed = (*self.names.intersection(TEXT_FILES), *(embedder_sources(self.names) if self._pools else ()))
         return all(map(self.has_or_lacks, (*_USUAL_TEXT_FILES, *listed)))
+
+    @property
+    def _pools(self) -> bool:
+        """A decoder without its modules.json is a sound language model, but an encoder would pool wrongly."""
+        if MODULES_FILE not in self.names:
+            return False
+        return (self.place / MODULES_FILE).is_file() or is_encoder(read_json(self.place / config_name(self.names)))
 
     def has_or_lacks(self, file: str) -> bool:
         """Returns whether a file is downloaded, or known not to exist."""

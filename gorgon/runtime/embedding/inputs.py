@@ -15,7 +15,7 @@ from gorgon.runtime.text.tokenizer import Tokenizer
 
 Input: TypeAlias = str | Iterable[int]  # a text, or token ids that are taken as they are
 
-_BATCH = 1024  # texts that are tokenised at once, which bounds the tokenizer's memory
+_BATCH = 1 << 18  # characters that are tokenised at once, which bounds the tokenizer's memory
 _HUGE_TEXT = 1 << 16  # characters; tokenising megabytes takes seconds and a gigabyte
 _Items = TypeVar("_Items", str, list[int])
 
@@ -77,9 +77,16 @@ class Inputs:
 
     def _encode(self, texts: Iterable[str]) -> Iterator[list[int]]:
         """Yields the ids of each text, without the special tokens around it."""
-        heads = [self._head(text) for text in texts]
-        for start in range(0, len(heads), _BATCH):
-            yield from self._tokenizer.encode_many(heads[start : start + _BATCH])
+        batch: list[str] = []
+        size = 0
+        for text in texts:
+            batch.append(self._head(text))
+            size += len(batch[-1])
+            if size >= _BATCH:
+                yield from self._tokenizer.encode_many(batch)
+                batch = []
+                size = 0
+        yield from self._tokenizer.encode_many(batch)
 
     def _head(self, text: str) -> str:
         """Cuts a huge text to a part that still overflows the context, with a margin for what the cut changes."""

@@ -54,6 +54,11 @@ def test_passes_hold_many_texts_and_no_padding(embedder):
     assert len(passes) < len(MANY) / 5
 
 
+def test_texts_keep_their_order_across_the_tokenizers_batches(embedder):
+    padded = [text + " " * 5000 for text in MANY]
+    assert np.array_equal(embedder.embed(padded), embedder.embed(MANY))
+
+
 def test_fewer_dimensions_are_normalised_again(embedder):
     whole = embedder.embed(TEXTS)[:, :5]
     assert np.allclose(embedder.embed(TEXTS, dimensions=5), whole / np.linalg.norm(whole, axis=1, keepdims=True))
@@ -94,6 +99,7 @@ def test_the_context_may_exceed_the_trained_length_and_be_cut_from_the_left(save
         (lambda e, r, g: e.rerank("a", ["b"]), "choose a reranker"),
         (lambda e, r, g: e.embed("one text"), "texts is a str; give a list"),
         (lambda e, r, g: e.embed(["a", None]), "text 1 is a NoneType"),
+        (lambda e, r, g: e.embed([np.array(1)]), "text 0 is a ndarray"),
         (lambda e, r, g: e.embed([[]]), "text 0 is empty"),
         (lambda e, r, g: e.embed([[267]]), "a token id of text 0 is 267"),
         (lambda e, r, g: e.embed([[1]], prompt_name="query"), "no prompt can go before"),
