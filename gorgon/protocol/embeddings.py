@@ -108,7 +108,8 @@ class EmbeddingExchange(_PoolingExchange):
         embedder = engine.embedder(self.task)
         request = _EmbeddingRequest.parse(fields)
         options = {**request.options(), "dimensions": request.dimensions}
-        super().__init__(engine, embedder, embedder.prepare_texts(request.texts(), max_tokens=MAX_TOKENS, **options))
+        texts = embedder.prepare_texts(request.texts(), token_budget=MAX_TOKENS, **options)
+        super().__init__(engine, embedder, texts)
         self._encoding_format = request.encoding_format
 
     def response(self) -> Json:
@@ -132,7 +133,7 @@ class RerankExchange(_PoolingExchange):
         embedder = engine.embedder(self.task)
         request = _RerankRequest.parse(fields)
         texts = request.texts()
-        pairs = embedder.prepare_pairs(request.query, texts, max_tokens=MAX_TOKENS, **request.options())
+        pairs = embedder.prepare_pairs(request.query, texts, token_budget=MAX_TOKENS, **request.options())
         super().__init__(engine, embedder, pairs)
         self._top_n = request.top_n
         self._returned = texts if request.return_documents else None

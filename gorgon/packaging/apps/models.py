@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gorgon.cache import Cache
+from gorgon.checkpoints.embedders import tasks_of
 from gorgon.compiler.backends.cpu.platforms import Platform
 from gorgon.formats.bundle import CHECKSUMS_FILE, checksums, weight_origins
+from gorgon.formats.embedder import check_task
 from gorgon.formats.manifest import LIBRARY_FILE, WEIGHT_FILES, Manifest
 from gorgon.formats.state import LEARNING
 from gorgon.packaging.apps.config import ModelEntry, PackageConfig
@@ -46,6 +48,8 @@ class PlannedModel:
                 adapter=entry.adapter and config.model_name(entry.adapter),
                 kv_cache=entry.kv_cache,
             )
+            # Only the weights tell for certain whether an embedder has an output layer.
+            check_task(plan.name, tasks_of(plan.checkpoints["target"]), "generate")
         plan = replace(plan, request=checked.limit(plan.request))
         if entry.model_lib in config.libraries:
             plan, _ = plan.attempt(lambda build: (build, _prebuilt(config, entry, build, platforms)))

@@ -35,9 +35,11 @@ class Embedder:
         prompt: str | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
-        max_tokens: float = math.inf,
+        token_budget: float = math.inf,
+        **unknown: object,
     ) -> PoolingRequest:
-        """Checks and tokenises a request for embeddings, of at most `max_tokens` in all."""
+        """Checks and tokenises a request for embeddings, of at most `token_budget` in all."""
+        _refuse_options(unknown, "prompt_name, prompt, dimensions and truncate")
         width = self.spec.width
         if dimensions is None:
             dimensions = min(self.spec.dimensions or width, width)
@@ -46,7 +48,7 @@ class Embedder:
         if (prompt or prompt_name) and not all(isinstance(text, str) for text in listed):
             raise GorgonError("token ids are taken as they are, so no prompt can go before them; give strings")
         inputs = self._inputs(prompt_name, prompt, truncate)
-        return PoolingRequest(self.spec, at_most(inputs.texts(listed), max_tokens), dimensions)
+        return PoolingRequest(self.spec, at_most(inputs.texts(listed), token_budget), dimensions)
 
     def prepare_pairs(
         self,
@@ -56,15 +58,17 @@ class Embedder:
         prompt_name: str | None = None,
         prompt: str | None = None,
         truncate: bool = False,
-        max_tokens: float = math.inf,
+        token_budget: float = math.inf,
+        **unknown: object,
     ) -> PoolingRequest:
-        """Checks and tokenises a request for scores, of at most `max_tokens` in all."""
+        """Checks and tokenises a request for scores, of at most `token_budget` in all."""
+        _refuse_options(unknown, "prompt_name, prompt and truncate")
         _check_string("the query", query)
         listed = _listed("documents", documents)
         for index, document in enumerate(listed):
             _check_string(f"document {index}", document)
         inputs = self._inputs(prompt_name, prompt, truncate)
-        return PoolingRequest(self.spec, at_most(inputs.pairs(query, listed), max_tokens), dimensions=1)
+        return PoolingRequest(self.spec, at_most(inputs.pairs(query, listed), token_budget), dimensions=1)
 
     def run(self, request: PoolingRequest) -> np.ndarray:
         """Submits the request and waits for it. However this ends, the request is cancelled."""
@@ -96,6 +100,11 @@ class Embedder:
         if name not in list(prompts):
             raise GorgonError(f"prompt_name is {one_line(repr(name), 60)}; give one of {', '.join(prompts)}")
         return prompts[name]
+
+
+def _refuse_options(unknown: Mapping[str, object], known: str) -> None:
+    if unknown:
+        raise GorgonError(f"there is no option {min(unknown)!r}; the options are {known}")
 
 
 def _listed(name: str, items: Iterable[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from tests.support.embedders import QWEN3, QWEN3_CLASSIFIER, load, pooling, with
 from tests.support.folders import snapshot
 from tests.support.hub import mock_hub
 from tests.support.server import serving, user
+from tests.support.terminal import run
 
 PROMPT = "A prompt of more than twenty tokens"
 GREEDY = {"max_tokens": 8, "temperature": 0}
@@ -77,6 +78,15 @@ def test_a_decoder_without_an_output_layer_is_known_early(weights, saved, tmp_pa
     embedder = with_modules(saved(QWEN3)[1], tmp_path / "model", pooling())
     assert tasks_of(Checkpoint.open(embedder, weights)) == ("embed",)
     assert tasks_of(Checkpoint.open(saved(QWEN3_CLASSIFIER)[1], weights)) == ("rerank",)
+
+
+def test_an_app_refuses_a_decoder_whose_config_promises_an_output_layer(saved, tmp_path):
+    folder = with_modules(saved(QWEN3)[1], tmp_path / "model", pooling())
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"architectures": ["Qwen3ForCausalLM"]})
+    config = tmp_path / "mlc-package-config.json"
+    write_json(config, {"device": "host", "model_list": [{"model": str(folder), "model_id": "m"}]})
+    result = run("package", "--package-config", config, "-o", tmp_path / "dist")
+    assert "is an embedding model, which writes no text" in result.stderr
 
 
 @pytest.mark.extended
