@@ -30,7 +30,7 @@ def test_models_health_and_unknown_routes(guarded):
     with pytest.raises(openai.NotFoundError, match="org/name"):
         guarded.client.models.retrieve("other")
     assert guarded.http.get("/health").json() == {"status": "ok"}
-    for method, path, status in (("POST", "/v1/embeddings", 404), ("GET", COMPLETIONS, 405), ("GET", "/docs", 404)):
+    for method, path, status in (("POST", "/v1/moderations", 404), ("GET", COMPLETIONS, 405), ("GET", "/docs", 404)):
         response = guarded.http.request(method, path)
         assert response.status_code == status and path in response.json()["error"]["message"]
 

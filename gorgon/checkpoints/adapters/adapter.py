@@ -28,7 +28,8 @@ _UNDERLYING = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.
 _COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 # A vision tower is merged apart from the language model, and only when an image comes. Gorgon takes no sound.
 TOWER = re.compile(
-    r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|vision_embed_tokens)\."
+    r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|connector"
+    r"|embed_vision|vision_embedder|vision_embed_tokens)\."
 )
 _AUDIO = re.compile(r"(^|\.)(audio_tower|embed_audio)\.")
 

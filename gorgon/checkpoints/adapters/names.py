@@ -16,6 +16,8 @@ _RENAMES = [
     for pattern, replacement in (
         (r"^((model|language_model|transformer|backbone)\.)+", ""),
         (r"^vision_tower\.vision_model\.", "vision_tower."),
+        (r"^(vision_embedder|embed_vision\.multimodal_embedder)\.", "embed_vision."),
+        (r"\.self_attn\.g_proj\.", ".self_attn.gate_proj."),
         (r"^(wte|embeddings?)\.weight$", EMBEDDING),
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.mlp\.router(\.layer)?\.", ".mlp.gate."),

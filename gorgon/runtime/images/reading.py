@@ -7,6 +7,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,11 @@ class SourceImage:
     digest: bytes
     size: tuple[int, int]  # width and height, when it is upright
     decode: Callable[[], "Image"]  # gives it upright, in its own mode
+
+
+def check_pillow() -> None:
+    if find_spec("PIL") is None:
+        raise GorgonError("images need Pillow, which is Gorgon's extra `vision`; run `pip install pillow`")
 
 
 def read_image(source: Any, name: str) -> SourceImage:
@@ -69,6 +75,7 @@ def read_image(source: Any, name: str) -> SourceImage:
 
 def data_url(path: Path) -> str:
     """Returns an image file as a message holds it. A damaged one is refused here, before it has joined a chat."""
+    check_pillow()
     from PIL import Image
 
     content = _file_content(path, str(path))

@@ -102,7 +102,7 @@ def test_a_tied_base(bases, tmp_path, name):
 def test_every_family(saved, tmp_path, case):
     model, base = saved(case)
     # peft refuses the matrices that Mamba's fused kernels read directly.
-    targets = ["in_proj"] if case.model_type.startswith("mamba") else "all-linear"
+    targets = ["in_proj"] if case.model_type.startswith(("mamba", "nemotron_h")) else "all-linear"
     adapted = train(model, tmp_path / "adapter", target_modules=targets)
     assert_merges(base, adapted, tmp_path)
 

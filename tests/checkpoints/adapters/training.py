@@ -43,8 +43,11 @@ def as_transformers(checkpoint, kind, folder):
     (folder / "config.json").write_text(json.dumps(checkpoint.config))
     tensors = {}
     for name, shape in checkpoint.shapes.items():
-        step = max(shape[0] // 3, 1)
         part = checkpoint.vision_checkpoint() if TOWER.search(name) else checkpoint
+        if not shape:
+            tensors[name] = np.asarray(part.read(name))
+            continue
+        step = max(shape[0] // 3, 1)
         tensors[name] = np.concatenate([part.read(name, slice(at, at + step)) for at in range(0, shape[0], step)])
     save_file(tensors, folder / "model.safetensors")
     return kind.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager").eval()

@@ -47,7 +47,8 @@ def test_it_asks_for_what_its_modules_import(distribution):
             module = ".".join(path.with_suffix("").parts).removesuffix(".__init__")
             imported |= {name.partition(".")[0] for name in graph.find_modules_directly_imported_by(module)}
     # No bundle has a dtype for which ml_dtypes would be imported, and pydantic pins its own core.
-    needed = imported - sys.stdlib_module_names - {"gorgon", "ml_dtypes", "pydantic_core"}
+    # An image without Pillow is refused with the command that installs it.
+    needed = imported - sys.stdlib_module_names - {"gorgon", "ml_dtypes", "pydantic_core", "PIL"}
     assert {Requirement(text).name for text in distribution.requires} == needed
 
 

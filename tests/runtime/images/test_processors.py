@@ -173,7 +173,7 @@ def test_missing_parts_are_named(tmp_path, tiny_folder, folders, monkeypatch):
     assert "has no preprocessor_config.json" in load(tmp_path)[0]
     save(tmp_path, "qwen3_5", replace(vision.QWEN3_5, tokens={"image_token": "<other>"}))
     assert "no token <|image_pad|>" in load(tmp_path)[0]
-    monkeypatch.setattr(processors, "find_spec", lambda name: None)
+    monkeypatch.setattr("gorgon.runtime.images.reading.find_spec", lambda name: None)
     assert "pip install pillow" in load(folders("gemma3"))[0]
 
 

@@ -54,6 +54,12 @@ def test_every_way_to_give_a_file_is_the_same_image(format, tmp_path):
     assert data_url(path).startswith(f"data:image/{format.lower()};")
 
 
+def test_a_file_without_pillow_is_refused_with_the_cure(monkeypatch, tmp_path):
+    monkeypatch.setattr("gorgon.runtime.images.reading.find_spec", lambda name: None)
+    with pytest.raises(GorgonError, match="pip install pillow"):
+        data_url(tmp_path / "a.png")
+
+
 def test_pillow_images_that_look_different_have_different_digests():
     indexed = PICTURE.quantize(16)
     recoloured = indexed.copy()

@@ -15,9 +15,10 @@ from gorgon.tir_kernels.gpu.launches import device_functions, read_launches
 from gorgon.tir_kernels.gpu.limits import GpuLimits
 from gorgon.tir_kernels.gpu.schedules import GpuSchedules
 from gorgon.tir_kernels.ops.attention import PagedAttention
+from gorgon.tir_kernels.ops.encoder import AxialRopeTable, DenseAttention
 from gorgon.tir_kernels.ops.experts import ExpertMatmul
 from gorgon.tir_kernels.ops.linear import Matmul, PackInput
-from gorgon.tir_kernels.ops.rope import RopeTable
+from gorgon.tir_kernels.ops.rope import MRopeTable, RopeTable
 from gorgon.tir_kernels.ops.rows import AccumulateSquares
 from gorgon.tir_kernels.ops.sampling import Accept, Propose
 from tests.support.cuda.plain import is_shared
@@ -54,8 +55,9 @@ def foreign(names):
     return {name for name in names if re.search(r"extern|llvm|cuda|ptx", name)}
 
 
-def test_only_three_operators_are_left_to_a_back_end():
-    assert CudaSchedules.table.keys() - GpuSchedules.table.keys() == {Matmul, ExpertMatmul, PagedAttention}
+def test_only_matmuls_and_attention_are_left_to_a_back_end():
+    own = CudaSchedules.table.keys() - GpuSchedules.table.keys()
+    assert own == {Matmul, ExpertMatmul, PagedAttention, DenseAttention}
 
 
 def test_no_kernel_calls_out_of_tir(launches):
@@ -118,6 +120,8 @@ def test_metal_prints_all_but_atomics_and_float64(launches):
         (Propose, "gorgon.atomic"),  # the same
         (ExpertMatmul, "gorgon.atomic"),  # the counting sort of its dispatch
         (RopeTable, "float64"),
+        (MRopeTable, "float64"),
+        (AxialRopeTable, "float64"),
         (AccumulateSquares, "float64"),
     }
     assert all("[[thread_position_in_threadgroup]]" in source for source in sources)

@@ -125,7 +125,7 @@ def test_experts(rng):
     gate_up = np.stack([F32.encode(interleave(*pair)) for pair in zip(gates, ups, strict=True)])
     down = np.stack([F32.encode(matrix) for matrix in downs])
     op = ExpertMatmul(F32, 4, 2, 13, 9, "swiglu", has_shared=True, gates_shared=True)
-    result = op.reference(x, chosen.numpy(), weights.numpy(), gate_up, down, shared, logits)
+    result = op.reference(x, chosen.numpy(), weights.numpy(), gate_up, down, shared=shared, logits=logits)
     assert_close(result["result"], expected, 1e-10)
 
 

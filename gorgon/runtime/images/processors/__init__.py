@@ -1,7 +1,5 @@
 """Each family's image processor, which gives the pixels and the prompt text that transformers' Pillow one gives."""
 
-from importlib.util import find_spec
-
 from gorgon.errors import GorgonError
 from gorgon.formats.bundle import ModelFiles
 from gorgon.formats.images import read_settings
@@ -12,6 +10,7 @@ from gorgon.runtime.images.processors.idefics3 import Idefics3Processor
 from gorgon.runtime.images.processors.patches import PatchProcessor
 from gorgon.runtime.images.processors.phi3_v import Phi3VisionProcessor
 from gorgon.runtime.images.processors.qwen3_5 import Qwen35Processor
+from gorgon.runtime.images.reading import check_pillow
 from gorgon.runtime.text.tokenizer import Tokenizer
 
 PROCESSORS: dict[str, type[PatchProcessor]] = {
@@ -35,8 +34,7 @@ def load_processor(files: ModelFiles, tokenizer: Tokenizer) -> ImageProcessor | 
             return f"{files.name} takes only text; leave out the images, or use a model that sees them"
         if settings.processor not in PROCESSORS:
             return f"{files.name} has an image processor, {settings.processor}, that this Gorgon lacks; upgrade Gorgon"
-        if find_spec("PIL") is None:
-            return "images need Pillow, which is Gorgon's extra `vision`; run `pip install pillow`"
+        check_pillow()
         return PROCESSORS[settings.processor](settings, tokenizer, manifest.encoder.rows)
     except GorgonError as error:
         return str(error)

@@ -162,7 +162,7 @@ def test_old_graphs_give_way_when_memory_runs_out(plugged, model):
 def test_heads_too_wide_for_shared_memory(plugged, tmp_path):
     plugged.become((8, 6))
     with pytest.raises(GorgonError, match="too wide for sm_86"):
-        Engine(tiny.save(tiny.make_model(num_hidden_layers=1, head_dim=512), tmp_path), device="cuda", **PLAIN)
+        Engine(tiny.save(tiny.make_model(num_hidden_layers=1, head_dim=1024), tmp_path), device="cuda", **PLAIN)
 
 
 def test_a_fault_of_the_model_is_not_blamed_on_the_gpu(plugged, tmp_path, caplog):
