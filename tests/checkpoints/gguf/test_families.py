@@ -8,7 +8,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from gorgon import Engine
 from gorgon.checkpoints.checkpoint import Checkpoint
-from gorgon.checkpoints.embedders.tasks import ENCODER_HEADS
+from gorgon.checkpoints.embedder_files import ENCODER_HEADS
 from gorgon.checkpoints.gguf.families import ARCHITECTURES
 from gorgon.checkpoints.gguf.header import read_header
 from gorgon.compiler.models import FAMILIES, with_defaults
