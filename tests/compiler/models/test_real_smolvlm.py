@@ -41,7 +41,6 @@ def test_logits_on_a_picture_match_transformers(engine):
         exact = Agreement.between(f32.logits(chat), reference)
     words = slice(-10, None)  # nothing is ever sampled at an image's rows
     usual = Agreement.between(engine.logits(chat)[words], reference[words])
-    print(exact, usual)
     assert exact.relative_l2 < 1e-3
     assert usual.mean_kl < 0.02
 
