@@ -14,6 +14,9 @@ PATHS = (
     "tests/packaging/apps/test_desktop.py",
     "tests/runtime/native/test_sanitizers.py",
     "tests/runtime/native/text/test_fuzz.py",
+    "tests/server/page/",
+    "tests/server/test_fairness.py",
+    "tests/training/test_runs.py",
 )
 
 
