@@ -102,7 +102,9 @@ def test_a_tied_base(bases, tmp_path, name):
 def test_every_family(saved, tmp_path, case):
     model, base = saved(case)
     # peft refuses the matrices that Mamba's fused kernels read directly.
-    targets = ["in_proj"] if case.model_type.startswith(("mamba", "nemotron_h")) else "all-linear"
+    targets = ["in_proj", "q_proj"] if case.model_type.startswith(("mamba", "nemotron_h")) else "all-linear"
+    if "moe_latent_size" in case.config:
+        targets += ["fc1_latent_proj", "fc2_latent_proj"]
     adapted = train(model, tmp_path / "adapter", target_modules=targets)
     assert_merges(base, adapted, tmp_path, weights_too=case.name != "phi3-vision")  # transformers lacks its tower
 

@@ -21,6 +21,8 @@ NULLABLE = {
     *("no_rope_layers", "llama_4_scaling_beta"),
 }
 RWKV_NULLABLE = {"intermediate_size"}
+# A short mrope_section serves for text, and test_images.py has its refusal of images.
+MEANINGFUL = [("sliding_window", 10**40), ("mlp_only_layers", [1]), ("mrope_section", [1])]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"type": "yarn", "factor": 4.0, "beta_fast": 16, "beta_slow": 2, "mscale": 0.7, "mscale_all_dim": 0.9}
 ORIGINAL = {"original_max_position_embeddings": 128}
@@ -57,8 +59,7 @@ def faults(config):
     for place in places_of_numbers(config):
         key = next(key for key in reversed(place) if isinstance(key, str))
         for value in BAD_VALUES:
-            has_meaning = (key, value) in (("sliding_window", 10**40), ("mlp_only_layers", [1]))
-            if has_meaning or (value is None and place[-1] in nullable):
+            if (key, value) in MEANINGFUL or (value is None and place[-1] in nullable):
                 continue
             try:
                 if build_model(with_value(config, place, value), Store("target", "f32")) != original:
