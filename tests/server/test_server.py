@@ -120,10 +120,15 @@ def test_a_hang_up_frees_the_slot_and_the_pages(guarded, stream):
 
 
 def test_a_full_queue_answers_429(guarded):
+    def send(choices, running, waiting):
+        connections.enter_context(guarded.open_request(LONG | {"n": choices}))
+        wait_until(lambda: guarded.metric("gorgon_requests_running") == running)
+        wait_until(lambda: guarded.metric("gorgon_requests_waiting") == waiting)
+
     with ExitStack() as connections:
-        for _ in range(3):  # the choices of each count as one
-            connections.enter_context(guarded.open_request(LONG | {"n": 64}))
-        wait_until(lambda: [guarded.metric(f"gorgon_requests_{name}") for name in ("running", "waiting")] == [64, 128])
+        send(2, running=2, waiting=0)  # too narrow to be displaced, so it never takes a place in the queue
+        send(64, running=64, waiting=2)  # both places of the queue, if its choices did not count as one
+        send(64, running=64, waiting=66)
         with pytest.raises(openai.RateLimitError) as refusal:
             guarded.client.completions.create(model="m", stream=True, **SHORT)
         assert refusal.value.response.headers["retry-after"] == "1"
