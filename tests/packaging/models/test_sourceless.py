@@ -127,13 +127,19 @@ def test_a_gguf_and_a_quantised_checkpoint_run_offline_after_rm_source(hub, tiny
     assert (hub.requests, list(tmp_path.glob("hub/models*"))) == ([], [])
 
 
+@pytest.fixture(scope="module")
+def real_gguf(llama_cpp, real_model):
+    """Its wider scope makes it run before the mock hub takes the real one's place."""
+    return llama_cpp.gguf(real_model, "Q4_K_M")
+
+
 @pytest.mark.slow
-def test_a_real_gguf_by_path_and_by_tag(hub, llama_cpp, real_model, tmp_path):
+def test_a_real_gguf_by_path_and_by_tag(hub, real_gguf, tmp_path):
     def reply(model):
         with Engine(model, threads=1, speculation="off") as engine:
             return engine.generate([{"role": "user", "content": "What is the capital of France?"}], temperature=0).text
 
-    path = shutil.copy(llama_cpp.gguf(real_model, "Q4_K_M"), tmp_path / "own.gguf")
+    path = shutil.copy(real_gguf, tmp_path / "own.gguf")
     text = reply(path)
     assert "Paris" in text
     entries = sorted(entry.kind for entry in Cache().entries())
