@@ -72,14 +72,17 @@ class EncoderAttention:
         store: WeightScope,
         hidden: int,
         heads: int,
-        names: tuple[str, str, str, str] = ("q_proj", "k_proj", "v_proj", "out_proj"),
+        names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "out_proj"),
         bias: bool = True,
     ) -> "EncoderAttention":
-        """Declares plain multi-head attention, whose heads divide the hidden size among them."""
+        """Declares plain multi-head attention, whose heads divide the hidden size among them.
+
+        `names` has the three input projections, or one that fuses them, and then the output projection.
+        """
         if heads < 1 or hidden % heads:
             raise GorgonError(f"config.json gives the encoder {heads} heads for a width of {hidden}; correct its sizes")
         *inputs, output_name = names
-        qkv = Linear.declare(store, dict.fromkeys(inputs, hidden), hidden, bias)
+        qkv = Linear.declare(store, dict.fromkeys(inputs, 3 * hidden // len(inputs)), hidden, bias)
         output = Linear.declare(store, {output_name: hidden}, hidden, bias)
         return cls(qkv, output, heads, heads, hidden // heads)
 

@@ -63,17 +63,8 @@ def _tower(config: Any, store: WeightScope) -> Encoder:
 
 def _layer(settings: Any, store: WeightScope) -> Block:
     width = settings.hidden_size
-    heads = settings.num_heads
-    if width % heads:
-        raise GorgonError(f"config.json gives the encoder {heads} heads for a width of {width}; correct its sizes")
-    attention = EncoderAttention(
-        Linear.declare(store, {"attn.qkv": 3 * width}, width, bias=True),
-        Linear.declare(store, {"attn.proj": width}, width, bias=True),
-        heads,
-        heads,
-        width // heads,
-        rope=AxialRope(axial_theta(settings)),
-    )
+    plain = EncoderAttention.declare(store, width, settings.num_heads, ("attn.qkv", "attn.proj"))
+    attention = replace(plain, rope=AxialRope(axial_theta(settings)))
     return DecoderLayer(
         LayerNorm.declare(store, "norm1", width, _EPSILON),
         attention,
