@@ -12,7 +12,7 @@ _LARGEST_COUNT = 2**31 - 1  # kernels index with int32
 _LARGEST_FLOAT = 3.4e38  # and compute in float32
 _SMALLEST_FLOAT = 1.2e-38
 _MOST_IMAGE_ROWS = 1120  # that Gemma 4 was trained with
-_MOST_LAYERS = 4096  # far above any model's, and few enough that declaring them takes seconds
+MOST_LAYERS = 4096  # far above any model's, and few enough that declaring them takes seconds
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ _KEYS = {
         *("num_experts", "moe_intermediate_size"),  # a dense Gemma 4 has null
         *("head_dim", "n_inner", "n_head_kv", "max_window_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers"),
     ),
-    _Rule(f"a whole number from 1 to {_MOST_LAYERS}", 1, _MOST_LAYERS, whole=True): ("num_hidden_layers", "n_layer"),
+    _Rule(f"a whole number from 1 to {MOST_LAYERS}", 1, MOST_LAYERS, whole=True): ("num_hidden_layers", "n_layer"),
     replace(_SIZE, wanted='a positive whole number, or "auto"', others=("auto",)): ("time_step_rank", "mamba_d_head"),
     _optional(_WINDOW): ("sliding_window", "sliding_window_size", "context_window_size"),
     _optional(replace(_COUNT, wanted="a list of layers' numbers", listed=True)): ("mlp_only_layers", "full_attn_idxs"),

@@ -8,6 +8,7 @@ import numpy as np
 from gguf import MODEL_TENSOR as Role
 from gguf import Keys, PoolingType
 
+from gorgon.checkpoints.config_numbers import MOST_LAYERS
 from gorgon.checkpoints.embedder_files import POOLING_KEY, RANK
 from gorgon.checkpoints.gguf.header import Header, damaged
 from gorgon.checkpoints.gguf.settings import Settings
@@ -15,7 +16,6 @@ from gorgon.checkpoints.gguf.tensors import StoredTensors, tensor_name
 from gorgon.checkpoints.gguf.views import Piece, View, minus_one
 
 BIAS = ".bias"
-_MAX_LAYERS = 4096
 _POOLING = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken", PoolingType.RANK: RANK}
 _TOKEN_IDS = {"bos_token_id": Keys.Tokenizer.BOS_ID, "eos_token_id": Keys.Tokenizer.EOS_ID}
 
@@ -38,7 +38,7 @@ class Translation:
         self.config: dict[str, Any] = {}
         self.views: dict[str, View] = {}
         self.hidden = self.settings.count(Keys.LLM.EMBEDDING_LENGTH)
-        self.blocks = self.settings.count(Keys.LLM.BLOCK_COUNT, most=_MAX_LAYERS)
+        self.blocks = self.settings.count(Keys.LLM.BLOCK_COUNT, most=MOST_LAYERS)
         self.layers = self.blocks
         self.context = self.settings.count(Keys.LLM.CONTEXT_LENGTH, least=2)
         self.epsilon = self.settings.number(self.epsilon_key)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from gorgon.checkpoints.config_numbers import MOST_LAYERS
 from gorgon.checkpoints.gguf.families import Translation
 from gorgon.checkpoints.gguf.header import Header
 from gorgon.checkpoints.gguf.settings import Settings, shortest
@@ -20,7 +21,6 @@ CHANNELS = 3
 SCALE_FACTOR = "clip.vision.projector.scale_factor"
 IMAGE_SIZE = "clip.vision.image_size"
 EPSILON = "clip.vision.attention.layer_norm_epsilon"
-_MAX_LAYERS = 4096
 _SOUND = ("a.", "mm.a.")  # the prefixes of an audio tower in the same file
 
 
@@ -77,7 +77,7 @@ class Tower:
 
     @property
     def layers(self) -> int:
-        return self.settings.count("clip.vision.block_count", most=_MAX_LAYERS)
+        return self.settings.count("clip.vision.block_count", most=MOST_LAYERS)
 
     @property
     def heads(self) -> int:
