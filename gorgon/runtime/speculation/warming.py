@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import threading
 import time
 from pathlib import Path
 
@@ -36,17 +37,22 @@ _CONTEXT = 128
 def warm(
     files: ModelFiles, device: Device, path: Path, seconds: float, threads: int | None = None, budget: int | None = None
 ) -> None:
-    """Writes texts for that long, and saves what the drafter has learnt. `budget` is the user's `max_memory`."""
+    """Writes texts for that long, and saves what the drafter has learnt. `budget` is the user's `max_memory`.
+
+    The time includes loading the model. One step runs even if none is left, or empty tables would be kept as warmed.
+    """
     deadline = time.perf_counter() + seconds
     limits = files.manifest.limits
     tokenizer = Tokenizer(files.text)
     token_limit = min(tokenizer.size, files.manifest.vocabulary)
     memory = plan_memory(files.manifest, min(_CONTEXT, limits.context), device.memory_policy(budget))
     ended: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
+    has_stepped = threading.Event()
 
     def sink(event: Delta | Exception) -> None:
         if isinstance(event, Exception) or event.finish_reason:
             ended.put(event)
+        has_stepped.set()
 
     jobs = []
     for seed, opening in zip(range(_TEXTS), itertools.cycle(_OPENINGS)):
@@ -67,6 +73,7 @@ def warm(
     loop = Loop(scheduler, stepper, max_queue=None)
     try:
         loop.submit(*jobs)
+        has_stepped.wait()
         for _ in jobs:
             if isinstance(event := ended.get(timeout=max(deadline - time.perf_counter(), 0)), Exception):
                 raise event

@@ -244,7 +244,7 @@ def test_smollm2_on_aarch64_agrees_with_this_machine(project, real_model):
 
 def test_a_package_ships_its_learned_drafter_warmed(project, monkeypatch):
     keep_one_variant(monkeypatch)
-    monkeypatch.setenv("GORGON_WARM_SECONDS", "0.5")
+    monkeypatch.setenv("GORGON_WARM_SECONDS", "1e-9")
     project.package("host")
     bundle = project.dist / "bundle" / "small"
     assert LEARNED_FILE in (bundle / "SHA256SUMS").read_text()

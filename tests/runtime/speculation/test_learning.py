@@ -13,6 +13,7 @@ from gorgon.cache import Cache
 from gorgon.formats.learned import LEARNED_FILE
 from gorgon.packaging.bundle import write_bundle
 from gorgon.packaging.jit.build import ModelBuild
+from gorgon.runtime.speculation import warming
 from tests.support import tiny
 from tests.support.folders import snapshot
 
@@ -147,7 +148,8 @@ def test_a_file_that_cannot_be_written_at_the_end_is_reported(load, tmp_path, ca
 
 
 def test_a_first_load_warms_it_and_later_ones_reuse_that(load, monkeypatch, caplog):
-    monkeypatch.setenv("GORGON_WARM_SECONDS", "1.01")
+    monkeypatch.setattr(warming, "_TEXTS", 16)  # so that the texts end it, and not the clock
+    monkeypatch.setenv("GORGON_WARM_SECONDS", "600")
     with caplog.at_level(logging.WARNING), load() as engine:
         warmed = tables(engine)
         engine.generate(PROMPT, **GREEDY)
@@ -157,13 +159,19 @@ def test_a_first_load_warms_it_and_later_ones_reuse_that(load, monkeypatch, capl
     assert caplog.text.count("Warming the drafter") == 1
     assert "learned" in {entry.kind for entry in Cache().entries()}
 
-    monkeypatch.setenv("GORGON_WARM_SECONDS", "1.02")
+    monkeypatch.setenv("GORGON_WARM_SECONDS", "601")
     monkeypatch.setenv("GORGON_JIT_POLICY", "READONLY")
     with load() as engine:
         assert not tables(engine).any()
     monkeypatch.setenv("GORGON_WARM_SECONDS", "soon")
     with pytest.raises(GorgonError, match="GORGON_WARM_SECONDS is 'soon'"):
         load()
+
+
+def test_warming_runs_a_step_even_if_loading_takes_all_of_its_time(load, monkeypatch):
+    monkeypatch.setenv("GORGON_WARM_SECONDS", "1e-9")
+    with load() as engine:
+        assert tables(engine).any()
 
 
 @pytest.mark.slow
